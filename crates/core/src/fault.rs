@@ -1,0 +1,91 @@
+//! The one error type that crosses a port.
+
+/// A failure that an adapter has classified. Its text never holds a password.
+///
+/// `Display` gives the cause alone; the alternate form, `{:#}`, adds the fix on a second line.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Fault {
+    class: FaultClass,
+    message: String,
+    fix: Option<String>,
+}
+
+/// How the dispatcher responds to a [`Fault`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultClass {
+    /// The call is repeated with backoff, for ever.
+    Transient,
+    /// There is proof that the source cannot go on from the position, so a replay starts.
+    PositionLost,
+    /// The record itself is at fault and can never be published.
+    Poison,
+    /// Another instance owns the feed, so this one stands by.
+    Deposed,
+    /// Only an operator can mend it, so the feed halts.
+    Fatal,
+}
+
+impl Fault {
+    /// A failure of the given class.
+    pub fn new(class: FaultClass, message: impl Into<String>) -> Self {
+        Self { class, message: message.into(), fix: None }
+    }
+
+    /// See [`FaultClass::Transient`].
+    pub fn transient(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::Transient, message)
+    }
+
+    /// See [`FaultClass::PositionLost`].
+    pub fn position_lost(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::PositionLost, message)
+    }
+
+    /// See [`FaultClass::Poison`].
+    pub fn poison(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::Poison, message)
+    }
+
+    /// See [`FaultClass::Deposed`].
+    pub fn deposed(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::Deposed, message)
+    }
+
+    /// See [`FaultClass::Fatal`].
+    pub fn fatal(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::Fatal, message)
+    }
+
+    /// Adds what the operator should do.
+    #[must_use]
+    pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
+        self.fix = Some(fix.into());
+        self
+    }
+
+    /// How the dispatcher responds.
+    pub fn class(&self) -> FaultClass {
+        self.class
+    }
+
+    /// The cause.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// What the operator should do, where that is known.
+    pub fn fix(&self) -> Option<&str> {
+        self.fix.as_deref()
+    }
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)?;
+        match &self.fix {
+            Some(fix) if f.alternate() => write!(f, "\n  fix: {fix}"),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What to save, and when.
+
+use std::time::Duration;
+
+use super::Uptime;
+use crate::{Progress, ResumeState, Version};
+
+/// How often a position is saved when it moved without any delivery.
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(super) struct Checkpoint {
+    interval: Duration,
+    version: Version,
+    settled: Option<ResumeState>,
+    need: Need,
+    /// Whether a record has settled that no position covers yet.
+    uncovered: bool,
+    asked_at: Option<Uptime>,
+    saved_at: Option<Uptime>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    None,
+    Idle,
+    Soon,
+}
+
+impl Checkpoint {
+    pub(super) fn new(
+        loaded: Option<ResumeState>,
+        epoch: i64,
+        interval: Duration,
+        now: Uptime,
+    ) -> Self {
+        Self {
+            interval,
+            version: Version { epoch, revision: 0 },
+            saved_at: loaded.is_some().then_some(now),
+            settled: loaded,
+            need: Need::None,
+            uncovered: false,
+            asked_at: None,
+        }
+    }
+
+    pub(super) fn record_settled(&mut self) {
+        self.uncovered = true;
+    }
+
+    pub(super) fn advance(&mut self, state: ResumeState) {
+        let need = match (self.settled.as_ref().map(|last| &last.progress), &state.progress) {
+            (Some(last), next) if last == next => return,
+            (Some(Progress::Live(_)), Progress::Live(_)) if !self.uncovered => Need::Idle,
+            _ => Need::Soon,
+        };
+        self.need = self.need.max(need);
+        self.uncovered = false;
+        self.settled = Some(state);
+    }
+
+    /// When the next save is due, if there is anything to save.
+    pub(super) fn due_at(&self) -> Option<Uptime> {
+        let wait = match self.need {
+            Need::None => return None,
+            Need::Idle => self.interval.max(IDLE_INTERVAL),
+            Need::Soon => self.interval,
+        };
+        Some(self.asked_at.map_or(Uptime::ZERO, |at| at.saturating_add(wait)))
+    }
+
+    /// Each attempt has a new revision, since an earlier one may still land.
+    pub(super) fn begin_save(&mut self, now: Uptime) -> Option<ResumeState> {
+        let mut state = self.settled.clone()?;
+        self.version.revision += 1;
+        state.version = self.version;
+        self.need = Need::None;
+        self.asked_at = Some(now);
+        Some(state)
+    }
+
+    pub(super) fn save_failed(&mut self) {
+        self.need = Need::Soon;
+        self.asked_at = None;
+    }
+
+    /// Whether this was the feed's first checkpoint.
+    pub(super) fn saved(&mut self, now: Uptime) -> bool {
+        self.saved_at.replace(now).is_none()
+    }
+
+    /// When the store was last known to hold a position. `None` until it holds one.
+    pub(super) fn saved_at(&self) -> Option<Uptime> {
+        self.saved_at
+    }
+
+    pub(super) fn is_replaying(&self) -> bool {
+        !matches!(self.settled, Some(ResumeState { progress: Progress::Live(_), .. }))
+    }
+}

@@ -1,0 +1,212 @@
+//! The machine's dealings with the source and the publisher.
+
+use super::reader::LARGEST_READ;
+use super::window::{Next, Window};
+use super::{Action, Call, Machine, Publish, Role, SourceReply};
+use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
+
+/// Slots that the window may hold for each message in flight: records and their positions,
+/// whether waiting, in flight or settled behind a gap.
+const SLOTS_PER_FLIGHT: usize = 8;
+
+impl Machine {
+    pub(super) fn poll_source(&mut self) -> Option<Action> {
+        let room = self.room(&self.tenure()?.window);
+        let running = self.is_running();
+        let Role::Owner(tenure) = &mut self.role else { return None };
+        // A crash before the first save would start again from a later "now".
+        let awaits_first_save =
+            tenure.checkpoint.saved_at().is_none() && tenure.reader.has_position();
+        if !running || awaits_first_save {
+            return None;
+        }
+        let (call, request) = tenure.reader.poll(room, &mut self.calls, self.now)?;
+        Some(Action::Source(call, request))
+    }
+
+    pub(super) fn poll_connect(&mut self) -> Option<Action> {
+        self.tenure()?.checkpoint.saved_at().filter(|_| self.is_running())?;
+        self.link.poll_connect(&mut self.calls, self.now).map(Action::Connect)
+    }
+
+    pub(super) fn poll_publish(&mut self) -> Option<Action> {
+        let running = self.is_running();
+        let Role::Owner(tenure) = &mut self.role else { return None };
+        let before = tenure.lease.ends_at();
+        if !running || self.now >= before || tenure.poison.is_some() {
+            return None;
+        }
+        let size_limit =
+            [self.settings.max_message_size, self.link.size_limit()].into_iter().flatten().min();
+        match tenure.window.next(size_limit.unwrap_or(usize::MAX)) {
+            Next::Wait => None,
+            Next::Poison(record, fault) => {
+                match self.settings.on_poison {
+                    OnPoison::Quarantine => {
+                        tenure.poison = Some((record, fault.message().to_owned()))
+                    }
+                    OnPoison::Halt => self.stop(Some(halt_before(&record, &fault))),
+                }
+                None
+            }
+            Next::Message { place, bytes } => {
+                let flying = tenure.window.flying();
+                let most = self.link.credit(self.now).min(self.settings.max_in_flight.get());
+                let fits = flying.messages == 0
+                    || flying.bytes + bytes <= self.settings.max_in_flight_bytes.get();
+                if flying.messages >= most || !fits {
+                    return None;
+                }
+                self.last_tag.0 += 1;
+                let message = tenure.window.send(place, self.last_tag, self.now)?;
+                Some(Action::Publish(Publish { tag: self.last_tag, message, before }))
+            }
+        }
+    }
+
+    pub(super) fn on_source(&mut self, call: Call, reply: Result<SourceReply, Fault>) {
+        let Role::Owner(tenure) = &mut self.role else { return };
+        if !tenure.reader.finish(call) {
+            return;
+        }
+        let fault = match reply {
+            Ok(reply) => {
+                return self.events.extend(tenure.reader.replied(
+                    reply,
+                    &mut tenure.window,
+                    self.now,
+                ));
+            }
+            Err(fault) => fault,
+        };
+        let was_open = tenure.reader.is_open();
+        tenure.reader.failed(fault.clone(), self.now);
+        match fault.class() {
+            FaultClass::PositionLost => self.report_fallback(fault),
+            FaultClass::Transient => {
+                self.counters.reconnects += u64::from(was_open);
+                self.events.push_back(Event::Error(fault));
+            }
+            _ => self.stop(Some(fault)),
+        }
+    }
+
+    pub(super) fn report_fallback(&mut self, fault: Fault) {
+        self.counters.replays += 1;
+        self.events.push_back(Event::Fallback(fault));
+    }
+
+    pub(super) fn on_link(&mut self, call: Call, result: Result<Option<usize>, Fault>) {
+        match result {
+            _ if !self.link.is_current(call) => {}
+            Ok(size_limit) => self.link.connected(call, size_limit),
+            Err(fault) => self.lose_link(fault),
+        }
+    }
+
+    pub(super) fn on_outcome(&mut self, tag: Tag, outcome: Outcome) {
+        let Role::Owner(tenure) = &mut self.role else { return };
+        let refusal =
+            match (outcome, tenure.window.reference(tag)) {
+                (_, None) => return,
+                (Outcome::Confirmed, _) => None,
+                (Outcome::Refused, _) => {
+                    self.counters.nacked += 1;
+                    Some(Fault::transient("the broker refuses messages").with_fix(
+                        "look for a full reject-publish queue; nothing is lost meanwhile",
+                    ))
+                }
+                (Outcome::Unroutable, Some(record)) => {
+                    self.counters.unroutable += 1;
+                    if self.settings.on_unroutable != OnUnroutable::Ignore {
+                        self.events.push_back(Event::Unroutable(record.clone()));
+                    }
+                    (self.settings.on_unroutable == OnUnroutable::Hold).then(|| {
+                        Fault::transient("a message matches no queue, and is held")
+                            .with_fix("bind a queue to the exchange")
+                    })
+                }
+            };
+        if let Some(why) = refusal {
+            tenure.window.send_again(tag, None);
+            self.link.refused(why.clone(), self.now);
+            // With nothing in flight, a new link repeats nothing.
+            if outcome == Outcome::Refused
+                && self.link.only_refuses(self.now)
+                && tenure.window.flying().messages == 0
+            {
+                self.lose_link(why);
+            }
+        } else if let Some(settled) = tenure.window.settle(tag) {
+            self.link.confirmed();
+            self.counters.published += 1;
+            self.counters.delivery.observe(self.now - settled.read_at);
+            tenure.checkpoint.record_settled();
+            self.events.extend(settled.record.map(Event::Dispatched));
+        }
+    }
+
+    pub(super) fn on_rejected(&mut self, tag: Tag, fault: Fault) {
+        if let Role::Owner(tenure) = &mut self.role {
+            tenure.window.send_again(tag, Some(fault));
+        }
+    }
+
+    /// Draws the conclusions that follow from any fact, or from time alone.
+    pub(super) fn review_delivery(&mut self) {
+        let Role::Owner(tenure) = &mut self.role else { return };
+        if let Some(state) = tenure.window.take_checkpoint() {
+            tenure.checkpoint.advance(state);
+        }
+        let stalled = self.link.is_up() && tenure.stalls_at().is_some_and(|at| self.now >= at);
+        if !std::mem::replace(&mut tenure.stall_reported, stalled) && stalled {
+            self.events.push_back(Event::Error(self.link.stall()));
+        }
+        if tenure.reader.has_ended() && tenure.window.len() == 0 {
+            self.stop(None);
+        } else if let Some(fault) =
+            tenure.window.flying_since().and_then(|at| self.link.overdue(at, self.now))
+        {
+            self.lose_link(fault);
+        }
+    }
+
+    fn lose_link(&mut self, fault: Fault) {
+        self.counters.reconnects += u64::from(self.link.is_up());
+        self.link.lost(fault.clone(), self.now);
+        if let Role::Owner(tenure) = &mut self.role {
+            tenure.window.link_lost();
+        }
+        match fault.class() {
+            FaultClass::Fatal => self.stop(Some(fault)),
+            _ => self.events.push_back(Event::Error(fault)),
+        }
+    }
+
+    /// How many more bytes the window takes. An empty one always takes a read, so that a feed
+    /// keeps moving when others have used up the shared budget.
+    fn room(&self, window: &Window) -> Option<usize> {
+        let most = self.settings.max_in_flight.get();
+        let bytes = self
+            .settings
+            .max_in_flight_bytes
+            .get()
+            .min(self.allowance)
+            .saturating_sub(window.held().bytes);
+        let has_room = bytes > 0
+            && window.unsent().messages < most
+            && window.unsent().bytes < LARGEST_READ
+            && window.len() < most.saturating_mul(SLOTS_PER_FLIGHT);
+        (has_room || window.len() == 0).then_some(bytes)
+    }
+}
+
+fn halt_before(record: &RecordRef, fault: &Fault) -> Fault {
+    let fix = "set on_poison = \"quarantine\" to pass over it";
+    // The id's length may be the very cause.
+    let id: String = record.id.chars().take(80).collect();
+    let stream: String = record.ordering_key.chars().take(80).collect();
+    let document: String = record.document_id.to_string().chars().take(80).collect();
+    Fault::poison(format!("cannot publish {id:?} (stream {stream:?}, _id {document}): {fault}"))
+        .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}, or {fix}")))
+}

@@ -1,0 +1,91 @@
+//! How the feed is doing, as operators see it.
+
+use std::time::Duration;
+
+use bson::DateTime;
+
+use super::{Life, Machine, Role, Tenure, Uptime};
+use crate::{Fault, Phase, Status};
+
+/// A feed has stalled when its oldest record has been on offer to the broker for this long.
+const STALL_TIME: Duration = Duration::from_secs(5);
+/// Or when its store has been failing, and the checkpoint is this old.
+const UNSAVED_TIME: Duration = Duration::from_secs(10);
+
+impl Machine {
+    /// The state and the counters. `clock` is the time of day, from which lag is measured.
+    pub fn status(&self, now: Uptime, clock: DateTime) -> Status {
+        let (phase, reason) = self.phase(now);
+        let mut status = Status { phase, reason, ..self.counters.clone() };
+        if let Some(tenure) = self.tenure() {
+            status.leader = now < tenure.lease.ends_at();
+            status.in_flight = tenure.window.flying().messages;
+            status.checkpoint_age = tenure.checkpoint.saved_at().map(|at| now.saturating_sub(at));
+            status.lag = tenure.lag(now, clock);
+        }
+        status
+    }
+
+    fn phase(&self, now: Uptime) -> (Phase, Option<Fault>) {
+        match &self.life {
+            Life::Running => {}
+            Life::Stopping { halt, .. } | Life::Ended { halt, .. } => {
+                return (if halt.is_some() { Phase::Halted } else { Phase::Stopped }, halt.clone());
+            }
+        }
+        let store_fault = self.store_retry.fault().cloned();
+        let tenure = match &self.role {
+            Role::Owner(tenure) => tenure,
+            Role::Candidate { owner: Some(_), .. } => return (Phase::Standby, None),
+            _ => return (Phase::Connecting, store_fault),
+        };
+        let Some(saved_at) = tenure.checkpoint.saved_at() else {
+            return (Phase::Connecting, tenure.reader.retry().fault().cloned().or(store_fault));
+        };
+        if !tenure.reader.is_open() && !tenure.reader.has_ended() {
+            (Phase::Connecting, tenure.reader.retry().fault().cloned())
+        } else if !self.link.is_up() {
+            (Phase::Connecting, self.link.fault().cloned())
+        } else if now >= tenure.lease.ends_at() {
+            (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
+        } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
+            (Phase::Stalled, store_fault)
+        } else if tenure.stalls_at().is_some_and(|at| now >= at) {
+            (Phase::Stalled, Some(self.link.stall()))
+        } else if let Some(fault) = tenure.reader.retry().fault() {
+            // Opening proves little. Only a read shows that the source works again.
+            (Phase::Connecting, Some(fault.clone()))
+        } else if tenure.checkpoint.is_replaying() {
+            (Phase::Replaying, None)
+        } else {
+            (Phase::Live, None)
+        }
+    }
+}
+
+impl Tenure {
+    pub(super) fn stalls_at(&self) -> Option<Uptime> {
+        self.window.trying_since().map(|since| since + STALL_TIME)
+    }
+
+    fn lag(&self, now: Uptime, clock: DateTime) -> Duration {
+        match self.window.oldest() {
+            Some((read_at, time)) => {
+                // A position's time is cut to whole seconds.
+                let written = time.map(|time| {
+                    clock.saturating_duration_since(time).saturating_sub(Duration::from_secs(1))
+                });
+                now.saturating_sub(read_at).max(written.unwrap_or_default())
+            }
+            None => self
+                .reader
+                .blind_since(now)
+                .map_or(Duration::ZERO, |since| now.saturating_sub(since)),
+        }
+    }
+}
+
+fn lease_lapsed() -> Fault {
+    Fault::transient("the lease could not be renewed in time, so publishing waits")
+        .with_fix("check that the checkpoint's replica set has a primary and a majority")
+}

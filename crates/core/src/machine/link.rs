@@ -1,0 +1,144 @@
+//! The link to the broker: when to make a new one, and how hard to push it.
+
+use std::time::Duration;
+
+use super::retry::Retry;
+use super::{Call, Uptime};
+use crate::Fault;
+
+/// How long a confirm may take before the link is given up. A resource alarm looks the same as a
+/// lost confirm, so this doubles each time, and connections do not pile up on a blocked broker.
+const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+/// How long a link may refuse everything before it is replaced. On RabbitMQ 3.10, a channel that
+/// first meets a quorum queue while the queue's leader is down refuses for as long as it lives.
+const REFUSAL_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(super) struct Link {
+    state: State,
+    retry: Retry,
+    patience: Duration,
+    size_limit: Option<usize>,
+    /// Paces the attempts after a refusal.
+    refusals: Retry,
+    /// The first refusal on this link since its last confirm.
+    refusing_since: Option<Uptime>,
+    /// How many messages may be in flight. A refusal cuts it to one and each confirm adds one,
+    /// because every attempt on a full queue is a duplicate in the queues that have room.
+    credit: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Down,
+    Connecting(Call),
+    Up(Call),
+}
+
+impl Link {
+    pub(super) fn new(seed: u64) -> Self {
+        Self {
+            state: State::Down,
+            retry: Retry::new(100, 5000, seed),
+            patience: FIRST_PATIENCE,
+            size_limit: None,
+            refusals: Retry::new(4, 1000, !seed),
+            refusing_since: None,
+            credit: usize::MAX,
+        }
+    }
+
+    pub(super) fn poll_connect(&mut self, calls: &mut Call, now: Uptime) -> Option<Call> {
+        (self.state == State::Down && now >= self.retry.at()).then(|| {
+            let call = calls.advance();
+            self.state = State::Connecting(call);
+            call
+        })
+    }
+
+    pub(super) fn is_current(&self, call: Call) -> bool {
+        self.state == State::Connecting(call) || self.state == State::Up(call)
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        matches!(self.state, State::Up(_))
+    }
+
+    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>) {
+        self.state = State::Up(call);
+        self.size_limit = size_limit;
+        self.refusing_since = None;
+    }
+
+    pub(super) fn lost(&mut self, fault: Fault, now: Uptime) {
+        self.state = State::Down;
+        self.retry.failed(fault, now);
+    }
+
+    /// The next tenure needs a link of its own, since this one may still carry the same ids.
+    pub(super) fn abandon(&mut self) {
+        self.state = State::Down;
+    }
+
+    pub(super) fn confirmed(&mut self) {
+        self.retry.succeeded();
+        self.refusals.succeeded();
+        self.refusing_since = None;
+        self.patience = FIRST_PATIENCE;
+        self.credit = self.credit.saturating_add(1);
+    }
+
+    pub(super) fn refused(&mut self, why: Fault, now: Uptime) {
+        self.credit = 1;
+        if now >= self.refusals.at() {
+            self.refusals.failed(why, now);
+        }
+    }
+
+    /// Notes a refusal by the broker, and says whether the link has given nothing else for too long.
+    pub(super) fn only_refuses(&mut self, now: Uptime) -> bool {
+        now >= *self.refusing_since.get_or_insert(now) + REFUSAL_TIME
+    }
+
+    /// The fault to report, if the oldest message in flight has waited too long.
+    pub(super) fn overdue(&mut self, sent_at: Uptime, now: Uptime) -> Option<Fault> {
+        let waited = self.patience;
+        (now >= sent_at + waited).then(|| {
+            self.patience = (waited * 2).min(LONGEST_PATIENCE);
+            Fault::transient(format!(
+                "the broker has not confirmed a message in {} s",
+                waited.as_secs()
+            ))
+        })
+    }
+
+    /// How many messages may be in flight now.
+    pub(super) fn credit(&self, now: Uptime) -> usize {
+        if self.is_up() && now >= self.refusals.at() { self.credit } else { 0 }
+    }
+
+    pub(super) fn size_limit(&self) -> Option<usize> {
+        self.size_limit
+    }
+
+    pub(super) fn deadlines(&self, flying_since: Option<Uptime>) -> [Option<Uptime>; 3] {
+        [
+            Some(self.retry.at()),
+            Some(self.refusals.at()),
+            flying_since.map(|since| since + self.patience),
+        ]
+    }
+
+    pub(super) fn fault(&self) -> Option<&Fault> {
+        self.retry.fault()
+    }
+
+    /// Why the broker, though connected, is taking nothing.
+    pub(super) fn stall(&self) -> Fault {
+        self.refusals.fault().cloned().unwrap_or_else(|| {
+            Fault::transient("the broker has stopped confirming messages")
+                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile")
+        })
+    }
+}

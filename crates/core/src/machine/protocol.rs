@@ -1,0 +1,140 @@
+//! The facts that go into the machine and the actions that come out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{
+    Event, Fault, Message, Outcome, Ownership, Position, Record, RecordRef, Replay, ResumeState,
+    Scan, Tag,
+};
+
+/// Time since any fixed moment, on a clock that never goes back.
+pub type Uptime = Duration;
+
+/// Pairs a request with its reply. It is never reused, so a late reply changes nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Call(u64);
+
+impl Call {
+    pub(super) fn advance(&mut self) -> Self {
+        self.0 += 1;
+        *self
+    }
+}
+
+/// Something that happened outside.
+#[derive(Debug)]
+pub enum Fact {
+    /// Only time has passed.
+    Tick,
+    /// The source answered.
+    Source(Call, Result<SourceReply, Fault>),
+    /// The store answered.
+    Store(Call, Result<StoreReply, Fault>),
+    /// The link is up, with the receiver's size limit if known; or it failed, at any later time.
+    Link(Call, Result<Option<usize>, Fault>),
+    /// The receiver answered for these messages.
+    Outcomes(Vec<(Tag, Outcome)>),
+    /// The publisher found this message to be poison.
+    Rejected(Tag, Fault),
+    /// The feed may hold this many bytes of a budget that it shares.
+    Allowance(usize),
+    /// A port is gone for good.
+    Broken(Fault),
+    /// The feed is asked to stop.
+    Stop,
+}
+
+/// Something to do outside.
+#[derive(Debug)]
+pub enum Action {
+    /// Call the source, cancelling any earlier call.
+    Source(Call, SourceRequest),
+    /// Call the store, cancelling any earlier call.
+    Store(Call, StoreRequest),
+    /// Make a new link, dropping any earlier one.
+    Connect(Call),
+    /// Publish on the present link.
+    Publish(Publish),
+    /// Tell the listeners.
+    Report(Event),
+    /// The feed has ended, cleanly or with a halt.
+    Exit(Result<(), Fault>),
+}
+
+/// One attempt to publish a message.
+#[derive(Debug)]
+pub struct Publish {
+    /// Names the attempt.
+    pub tag: Tag,
+    /// What to publish.
+    pub message: Arc<Message>,
+    /// When the lease ends. A process can be paused while the attempt waits in a queue, so one
+    /// that is still unsent by then fails the link instead.
+    pub before: Uptime,
+}
+
+/// A call of the [`Source`](crate::Source) port.
+#[derive(Clone, Debug)]
+pub enum SourceRequest {
+    /// `now`.
+    Now,
+    /// `open`.
+    Open(Position),
+    /// `open_replay`.
+    OpenReplay(Replay),
+    /// `read`, with its size in bytes.
+    Read(usize),
+}
+
+/// The answer to a [`SourceRequest`].
+#[derive(Debug)]
+pub enum SourceReply {
+    /// The present position.
+    Now(Position),
+    /// It is open, live or for a replay.
+    Opened,
+    /// What it read.
+    Read(Vec<Item>),
+}
+
+/// An [`Entry`](crate::Entry) after encoding.
+#[derive(Debug)]
+pub enum Item {
+    /// An encoded document.
+    Record(Record),
+    /// A place in the live history.
+    Position(Position),
+    /// A place in a replay.
+    Scanned(Scan),
+    /// Nothing follows.
+    End,
+}
+
+/// A call of the [`Store`](crate::Store) port.
+#[derive(Clone, Debug)]
+pub enum StoreRequest {
+    /// `acquire`.
+    Acquire(Duration),
+    /// `load`.
+    Load,
+    /// `renew`.
+    Renew(Duration),
+    /// `save`.
+    Save(ResumeState),
+    /// `quarantine`, with the reason.
+    Quarantine(RecordRef, String),
+    /// `release`.
+    Release,
+}
+
+/// The answer to a [`StoreRequest`].
+#[derive(Debug)]
+pub enum StoreReply {
+    /// Who owns the feed.
+    Acquired(Ownership),
+    /// The checkpoint.
+    Loaded(Option<ResumeState>),
+    /// Any other request succeeded.
+    Done,
+}

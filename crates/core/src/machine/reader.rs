@@ -1,0 +1,241 @@
+//! What to ask of the source: a boundary, a replay or the live history.
+
+use std::time::Duration;
+
+use bson::DateTime;
+use uuid::Uuid;
+
+use super::retry::Retry;
+use super::window::Window;
+use super::{Call, Item, SourceReply, SourceRequest, Uptime};
+use crate::{
+    ClusterTime, Event, Fault, FaultClass, Progress, ResumeState, Settings, Start, token_time,
+};
+
+/// Reads start small and double while they come back full, so that idle feeds reserve little.
+const SMALLEST_READ: usize = 32 << 10;
+pub(super) const LARGEST_READ: usize = 256 << 10;
+/// A read that waits for news takes about a second.
+const OVERDUE_READ: Duration = Duration::from_secs(5);
+/// An idle MongoDB writes to its oplog every 10 to 20 s.
+const LONGEST_STILLNESS: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(super) struct Reader {
+    lookback: Duration,
+    stage: Stage,
+    open: bool,
+    /// The call in progress, and the bytes that it may bring.
+    busy: Option<(Call, usize)>,
+    appetite: usize,
+    retry: Retry,
+    heard_at: Uptime,
+    /// When the call in progress was made.
+    asked_at: Uptime,
+    /// Since when the source's idle position has stood still.
+    still_since: Option<Uptime>,
+    /// The last token that the present replay has read.
+    replayed_token: Option<Uuid>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    /// It needs the source's present position, to begin like this.
+    Beginning(Start),
+    /// It has read up to here. That is ahead of the checkpoint by the window's content, which is
+    /// kept when the source is opened again.
+    At(ResumeState),
+    Ended,
+}
+
+impl Reader {
+    pub(super) fn new(
+        checkpoint: Option<ResumeState>,
+        settings: &Settings,
+        seed: u64,
+        now: Uptime,
+    ) -> Self {
+        let mut reader = Self {
+            lookback: settings.replay_lookback,
+            stage: checkpoint.map_or(Stage::Beginning(settings.start), Stage::At),
+            open: false,
+            busy: None,
+            appetite: SMALLEST_READ,
+            retry: Retry::new(100, 5000, seed),
+            heard_at: now,
+            asked_at: now,
+            still_since: None,
+            replayed_token: None,
+        };
+        if matches!(reader.stage, Stage::At(ResumeState { progress: Progress::Lost { .. }, .. })) {
+            reader.fall_back();
+        }
+        reader
+    }
+
+    /// The next call, if one is due. `room` is how many more bytes the window takes, if any.
+    pub(super) fn poll(
+        &mut self,
+        room: Option<usize>,
+        calls: &mut Call,
+        now: Uptime,
+    ) -> Option<(Call, SourceRequest)> {
+        if self.busy.is_some() || now < self.retry.at() {
+            return None;
+        }
+        let mut bytes = 0;
+        let request = match &self.stage {
+            Stage::Ended => return None,
+            Stage::At(_) if self.open => {
+                bytes = room?.min(self.appetite).max(SMALLEST_READ);
+                SourceRequest::Read(bytes)
+            }
+            Stage::At(head) => match &head.progress {
+                Progress::Live(position) => SourceRequest::Open(position.clone()),
+                Progress::Replay(replay) => SourceRequest::OpenReplay(replay.clone()),
+                Progress::Lost { .. } => SourceRequest::Now,
+            },
+            Stage::Beginning(_) => SourceRequest::Now,
+        };
+        let call = calls.advance();
+        (self.busy, self.asked_at) = (Some((call, bytes)), now);
+        Some((call, request))
+    }
+
+    /// Whether `call` is the one in progress, which has then ended.
+    pub(super) fn finish(&mut self, call: Call) -> bool {
+        self.busy.take_if(|(busy, _)| *busy == call).is_some()
+    }
+
+    pub(super) fn replied(
+        &mut self,
+        reply: SourceReply,
+        window: &mut Window,
+        now: Uptime,
+    ) -> Option<Event> {
+        match reply {
+            SourceReply::Now(position) => {
+                if let Stage::Beginning(start) = self.stage {
+                    let head = ResumeState::new(Progress::starting(start, position));
+                    window.push_mark(head.clone());
+                    self.stage = Stage::At(head);
+                }
+                None
+            }
+            SourceReply::Opened => {
+                self.open = true;
+                None
+            }
+            SourceReply::Read(items) => {
+                self.retry.succeeded();
+                self.heard_at = now;
+                let before = window.held().bytes;
+                let event = self.take(items, window, now);
+                self.appetite = (2 * (window.held().bytes - before)).min(LARGEST_READ);
+                event
+            }
+        }
+    }
+
+    pub(super) fn failed(&mut self, fault: Fault, now: Uptime) {
+        self.open = false;
+        if fault.class() == FaultClass::PositionLost {
+            self.fall_back();
+        }
+        self.retry.failed(fault, now);
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.open
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.stage, Stage::Ended)
+    }
+
+    pub(super) fn has_position(&self) -> bool {
+        !matches!(self.stage, Stage::Beginning(_))
+    }
+
+    pub(super) fn reserved_bytes(&self) -> usize {
+        self.busy.map_or(0, |(_, bytes)| bytes)
+    }
+
+    pub(super) fn retry(&self) -> &Retry {
+        &self.retry
+    }
+
+    /// Since when the source may have been holding something back, if it does not look healthy.
+    pub(super) fn blind_since(&self, now: Uptime) -> Option<Uptime> {
+        let is_overdue = self.busy.is_some() && now >= self.asked_at + OVERDUE_READ;
+        let silent =
+            (!self.open || self.retry.fault().is_some() || is_overdue).then_some(self.heard_at);
+        self.still_since.filter(|since| now >= *since + LONGEST_STILLNESS).or(silent)
+    }
+
+    fn take(&mut self, items: Vec<Item>, window: &mut Window, now: Uptime) -> Option<Event> {
+        let Stage::At(head) = &mut self.stage else { return None };
+        self.still_since = match (items.as_slice(), &head.progress) {
+            ([], _) => self.still_since,
+            ([Item::Position(idle)], Progress::Live(last)) if idle == last => {
+                self.still_since.or(Some(now))
+            }
+            _ => None,
+        };
+        for item in items {
+            match (item, &mut head.progress) {
+                (Item::Record(record), progress) => {
+                    let is_live = matches!(progress, Progress::Live(_));
+                    let last =
+                        if is_live { &mut head.last_token } else { &mut self.replayed_token };
+                    *last = record.token.or(*last);
+                    window.push_record(record, now);
+                    continue;
+                }
+                (Item::Position(position), Progress::Live(last)) => *last = position,
+                (Item::Scanned(scan), Progress::Replay(replay)) => {
+                    replay.scan = Some(scan);
+                    head.last_token = Some(replay.cursor_token());
+                }
+                (Item::End, Progress::Replay(replay)) => {
+                    head.progress = Progress::Live(replay.boundary.clone());
+                    // The scan's cursor may be no commit's, and would drag the next replay back.
+                    head.last_token = self.replayed_token.take();
+                    window.push_mark(head.clone());
+                    self.open = false;
+                    return Some(Event::Replayed);
+                }
+                (Item::End, _) => {
+                    self.stage = Stage::Ended;
+                    self.open = false;
+                    return None;
+                }
+                (Item::Position(_) | Item::Scanned(_), _) => continue,
+            }
+            window.push_mark(head.clone());
+        }
+        None
+    }
+
+    fn fall_back(&mut self) {
+        let Stage::At(head) = &self.stage else { return };
+        self.still_since = None;
+        self.stage = Stage::Beginning(match &head.progress {
+            Progress::Live(position) => self.replay_floor(position.time, head),
+            Progress::Lost { time } => self.replay_floor(*time, head),
+            // The scan's own history is gone, so nothing that it has passed can be trusted.
+            Progress::Replay(replay) => replay.since.map_or(Start::Beginning, Start::Time),
+        });
+    }
+
+    /// A token is made before its insert, and by another clock, so both times count and the scan
+    /// starts well before the earlier.
+    fn replay_floor(&self, time: ClusterTime, head: &ResumeState) -> Start {
+        let time = time.to_datetime();
+        let earlier = head.last_token.map_or(time, |token| token_time(token).min(time));
+        let lookback = i64::try_from(self.lookback.as_millis()).unwrap_or(i64::MAX);
+        Start::Time(DateTime::from_millis(
+            earlier.timestamp_millis().saturating_sub(lookback).max(0),
+        ))
+    }
+}

@@ -1,0 +1,40 @@
+//! When a port that failed may be tried again.
+
+use std::time::Duration;
+
+use super::Uptime;
+use crate::{Backoff, Fault};
+
+#[derive(Debug)]
+pub(super) struct Retry {
+    backoff: Backoff,
+    at: Uptime,
+    fault: Option<Fault>,
+}
+
+impl Retry {
+    pub(super) fn new(first_ms: u64, longest_ms: u64, seed: u64) -> Self {
+        let backoff =
+            Backoff::new(Duration::from_millis(first_ms), Duration::from_millis(longest_ms), seed);
+        Self { backoff, at: Uptime::ZERO, fault: None }
+    }
+
+    pub(super) fn failed(&mut self, fault: Fault, now: Uptime) {
+        self.at = now + self.backoff.next_wait();
+        self.fault = Some(fault);
+    }
+
+    pub(super) fn succeeded(&mut self) {
+        self.backoff.reset();
+        self.fault = None;
+    }
+
+    pub(super) fn at(&self) -> Uptime {
+        self.at
+    }
+
+    /// The last failure, unless a success has followed it.
+    pub(super) fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
+    }
+}

@@ -1,0 +1,157 @@
+//! The three traits that adapters implement.
+//!
+//! Each port is driven by one task, a call at a time. An adapter times its own calls: one that
+//! never returns holds that port up until the feed stops.
+
+use std::time::Duration;
+
+use bson::RawDocumentBuf;
+
+use crate::{Fault, Message, Position, RecordRef, Replay, ResumeState, Scan};
+
+/// Where documents come from.
+///
+/// Any call may be cancelled. After an error or a cancellation, `read` is not called again until
+/// `open` or `open_replay` has succeeded.
+pub trait Source: Send + 'static {
+    /// The present position: whatever is written after this returns comes after it.
+    fn now(&mut self) -> impl Future<Output = Result<Position, Fault>> + Send;
+
+    /// Prepares to read all that follows `from`, or proves that it cannot with
+    /// [`Fault::position_lost`]. It never skips ahead.
+    fn open(&mut self, from: &Position) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Prepares to read the stored documents that `replay` still owes, each stream in order, and
+    /// then [`Entry::End`]. A source without this halts its feed when a position is lost.
+    fn open_replay(&mut self, replay: &Replay) -> impl Future<Output = Result<(), Fault>> + Send {
+        let _ = replay;
+        std::future::ready(Err(Fault::fatal("the feed needs a replay, and its source has none")
+            .with_fix("implement Source::open_replay, or delete the checkpoint to start from now")))
+    }
+
+    /// The next entries, in order, adding up to about `max_bytes` at most. With nothing to give it
+    /// waits, about a second, and then returns its idle position or no entry. An idle position that
+    /// stands still for 30 s counts as lag, so a source whose history has no clock returns none.
+    fn read(&mut self, max_bytes: usize) -> impl Future<Output = Result<Vec<Entry>, Fault>> + Send;
+}
+
+/// One step of a [`Source`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Entry {
+    /// A document to publish.
+    Document(RawDocumentBuf),
+    /// Opening here gives exactly what follows this entry.
+    Position(Position),
+    /// Continuing the replay from here gives at least what follows this entry.
+    Scanned(Scan),
+    /// Nothing follows. A replay then goes live; a live feed finishes its work and stops.
+    End,
+}
+
+/// Where messages go.
+pub trait Publisher: Send + 'static {
+    /// Makes a new link. It is called first, and again after any error or cancellation of another
+    /// call; messages that had no outcome by then count as not delivered.
+    fn connect(&mut self) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Queues a message behind the earlier ones, without waiting for its outcome. No two messages
+    /// in flight have the same id. [`Fault::poison`] refuses this message and keeps the link.
+    fn publish(
+        &mut self,
+        tag: Tag,
+        message: &Message,
+    ) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Waits for at least one outcome, in any order, or for the link to fail, even when nothing is
+    /// in flight. Unlike the other calls it is cancelled often, and must lose nothing by that.
+    fn outcomes(&mut self) -> impl Future<Output = Result<Vec<(Tag, Outcome)>, Fault>> + Send;
+
+    /// The largest body that the receiver takes, once known. It is asked after each `connect`.
+    fn max_message_size(&self) -> Option<usize> {
+        None
+    }
+
+    /// Ends the link politely when the feed stops.
+    fn close(&mut self) -> impl Future<Output = ()> + Send {
+        std::future::ready(())
+    }
+}
+
+/// Names one attempt to publish. It is never reused, so a late outcome settles nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u64);
+
+/// What became of a published message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The receiver has taken responsibility for it.
+    Confirmed,
+    /// It was not taken this time, as by a full queue.
+    Refused,
+    /// It was taken, and matched no queue.
+    Unroutable,
+}
+
+/// Where a feed's checkpoint is kept.
+///
+/// A plain store needs only `load` and `save`; it then has one owner and no quarantine.
+pub trait Store: Send + 'static {
+    /// The last saved state, or `None` for a new feed. An unreadable state is a fatal error.
+    fn load(&mut self) -> impl Future<Output = Result<Option<ResumeState>, Fault>> + Send;
+
+    /// `Ok` means that the state survives a failover. After an error or a cancellation the write
+    /// may still land; repeating it is safe, and it never replaces a higher
+    /// [`Version`](crate::Version). A state of an epoch that has ended gets [`Fault::deposed`].
+    fn save(&mut self, state: &ResumeState) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Takes the feed for `ttl`, unless another instance holds it. `load` follows a success.
+    fn acquire(&mut self, ttl: Duration) -> impl Future<Output = Result<Ownership, Fault>> + Send {
+        let _ = ttl;
+        std::future::ready(Ok(Ownership::Sole))
+    }
+
+    /// Extends the lease to `ttl` from now, even an expired one, as long as its epoch has not
+    /// ended; otherwise [`Fault::deposed`].
+    fn renew(&mut self, ttl: Duration) -> impl Future<Output = Result<(), Fault>> + Send {
+        let _ = ttl;
+        std::future::ready(Ok(()))
+    }
+
+    /// Ends the lease early, if this instance still holds it.
+    fn release(&mut self) -> impl Future<Output = Result<(), Fault>> + Send {
+        std::future::ready(Ok(()))
+    }
+
+    /// Notes a poison record as durably as `save` would. Repeating it is safe.
+    fn quarantine(
+        &mut self,
+        record: &RecordRef,
+        reason: &str,
+    ) -> impl Future<Output = Result<(), Fault>> + Send {
+        let _ = record;
+        std::future::ready(Err(Fault::fatal(format!(
+            "this store has no quarantine for a poison record: {reason}"
+        ))
+        .with_fix("use a store that has one, or mend the cause")))
+    }
+}
+
+/// The answer to [`Store::acquire`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ownership {
+    /// The store has no leases, and this is its only user.
+    Sole,
+    /// This instance holds the lease.
+    Leased {
+        /// Higher than that of any earlier owner.
+        epoch: i64,
+    },
+    /// Another instance holds the lease.
+    Standby {
+        /// That instance's name.
+        owner: String,
+    },
+}

@@ -1,0 +1,212 @@
+//! What a feed saves so that it can go on after a restart.
+
+use bson::DateTime;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{ClusterTime, Position, Start, token_floor};
+
+/// A feed's checkpoint.
+///
+/// Its serde form carries `"format": 1` and opens in every later release, so a custom
+/// [`Store`](crate::Store) can keep it as JSON or BSON without looking inside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ResumeState {
+    format: Format,
+    /// Orders this state among all saves of the feed.
+    pub version: Version,
+    /// Everything before this is confirmed or quarantined.
+    pub progress: Progress,
+    /// The token of the last settled commit; during a replay, the scan's cursor.
+    #[serde(default, with = "token_text")]
+    pub last_token: Option<Uuid>,
+}
+
+impl ResumeState {
+    /// A state of the lowest version. A replay gives it its cursor as `last_token`.
+    pub fn new(progress: Progress) -> Self {
+        let last_token = match &progress {
+            Progress::Replay(replay) => Some(replay.cursor_token()),
+            Progress::Live(_) | Progress::Lost { .. } => None,
+        };
+        Self { format: Format, version: Version::default(), progress, last_token }
+    }
+}
+
+/// Orders saves, so that a late or deposed writer changes nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version {
+    /// Rises with each change of owner and each reset.
+    pub epoch: i64,
+    /// Rises with each attempt to save within an epoch.
+    pub revision: i64,
+}
+
+/// How far a feed has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "phase", rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Progress {
+    /// It follows the live history.
+    Live(Position),
+    /// It scans stored commits, and then goes live.
+    Replay(Replay),
+    /// Only a time is known, so a replay will start from before it.
+    Lost {
+        /// When the feed was last known to be up to date.
+        time: ClusterTime,
+    },
+}
+
+impl Progress {
+    /// Where a feed begins, given the source's present position.
+    pub fn starting(start: Start, now: Position) -> Self {
+        match start {
+            Start::Now => Self::Live(now),
+            Start::Beginning => Self::Replay(Replay::new(now, None)),
+            Start::Time(time) => Self::Replay(Replay::new(now, Some(time))),
+        }
+    }
+
+    /// The time up to which the feed is known to have delivered, if any.
+    pub fn time(&self) -> Option<DateTime> {
+        match self {
+            Self::Live(position) if position.time == ClusterTime::default() => None,
+            Self::Live(position) => Some(position.time.to_datetime()),
+            Self::Lost { time } => Some(time.to_datetime()),
+            Self::Replay(replay) => match replay.scan.as_ref().map(|scan| scan.cursor) {
+                Some(ScanCursor::Token { token }) => Some(crate::token_time(token)),
+                _ => replay.since,
+            },
+        }
+    }
+}
+
+/// A scan of stored commits that stands in for live history.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Replay {
+    /// Where the live history takes over. The scan sees every commit before it.
+    pub boundary: Position,
+    /// The scan's floor; `None` is the beginning.
+    #[serde(default, with = "millis")]
+    pub since: Option<DateTime>,
+    /// How far the scan has come; `None` before its first step.
+    #[serde(default)]
+    pub scan: Option<Scan>,
+}
+
+impl Replay {
+    /// A replay that has not begun.
+    pub fn new(boundary: Position, since: Option<DateTime>) -> Self {
+        Self { boundary, since, scan: None }
+    }
+
+    /// The token from which the scan still has to read.
+    pub fn cursor_token(&self) -> Uuid {
+        match self.scan.as_ref().map(|scan| scan.cursor) {
+            Some(ScanCursor::Token { token }) => token,
+            _ => self.since.map_or(Uuid::nil(), token_floor),
+        }
+    }
+}
+
+/// A source's own account of a scan, from which it can continue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Scan {
+    /// The highest token at the boundary, where the scan ends; `None` if no commit had one.
+    #[serde(default, with = "token_text")]
+    pub ceiling: Option<Uuid>,
+    /// Where to continue, inclusively.
+    pub cursor: ScanCursor,
+}
+
+impl Scan {
+    /// Joins the parts.
+    pub fn new(ceiling: Option<Uuid>, cursor: ScanCursor) -> Self {
+        Self { ceiling, cursor }
+    }
+}
+
+/// A place in a scan, which takes the commits without a token first. Later places compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "by", rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum ScanCursor {
+    /// Among the commits with neither a token nor a date.
+    Undated,
+    /// Among the commits without a token.
+    Date {
+        /// A `createDateTime`, in milliseconds since the Unix epoch.
+        millis: i64,
+    },
+    /// Among the commits with a token.
+    Token {
+        /// A commit's `token`.
+        #[serde(with = "uuid::serde::hyphenated")]
+        token: Uuid,
+    },
+}
+
+/// Writes the format's number, and refuses to read another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "i32", try_from = "i32")]
+struct Format;
+
+impl From<Format> for i32 {
+    fn from(_: Format) -> Self {
+        1
+    }
+}
+
+impl TryFrom<i32> for Format {
+    type Error = String;
+
+    fn try_from(number: i32) -> Result<Self, String> {
+        if number == i32::from(Self) {
+            Ok(Self)
+        } else {
+            Err(format!("it has format {number}, and this release reads format 1"))
+        }
+    }
+}
+
+/// Text in every serde format, where `Uuid` itself would choose bytes in some.
+mod token_text {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+    use uuid::Uuid;
+
+    pub(super) fn serialize<S: Serializer>(token: &Option<Uuid>, to: S) -> Result<S::Ok, S::Error> {
+        token.map(|token| token.to_string()).serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<Uuid>, D::Error> {
+        let text = Option::<String>::deserialize(from)?;
+        text.map(|text| text.parse().map_err(D::Error::custom)).transpose()
+    }
+}
+
+mod millis {
+    use bson::DateTime;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(
+        time: &Option<DateTime>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        time.map(DateTime::timestamp_millis).serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<DateTime>, D::Error> {
+        Ok(Option::<i64>::deserialize(from)?.map(DateTime::from_millis))
+    }
+}

@@ -1,0 +1,98 @@
+//! The choices that a feed's owner has.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use bson::DateTime;
+
+/// How one feed delivers. Start from `Settings::default()` and set the fields that differ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where a feed with no checkpoint begins.
+    pub start: Start,
+    /// Whether a stream waits for its own confirms.
+    pub ordering: Ordering,
+    /// The most unconfirmed messages; 1024 by default.
+    pub max_in_flight: NonZeroUsize,
+    /// The most unconfirmed bytes; 16 MiB by default. One larger message travels alone.
+    pub max_in_flight_bytes: NonZeroUsize,
+    /// How soon a delivery is saved, which bounds the duplicates after a crash; 250 ms by default.
+    pub checkpoint_interval: Duration,
+    /// How far before the lost position a replay begins; 5 minutes by default.
+    pub replay_lookback: Duration,
+    /// How long ownership lasts without a renewal; 6 s by default, and 100 ms at least.
+    pub lease_ttl: Duration,
+    /// What to do with a message that matches no queue.
+    pub on_unroutable: OnUnroutable,
+    /// What to do with a record that can never be published.
+    pub on_poison: OnPoison,
+    /// A larger body is poison. The publisher's own limit applies as well.
+    pub max_message_size: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            start: Start::default(),
+            ordering: Ordering::default(),
+            max_in_flight: NonZeroUsize::MIN.saturating_add(1024 - 1),
+            max_in_flight_bytes: NonZeroUsize::MIN.saturating_add((16 << 20) - 1),
+            checkpoint_interval: Duration::from_millis(250),
+            replay_lookback: Duration::from_secs(5 * 60),
+            lease_ttl: Duration::from_secs(6),
+            on_unroutable: OnUnroutable::default(),
+            on_poison: OnPoison::default(),
+            max_message_size: None,
+        }
+    }
+}
+
+/// Where a feed with no checkpoint begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// With the next commit.
+    #[default]
+    Now,
+    /// With the oldest stored commit.
+    Beginning,
+    /// With the commits made at or after this time.
+    Time(DateTime),
+}
+
+/// How strictly a stream's order is kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ordering {
+    /// Publishing waits while the next record's stream has an unconfirmed message, so first
+    /// deliveries stay in order even when the broker refuses one.
+    #[default]
+    Stream,
+    /// Publishing never waits. It is faster, and a refusal can reorder a stream.
+    Pipelined,
+}
+
+/// What to do with a message that matches no queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnUnroutable {
+    /// Count it, report it and go on.
+    #[default]
+    Warn,
+    /// Publish it again until a queue takes it.
+    Hold,
+    /// Count it and go on.
+    Ignore,
+}
+
+/// What to do with a record that can never be published.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnPoison {
+    /// Stop the feed before it.
+    #[default]
+    Halt,
+    /// Note it durably in the store and go on.
+    Quarantine,
+}

@@ -1,0 +1,154 @@
+//! What a running feed tells about itself.
+
+use std::time::Duration;
+
+use crate::{Fault, Progress, RecordRef};
+
+/// Something that happened to a feed.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The feed had no checkpoint, and its starting position is now saved.
+    Started(Progress),
+    /// The feed goes on from its checkpoint.
+    Resumed(Progress),
+    /// Another instance owns the feed.
+    #[non_exhaustive]
+    Standby {
+        /// That instance's name.
+        owner: String,
+    },
+    /// All of a record's messages are confirmed.
+    Dispatched(RecordRef),
+    /// A message of this record matched no queue.
+    Unroutable(RecordRef),
+    /// The position is lost for this reason, and a replay begins.
+    Fallback(Fault),
+    /// A replay has read its last commit, and the feed goes live.
+    Replayed,
+    /// A poison record is noted in the store and passed over.
+    #[non_exhaustive]
+    Quarantined {
+        /// Which record.
+        record: RecordRef,
+        /// Why it cannot be published.
+        reason: String,
+    },
+    /// Something failed and will be tried again.
+    Error(Fault),
+    /// The feed halts. `Stopped` follows.
+    Fatal(Fault),
+    /// The feed has ended. It is the last event.
+    Stopped,
+}
+
+/// What a feed is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// It cannot work until it reaches a server.
+    #[default]
+    Connecting,
+    /// Another instance owns it.
+    Standby,
+    /// It publishes stored commits.
+    Replaying,
+    /// It publishes commits as they are written.
+    Live,
+    /// It is connected, and a server has stopped taking its work.
+    Stalled,
+    /// It ended with a failure.
+    Halted,
+    /// It was asked to stop, or its source ended.
+    Stopped,
+}
+
+impl Phase {
+    /// Whether the feed is doing its job: live, replaying or on standby.
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Live | Self::Replaying | Self::Standby)
+    }
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Connecting => "connecting",
+            Self::Standby => "standby",
+            Self::Replaying => "replaying",
+            Self::Live => "live",
+            Self::Stalled => "stalled",
+            Self::Halted => "halted",
+            Self::Stopped => "stopped",
+        })
+    }
+}
+
+/// A feed's state and counters at one moment. Unlike events, these miss nothing.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Status {
+    /// What the feed is doing.
+    pub phase: Phase,
+    /// Why it is connecting, stalled or halted, where that is known.
+    pub reason: Option<Fault>,
+    /// Whether this instance owns the feed.
+    pub leader: bool,
+    /// Messages confirmed.
+    pub published: u64,
+    /// Times that a message matched no queue.
+    pub unroutable: u64,
+    /// Times that a message was refused.
+    pub nacked: u64,
+    /// Records quarantined.
+    pub quarantined: u64,
+    /// Replays begun after a lost position.
+    pub replays: u64,
+    /// Times that a working source or link was lost.
+    pub reconnects: u64,
+    /// Messages published and without an outcome.
+    pub in_flight: usize,
+    /// The age of the oldest undelivered work; zero for a feed that is up to date.
+    pub lag: Duration,
+    /// Time since this owner last saved, or loaded, the checkpoint.
+    pub checkpoint_age: Option<Duration>,
+    /// Time from reading each message to its confirm.
+    pub delivery: Histogram,
+}
+
+/// Durations, counted in fixed buckets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Histogram {
+    counts: [u64; BOUNDS_MS.len()],
+    count: u64,
+    sum: Duration,
+}
+
+const BOUNDS_MS: [u64; 14] = [1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 15_000, 60_000];
+
+impl Histogram {
+    /// Each bucket's upper bound, with how many durations fell between it and the bound before.
+    /// Longer ones are in `count` and `sum` only.
+    pub fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> {
+        BOUNDS_MS.into_iter().map(Duration::from_millis).zip(self.counts)
+    }
+
+    /// How many durations there are.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Their total.
+    pub fn sum(&self) -> Duration {
+        self.sum
+    }
+
+    pub(crate) fn observe(&mut self, time: Duration) {
+        let bucket = BOUNDS_MS.partition_point(|bound| Duration::from_millis(*bound) < time);
+        if let Some(count) = self.counts.get_mut(bucket) {
+            *count += 1;
+        }
+        self.count += 1;
+        self.sum = self.sum.saturating_add(time);
+    }
+}

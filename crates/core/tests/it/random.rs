@@ -1,0 +1,40 @@
+//! Random faults from many seeds.
+
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+
+use crate::sim::{Mishap, Sim};
+
+fn number(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|text| text.parse().expect("a whole number"))
+}
+
+#[test]
+fn no_mix_of_faults_loses_or_reorders_a_commit() {
+    if let Some(seed) = number("DISPATCHER_SIM_SEED") {
+        Sim::random(seed).traced().storm();
+        return;
+    }
+    let mut fired = BTreeSet::new();
+    for seed in 0..number("DISPATCHER_SIM_SEEDS").unwrap_or(10_000) {
+        let sim = catch_unwind(|| Sim::random(seed).storm());
+        fired.extend(
+            sim.unwrap_or_else(|_| panic!("to see each step, set DISPATCHER_SIM_SEED={seed}"))
+                .dice
+                .fired,
+        );
+    }
+    assert_eq!(fired, BTreeSet::from(Mishap::ALL), "a kind of fault never fired");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let run = |seed| {
+        let sim = Sim::random(seed).storm();
+        (sim.now, sim.steps, sim.broker.received, sim.store.state)
+    };
+    for seed in 0..20 {
+        assert_eq!(run(seed), run(seed));
+        assert_ne!(run(seed), run(seed + 1));
+    }
+}

@@ -1,0 +1,74 @@
+//! A broker with one queue, and the links to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use dispatcher_core::machine::Call;
+use dispatcher_core::{Message, Outcome, Tag};
+
+use super::dice::{Dice, Mishap};
+
+pub(crate) const SIZE_LIMIT: usize = 1000;
+
+/// A commit's index, and which of its messages.
+pub(crate) type Id = (usize, usize);
+
+#[derive(Default)]
+pub(crate) struct Broker {
+    pub(crate) received: Vec<Id>,
+    /// What the queue has taken, and what matched no queue if the feed does not hold those.
+    pub(crate) taken: BTreeSet<Id>,
+    pub(crate) links: Vec<Link>,
+    /// It answers nothing, as under a resource alarm.
+    pub(crate) blocked: bool,
+    pub(crate) unbound: bool,
+    /// The links before this one refuse every message.
+    pub(crate) first_sound_link: usize,
+}
+
+pub(crate) struct Link {
+    pub(crate) process: usize,
+    pub(crate) call: Call,
+    /// Whether the instance still hears from it.
+    pub(crate) up: bool,
+    /// Whether the broker has lost a message of it, and so every later one.
+    pub(crate) severed: bool,
+    /// When the last message sent will arrive. A link keeps its order.
+    pub(crate) busy_until: Duration,
+    /// The messages with no outcome yet, and their sizes.
+    pub(crate) flying: BTreeMap<Tag, (Id, usize)>,
+}
+
+pub(crate) fn id(message: &Message) -> Id {
+    let (commit, part) = message.id.split_once(':').unwrap();
+    (commit.parse().unwrap(), part.parse().unwrap())
+}
+
+impl Broker {
+    pub(crate) fn connect(&mut self, process: usize, call: Call) -> usize {
+        self.links.push(Link {
+            process,
+            call,
+            up: true,
+            severed: false,
+            busy_until: Duration::ZERO,
+            flying: BTreeMap::new(),
+        });
+        self.links.len() - 1
+    }
+
+    pub(crate) fn judge(&self, link: usize, dice: &mut Dice) -> Outcome {
+        if link < self.first_sound_link || dice.strikes(Mishap::Nack) {
+            Outcome::Refused
+        } else if self.unbound || dice.strikes(Mishap::Return) {
+            Outcome::Unroutable
+        } else {
+            Outcome::Confirmed
+        }
+    }
+
+    /// The commit of each message received.
+    pub(crate) fn commits(&self) -> Vec<usize> {
+        self.received.iter().map(|(commit, _)| *commit).collect()
+    }
+}

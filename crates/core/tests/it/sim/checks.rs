@@ -1,0 +1,151 @@
+//! What must hold at every step.
+
+use dispatcher_core::machine::{Publish, StoreRequest};
+use dispatcher_core::{Fault, FaultClass, OnUnroutable, Ordering, Phase, Progress, RecordRef};
+
+use super::broker::{self, Id};
+use super::{Mishap, Sim};
+
+impl Sim {
+    /// Whether everything has settled, and the saved checkpoint says so.
+    pub(crate) fn has_delivered(&self) -> bool {
+        let end = self.history.commits.len() as u32;
+        self.store.state.as_ref().is_some_and(
+            |state| matches!(&state.progress, Progress::Live(at) if at.time.increment == end),
+        )
+    }
+
+    /// The commits that a restart would read.
+    pub(crate) fn owed(&self) -> Vec<usize> {
+        let progress = &self.store.state.as_ref().expect("a checkpoint").progress;
+        (0..self.history.commits.len())
+            .filter(|index| self.history.is_owed(*index, progress))
+            .collect()
+    }
+
+    pub(super) fn check_instance(&self, seat: usize) {
+        let (status, instance) = (self.status(seat), self.instance(seat));
+        if matches!(status.phase, Phase::Live | Phase::Replaying) {
+            assert!(self.store.state.is_some(), "ready before its position is saved");
+        }
+        // A read of the simulated source is at most a dozen commits.
+        let limit = self.settings.max_in_flight_bytes.get() + (32 << 10) + 12 * 3 * 2000;
+        assert!(instance.machine.held_bytes() <= limit, "it holds too much");
+        if let Some(limit) = instance.must_end_by.filter(|_| instance.paused_until.is_zero()) {
+            assert!(self.now <= limit, "it is slow to stop");
+        }
+    }
+
+    /// Any save may land, so each must be safe when it is sent.
+    pub(super) fn check_request(&self, request: &StoreRequest) {
+        match request {
+            StoreRequest::Save(state) if !self.is_rival_start(state.version.epoch) => {
+                self.check_cover(&state.progress)
+            }
+            StoreRequest::Quarantine(record, _) => {
+                assert!(
+                    self.history.commits[index(record)].flaw.is_some(),
+                    "quarantined a sound commit"
+                );
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn check_store(&mut self) {
+        let Some(state) = &self.store.state else { return };
+        match &state.progress {
+            Progress::Live(start) => self.first.get_or_insert(start.time.increment as usize),
+            _ => self.first.get_or_insert(0),
+        };
+        self.check_cover(&state.progress);
+    }
+
+    pub(super) fn check_publish(&self, seat: usize, link: usize, publish: &Publish) {
+        let instance = self.instance(seat);
+        assert!(
+            self.store.plain || self.store.owner == Some(instance.process),
+            "published without the lease"
+        );
+        assert!(instance.uptime(self.now) < publish.before, "published after its own deadline");
+        let flying = &self.broker.links[link].flying;
+        let copies = flying.values().filter(|(id, _)| *id == broker::id(&publish.message)).count();
+        assert_eq!(copies, 1, "two copies of an id are in flight");
+        assert!(
+            flying.len() <= self.settings.max_in_flight.get(),
+            "too many messages are in flight"
+        );
+        let bytes: usize = flying.values().map(|(_, bytes)| bytes).sum();
+        assert!(
+            flying.len() == 1 || bytes <= self.settings.max_in_flight_bytes.get(),
+            "too many bytes are in flight"
+        );
+    }
+
+    /// Before a message first arrives, all the earlier ones of its stream have settled.
+    pub(super) fn check_order(&self, id @ (commit, part): Id) {
+        let held = self.settings.on_unroutable == OnUnroutable::Hold
+            && self.dice.fired.contains(&Mishap::Return);
+        let is_pipelined = self.settings.ordering == Ordering::Pipelined;
+        if self.broker.taken.contains(&id)
+            || is_pipelined && (held || self.dice.fired.contains(&Mishap::Nack))
+        {
+            return;
+        }
+        let commits = &self.history.commits;
+        for earlier in self.first.expect("a checkpoint before any message")..commit {
+            // A pipelined stream does not wait to learn that a message is poison.
+            let is_excused = commits[earlier].stream != commits[commit].stream
+                || is_pipelined && commits[earlier].flaw.is_some();
+            assert!(
+                is_excused || self.has_settled(earlier),
+                "commit {commit} overtook commit {earlier}"
+            );
+        }
+        assert!(
+            (0..part).all(|part| self.broker.taken.contains(&(commit, part))),
+            "the events of commit {commit} are out of order"
+        );
+    }
+
+    pub(super) fn check_dispatched(&self, record: &RecordRef) {
+        assert!(self.has_arrived(index(record)), "reported {} as dispatched too early", record.id);
+    }
+
+    pub(super) fn check_halt(&self, fault: &Fault) {
+        assert_eq!(fault.class(), FaultClass::Poison, "halted: {fault}");
+        let mut poison =
+            self.history.commits.iter().enumerate().filter(|(_, commit)| commit.flaw.is_some());
+        assert!(
+            poison.any(|(index, _)| fault.message().contains(&format!("\"c{index}\""))),
+            "blamed a sound commit: {fault}"
+        );
+    }
+
+    fn check_cover(&self, progress: &Progress) {
+        for commit in self.first.unwrap_or(usize::MAX)..self.history.commits.len() {
+            assert!(
+                self.history.is_owed(commit, progress) || self.has_settled(commit),
+                "the checkpoint passes commit {commit}, which has not settled"
+            );
+        }
+    }
+
+    /// An owner that was deposed before its first save has a start of its own, which cannot land.
+    fn is_rival_start(&self, epoch: i64) -> bool {
+        self.store.state.as_ref().is_some_and(|state| epoch < state.version.epoch)
+    }
+
+    fn has_settled(&self, commit: usize) -> bool {
+        self.store.quarantined.contains(&commit) || self.has_arrived(commit)
+    }
+
+    fn has_arrived(&self, commit: usize) -> bool {
+        (0..self.history.commits[commit].parts)
+            .all(|part| self.broker.taken.contains(&(commit, part)))
+    }
+}
+
+fn index(record: &RecordRef) -> usize {
+    record.document_id.as_i64().unwrap() as usize
+}

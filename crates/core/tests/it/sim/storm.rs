@@ -1,0 +1,92 @@
+//! A run of random writes and faults, and then peace.
+
+use std::time::Duration;
+
+use dispatcher_core::machine::Fact;
+use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Start};
+
+use super::dice::Dice;
+use super::history::{self, TOKEN_AGE_MS};
+use super::{Flaw, Mishap, Sim, Step};
+
+const ROUNDS: usize = 60;
+/// Long enough for confirm timeouts that have doubled several times.
+const RECOVERY_TIME: Duration = Duration::from_secs(2000);
+
+impl Sim {
+    pub(crate) fn random(seed: u64) -> Self {
+        let mut dice = Dice::new(seed);
+        dice.load();
+        let mut sim = Self::calm(|settings| {
+            settings.start = dice.pick(&[Start::Now, Start::Beginning]);
+            settings.ordering =
+                dice.pick(&[Ordering::Stream, Ordering::Stream, Ordering::Pipelined]);
+            settings.max_in_flight = dice.pick(&[1, 3, 16, 1024]).try_into().unwrap();
+            settings.max_in_flight_bytes = dice.pick(&[200, 4000, 1 << 20]).try_into().unwrap();
+            settings.checkpoint_interval = Duration::from_millis(dice.pick(&[0, 10, 250]));
+            settings.replay_lookback = Duration::from_millis(TOKEN_AGE_MS + 1);
+            settings.lease_ttl = Duration::from_secs(dice.pick(&[1, 6]));
+            settings.on_unroutable = dice.pick(&[OnUnroutable::Warn, OnUnroutable::Hold]);
+            settings.on_poison = dice.pick(&[OnPoison::Halt, OnPoison::Quarantine]);
+        });
+        sim.store.plain = dice.rng.u8(..8) == 0;
+        sim.dice = dice;
+        sim
+    }
+
+    /// Panics if a rule breaks on the way, or if anything is missing at the end.
+    pub(crate) fn storm(mut self) -> Self {
+        let seats = if self.store.plain { 1 } else { 2 };
+        let streams = self.dice.pick(&[1, 3, 10]);
+        for _ in 0..ROUNDS {
+            self.write_some(streams);
+            for seat in 0..seats {
+                self.disturb(seat);
+            }
+            if self.dice.strikes(Mishap::LostHistory) {
+                self.history.oldest = history::position(self.now, self.history.commits.len()).time;
+            }
+            let most = self.dice.pick(&[3, 20, 200, 2500]);
+            let time = self.dice.millis(most);
+            self.run_for(time);
+        }
+        self.dice.odds.clear();
+        let limit = self.now + RECOVERY_TIME;
+        while !self.has_delivered() {
+            assert!(self.now < limit, "the feed does not recover");
+            (0..seats).for_each(|seat| self.disturb(seat));
+            self.run_for(Duration::from_secs(1));
+        }
+        self
+    }
+
+    fn write_some(&mut self, streams: usize) {
+        for n in 0..self.dice.pick(&[0, 0, 1, 1, 2, 6]) {
+            if let Some(last) = self.history.commits.last_mut().filter(|_| n > 0) {
+                last.joined = self.dice.rng.bool();
+            }
+            let flaw = (self.dice.rng.u8(..60) == 0).then(|| self.dice.pick(&Flaw::ALL));
+            let parts = self.dice.pick(&[0, 1, 1, 1, 1, 3]).max(usize::from(flaw.is_some()));
+            let stream = self.dice.rng.usize(..streams);
+            self.write(stream, parts, flaw);
+        }
+    }
+
+    fn disturb(&mut self, seat: usize) {
+        if !self.is_running(seat) {
+            if self.dice.rng.bool() {
+                self.start(seat);
+            }
+        } else if self.dice.strikes(Mishap::Crash) {
+            self.crash(seat);
+        } else if self.dice.strikes(Mishap::Stop) {
+            self.stop(seat);
+        } else if self.dice.strikes(Mishap::Pause) {
+            let time = self.dice.millis(10_000);
+            self.pause(seat, time);
+        } else if self.dice.strikes(Mishap::SmallBudget) {
+            let allowance = Fact::Allowance(self.dice.pick(&[0, 2000]));
+            self.plan(Duration::ZERO, Step::Tell(self.instance(seat).process, allowance));
+        }
+    }
+}
