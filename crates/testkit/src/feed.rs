@@ -1,0 +1,210 @@
+//! A real dispatcherd between a collection and a queue.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use bson::{Document, doc};
+use mongodb::{Collection, Database};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::{Mongo, Process, Rabbit, Scratch, commits_collection, eventually, free_port, unique};
+
+const COLLECTION: &str = "tw_master_commits";
+
+/// A collection of commits, an exchange with one queue, and the config that joins them.
+#[derive(Clone, Debug)]
+pub struct Feed {
+    /// The database, on a client of its own.
+    pub database: Database,
+    /// The commits, with tapeworm's indexes.
+    pub commits: Collection<Document>,
+    /// A headers exchange.
+    pub exchange: String,
+    /// A durable queue that gets every message of the exchange.
+    pub queue: String,
+    program: PathBuf,
+    keys: BTreeMap<String, Value>,
+}
+
+/// A running dispatcherd or queryd, with HTTP on.
+#[derive(Debug)]
+pub struct Daemon {
+    /// What its metrics begin with.
+    prefix: &'static str,
+    process: Process,
+    http: String,
+    config_file: PathBuf,
+    _folder: Scratch,
+}
+
+impl Feed {
+    /// Creates a feed with unique names. `program` is the path of dispatcherd.
+    pub async fn create(program: impl AsRef<Path>, mongo: &Mongo, rabbit: &Rabbit) -> Self {
+        Self::named(program, mongo, rabbit, &unique("feed")).await
+    }
+
+    /// Creates the database `name`, the exchange `<name>.commits` and the queue `<name>.consumer`.
+    pub async fn named(
+        program: impl AsRef<Path>,
+        mongo: &Mongo,
+        rabbit: &Rabbit,
+        name: &str,
+    ) -> Self {
+        let database = mongo.client().await.database(name);
+        let commits = commits_collection(&database, COLLECTION).await;
+        let (exchange, queue) = (format!("{name}.commits"), format!("{name}.consumer"));
+        let amqp = rabbit.client().await;
+        amqp.declare_exchange(&exchange, "headers").await;
+        amqp.declare_queue(&queue).await;
+        amqp.bind(&queue, &exchange, "").await;
+        let keys = [
+            ("mongodb.uri", mongo.uri()),
+            ("rabbitmq.uri", rabbit.uri()),
+            ("feed.database", name.to_owned()),
+            ("feed.collection", COLLECTION.to_owned()),
+            ("feed.exchange", exchange.clone()),
+        ];
+        let keys = keys.into_iter().map(|(key, value)| (key.to_owned(), value.into())).collect();
+        Self { database, commits, exchange, queue, program: program.as_ref().to_owned(), keys }
+    }
+
+    /// Sets a config key, such as `feed.watch_mode`, for the daemons that start from now on.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
+        self.keys.insert(key.to_owned(), value.into());
+        self
+    }
+
+    /// Replaces the queue with an empty one that has these arguments.
+    pub async fn redeclare_queue(&self, rabbit: &Rabbit, arguments: Value) {
+        let amqp = rabbit.client().await;
+        amqp.delete_queue(&self.queue).await;
+        amqp.declare_queue_with(&self.queue, arguments).await;
+        amqp.bind(&self.queue, &self.exchange, "").await;
+    }
+
+    /// The config, as TOML.
+    pub fn config(&self) -> String {
+        // JSON's strings, numbers and arrays are also TOML.
+        self.keys.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
+    }
+
+    /// Starts dispatcherd.
+    pub fn spawn(&self) -> Daemon {
+        Daemon::spawn(&self.program, "dispatcher", self.config())
+    }
+
+    /// Starts dispatcherd, and waits until it owns the feed and is ready.
+    pub async fn start(&self) -> Daemon {
+        let daemon = self.spawn();
+        daemon.wait_until_leading().await;
+        daemon
+    }
+
+    /// The collection that holds the checkpoint.
+    pub fn checkpoints(&self) -> Collection<Document> {
+        self.database.collection("tw_dispatcher_state")
+    }
+
+    /// The checkpoint document, which must exist.
+    pub async fn checkpoint(&self) -> Document {
+        let found = self.checkpoints().find_one(doc! { "_id": "dispatcher_resume" }).await;
+        found.expect("a readable checkpoint").expect("a checkpoint")
+    }
+}
+
+impl Daemon {
+    pub(crate) fn spawn(program: &Path, prefix: &'static str, config: String) -> Self {
+        let folder = Scratch::new("feed");
+        let config_file = folder.write(&format!("{prefix}.toml"), config);
+        let http = format!("127.0.0.1:{}", free_port());
+        let mut command = Command::new(program);
+        // A developer's own MONGODB_URI would win over the file.
+        command.env_clear().arg("--config").arg(&config_file).args(["--http-listen", &http]);
+        Self { prefix, process: Process::spawn(&mut command), http, config_file, _folder: folder }
+    }
+
+    /// Where it serves HTTP, as `host:port`.
+    pub fn http_address(&self) -> &str {
+        &self.http
+    }
+
+    /// The config file that it was started with.
+    pub fn config_file(&self) -> &Path {
+        &self.config_file
+    }
+
+    /// What `/readyz` says: `Err` holds the reason why it is not ready.
+    pub async fn readiness(&self) -> Result<(), String> {
+        match self.get("/readyz").await {
+            Ok((200, _)) => Ok(()),
+            Ok((_, reason)) => Err(reason),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    /// Waits until every feed is live, replaying or on standby.
+    pub async fn wait_until_ready(&self) {
+        eventually("the daemon to be ready", async || self.readiness().await).await;
+    }
+
+    /// Waits until it owns a feed and is ready.
+    pub async fn wait_until_leading(&self) {
+        eventually("the daemon to lead", async || self.metric("leader").await > 0.0).await;
+        self.wait_until_ready().await;
+    }
+
+    /// Waits until it is not ready, for a reason that holds `text`.
+    pub async fn wait_until_unready(&self, text: &str) {
+        eventually(&format!("/readyz to say {text:?}"), async || match self.readiness().await {
+            Err(reason) if reason.contains(text) => Ok(()),
+            other => Err(other),
+        })
+        .await;
+    }
+
+    /// The metric `dispatcher_<name>` or `queryd_<name>`, summed over the feeds.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let name = format!("{}_{name}", self.prefix);
+        eventually(&format!("the metric {name}"), async || {
+            let (_, page) = self.get("/metrics").await.ok()?;
+            let value = |line: &str| {
+                line.strip_prefix(&name)?.strip_prefix(['{', ' '])?.rsplit(' ').next()?.parse().ok()
+            };
+            page.lines().filter_map(value).reduce(|sum: f64, value| sum + value)
+        })
+        .await
+    }
+
+    /// Waits until a [metric](Self::metric) is at least `value`.
+    pub async fn wait_for_metric(&self, name: &str, value: f64) {
+        eventually(&format!("{name} to reach {value}"), async || {
+            let now = self.metric(name).await;
+            if now >= value { Ok(()) } else { Err(now) }
+        })
+        .await;
+    }
+
+    /// The status and the body of a page.
+    pub async fn get(&self, path: &str) -> std::io::Result<(u16, String)> {
+        self.assert_running();
+        let mut socket = TcpStream::connect(&self.http).await?;
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        let mut reply = String::new();
+        socket.read_to_string(&mut reply).await?;
+        let status = reply.split(' ').nth(1).and_then(|status| status.parse().ok());
+        let body = reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned());
+        status.zip(body).ok_or_else(|| std::io::Error::other("not an HTTP reply"))
+    }
+}
+
+impl Deref for Daemon {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}

@@ -1,0 +1,31 @@
+//! Installs from conda-forge.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{cache, folder_on_path};
+
+/// Returns the folder that holds `program`, or `None` if it needs an installer and there is none.
+pub(super) fn install(package: &str, version: &str, program: &str) -> Option<PathBuf> {
+    let programs = |prefix: &Path| {
+        let folders = ["bin", ".pixi/envs/default/bin"].map(|folder| prefix.join(folder));
+        folders.into_iter().find(|folder| folder.join(program).exists())
+    };
+    let create = |prefix: &Path| {
+        let tools = ["micromamba", "mamba", "conda", "pixi"];
+        let tool = tools.into_iter().find(|tool| folder_on_path(tool).is_some())?;
+        let spec = format!("{package}={version}");
+        eprintln!("installing {spec} from conda-forge into {}", prefix.display());
+        let mut command = Command::new(tool);
+        if tool == "pixi" {
+            cache::run(command.args(["init", "--channel", "conda-forge"]).arg(prefix));
+            cache::run(Command::new(tool).args(["add", &spec]).current_dir(prefix));
+        } else {
+            command.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
+            cache::run(command.arg("--prefix").arg(prefix).arg(spec));
+        }
+        Some(())
+    };
+    let name = format!("{package}-{version}");
+    programs(&cache::folder(&name, |prefix| programs(prefix).is_some(), create)?)
+}

@@ -1,0 +1,192 @@
+//! Real RabbitMQ brokers.
+
+mod client;
+mod consumer;
+mod deploy;
+
+use futures_util::future::join_all;
+use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use url::Url;
+
+pub use self::client::Amqp;
+pub use self::consumer::{Consumer, Delivery};
+use self::deploy::Deployment;
+pub use self::deploy::RabbitOptions;
+use crate::programs::variable;
+use crate::server::{Server, owned};
+use crate::{Authority, Proxy, Signal, eventually};
+
+/// The environment variable that names a broker for the tests to share.
+pub const RABBITMQ_URI_VARIABLE: &str = "DISPATCHER_TEST_RABBITMQ_URI";
+
+/// A broker or a cluster. One that a test has started ends when it is dropped.
+pub struct Rabbit {
+    uris: Vec<String>,
+    shared: bool,
+    deployment: Option<Deployment>,
+}
+
+impl Rabbit {
+    /// The broker that tests share. Use unique names, and no faults but through a [`Proxy`].
+    pub async fn shared() -> &'static Self {
+        static SHARED: OnceCell<Rabbit> = OnceCell::const_new();
+        let find = async || match variable(RABBITMQ_URI_VARIABLE) {
+            Some(uri) => Self { uris: vec![uri], shared: true, deployment: None },
+            None => Self { shared: true, ..Self::start(RabbitOptions::new()).await },
+        };
+        SHARED.get_or_init(find).await
+    }
+
+    /// Starts a broker for one test, and waits until it takes connections.
+    pub async fn start(options: RabbitOptions) -> Self {
+        let deployment = Box::pin(options.deploy()).await;
+        let uri = |node: &Server| format!("amqp://guest:guest@127.0.0.1:{}/%2f", node.port);
+        let uris = deployment.nodes.iter().map(uri).collect();
+        let rabbit = Self { uris, shared: false, deployment: Some(deployment) };
+        // Nodes that start together can each form a cluster of their own.
+        for index in 0..rabbit.uris.len() {
+            rabbit.start_node(index).await;
+        }
+        rabbit
+    }
+
+    /// The first node's URI, with every right and no TLS.
+    pub fn uri(&self) -> String {
+        self.uris[0].clone()
+    }
+
+    /// The URI of each node.
+    pub fn uris(&self) -> Vec<String> {
+        self.uris.clone()
+    }
+
+    /// The first node's `amqps://` URI, for a broker with TLS.
+    pub fn tls_uri(&self) -> String {
+        let port = self.deployment().tls_ports.first().expect("a broker with TLS");
+        format!("amqps://guest:guest@localhost:{port}/%2f")
+    }
+
+    /// The authority behind the certificates of a broker with TLS.
+    pub fn authority(&self) -> &Authority {
+        self.deployment().authority.as_ref().expect("a broker with TLS")
+    }
+
+    /// The first node's `host:port`.
+    pub fn address(&self) -> String {
+        address(&self.uris[0])
+    }
+
+    /// A new proxy for the first node. Connect with [`Self::uri_via`].
+    pub fn proxy(&self) -> Proxy {
+        Proxy::start(self.address())
+    }
+
+    /// A new proxy for each node.
+    pub fn proxies(&self) -> Vec<Proxy> {
+        self.uris.iter().map(|uri| Proxy::start(address(uri))).collect()
+    }
+
+    /// A URI that goes through `proxy`.
+    pub fn uri_via(&self, proxy: &Proxy) -> String {
+        let mut url = Url::parse(&self.uris[0]).expect("an AMQP URI");
+        url.set_host(Some("127.0.0.1")).expect("a host");
+        url.set_port(Some(proxy.port())).expect("a port");
+        url.into()
+    }
+
+    /// A new connection to the first node.
+    pub async fn client(&self) -> Amqp {
+        Amqp::connect(&self.uris[0]).await
+    }
+
+    /// Starts to collect the messages of `queue`, from whichever node answers.
+    pub fn consume(&self, queue: &str) -> Consumer {
+        Consumer::start(self.uris(), queue)
+    }
+
+    /// Runs `rabbitmqctl` on the first node to a successful end, and returns its output.
+    pub async fn ctl(&self, args: &[&str]) -> String {
+        self.deployment().ctl(args).await
+    }
+
+    /// Adds a user with the given configure, write and read patterns on `vhost`.
+    pub async fn add_user(&self, user: &str, password: &str, vhost: &str, patterns: [&str; 3]) {
+        self.ctl(&["add_user", "--", user, password]).await;
+        self.ctl(&[&["set_permissions", "-p", vhost, user], &patterns[..]].concat()).await;
+    }
+
+    /// Adds a virtual host on which `guest` has every right.
+    pub async fn add_vhost(&self, vhost: &str) {
+        self.ctl(&["add_vhost", vhost]).await;
+        self.ctl(&["set_permissions", "-p", vhost, "guest", ".*", ".*", ".*"]).await;
+    }
+
+    /// Raises or clears a memory alarm, which blocks every connection that publishes.
+    pub async fn alarm(&self, raised: bool) {
+        let node = &self.nodes()[0];
+        let notice =
+            if raised { "memory resource limit alarm set" } else { "alarm cleared across" };
+        let notices = async || node.output().await.matches(notice).count();
+        let before = notices().await;
+        self.ctl(&["set_vm_memory_high_watermark", if raised { "0.000001" } else { "0.6" }]).await;
+        eventually(notice, async || notices().await > before).await;
+    }
+
+    /// Shuts every node down cleanly.
+    pub async fn stop(&self) {
+        for node in self.nodes() {
+            node.end(Signal::SIGTERM).await;
+        }
+    }
+
+    /// Kills every node.
+    pub async fn kill(&self) {
+        join_all(self.nodes().iter().map(|node| node.end(Signal::SIGKILL))).await;
+    }
+
+    /// Shuts down the nodes that run, and starts all of them on their data.
+    pub async fn restart(&self) {
+        self.stop().await;
+        join_all((0..self.uris.len()).map(|index| self.start_node(index))).await;
+    }
+
+    /// Kills one node.
+    pub async fn kill_node(&self, index: usize) {
+        self.nodes()[index].end(Signal::SIGKILL).await;
+    }
+
+    /// Starts a node that is down, and waits until it takes connections.
+    pub async fn start_node(&self, index: usize) {
+        self.nodes()[index].start().await;
+        Amqp::connect(&self.uris[index]).await;
+        // The broker opens its TLS port after its plain one.
+        if let Some(&port) = self.deployment().tls_ports.get(index) {
+            let connect = async || TcpStream::connect(("127.0.0.1", port)).await;
+            eventually("the broker's TLS port", connect).await;
+        }
+    }
+
+    /// Suspends every node. Their connections stay open and silent.
+    pub async fn freeze(&self) {
+        join_all(self.nodes().iter().map(|node| node.signal(Signal::SIGSTOP))).await;
+    }
+
+    /// Lets every node run again.
+    pub async fn thaw(&self) {
+        join_all(self.nodes().iter().map(|node| node.signal(Signal::SIGCONT))).await;
+    }
+
+    fn nodes(&self) -> &[Server] {
+        &self.deployment().nodes
+    }
+
+    fn deployment(&self) -> &Deployment {
+        owned(self.deployment.as_ref(), self.shared).expect("a broker of the test's own")
+    }
+}
+
+fn address(uri: &str) -> String {
+    let url = Url::parse(uri).expect("an AMQP URI");
+    format!("{}:{}", url.host_str().expect("a host"), url.port().unwrap_or(5672))
+}
