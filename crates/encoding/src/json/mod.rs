@@ -1,0 +1,110 @@
+//! Walks a document once, writing JSON as it goes.
+
+mod extended;
+mod node;
+pub(crate) mod output;
+
+use bson::RawDocument;
+
+use self::output::Output;
+use crate::Error;
+use crate::raw::{Fields, Value};
+
+/// The most levels that a document may have, itself included. It is MongoDB's own default limit,
+/// and keeps the walk within a small stack.
+pub const MAX_DEPTH: usize = 200;
+
+/// How the BSON types that JSON lacks are written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JsonStyle {
+    /// As `JSON.stringify` writes what Node's MongoDB driver has read. Dates and ids are strings.
+    #[default]
+    Node,
+    /// Relaxed Extended JSON, which keeps the types.
+    Extended,
+}
+
+/// The document as UTF-8 JSON, with fields in stored order. Invalid UTF-8 becomes U+FFFD.
+pub fn to_json(document: &RawDocument, style: JsonStyle) -> Result<Vec<u8>, Error> {
+    let size = document.as_bytes().len();
+    // Ids and dates grow as text, while lengths and array keys vanish.
+    let mut out = Vec::with_capacity(size + size / 16 + 96);
+    write_json(&mut out, Value::Document(Fields::of(document)), style)?;
+    Ok(out)
+}
+
+/// Appends one value. After an error `out` holds a part of it.
+pub fn write_json(out: &mut Vec<u8>, value: Value<'_>, style: JsonStyle) -> Result<(), Error> {
+    Writer { out, style, depth: 0 }.value(value)
+}
+
+struct Writer<'a> {
+    out: &'a mut Vec<u8>,
+    style: JsonStyle,
+    depth: usize,
+}
+
+impl Writer<'_> {
+    #[inline]
+    fn value(&mut self, value: Value<'_>) -> Result<(), Error> {
+        match (value, self.style) {
+            (Value::Text(text), _) => self.out.string(text),
+            (Value::Int32(number), _) => self.out.integer(number),
+            (Value::Bool(flag), _) => self.out.raw(if flag { "true" } else { "false" }),
+            (Value::Null, _) => self.out.raw("null"),
+            (Value::Document(fields), _) => self.nested::<true>(fields)?,
+            (Value::Array(fields), _) => self.nested::<false>(fields)?,
+            (Value::Decimal(bytes), _) => {
+                let digits = bson::Decimal128::from_bytes(*bytes).to_string();
+                self.out.wrapped(r#"{"$numberDecimal":"#, |out| out.string(digits), "}");
+            }
+            (_, JsonStyle::Node) => node::write(self, value)?,
+            (_, JsonStyle::Extended) => extended::write(self, value)?,
+        }
+        Ok(())
+    }
+
+    fn nested<const KEYED: bool>(&mut self, fields: Fields<'_>) -> Result<(), Error> {
+        if self.depth == MAX_DEPTH {
+            return Err(Error::TooDeep);
+        }
+        self.depth += 1;
+        self.out.push(if KEYED { b'{' } else { b'[' });
+        let start = self.out.len();
+        for field in fields {
+            let (key, value) = field?;
+            if KEYED && matches!((value, self.style), (Value::Undefined, JsonStyle::Node)) {
+                continue;
+            }
+            if self.out.len() > start {
+                self.out.push(b',');
+            }
+            if KEYED {
+                self.out.string(key);
+                self.out.push(b':');
+            }
+            self.value(value)?;
+        }
+        self.out.push(if KEYED { b'}' } else { b']' });
+        self.depth -= 1;
+        Ok(())
+    }
+
+    /// JavaScript code, under the style's names for its two parts.
+    fn code(
+        &mut self,
+        [code_key, scope_key]: [&str; 2],
+        code: &[u8],
+        scope: Option<Fields<'_>>,
+    ) -> Result<(), Error> {
+        self.out.wrapped("{", |out| out.string(code_key), ":");
+        self.out.string(code);
+        if let Some(scope) = scope {
+            self.out.wrapped(",", |out| out.string(scope_key), ":");
+            self.nested::<true>(scope)?;
+        }
+        self.out.push(b'}');
+        Ok(())
+    }
+}
