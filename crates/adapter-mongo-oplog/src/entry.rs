@@ -1,0 +1,249 @@
+//! What one oplog entry means for one collection.
+
+use bson::error::Result;
+use bson::{Document, RawDocument, RawDocumentBuf, Timestamp, doc};
+
+const NO_TIME: Timestamp = Timestamp { time: 0, increment: 0 };
+
+/// The watched collection, under the names that the oplog has for it.
+#[derive(Debug)]
+pub(crate) struct Target {
+    collection: String,
+    pub(crate) namespace: String,
+    /// The namespace of commands on its database.
+    commands: String,
+}
+
+/// An entry that the tail has come to.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Meaning {
+    pub(crate) time: Timestamp,
+    pub(crate) term: Option<i64>,
+    /// The last of the earlier entries that take effect with this one, if it may end a transaction.
+    pub(crate) previous: Option<Timestamp>,
+    pub(crate) inserts: Vec<RawDocumentBuf>,
+    /// The command's name, if it dropped or renamed the collection.
+    pub(crate) ending: Option<&'static str>,
+}
+
+/// An earlier entry of a transaction, as [`Target::link_projection`] shows it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Link {
+    pub(crate) previous: Option<Timestamp>,
+    pub(crate) has_inserts: bool,
+}
+
+/// What every insert is asked for, found in one pass, since each lookup by name starts at the top.
+#[derive(Default)]
+struct Operation<'a> {
+    time: Option<Timestamp>,
+    term: Option<i64>,
+    kind: Option<&'a str>,
+    namespace: Option<&'a str>,
+    object: Option<&'a RawDocument>,
+    /// A chunk that moves between shards holds old commits.
+    is_migration: bool,
+}
+
+impl Target {
+    pub(crate) fn new(database: &str, collection: &str) -> Self {
+        Self {
+            collection: collection.to_owned(),
+            namespace: format!("{database}.{collection}"),
+            commands: format!("{database}.$cmd"),
+        }
+    }
+
+    /// Matches the entry at `start`, and each later one that can mean something.
+    pub(crate) fn filter(&self, start: Timestamp) -> Document {
+        let Self { collection, namespace, commands } = self;
+        let commands = doc! {
+            "op": "c",
+            "$or": [
+                { "o.applyOps.ns": namespace },
+                // The last entry of a long transaction may hold nothing of ours.
+                { "o.applyOps": { "$exists": true }, "prevOpTime.ts": { "$gt": NO_TIME }, "multiOpType": { "$ne": 1 } },
+                { "o.commitTransaction": { "$exists": true } },
+                { "ns": commands, "o.drop": collection },
+                { "ns": commands, "o.dropDatabase": { "$exists": true } },
+                { "o.renameCollection": namespace },
+                { "o.to": namespace },
+            ],
+            "o.partialTxn": { "$ne": true },
+            "o.prepare": { "$ne": true },
+        };
+        doc! { "ts": { "$gte": start }, "$or": [{ "op": "i", "ns": namespace }, commands, { "ts": start }] }
+    }
+
+    /// Leaves out the operations, which can be 16 MiB of other people's.
+    pub(crate) fn link_projection(&self) -> Document {
+        doc! { "prevOpTime": 1, "o.partialTxn": 1, "o.prepare": 1, "o.applyOps.ns": 1 }
+    }
+
+    pub(crate) fn meaning(&self, entry: &RawDocument) -> Result<Meaning> {
+        let operation = Operation::of(entry)?;
+        let time = operation.time.map_or_else(|| entry.get_timestamp("ts"), Ok)?;
+        let mut meaning = Meaning {
+            time,
+            term: operation.term,
+            previous: None,
+            inserts: Vec::new(),
+            ending: None,
+        };
+        if operation.kind != Some("c") {
+            meaning.inserts.extend(self.inserted(entry, &operation)?);
+            return Ok(meaning);
+        }
+        let command = entry.get_document("o")?;
+        if awaits_commit(command) {
+            return Ok(meaning);
+        }
+        let has = |name| command.get(name).is_ok_and(|value| value.is_some());
+        let is = |name, text: &str| command.get_str(name).is_ok_and(|value| value == text);
+        // A batched `insertMany` that can be retried also points back, to entries that have had their turn.
+        let is_batch = entry.get_i32("multiOpType").is_ok_and(|kind| kind == 1);
+        if has("commitTransaction") || has("applyOps") && !is_batch {
+            meaning.previous = previous(entry).filter(|previous| *previous < time);
+        }
+        meaning.inserts = self.applied(entry)?;
+        let in_database = operation.namespace == Some(&self.commands);
+        meaning.ending = [
+            ("drop", in_database && is("drop", &self.collection)),
+            ("dropDatabase", in_database && has("dropDatabase")),
+            ("rename", is("renameCollection", &self.namespace) || is("to", &self.namespace)),
+        ]
+        .into_iter()
+        .find_map(|(name, happened)| happened.then_some(name));
+        Ok(meaning)
+    }
+
+    /// `None` if the entry took effect by itself, and so belongs to no later one.
+    pub(crate) fn link(&self, entry: &RawDocument) -> Result<Option<Link>> {
+        let command = entry.get_document("o")?;
+        if !awaits_commit(command) {
+            return Ok(None);
+        }
+        let mut has_inserts = false;
+        for operation in command.get_array("applyOps")? {
+            has_inserts |=
+                operation?.as_document().is_some_and(|operation| self.is_ours(operation));
+        }
+        Ok(Some(Link { previous: previous(entry), has_inserts }))
+    }
+
+    /// The documents that an `applyOps` entry inserts.
+    pub(crate) fn applied(&self, entry: &RawDocument) -> Result<Vec<RawDocumentBuf>> {
+        let mut inserts = Vec::new();
+        let operations =
+            entry.get_document("o")?.get("applyOps")?.and_then(|operations| operations.as_array());
+        let is_migration = Operation::of(entry)?.is_migration;
+        for operation in operations.filter(|_| !is_migration).into_iter().flatten() {
+            if let Some(operation) = operation?.as_document() {
+                inserts.extend(self.inserted(operation, &Operation::of(operation)?)?);
+            }
+        }
+        Ok(inserts)
+    }
+
+    /// A field that `operation` lacks is looked up in `raw`, for the error that names it.
+    fn inserted(
+        &self,
+        raw: &RawDocument,
+        operation: &Operation<'_>,
+    ) -> Result<Option<RawDocumentBuf>> {
+        let kind = operation.kind.map_or_else(|| raw.get_str("op"), Ok)?;
+        if kind != "i" || operation.namespace != Some(&self.namespace) || operation.is_migration {
+            return Ok(None);
+        }
+        Ok(Some(operation.object.map_or_else(|| raw.get_document("o"), Ok)?.to_owned()))
+    }
+
+    fn is_ours(&self, operation: &RawDocument) -> bool {
+        operation.get_str("ns").is_ok_and(|namespace| namespace == self.namespace)
+    }
+}
+
+impl<'a> Operation<'a> {
+    fn of(entry: &'a RawDocument) -> Result<Self> {
+        let mut operation = Self::default();
+        for field in entry.iter_elements() {
+            let field = field?;
+            match field.key().as_str() {
+                "ts" => operation.time = field.value()?.as_timestamp(),
+                "t" => operation.term = field.value()?.as_i64(),
+                "op" => operation.kind = field.value()?.as_str(),
+                "ns" => operation.namespace = field.value()?.as_str(),
+                "o" => operation.object = field.value()?.as_document(),
+                "fromMigrate" => operation.is_migration = field.value()?.as_bool() == Some(true),
+                _ => {}
+            }
+        }
+        Ok(operation)
+    }
+}
+
+fn awaits_commit(command: &RawDocument) -> bool {
+    ["partialTxn", "prepare"].into_iter().any(|flag| command.get_bool(flag).unwrap_or(false))
+}
+
+fn previous(entry: &RawDocument) -> Option<Timestamp> {
+    entry
+        .get_document("prevOpTime")
+        .and_then(|previous| previous.get_timestamp("ts"))
+        .ok()
+        .filter(|time| *time != NO_TIME)
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::rawdoc;
+
+    use super::*;
+
+    const EARLIER: Timestamp = Timestamp { time: 5, increment: 1 };
+
+    fn meaning(mut entry: Document) -> Meaning {
+        entry.insert("ts", Timestamp { time: 9, increment: 1 });
+        Target::new("shop", "commits").meaning(&RawDocumentBuf::try_from(&entry).unwrap()).unwrap()
+    }
+
+    fn insert(namespace: &str) -> Document {
+        doc! { "op": "i", "ns": namespace, "o": { "_id": 1 } }
+    }
+
+    fn applying(command: Document) -> Document {
+        doc! { "op": "c", "ns": "admin.$cmd", "o": command, "prevOpTime": { "ts": EARLIER } }
+    }
+
+    #[test]
+    fn only_our_own_inserts_count() {
+        let mut moved = insert("shop.commits");
+        moved.insert("fromMigrate", true);
+        let update = doc! { "op": "u", "ns": "shop.commits", "o": { "_id": 1 } };
+        let operations = [insert("shop.commits2"), moved.clone(), update, insert("shop.commits")];
+        assert_eq!(
+            meaning(applying(doc! { "applyOps": operations.to_vec() })).inserts,
+            [rawdoc! { "_id": 1 }]
+        );
+        assert!(meaning(moved).inserts.is_empty());
+    }
+
+    #[test]
+    fn a_transaction_counts_only_at_its_commit() {
+        for flag in ["partialTxn", "prepare"] {
+            let early =
+                meaning(applying(doc! { "applyOps": [insert("shop.commits")], flag: true }));
+            assert_eq!((early.inserts.len(), early.previous), (0, None));
+        }
+        assert_eq!(meaning(applying(doc! { "abortTransaction": 1 })).previous, None);
+        assert_eq!(meaning(applying(doc! { "commitTransaction": 1 })).previous, Some(EARLIER));
+    }
+
+    #[test]
+    fn a_batched_insert_is_no_transaction() {
+        let mut entry = applying(doc! { "applyOps": [insert("shop.commits")] });
+        entry.insert("multiOpType", 1);
+        let batch = meaning(entry);
+        assert_eq!((batch.inserts.len(), batch.previous), (1, None));
+    }
+}

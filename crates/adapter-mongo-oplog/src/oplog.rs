@@ -1,0 +1,87 @@
+//! Single entries, looked up beside the tail.
+
+use bson::{Document, RawDocumentBuf, Timestamp, doc};
+use dispatcher_core::Fault;
+use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
+
+use crate::entry::Target;
+
+const ACTION: &str = "read the oplog";
+const CURSOR_OVERTAKEN: i32 = 136;
+
+#[derive(Debug)]
+pub(crate) struct Oplog(Cursor);
+
+impl Oplog {
+    pub(crate) fn new(link: &MongoLink) -> Self {
+        Self(cursor(link))
+    }
+
+    /// The newest entry's time and term, once a tail can see it and all before it.
+    pub(crate) async fn top(&mut self) -> Result<(Timestamp, Option<i64>), Fault> {
+        let newest =
+            self.first(doc! { "sort": { "$natural": -1 }, "projection": { "ts": 1 } }).await?;
+        let time = newest.unwrap_or_default().get_timestamp("ts").map_err(unreadable)?;
+        // Entries are not committed in order. Reading backwards passes over the holes, while
+        // reading forwards waits until they are filled.
+        let entry = self.first(doc! { "filter": { "ts": time }, "projection": { "t": 1 } }).await?;
+        let entry = entry.ok_or_else(|| {
+            Fault::transient("the newest oplog entry has gone; the primary may have changed")
+        })?;
+        Ok((time, entry.get_i64("t").ok()))
+    }
+
+    /// The times of a transaction's earlier entries that touch `target`, newest first.
+    pub(crate) async fn chain(
+        &mut self,
+        target: &Target,
+        last: Timestamp,
+    ) -> Result<Vec<Timestamp>, Fault> {
+        let (mut times, mut next) = (Vec::new(), Some(last));
+        while let Some(time) = next {
+            let entry = self.entry(time, target.link_projection()).await?;
+            let Some(link) = target.link(&entry).map_err(unreadable)? else { break };
+            times.extend(link.has_inserts.then_some(time));
+            next = link.previous.filter(|previous| *previous < time);
+        }
+        Ok(times)
+    }
+
+    /// An entry of a transaction.
+    pub(crate) async fn entry(
+        &mut self,
+        time: Timestamp,
+        projection: Document,
+    ) -> Result<RawDocumentBuf, Fault> {
+        let entry = self.first(doc! { "filter": { "ts": time }, "projection": projection }).await?;
+        entry.ok_or_else(|| {
+            Fault::position_lost("the start of a transaction has fallen off the oplog")
+        })
+    }
+
+    async fn first(&mut self, mut options: Document) -> Result<Option<RawDocumentBuf>, Fault> {
+        options.extend(doc! { "limit": 1, "singleBatch": true });
+        Ok(self.0.open(find(options)).await.map_err(fault)?.documents.pop())
+    }
+}
+
+pub(crate) fn cursor(link: &MongoLink) -> Cursor {
+    Cursor::new(link, "local", ACTION.to_owned())
+}
+
+pub(crate) fn find(options: Document) -> Document {
+    let mut find = doc! { "find": "oplog.rs", "readConcern": { "level": "local" } };
+    find.extend(options);
+    find
+}
+
+pub(crate) fn fault(error: LinkError) -> Fault {
+    match error.code() {
+        Some(CURSOR_OVERTAKEN) => Fault::position_lost("the oplog has overtaken its reader"),
+        _ => error.needing("the action find on local.oplog.rs").into(),
+    }
+}
+
+pub(crate) fn unreadable(why: bson::error::Error) -> Fault {
+    LinkError::unreadable(ACTION, &why).into()
+}

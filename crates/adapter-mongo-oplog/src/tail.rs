@@ -1,0 +1,158 @@
+//! Following the oplog from a position that is proved to be in it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::{Document, RawDocumentBuf, Timestamp, doc};
+use dispatcher_core::{Entry, Fault, Point, Position};
+use dispatcher_mongo_link::{Cursor, MongoLink};
+use tracing::warn;
+
+use crate::entry::Target;
+use crate::oplog::{self, Oplog, fault, unreadable};
+
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct Tail {
+    link: MongoLink,
+    target: Target,
+    cursor: Cursor,
+    oplog: Oplog,
+    origin: Option<Arc<str>>,
+    /// What has been fetched and not yet given.
+    steps: VecDeque<Step>,
+    /// An entry that was the newest before the cursor's next batch is asked for.
+    top: Option<Position>,
+}
+
+#[derive(Debug)]
+enum Step {
+    Ready(Entry),
+    /// An oplog entry as it came.
+    Unread(RawDocumentBuf),
+    /// An earlier entry of the transaction that is being given.
+    Fetch(Timestamp),
+}
+
+impl Tail {
+    pub(crate) fn new(link: &MongoLink, target: Target) -> Self {
+        let cursor = oplog::cursor(link).following(target.namespace.clone());
+        Self {
+            link: link.clone(),
+            target,
+            cursor,
+            oplog: Oplog::new(link),
+            origin: None,
+            steps: VecDeque::new(),
+            top: None,
+        }
+    }
+
+    pub(crate) fn reset(&mut self, origin: Option<Arc<str>>) {
+        self.cursor.close();
+        (self.origin, self.steps, self.top) = (origin, VecDeque::new(), None);
+    }
+
+    pub(crate) async fn now(&mut self) -> Result<Position, Fault> {
+        let (time, term) = self.oplog.top().await?;
+        Ok(self.after(time, term))
+    }
+
+    /// A query for later entries would silently start at the oldest one left, so this one asks for
+    /// the position's own entry as well.
+    pub(crate) async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        let start = Timestamp::from(from.time);
+        let options = doc! { "filter": self.target.filter(start), "tailable": true, "awaitData": true, "batchSize": 1 };
+        // A position that a change stream gave may lie among writes that are not yet visible.
+        self.oplog.top().await?;
+        let first = self.cursor.open(oplog::find(options)).await.map_err(fault)?.documents.pop();
+        let Point::Entry { term } = from.point else {
+            self.steps.extend(first.map(Step::Unread));
+            return self.link.check_oplog_reaches(from.time).await;
+        };
+        let is_there = first.is_some_and(|entry| {
+            entry.get_timestamp("ts").is_ok_and(|time| time == start)
+                && (term.is_none() || entry.get_i64("t").ok() == term)
+        });
+        if is_there {
+            return Ok(());
+        }
+        self.link.check_oplog_reaches(from.time).await?;
+        Err(Fault::position_lost("the position's oplog entry was rolled back"))
+    }
+
+    pub(crate) async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        if self.steps.is_empty() {
+            self.fetch(max_bytes).await?;
+        }
+        let (mut entries, mut bytes) = (Vec::with_capacity(2 * self.steps.len()), 0);
+        // A position always follows its last document at once, so that a stop can save it.
+        while let Some(step) = self.steps.pop_front_if(|step| {
+            bytes < max_bytes || matches!(step, Step::Ready(Entry::Position(_)))
+        }) {
+            match step {
+                Step::Ready(entry) => {
+                    if let Entry::Document(document) = &entry {
+                        bytes += document.as_bytes().len();
+                    }
+                    entries.push(entry);
+                }
+                Step::Unread(entry) => self.unfold(&entry).await?,
+                Step::Fetch(time) => {
+                    let entry = self.oplog.entry(time, Document::new()).await?;
+                    self.give_first(self.target.applied(&entry).map_err(unreadable)?);
+                }
+            }
+        }
+        Ok(entries)
+    }
+
+    async fn fetch(&mut self, max_bytes: usize) -> Result<(), Fault> {
+        if !self.cursor.is_open() {
+            return Err(Fault::transient("the server closed the oplog cursor"));
+        }
+        let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
+        // An empty batch means that the cursor has reached the end, and so has passed `top`.
+        match self.top.take() {
+            _ if !batch.documents.is_empty() => {
+                self.steps.extend(batch.documents.into_iter().map(Step::Unread))
+            }
+            _ if !self.cursor.is_open() => {}
+            Some(top) => self.steps.push_back(Step::Ready(Entry::Position(top))),
+            None => self.top = Some(self.now().await?),
+        }
+        Ok(())
+    }
+
+    async fn unfold(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
+        let meaning = self.target.meaning(entry).map_err(unreadable)?;
+        if let Some(ending) = meaning.ending {
+            warn!(
+                "a {ending} affected {}; the feed goes on with whatever is inserted under that name",
+                self.target.namespace
+            );
+        }
+        self.steps.push_front(Step::Ready(Entry::Position(self.after(meaning.time, meaning.term))));
+        self.give_first(meaning.inserts);
+        if let Some(previous) = meaning.previous {
+            for time in self.oplog.chain(&self.target, previous).await? {
+                self.steps.push_front(Step::Fetch(time));
+            }
+        }
+        Ok(())
+    }
+
+    fn give_first(&mut self, documents: Vec<RawDocumentBuf>) {
+        for document in documents.into_iter().rev() {
+            self.steps.push_front(Step::Ready(Entry::Document(document)));
+        }
+    }
+
+    fn after(&self, time: Timestamp, term: Option<i64>) -> Position {
+        let mut position = Position::new(time.into(), Point::Entry { term });
+        position.origin.clone_from(&self.origin);
+        position
+    }
+}

@@ -1,0 +1,28 @@
+//! Indexed scans of a tapeworm collection's stored commits, each stream in order.
+//!
+//! Both MongoDB sources use these scans to replay. [`HistorySource`] offers one as a source of its
+//! own, to publish old commits again:
+//!
+//! ```
+//! use bson::DateTime;
+//! use dispatcher_mongo_history::HistorySource;
+//! use dispatcher_mongo_link::MongoLink;
+//!
+//! let link = MongoLink::from_uri("mongodb://localhost")?;
+//! let source = HistorySource::new(&link, "shop", "tw_master_commits")
+//!     .since(DateTime::parse_rfc3339_str("2026-01-01T00:00:00Z")?)
+//!     .stream("order-17");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod collection;
+mod commit;
+mod order;
+mod scanner;
+mod source;
+mod span;
+
+pub use collection::check_indexes;
+#[doc(hidden)]
+pub use scanner::Scanner;
+pub use source::HistorySource;

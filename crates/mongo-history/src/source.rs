@@ -1,0 +1,154 @@
+//! Stored commits as a source of their own.
+
+use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
+use dispatcher_core::{Entry, Fault, Point, Position, Scan, Source};
+use dispatcher_mongo_link::MongoLink;
+
+use crate::Scanner;
+use crate::collection::{Index, Query};
+use crate::span::{self, Span};
+
+/// A [`Source`] that gives stored commits, each stream in order, and then ends.
+///
+/// It reads the collection as it was when the feed began, for as long as the server keeps that
+/// snapshot, and the latest data after that. By default it gives every commit.
+#[derive(Debug)]
+pub struct HistorySource {
+    scanner: Scanner,
+    span: Span,
+    stream: Option<Vec<Bson>>,
+    documents: Option<Vec<Bson>>,
+    reading: Option<Reading>,
+}
+
+#[derive(Debug)]
+enum Reading {
+    Scan(Position),
+    /// A few chosen commits, which are all read again after a failure.
+    Chosen(Box<Query>, Vec<RawDocumentBuf>),
+}
+
+impl HistorySource {
+    /// Every commit of a collection.
+    pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
+        let scanner = Scanner::new(&link.into(), database, collection);
+        Self { scanner, span: Span::default(), stream: None, documents: None, reading: None }
+    }
+
+    /// Leaves out commits made before `time`, by their token or else their `createDateTime`.
+    #[must_use]
+    pub fn since(mut self, time: DateTime) -> Self {
+        self.span.since = Some(time);
+        self
+    }
+
+    /// Leaves out commits made after `time`.
+    #[must_use]
+    pub fn until(mut self, time: DateTime) -> Self {
+        self.span.until = Some(time);
+        self
+    }
+
+    /// Gives one stream only. Text such as `17` also finds the stream whose id is that number.
+    #[must_use]
+    pub fn stream(mut self, id: &str) -> Self {
+        let whole =
+            id.parse::<i64>().ok().filter(|number| number.to_string() == id).map(Bson::from);
+        let other =
+            || id.parse::<f64>().ok().filter(|number| number.to_string() == id).map(Bson::from);
+        self.stream = Some([id.into()].into_iter().chain(whole.or_else(other)).collect());
+        self
+    }
+
+    /// Gives only the commits with these values of `_id`.
+    #[must_use]
+    pub fn documents(mut self, ids: impl IntoIterator<Item = Bson>) -> Self {
+        self.documents = Some(ids.into_iter().collect());
+        self
+    }
+
+    /// About how many commits it will give, for a progress bar.
+    ///
+    /// # Errors
+    ///
+    /// The server failed, or took over 10 s to count.
+    pub async fn count(&self) -> Result<u64, Fault> {
+        let filter = match (self.choice(), self.span) {
+            (Some((_, filter)), _) => filter,
+            (None, Span { since: None, until: None }) => Document::new(),
+            (None, span) => span::with_token(span.lowest_token(), span.highest_token()),
+        };
+        self.scanner.commits.count(filter).await
+    }
+
+    fn choice(&self) -> Option<(Index, Document)> {
+        let mut filter = self.span.filter();
+        let mut index = None;
+        for (field, values, by) in
+            [("streamId", &self.stream, Index::Stream), ("_id", &self.documents, Index::Id)]
+        {
+            if let Some(values) = values {
+                filter.insert(field, doc! { "$in": values });
+                index = Some(by);
+            }
+        }
+        Some((index?, filter))
+    }
+}
+
+impl Source for HistorySource {
+    async fn now(&mut self) -> Result<Position, Fault> {
+        Ok(Position::new(self.scanner.commits.link.deployment().await?.time, Point::Before))
+    }
+
+    async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        self.reading = Some(match self.choice() {
+            None => {
+                self.scanner.open_span(self.span, from.time, scan_at(from)).await?;
+                Reading::Scan(from.clone())
+            }
+            Some((index, filter)) => {
+                let mut query = self.scanner.commits.query();
+                let mut find =
+                    doc! { "filter": filter, "sort": Index::Stream.keys(), "allowDiskUse": true };
+                find.insert("readConcern", doc! { "level": "majority", "afterClusterTime": bson::Timestamp::from(from.time) });
+                let first = self.scanner.commits.open(&mut query, index, find).await?;
+                Reading::Chosen(Box::new(query), first)
+            }
+        });
+        Ok(())
+    }
+
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        match &mut self.reading {
+            None => Err(Fault::transient("the scan is not open")),
+            Some(Reading::Chosen(query, first)) => {
+                let mut commits = std::mem::take(first);
+                commits.extend(self.scanner.commits.more(query, max_bytes).await?);
+                Ok(commits
+                    .into_iter()
+                    .map(Entry::Document)
+                    .chain((!query.is_open()).then_some(Entry::End))
+                    .collect())
+            }
+            Some(Reading::Scan(start)) => {
+                let mut entries = self.scanner.read(max_bytes).await?;
+                let last_scan =
+                    entries.iter_mut().rfind(|entry| matches!(entry, Entry::Scanned(_)));
+                if let Some(entry) = last_scan
+                    && let Entry::Scanned(scan) = entry
+                    && let Ok(data) = serde_json::to_string(scan)
+                {
+                    *entry = Entry::Position(Position::new(start.time, Point::Token { data }));
+                }
+                entries.retain(|entry| !matches!(entry, Entry::Scanned(_)));
+                Ok(entries)
+            }
+        }
+    }
+}
+
+/// To the dispatcher this source is live, so a scan's progress travels as a position's token.
+fn scan_at(position: &Position) -> Option<Scan> {
+    serde_json::from_str(position.as_token()?).ok()
+}

@@ -1,0 +1,225 @@
+//! Raw cursors whose batches are sized in bytes.
+//!
+//! The driver's own cursors fix one batch size when they open, and hide a change stream's raw
+//! batches, so the commands are sent by hand.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bson::{Document, RawDocument, RawDocumentBuf, doc};
+use mongodb::options::SelectionCriteria;
+use mongodb::{Client, ClientSession, ServerType};
+
+use crate::bell::Ear;
+use crate::patience::Patience;
+use crate::{LinkError, MongoLink};
+
+const KILL_TIME: Duration = Duration::from_secs(5);
+/// The shortest wait that a tailing cursor can ask for.
+const GLANCE: Duration = Duration::from_millis(1);
+
+/// Runs one query at a time. After an error or a cancellation it must be opened again.
+pub struct Cursor {
+    link: MongoLink,
+    database: String,
+    action: String,
+    patience: Patience,
+    /// The last batch that held anything: how many documents, and their bytes.
+    last: (usize, usize),
+    open: Option<Open>,
+    /// The one namespace whose writes a tailing cursor is after.
+    followed: Option<String>,
+    ear: Option<Ear>,
+    /// The bell was listening through a whole wait that brought nothing, and nothing has come since.
+    dozing: bool,
+}
+
+/// One reply of the server.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// What it found.
+    pub documents: Vec<RawDocumentBuf>,
+    /// The `_data` of a change stream's position after those documents.
+    pub resume_token: Option<String>,
+}
+
+struct Open {
+    session: ClientSession,
+    server: SelectionCriteria,
+    database: String,
+    collection: String,
+    /// Zero once the server has closed it.
+    id: i64,
+}
+
+impl Cursor {
+    /// A failure reads "cannot {action}: {cause}".
+    pub fn new(link: &MongoLink, database: &str, action: String) -> Self {
+        Self {
+            link: link.clone(),
+            database: database.to_owned(),
+            action,
+            patience: Patience::default(),
+            last: (1, usize::MAX),
+            open: None,
+            followed: None,
+            ear: None,
+            dozing: false,
+        }
+    }
+
+    /// Lets [`follow`](Self::follow) share one wait on the server with the link's other cursors.
+    #[must_use]
+    pub fn following(self, namespace: impl Into<Option<String>>) -> Self {
+        Self { followed: namespace.into(), ..self }
+    }
+
+    /// Another cursor like this one. They share what they learn of how slow the server is.
+    pub fn sibling(&self) -> Self {
+        Self {
+            patience: self.patience.clone(),
+            ..Self::new(&self.link, &self.database, self.action.clone())
+        }
+    }
+
+    /// Runs a `find` or an `aggregate` in place of any earlier one, and gives its first batch.
+    pub async fn open(&mut self, command: Document) -> Result<Batch, LinkError> {
+        self.close();
+        let start = async |client: Client| client.start_session().causal_consistency(false).await;
+        let session = self.link.call(&self.action, self.patience.limit(), start).await?;
+        let (database, collection) = (self.database.clone(), String::new());
+        let open = Open { session, server: one_primary(), database, collection, id: 0 };
+        self.run(open, command).await
+    }
+
+    /// The next batch, of about `max_bytes`. A tailing cursor waits up to `wait` for it. Once the
+    /// cursor has ended, the batch is empty.
+    pub async fn more(
+        &mut self,
+        max_bytes: usize,
+        wait: Option<Duration>,
+    ) -> Result<Batch, LinkError> {
+        let Some(open) = self.open.take() else { return Ok(Batch::default()) };
+        let mut command = doc! { "getMore": open.id, "collection": &open.collection, "batchSize": self.batch_size(max_bytes) };
+        if let Some(wait) = wait {
+            command.insert("maxTimeMS", wait.as_millis() as i64);
+        }
+        self.run(open, command).await
+    }
+
+    /// The next batch of a tailing cursor, which is empty if nothing comes for about `wait`.
+    pub async fn follow(&mut self, max_bytes: usize, wait: Duration) -> Result<Batch, LinkError> {
+        let Some(namespace) = &self.followed else { return self.more(max_bytes, Some(wait)).await };
+        let ear = self.ear.get_or_insert_with(|| self.link.ear(namespace));
+        self.link.ask_for_bell();
+        // The bell can ring before a majority has the write, so a ring is followed by a whole wait.
+        let glances = self.dozing && tokio::time::timeout(wait, ear.changed()).await.is_err();
+        let is_covered = glances || *ear.borrow_and_update();
+        self.dozing = false;
+        let batch = self.more(max_bytes, Some(if glances { GLANCE } else { wait })).await?;
+        self.dozing = is_covered && batch.documents.is_empty();
+        Ok(batch)
+    }
+
+    /// Whether the next [`follow`](Self::follow) leaves the waiting to the link.
+    pub fn is_dozing(&self) -> bool {
+        self.dozing
+    }
+
+    /// Whether more can come.
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// Frees the query on the server.
+    pub fn close(&mut self) {
+        (self.open, self.dozing) = (None, false);
+    }
+
+    /// A few small documents say little about the next thousand, so batches grow in steps.
+    fn batch_size(&self, max_bytes: usize) -> i32 {
+        let (count, bytes) = self.last;
+        let fitting = max_bytes / (bytes / count).max(1);
+        fitting.clamp(1, (8 * count).min(8192)) as i32
+    }
+
+    async fn run(&mut self, mut open: Open, command: Document) -> Result<Batch, LinkError> {
+        let (began, limit) = (Instant::now(), self.patience.limit());
+        let reply = self.link.call(&self.action, limit, |_| open.send(command)).await;
+        self.patience.spent(began.elapsed(), limit);
+        let batch = open.read(&reply?).map_err(|why| LinkError::unreadable(&self.action, &why))?;
+        if !batch.documents.is_empty() {
+            self.last = (
+                batch.documents.len(),
+                batch.documents.iter().map(|document| document.as_bytes().len()).sum(),
+            );
+        }
+        self.open = (open.id != 0).then_some(open);
+        Ok(batch)
+    }
+}
+
+impl std::fmt::Debug for Cursor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Cursor").field("action", &self.action).finish_non_exhaustive()
+    }
+}
+
+impl Open {
+    async fn send(&mut self, command: Document) -> mongodb::error::Result<RawDocumentBuf> {
+        let database = self.session.client().database(&self.database);
+        database
+            .run_command(command)
+            .selection_criteria(self.server.clone())
+            .session(&mut self.session)
+            .as_raw()
+            .await
+    }
+
+    fn read(&mut self, reply: &RawDocument) -> bson::error::Result<Batch> {
+        let cursor = reply.get_document("cursor")?;
+        self.id = cursor.get_i64("id")?;
+        if self.collection.is_empty() {
+            let namespace = cursor.get_str("ns")?;
+            self.collection =
+                namespace.split_once('.').map_or(namespace, |(_, name)| name).to_owned();
+        }
+        let mut batch = Batch::default();
+        for value in cursor.get_array("nextBatch").or_else(|_| cursor.get_array("firstBatch"))? {
+            batch.documents.extend(value?.as_document().map(RawDocument::to_owned));
+        }
+        let token =
+            cursor.get_document("postBatchResumeToken").and_then(|token| token.get_str("_data"));
+        batch.resume_token = token.ok().map(str::to_owned);
+        Ok(batch)
+    }
+}
+
+impl Drop for Open {
+    /// A cursor lives as long as its session, and the driver keeps sessions for reuse.
+    fn drop(&mut self) {
+        if self.id == 0 {
+            return;
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let command = doc! { "killCursors": &self.collection, "cursors": [self.id] };
+        let (database, server) =
+            (self.session.client().database(&self.database), self.server.clone());
+        runtime.spawn(async move {
+            let kill = database.run_command(command).selection_criteria(server);
+            tokio::time::timeout(KILL_TIME, kill).await.is_ok()
+        });
+    }
+}
+
+/// The primary; or, since a cursor exists on one router only, always the same `mongos`.
+fn one_primary() -> SelectionCriteria {
+    let router = OnceLock::new();
+    SelectionCriteria::Predicate(Arc::new(move |server| match server.server_type() {
+        ServerType::Mongos => router.get_or_init(|| server.address().clone()) == server.address(),
+        kind => matches!(
+            kind,
+            ServerType::RsPrimary | ServerType::Standalone | ServerType::LoadBalancer
+        ),
+    }))
+}

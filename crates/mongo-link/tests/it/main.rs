@@ -1,0 +1,5 @@
+//! Connecting to real MongoDB servers.
+#![cfg(test)]
+
+mod connecting;
+mod following;
