@@ -1,0 +1,20 @@
+//! Publishes a dispatcher's messages to RabbitMQ, with pipelined confirms.
+//!
+//! ```
+//! use dispatcher_adapter_amqp::{AmqpPublisher, Connector};
+//!
+//! let broker = Connector::from_uri("amqp://dispatcher:secret@localhost/events")?;
+//! let publisher = AmqpPublisher::new(broker, "tw.commits.exchange").exchange_type("fanout");
+//! # Ok::<(), dispatcher_adapter_amqp::LinkError>(())
+//! ```
+//!
+//! The feature `tls`, on by default, adds `amqps://`.
+
+mod fault;
+mod properties;
+mod publisher;
+mod target;
+
+pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};
+pub use publisher::AmqpPublisher;
+pub use target::{Probe, TargetState};

@@ -1,0 +1,279 @@
+//! The publisher port.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Error, Publication, short};
+use dispatcher_core::{Fault, Message, Outcome, Publisher, Tag};
+use tokio::{sync::Notify, time::Instant};
+
+use crate::{
+    Probe, TargetState, fault, properties,
+    target::{self, Target},
+};
+
+/// How many names of per-message exchanges are remembered as declared.
+const KNOWN_EXCHANGES: usize = 4096;
+/// How many unanswered connections may wait on the broker, and for how long each counts.
+const STALLED_LINKS: usize = 2;
+const STALLED_FOR: Duration = Duration::from_secs(300);
+
+/// Publishes persistent, mandatory messages on a connection of its own.
+pub struct AmqpPublisher {
+    connector: Connector,
+    target: Target,
+    exchange_type: String,
+    declare: bool,
+    name: String,
+    session: Option<Session>,
+    /// A broker under an alarm reads nothing, not even a close, so every connection given up on
+    /// stays open with its messages in memory. Counting them keeps that bounded.
+    stalled: Vec<(ConfirmLink<Tag>, Instant)>,
+    max_message_size: Option<usize>,
+}
+
+struct Session {
+    link: ConfirmLink<Tag>,
+    answers: Arc<Answers>,
+    known_exchanges: HashSet<String>,
+}
+
+/// Outcomes that have not been collected: at most one for each message in flight.
+#[derive(Default)]
+struct Answers {
+    outcomes: Mutex<Vec<(Tag, Outcome)>>,
+    arrived: Notify,
+}
+
+impl AmqpPublisher {
+    /// Publishes to `exchange`, whatever its type, and declares it if it is missing.
+    pub fn new(connector: Connector, exchange: impl Into<String>) -> Self {
+        Self::to(connector, Target::Exchange(exchange.into()))
+    }
+
+    /// Publishes straight to an existing queue, ignoring each message's key and exchange.
+    pub fn to_queue(connector: Connector, queue: impl Into<String>) -> Self {
+        Self::to(connector, Target::Queue(queue.into()))
+    }
+
+    /// The type to declare a missing exchange with. The default is `headers`.
+    #[must_use]
+    pub fn exchange_type(mut self, kind: impl Into<String>) -> Self {
+        self.exchange_type = kind.into();
+        self
+    }
+
+    /// With `false`, no declare of any kind is sent, which suits a user that may only write.
+    #[must_use]
+    pub fn declare(mut self, declare: bool) -> Self {
+        self.declare = declare;
+        self
+    }
+
+    /// The name that the broker's management pages show. The default is `dispatcher`.
+    #[must_use]
+    pub fn connection_name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Logs in and looks for the exchange or queue. It changes nothing on the broker.
+    pub async fn probe(&self) -> Result<Probe, Fault> {
+        self.target.check()?;
+        let link = self.connector.open(&self.name).await.map_err(fault::transient)?;
+        let target = match self.target.exists(&link).await {
+            Ok(true) => TargetState::Exists,
+            Ok(false) => TargetState::Missing,
+            Err(error) => TargetState::Unknown(fault::transient(error)),
+        };
+        link.close().await;
+        Ok(Probe { peer: link.peer().to_owned(), server: link.server(), target })
+    }
+
+    fn to(connector: Connector, target: Target) -> Self {
+        Self {
+            connector,
+            target,
+            exchange_type: "headers".to_owned(),
+            declare: true,
+            name: "dispatcher".to_owned(),
+            session: None,
+            stalled: Vec::new(),
+            max_message_size: None,
+        }
+    }
+
+    fn retire_session(&mut self) -> Result<(), Fault> {
+        if let Some(Session { link, .. }) = self.session.take() {
+            if let Some(failure) = link.link().liveness().failure() {
+                // Any other ending may be a restart that raised the limit, so it is learnt anew.
+                self.max_message_size = failure.size_limit();
+            }
+            self.stalled.push((link, Instant::now()));
+        }
+        self.stalled.retain(|(link, since)| {
+            link.link().is_open() && !link.is_settled() && since.elapsed() < STALLED_FOR
+        });
+        if self.stalled.len() < STALLED_LINKS {
+            return Ok(());
+        }
+        Err(Fault::transient("the broker is up, but confirms nothing")
+            .with_fix("check the broker for a memory or disk alarm"))
+    }
+
+    async fn open_session(&self) -> Result<Session, Fault> {
+        let answers = Arc::new(Answers::default());
+        let sink = answers.clone();
+        let report = move |tag, confirm| sink.push(tag, confirm);
+        let link = ConfirmLink::open(&self.connector, &self.name, report).await;
+        let link = link.map_err(fault::transient)?;
+        Ok(Session { link, answers, known_exchanges: HashSet::new() })
+    }
+
+    /// Being told that the target is missing has ended the last session, so this opens another.
+    async fn create_target(&self) -> Result<Session, Fault> {
+        let name = match &self.target {
+            Target::Exchange(name) => name,
+            Target::Queue(name) => {
+                return Err(Fault::fatal(format!("the queue {name:?} does not exist"))
+                    .with_fix("create it, or check its name and the vhost"));
+            }
+        };
+        let session = self.open_session().await?;
+        let exchange = target::durable(name, &self.exchange_type);
+        match session.link.link().declare_exchange(exchange).await {
+            Ok(()) => Ok(session),
+            Err(error) if is_unknown_type(&error) => Err(fault::fatal(error)
+                .with_fix("use direct, fanout, topic, headers, or the type of an enabled plug-in")),
+            Err(error) => Err(fault::transient(error)),
+        }
+    }
+}
+
+impl Publisher for AmqpPublisher {
+    async fn connect(&mut self) -> Result<(), Fault> {
+        self.target.check()?;
+        short("exchange type", &self.exchange_type).map_err(fault::fatal)?;
+        self.retire_session()?;
+        let mut session = self.open_session().await?;
+        if self.declare
+            && !self.target.exists(session.link.link()).await.map_err(fault::transient)?
+        {
+            session = self.create_target().await?;
+        }
+        self.session = Some(session);
+        Ok(())
+    }
+
+    async fn publish(&mut self, tag: Tag, message: &Message) -> Result<(), Fault> {
+        let session = self.session.as_mut().ok_or_else(not_connected)?;
+        let size = message.body.len();
+        if let Some(limit) = self.max_message_size.filter(|limit| size > *limit) {
+            let cause = format!("the body is {size} bytes long, and the broker allows {limit}");
+            return Err(Fault::poison(cause).with_fix("raise the broker's max_message_size"));
+        }
+        let properties = properties::of(message).map_err(fault::of_message)?;
+        let (exchange, routing_key) = match (&self.target, &message.exchange) {
+            (Target::Queue(queue), _) => ("", &**queue),
+            (Target::Exchange(exchange), None) => (&**exchange, &*message.routing_key),
+            (Target::Exchange(_), Some(fanout)) => {
+                if !session.known_exchanges.contains(fanout) {
+                    check_fanout(fanout)?;
+                    if self.declare {
+                        // Boxed, so that this rare step does not swell every call's future.
+                        let ensure =
+                            target::ensure_exchange(&self.connector, &self.name, fanout, "fanout");
+                        Box::pin(ensure).await.map_err(fault::transient)?;
+                    }
+                    if session.known_exchanges.len() == KNOWN_EXCHANGES {
+                        session.known_exchanges.clear();
+                    }
+                    session.known_exchanges.insert(fanout.clone());
+                }
+                (&**fanout, &*message.routing_key)
+            }
+        };
+        let body = message.body.clone();
+        let publication = Publication { exchange, routing_key, mandatory: true, properties, body };
+        session.link.publish(publication, tag).await.map_err(fault::of_message)
+    }
+
+    async fn outcomes(&mut self) -> Result<Vec<(Tag, Outcome)>, Fault> {
+        let Session { link, answers, .. } = self.session.as_ref().ok_or_else(not_connected)?;
+        let liveness = link.link().liveness();
+        loop {
+            // Read first: the confirms that came before a failure must be handed over before it.
+            let failure = liveness.failure();
+            let outcomes = std::mem::take(&mut *answers.outcomes());
+            if !outcomes.is_empty() {
+                return Ok(outcomes);
+            }
+            if let Some(failure) = failure {
+                return Err(fault::transient(failure.clone()));
+            }
+            tokio::select! {
+                biased;
+                () = answers.arrived.notified() => {}
+                _ = liveness.ended() => {}
+            }
+        }
+    }
+
+    fn max_message_size(&self) -> Option<usize> {
+        self.max_message_size
+    }
+
+    async fn close(&mut self) {
+        self.stalled.clear();
+        if let Some(session) = self.session.take() {
+            session.link.link().close().await;
+        }
+    }
+}
+
+impl Answers {
+    fn outcomes(&self) -> MutexGuard<'_, Vec<(Tag, Outcome)>> {
+        self.outcomes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, tag: Tag, confirm: Confirm) {
+        let outcome = match confirm {
+            Confirm::Taken => Outcome::Confirmed,
+            Confirm::Refused => Outcome::Refused,
+            Confirm::Unroutable => Outcome::Unroutable,
+        };
+        let mut outcomes = self.outcomes();
+        outcomes.push((tag, outcome));
+        if outcomes.len() == 1 {
+            self.arrived.notify_one();
+        }
+    }
+}
+
+fn check_fanout(name: &str) -> Result<(), Fault> {
+    short("exchange name", name).map_err(fault::of_message)?;
+    if target::is_usable(name) {
+        return Ok(());
+    }
+    Err(Fault::poison(format!("the exchange name {name:?} is empty or holds a line break")))
+}
+
+fn is_unknown_type(error: &Error) -> bool {
+    ["unknown exchange type", "invalid exchange type"].iter().any(|x| error.message().contains(x))
+}
+
+fn not_connected() -> Fault {
+    Fault::transient("there is no connection to the broker")
+}
+
+impl std::fmt::Debug for AmqpPublisher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AmqpPublisher")
+            .field("connector", &self.connector)
+            .field("target", &self.target)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,322 @@
+//! Where the brokers are, and how to log in to one.
+
+use std::{
+    fmt,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use amqprs::{
+    connection::{Connection, OpenConnectionArguments},
+    security::SecurityCredentials,
+};
+use tokio::time::timeout;
+
+use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, tls};
+
+const LOGIN_FIX: &str = "check user, password and vhost";
+
+/// How to reach a broker or a cluster. Making one opens no connection.
+///
+/// `Display` and `Debug` list the URIs without their passwords.
+#[derive(Clone)]
+pub struct Connector {
+    /// The one that last answered comes first, for every clone.
+    endpoints: Arc<Mutex<Vec<Endpoint>>>,
+    uri_file: Option<PathBuf>,
+    tls: Option<Tls>,
+    heartbeat: Option<Duration>,
+    timeout: Duration,
+}
+
+impl Connector {
+    /// One broker: `amqp://user:password@host:port/vhost`, or `amqps://` for TLS.
+    ///
+    /// No user means `guest`, and no vhost means `/`. The query may set `heartbeat` in seconds, and
+    /// `auth_mechanism=external` to log in with the client certificate.
+    pub fn from_uri(uri: &str) -> Result<Self, Error> {
+        Self::from_uris([uri])
+    }
+
+    /// The nodes of a cluster, tried in turn, starting with the one that last answered.
+    pub fn from_uris(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
+        Ok(Self::new(parse_all(uris)?))
+    }
+
+    /// A file with one URI a line. It is read now and before each connection, so a password can
+    /// change without a restart.
+    pub fn from_uri_file(path: impl Into<PathBuf>) -> Result<Self, Error> {
+        let path = path.into();
+        let endpoints = read_uri_file(&path)?;
+        Ok(Self { uri_file: Some(path), ..Self::new(endpoints) })
+    }
+
+    /// A silent broker counts as gone after two of these. The default is the URI's, or else 10 s;
+    /// the least is 2 s.
+    #[must_use]
+    pub fn heartbeat(mut self, interval: Duration) -> Self {
+        self.heartbeat = Some(interval);
+        self
+    }
+
+    /// How long one address may take to log in, and the broker to answer a request. The default is
+    /// 15 s. Keep it over 3 s, which RabbitMQ takes to turn down a password.
+    #[must_use]
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = limit;
+        self
+    }
+
+    /// Uses a private CA or a client certificate. It fails if a file is unusable, or if a URI is
+    /// not `amqps://`.
+    pub fn tls(mut self, tls: Tls) -> Result<Self, Error> {
+        self.tls = Some(tls);
+        let endpoints = self.endpoints().clone();
+        for endpoint in &endpoints {
+            self.arguments(endpoint, "")?;
+        }
+        Ok(self)
+    }
+
+    /// Opens a connection with one channel. The broker's management pages show `name`.
+    #[doc(hidden)]
+    pub async fn open(&self, name: &str) -> Result<Link, Error> {
+        self.open_with(name, None).await
+    }
+
+    pub(crate) async fn open_with(
+        &self,
+        name: &str,
+        on_confirm: Option<Arc<dyn OnConfirm>>,
+    ) -> Result<Link, Error> {
+        let endpoints = self.blocking(Self::current_endpoints).await?;
+        let mut failure: Option<Error> = None;
+        for endpoint in endpoints {
+            match self.open_endpoint(&endpoint, name, &on_confirm).await {
+                Ok(link) => {
+                    let mut endpoints = self.endpoints();
+                    let index = endpoints.iter().position(|known| *known == endpoint);
+                    endpoints.rotate_left(index.unwrap_or(0));
+                    return Ok(link);
+                }
+                Err(error) => {
+                    let error = error.during(format_args!("connect to {endpoint}"));
+                    failure = Some(match failure {
+                        Some(earlier) => earlier.and(error),
+                        None => error,
+                    });
+                }
+            }
+        }
+        Err(failure.unwrap_or_else(no_uri))
+    }
+
+    fn new(endpoints: Vec<Endpoint>) -> Self {
+        Self {
+            endpoints: Arc::new(Mutex::new(endpoints)),
+            uri_file: None,
+            tls: None,
+            heartbeat: None,
+            timeout: Duration::from_secs(15),
+        }
+    }
+
+    fn endpoints(&self) -> MutexGuard<'_, Vec<Endpoint>> {
+        self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn current_endpoints(&self) -> Result<Vec<Endpoint>, Error> {
+        let fresh = self.uri_file.as_deref().map(read_uri_file);
+        let mut known = self.endpoints();
+        match fresh {
+            Some(Ok(fresh))
+                if fresh.len() != known.len() || fresh.iter().any(|new| !known.contains(new)) =>
+            {
+                *known = fresh;
+            }
+            // The file may be in the middle of being replaced.
+            Some(Err(error)) => tracing::warn!(%error, "using the RabbitMQ URI that was last read"),
+            _ => {}
+        }
+        Ok(known.clone())
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let this = self.clone();
+        tokio::task::spawn_blocking(move || work(&this)).await.map_err(unreachable)?
+    }
+
+    fn arguments(&self, endpoint: &Endpoint, name: &str) -> Result<OpenConnectionArguments, Error> {
+        let Endpoint { host, port, user, password, .. } = endpoint;
+        let heartbeat = self.heartbeat.or(endpoint.heartbeat).map_or(10, |every| every.as_secs());
+        // amqprs sends one every half interval, in whole seconds, and so would spin below 2 s.
+        // Zero, which other clients take for "none", leaves the interval to the broker.
+        let heartbeat = if heartbeat == 0 { 60 } else { heartbeat.max(2) };
+        let mut arguments = OpenConnectionArguments::new(host, *port, user, password);
+        arguments
+            .virtual_host(&endpoint.vhost)
+            .connection_name(name)
+            .heartbeat(u16::try_from(heartbeat).unwrap_or(u16::MAX));
+        if endpoint.external {
+            arguments.credentials(SecurityCredentials::new_external());
+        }
+        if endpoint.secure {
+            self.tls.clone().unwrap_or_default().apply(host, &mut arguments)?;
+        } else if self.tls.is_some() {
+            return Err(Error::config(format!("TLS is configured, but {endpoint} is plaintext"))
+                .with_fix("start the URI with amqps://"));
+        }
+        Ok(arguments)
+    }
+
+    async fn open_endpoint(
+        &self,
+        endpoint: &Endpoint,
+        name: &str,
+        on_confirm: &Option<Arc<dyn OnConfirm>>,
+    ) -> Result<Link, Error> {
+        let lookup = tokio::net::lookup_host((&*endpoint.host, endpoint.port));
+        let addresses = timeout(self.timeout, lookup)
+            .await
+            .map_err(|_| unreachable("looking up the host name timed out"))?
+            .map_err(unreachable)?;
+        self.open_any(addresses.collect(), endpoint, name, on_confirm).await
+    }
+
+    /// Tries every address of the host, each with its own time limit.
+    async fn open_any(
+        &self,
+        addresses: Vec<SocketAddr>,
+        endpoint: &Endpoint,
+        name: &str,
+        on_confirm: &Option<Arc<dyn OnConfirm>>,
+    ) -> Result<Link, Error> {
+        let (owned, name) = (endpoint.clone(), name.to_owned());
+        let mut arguments = self.blocking(move |this| this.arguments(&owned, &name)).await?;
+        let mut failure = unreachable("the host name has no address");
+        for address in addresses {
+            arguments.host(&match address {
+                SocketAddr::V4(address) => address.ip().to_string(),
+                SocketAddr::V6(address) => format!("[{}]", address.ip()),
+            });
+            match self.log_in(arguments.clone(), endpoint, on_confirm.clone()).await {
+                Ok(link) => return Ok(link),
+                Err(error) if failure.kind() == ErrorKind::Unreachable => failure = error,
+                Err(_) => {}
+            }
+        }
+        Err(failure)
+    }
+
+    async fn log_in(
+        &self,
+        arguments: OpenConnectionArguments,
+        endpoint: &Endpoint,
+        on_confirm: Option<Arc<dyn OnConfirm>>,
+    ) -> Result<Link, Error> {
+        let (limit, endpoint) = (self.timeout, endpoint.clone());
+        let handshake = async move {
+            let connection =
+                Connection::open(&arguments).await.map_err(|cause| explain(&cause, &endpoint))?;
+            Link::start(connection, &endpoint, limit, on_confirm).await
+        };
+        // In a task of its own, because amqprs panics when some of these steps are cancelled.
+        match tokio::spawn(timeout(limit, handshake)).await {
+            Ok(Ok(result)) => result,
+            Ok(Err(_)) => Err(Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))),
+            Err(_) => Err(unreachable("the handshake was not completed")),
+        }
+    }
+}
+
+/// amqprs keeps only the text of a failure.
+fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Error {
+    let text = cause.to_string();
+    let text = text.trim_start_matches("AMQP network error: ");
+    let text = text.trim_start_matches("network io error: ");
+    if let Some(error) = tls::failure(text).filter(|_| endpoint.secure) {
+        return error;
+    }
+    if let Some(start) = text.find("NOT_ALLOWED").or_else(|| text.find("ACCESS_REFUSED")) {
+        let reason = text[start..].split("\")").next().unwrap_or_default();
+        return Error::new(ErrorKind::Login, reason).with_fix(LOGIN_FIX);
+    }
+    // The broker explains a wrong password only to clients that ask it to, which amqprs does not.
+    if ["peer shutdown", "reset", "close_notify"].iter().any(|sign| text.contains(sign)) {
+        return Error::new(ErrorKind::Login, format!("closed during login: {LOGIN_FIX}"));
+    }
+    let error = unreachable(text);
+    if text.contains("interrupted") || text.contains("framing") {
+        return error.with_fix("check that this is an AMQP port, and use amqps:// for a TLS one");
+    }
+    error
+}
+
+fn unreachable(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Unreachable, cause.to_string())
+}
+
+fn no_uri() -> Error {
+    Error::config("no RabbitMQ URI is given")
+}
+
+fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endpoint>, Error> {
+    let endpoints = uris.into_iter().map(|uri| Endpoint::parse(uri.as_ref()));
+    let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
+    if endpoints.is_empty() { Err(no_uri()) } else { Ok(endpoints) }
+}
+
+fn read_uri_file(path: &Path) -> Result<Vec<Endpoint>, Error> {
+    parse_all(file::read(path)?.lines().filter(|line| !line.trim().is_empty()))
+        .map_err(|error| error.during(format_args!("use {}", path.display())))
+}
+
+impl std::str::FromStr for Connector {
+    type Err = Error;
+
+    fn from_str(uri: &str) -> Result<Self, Error> {
+        Self::from_uri(uri)
+    }
+}
+
+impl fmt::Display for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let uris: Vec<_> = self.endpoints().iter().map(Endpoint::to_string).collect();
+        f.write_str(&uris.join(", "))
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connector({self})")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, Ipv6Addr};
+
+    use dispatcher_testkit::Rabbit;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_host_that_resolves_to_ipv6_first_reaches_an_ipv4_broker() {
+        let rabbit = Rabbit::shared().await;
+        let proxy = rabbit.proxy();
+        let connector = Connector::from_uri(&rabbit.uri_via(&proxy)).unwrap();
+        let endpoint = connector.endpoints()[0].clone();
+        let v6 = SocketAddr::from((Ipv6Addr::LOCALHOST, proxy.port()));
+        let v4 = SocketAddr::from((Ipv4Addr::LOCALHOST, proxy.port()));
+
+        let alone = connector.open_any(vec![v6], &endpoint, "test", &None).await;
+        assert_eq!(alone.unwrap_err().kind(), ErrorKind::Unreachable);
+        connector.open_any(vec![v6, v4], &endpoint, "test", &None).await.unwrap().close().await;
+        assert_eq!(proxy.counts().accepted, 1);
+    }
+}

@@ -1,0 +1,145 @@
+//! One broker's URI, decoded. The parser in amqprs decodes nothing and can panic.
+
+use std::{fmt, time::Duration};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use url::{Host, Url};
+
+use crate::Error;
+
+const RESERVED: &AsciiSet = &CONTROLS.add(b'/').add(b'@').add(b':').add(b'%').add(b' ');
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Endpoint {
+    pub(crate) secure: bool,
+    /// A name or an address, without brackets.
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    pub(crate) user: String,
+    pub(crate) password: String,
+    pub(crate) vhost: String,
+    pub(crate) heartbeat: Option<Duration>,
+    /// Whether the client certificate stands in for user and password.
+    pub(crate) external: bool,
+}
+
+impl Endpoint {
+    /// No error repeats any of the URI: in a malformed one, any part may be the password.
+    pub(crate) fn parse(uri: &str) -> Result<Self, Error> {
+        let url = Url::parse(uri.trim()).map_err(invalid)?;
+        let secure = match url.scheme() {
+            "amqp" => false,
+            "amqps" => true,
+            _ => return Err(invalid("it does not start with amqp:// or amqps://")),
+        };
+        let tail = &url[url::Position::BeforePath..];
+        if tail.contains(['@', '#']) {
+            return Err(invalid("it has an @ or a # after the host"));
+        }
+        if tail.contains("://") {
+            return Err(invalid("it holds several URIs").with_fix("give them as a list"));
+        }
+        let host = match url.host() {
+            Some(Host::Ipv6(address)) => address.to_string(),
+            Some(host) => host.to_string(),
+            None => return Err(invalid("it names no host")),
+        };
+        let (user, password) = match (url.username(), url.password()) {
+            ("", None) => ("guest".to_owned(), "guest".to_owned()),
+            (user, password) => (decode(user)?, decode(password.unwrap_or_default())?),
+        };
+        let vhost = match url.path().strip_prefix('/').unwrap_or_default() {
+            "" => "/".to_owned(),
+            path => decode(path)?,
+        };
+        if vhost.len() > 255 {
+            return Err(invalid("its vhost is longer than 255 bytes"));
+        }
+        let (mut heartbeat, mut external) = (None, false);
+        for (key, value) in url.query_pairs() {
+            match &*key {
+                "heartbeat" => {
+                    let seconds =
+                        value.parse().map_err(|_| invalid("its heartbeat is not in seconds"))?;
+                    heartbeat = Some(Duration::from_secs(seconds));
+                }
+                "auth_mechanism" => external = value.eq_ignore_ascii_case("external"),
+                // Other clients' tuning, such as frameMax, does no harm.
+                _ => {}
+            }
+        }
+        if secure && !cfg!(feature = "tls") {
+            return Err(crate::tls::left_out());
+        }
+        let port = url.port().unwrap_or(if secure { 5671 } else { 5672 });
+        Ok(Self { secure, host, port, user, password, vhost, heartbeat, external })
+    }
+}
+
+fn decode(part: &str) -> Result<String, Error> {
+    let text = percent_decode_str(part).decode_utf8();
+    Ok(text.map_err(|_| invalid("a percent-encoded part is not UTF-8"))?.into_owned())
+}
+
+fn invalid(cause: impl fmt::Display) -> Error {
+    Error::config(format!("the RabbitMQ URI is not valid: {cause}")).with_fix(
+        "write amqp://user:password@host:port/vhost, and percent-encode any @ : / ? # % in the user, password and vhost",
+    )
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = if self.secure { "amqps" } else { "amqp" };
+        let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
+        let user = utf8_percent_encode(&self.user, RESERVED);
+        let vhost = utf8_percent_encode(&self.vhost, RESERVED);
+        write!(f, "{scheme}://{user}@{open}{}{close}:{}/{vhost}", self.host, self.port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(uri: &str) -> Endpoint {
+        Endpoint::parse(uri).unwrap()
+    }
+
+    #[test]
+    fn vhosts_are_decoded() {
+        for uri in ["amqp://h", "amqp://h/", "amqp://h/%2f", "amqp://h/%2F?flag", " amqp://h//\r\n"]
+        {
+            assert_eq!(parse(uri).vhost, "/", "{uri}");
+        }
+        assert_eq!(parse("amqp://h/a%2Fb").vhost, "a/b");
+    }
+
+    #[test]
+    fn credentials_are_decoded_and_default_to_guest() {
+        let endpoint = parse("amqp://a%40b:p%40ss%3A%2F%23%25+%20w@h");
+        assert_eq!((&*endpoint.user, &*endpoint.password), ("a@b", "p@ss:/#%+ w"));
+        assert_eq!(endpoint.to_string(), "amqp://a%40b@h:5672/%2F");
+        let endpoint = parse("AMQP://[::1]:1?heartbeat=30&frameMax=8192");
+        assert_eq!((&*endpoint.password, &*endpoint.host), ("guest", "::1"));
+        assert_eq!(endpoint.heartbeat, Some(Duration::from_secs(30)));
+    }
+
+    #[test]
+    fn a_malformed_uri_is_refused_without_being_repeated() {
+        for uri in [
+            "amqp://u:p@secret:/#%+ w@h",
+            "amqp://u:12/secret@h",
+            "amqp://u:12?secret@h",
+            "amqp://u:secret",
+            "amqp://u:secret%ff@h",
+            "amqp://u:secret@h?heartbeat=soon",
+            "amqp://u:secret@one/,amqp://two",
+            "secret:secret@h",
+            "amqp:secret",
+            "",
+        ] {
+            let Err(error) = Endpoint::parse(uri) else { panic!("{uri} was accepted") };
+            assert!(!format!("{error:#} {error:?}").contains("secret"), "{error}");
+        }
+    }
+}

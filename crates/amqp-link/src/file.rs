@@ -1,0 +1,28 @@
+//! Reads the small files that hold secrets.
+
+use std::{fs::File, io::Read, path::Path};
+
+use crate::Error;
+
+/// Room for a system's whole bundle of CA certificates.
+const LIMIT: u64 = 1024 * 1024;
+
+/// The file's text, without a byte order mark.
+pub(crate) fn read(path: &Path) -> Result<String, Error> {
+    let text = read_bounded(path)
+        .map_err(|cause| Error::config(format!("cannot read {}: {cause}", path.display())))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn read_bounded(path: &Path) -> std::io::Result<String> {
+    // Opening a named pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        return Err(std::io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LIMIT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LIMIT {
+        return Err(std::io::Error::other("it is larger than 1 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| std::io::Error::other("it is not UTF-8 text"))
+}

@@ -1,0 +1,37 @@
+//! Connects to RabbitMQ: URIs, TLS, timeouts, confirms and liveness.
+//!
+//! This is a support crate. Its users configure a [`Connector`] and hand it to a publisher or a
+//! bus, both of which re-export it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use dispatcher_amqp_link::Connector;
+//!
+//! let cluster = Connector::from_uris(["amqp://app:p%40ss@one/orders", "amqp://app:p%40ss@two/orders"])?
+//!     .heartbeat(Duration::from_secs(5));
+//! assert_eq!(cluster.to_string(), "amqp://app@one:5672/orders, amqp://app@two:5672/orders");
+//! # Ok::<(), dispatcher_amqp_link::Error>(())
+//! ```
+
+mod confirm;
+mod connector;
+mod endpoint;
+mod error;
+mod file;
+mod ledger;
+mod limits;
+mod link;
+mod listener;
+mod tls;
+
+pub use connector::Connector;
+pub use error::{Error, ErrorKind};
+pub use tls::Tls;
+#[doc(hidden)]
+pub use {
+    confirm::{ConfirmLink, Publication},
+    ledger::Confirm,
+    limits::{header_frame_size, set_header, short},
+    link::Link,
+    listener::Liveness,
+};

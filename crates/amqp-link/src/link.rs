@@ -1,0 +1,196 @@
+//! One connection with one channel.
+
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use amqprs::{
+    channel::{Channel, ExchangeDeclareArguments, QueueDeclareArguments},
+    connection::Connection,
+    error::Error as DriverError,
+};
+use tokio::{runtime::Handle, time::timeout};
+
+use crate::{
+    Error, ErrorKind, Liveness,
+    endpoint::Endpoint,
+    listener::{OnConfirm, listeners, lost},
+    short,
+};
+
+/// A connection with one channel. After any error it is finished, because in amqprs a closed
+/// channel or an abandoned call spoils its whole connection.
+pub struct Link {
+    channel: InRuntime<Channel>,
+    connection: InRuntime<Connection>,
+    pub(crate) liveness: Liveness,
+    pub(crate) limit: Duration,
+    pub(crate) secure: bool,
+    peer: String,
+}
+
+impl Link {
+    pub(crate) async fn start(
+        connection: Connection,
+        endpoint: &Endpoint,
+        limit: Duration,
+        on_confirm: Option<Arc<dyn OnConfirm>>,
+    ) -> Result<Self, Error> {
+        let liveness = Liveness::default();
+        let (for_connection, for_channel) = listeners(liveness.clone(), on_confirm);
+        connection.register_callback(for_connection).await.map_err(|_| lost())?;
+        let channel = connection.open_channel(None).await.map_err(|_| lost())?;
+        channel.register_callback(for_channel).await.map_err(|_| lost())?;
+        let (channel, connection) = (InRuntime::new(channel), InRuntime::new(connection));
+        let (secure, peer) = (endpoint.secure, endpoint.to_string());
+        Ok(Self { channel, connection, liveness, limit, secure, peer })
+    }
+
+    /// The URI that answered, without its password.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    /// The broker's product and version.
+    pub fn server(&self) -> String {
+        let server = self.connection.server_properties();
+        format!("{} {}", server.product(), server.version())
+    }
+
+    /// The largest frame, which bounds a message's properties and headers.
+    pub fn frame_max(&self) -> usize {
+        match self.connection.frame_max() {
+            0 => usize::MAX,
+            bytes => bytes as usize,
+        }
+    }
+
+    /// The heartbeat interval that both sides agreed on.
+    pub fn heartbeat(&self) -> Duration {
+        Duration::from_secs(self.connection.heartbeat().into())
+    }
+
+    /// Whether the broker may still hold its end, as it does after a timeout.
+    pub fn is_open(&self) -> bool {
+        self.channel.is_open()
+    }
+
+    /// Tells when and why the link ends.
+    pub fn liveness(&self) -> &Liveness {
+        &self.liveness
+    }
+
+    /// For frames that get no answer, such as acks. Requests go through [`Link::call`].
+    pub fn channel(&self) -> &Channel {
+        &self.channel
+    }
+
+    /// Makes a request, one at a time, within the time limit. An error reads "cannot {action}: …"
+    /// with the broker's reason. Check names with [`short`] first.
+    pub async fn call<T, F>(
+        &self,
+        action: impl Display,
+        request: impl FnOnce(Channel) -> F,
+    ) -> Result<T, Error>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, DriverError>> + Send + 'static,
+    {
+        if let Some(failure) = self.liveness.failure() {
+            return Err(failure.clone().during(action));
+        }
+        // In a task of its own, because amqprs panics when a request is cancelled.
+        let request = tokio::spawn(request(self.channel.clone()));
+        let answer = timeout(self.limit, async {
+            match request.await {
+                Ok(Ok(answer)) => Ok(answer),
+                _ => Err(self.liveness.ended().await),
+            }
+        });
+        answer.await.unwrap_or_else(|_| Err(self.time_out())).map_err(|error| error.during(action))
+    }
+
+    /// Succeeds if the exchange exists, whatever its type. A missing one is `Refused(404)`.
+    pub async fn find_exchange(&self, name: &str) -> Result<(), Error> {
+        let mut arguments = ExchangeDeclareArguments::new(short("exchange name", name)?, "direct");
+        arguments.passive = true;
+        self.call(format!("find the exchange {name:?}"), async move |channel| {
+            channel.exchange_declare(arguments).await
+        })
+        .await
+    }
+
+    /// The number of ready messages in the queue. A missing one is `Refused(404)`.
+    pub async fn find_queue(&self, name: &str) -> Result<u32, Error> {
+        let arguments =
+            QueueDeclareArguments::new(short("queue name", name)?).passive(true).finish();
+        let found = self.call(format!("find the queue {name:?}"), async move |channel| {
+            channel.queue_declare(arguments).await
+        });
+        Ok(found.await?.map_or(0, |(_, messages, _)| messages))
+    }
+
+    /// Declares an exchange.
+    pub async fn declare_exchange(&self, arguments: ExchangeDeclareArguments) -> Result<(), Error> {
+        short("exchange type", &arguments.exchange_type)?;
+        let name = short("exchange name", &arguments.exchange)?;
+        self.call(format!("declare the exchange {name:?}"), async move |channel| {
+            channel.exchange_declare(arguments).await
+        })
+        .await
+    }
+
+    /// Waits, for two seconds at most, until the broker has taken all that was sent.
+    pub async fn close(&self) {
+        let (channel, connection) = (self.channel.clone(), self.connection.clone());
+        let closing = tokio::spawn(async move {
+            let _ = channel.close().await;
+            let _ = connection.close().await;
+        });
+        let _ = timeout(Duration::from_secs(2), closing).await;
+        self.liveness.end(lost());
+    }
+
+    pub(crate) fn time_out(&self) -> Error {
+        let message = format!("the broker did not answer in {:?}", self.limit);
+        let error = Error::new(ErrorKind::Timeout, message)
+            .with_fix("check the broker for a memory or disk alarm");
+        self.liveness.end(error.clone());
+        error
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.liveness.end(lost());
+    }
+}
+
+/// Drops a value inside its runtime. amqprs spawns a task when a handle is dropped, which would
+/// panic anywhere else.
+struct InRuntime<T>(Option<T>, Handle);
+
+impl<T> InRuntime<T> {
+    fn new(value: T) -> Self {
+        Self(Some(value), Handle::current())
+    }
+}
+
+impl<T> std::ops::Deref for InRuntime<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().unwrap_or_else(|| unreachable!("only `drop` takes the value"))
+    }
+}
+
+impl<T> Drop for InRuntime<T> {
+    fn drop(&mut self) {
+        let _context = self.1.enter();
+        self.0 = None;
+    }
+}
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Link({})", self.peer)
+    }
+}

@@ -1,0 +1,138 @@
+//! Hears what the broker says unasked: confirms, returns, and why a link ended.
+
+use std::sync::{Arc, OnceLock};
+
+use amqprs::{
+    Ack, BasicProperties, Cancel, Close, CloseChannel, Nack, Return,
+    callbacks::{ChannelCallback, ConnectionCallback},
+    channel::Channel,
+    connection::Connection,
+    error::Error as DriverError,
+};
+use async_trait::async_trait;
+use tokio::sync::SetOnce;
+
+use crate::{Error, ErrorKind};
+
+/// Tells whether a link has ended, and why. It does not keep the link open.
+#[derive(Clone, Debug, Default)]
+pub struct Liveness(Arc<SetOnce<Error>>);
+
+impl Liveness {
+    /// Why the link ended, if it has.
+    pub fn failure(&self) -> Option<&Error> {
+        self.0.get()
+    }
+
+    /// Waits for the link to end. It is cancel-safe.
+    pub async fn ended(&self) -> Error {
+        self.0.wait().await.clone()
+    }
+
+    /// The first reason stands.
+    pub(crate) fn end(&self, reason: Error) {
+        let _ = self.0.set(reason);
+    }
+}
+
+pub(crate) trait OnConfirm: Send + Sync {
+    fn settled(&self, tag: u64, multiple: bool, taken: bool);
+    fn returned(&self, exchange: &str, routing_key: &str, properties: &BasicProperties);
+}
+
+pub(crate) fn listeners(
+    liveness: Liveness,
+    on_confirm: Option<Arc<dyn OnConfirm>>,
+) -> (ConnectionListener, ChannelListener) {
+    let reason = Arc::new(OnceLock::new());
+    (
+        ConnectionListener { reason: reason.clone() },
+        ChannelListener { reason, liveness, on_confirm },
+    )
+}
+
+pub(crate) struct ConnectionListener {
+    reason: Arc<OnceLock<Error>>,
+}
+
+#[async_trait]
+impl ConnectionCallback for ConnectionListener {
+    async fn close(&mut self, _: &Connection, close: Close) -> Result<(), DriverError> {
+        let (code, text) = (close.reply_code(), close.reply_text());
+        let _ = self.reason.set(match code {
+            // A shutdown or an operator closed it, or the broker failed: no request was at fault.
+            320 | 541 => {
+                Error::new(ErrorKind::Lost, format!("the broker closed the connection: {text}"))
+            }
+            _ => Error::refused(code, text),
+        });
+        Ok(())
+    }
+
+    async fn blocked(&mut self, _: &Connection, _: String) {}
+
+    async fn unblocked(&mut self, _: &Connection) {}
+
+    async fn secret_updated(&mut self, _: &Connection) {}
+}
+
+pub(crate) struct ChannelListener {
+    reason: Arc<OnceLock<Error>>,
+    liveness: Liveness,
+    on_confirm: Option<Arc<dyn OnConfirm>>,
+}
+
+#[async_trait]
+impl ChannelCallback for ChannelListener {
+    async fn close(&mut self, _: &Channel, close: CloseChannel) -> Result<(), DriverError> {
+        let _ = self.reason.set(Error::refused(close.reply_code(), close.reply_text()));
+        // After `Ok` amqprs replies, and panics if the socket has gone. The connection is
+        // finished either way.
+        Err(DriverError::ChannelUseError(String::new()))
+    }
+
+    /// Having this callback at all is what makes amqprs close the consumer's receiver.
+    async fn cancel(&mut self, _: &Channel, _: Cancel) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    async fn flow(&mut self, _: &Channel, active: bool) -> Result<bool, DriverError> {
+        Ok(active)
+    }
+
+    async fn publish_ack(&mut self, _: &Channel, ack: Ack) {
+        if let Some(on_confirm) = &self.on_confirm {
+            on_confirm.settled(ack.delivery_tag(), ack.mutiple(), true);
+        }
+    }
+
+    async fn publish_nack(&mut self, _: &Channel, nack: Nack) {
+        if let Some(on_confirm) = &self.on_confirm {
+            on_confirm.settled(nack.delivery_tag(), nack.multiple(), false);
+        }
+    }
+
+    async fn publish_return(
+        &mut self,
+        _: &Channel,
+        returned: Return,
+        properties: BasicProperties,
+        _: Vec<u8>,
+    ) {
+        if let Some(on_confirm) = &self.on_confirm {
+            on_confirm.returned(returned.exchange(), returned.routing_key(), &properties);
+        }
+    }
+}
+
+/// amqprs drops the callback however the channel or its connection ends, and after the last
+/// confirm. It gives no other sign that covers every case.
+impl Drop for ChannelListener {
+    fn drop(&mut self) {
+        self.liveness.end(self.reason.get().cloned().unwrap_or_else(lost));
+    }
+}
+
+pub(crate) fn lost() -> Error {
+    Error::new(ErrorKind::Lost, "the connection to the broker was lost")
+}
