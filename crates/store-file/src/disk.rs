@@ -1,0 +1,145 @@
+//! The blocking work on the checkpoint file.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use dispatcher_core::{Fault, ResumeState, Version};
+use serde::{Deserialize, Serialize};
+
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Disk {
+    path: PathBuf,
+    feed: String,
+    lock: Option<File>,
+    /// The version in the file, known only while the lock keeps others from changing it.
+    saved: Option<Version>,
+}
+
+/// The state's own `format` field versions the whole file.
+#[derive(Serialize, Deserialize)]
+struct Content {
+    feed: String,
+    #[serde(flatten)]
+    state: ResumeState,
+}
+
+impl Disk {
+    pub(crate) fn new(path: PathBuf, feed: String) -> Self {
+        Self { path, feed, lock: None, saved: None }
+    }
+
+    /// Each save replaces the checkpoint's inode, so the lock needs a file of its own.
+    pub(crate) fn lock(&mut self) -> Result<(), Fault> {
+        if self.lock.is_some() {
+            return Ok(());
+        }
+        let file = File::options().create(true).append(true).open(self.beside(".lock"));
+        let file = file.map_err(|error| self.failed("lock", &error))?;
+        match file.try_lock() {
+            Ok(()) => self.lock = Some(file),
+            Err(TryLockError::Error(error)) => return Err(self.failed("lock", &error)),
+            Err(TryLockError::WouldBlock) => {
+                return Err(self
+                    .refuse("is in use by another process")
+                    .with_fix("stop that process first, or give this feed a file of its own"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn unlock(&mut self) {
+        (self.lock, self.saved) = (None, None);
+    }
+
+    pub(crate) fn load(&mut self) -> Result<Option<ResumeState>, Fault> {
+        self.lock()?;
+        let state = self.read()?;
+        self.saved = state.as_ref().map(|state| state.version);
+        Ok(state)
+    }
+
+    pub(crate) fn read(&self) -> Result<Option<ResumeState>, Fault> {
+        let mut bytes = Vec::new();
+        match File::open(&self.path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            result => result.map_err(|error| self.failed("read", &error))?,
+        };
+        let content: Content = serde_json::from_slice(&bytes).map_err(|error| {
+            self.refuse(&format!("is unreadable: {error}"))
+                .with_fix("run the release that wrote it, restore it, or reset the checkpoint")
+        })?;
+        if content.feed != self.feed {
+            return Err(self
+                .refuse(&format!("belongs to {:?}, not to {:?}", content.feed, self.feed))
+                .with_fix("give this feed a file of its own, or reset the checkpoint"));
+        }
+        Ok(Some(content.state))
+    }
+
+    pub(crate) fn save(&mut self, state: ResumeState) -> Result<(), Fault> {
+        if self.saved.is_none() {
+            self.load()?;
+        }
+        match self.saved {
+            Some(saved) if state.version.epoch < saved.epoch => {
+                Err(Fault::deposed("the checkpoint was reset after this state was made"))
+            }
+            Some(saved) if state.version < saved => Ok(()),
+            _ => self.write(state),
+        }
+    }
+
+    pub(crate) fn reset(&mut self, mut state: ResumeState) -> Result<(), Fault> {
+        self.lock()?;
+        let old = self.read().ok().flatten().map(|old| old.version).unwrap_or_default();
+        state.version = Version { epoch: old.epoch.saturating_add(1), revision: 0 };
+        self.write(state)
+    }
+
+    fn write(&mut self, state: ResumeState) -> Result<(), Fault> {
+        // A failure may come after the rename, so the next save has to look for itself.
+        self.saved = None;
+        let content = Content { feed: self.feed.clone(), state };
+        self.replace(&content).map_err(|error| self.failed("write", &error))?;
+        self.saved = Some(content.state.version);
+        Ok(())
+    }
+
+    fn replace(&self, content: &Content) -> io::Result<()> {
+        let temporary = self.beside(".tmp");
+        let mut file = File::create(&temporary)?;
+        file.write_all((serde_json::to_string_pretty(content)? + "\n").as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&temporary, &self.path)?;
+        // Only Unix lets a folder be opened and synced, which makes the rename durable.
+        if cfg!(unix) {
+            let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
+        }
+        Ok(())
+    }
+
+    fn beside(&self, suffix: &str) -> PathBuf {
+        let mut name = self.path.clone().into_os_string();
+        name.push(suffix);
+        name.into()
+    }
+
+    fn refuse(&self, problem: &str) -> Fault {
+        Fault::fatal(format!("the checkpoint file {} {problem}", self.path.display()))
+    }
+
+    fn failed(&self, action: &str, error: &io::Error) -> Fault {
+        use io::ErrorKind::*;
+        let text = format!("cannot {action} the checkpoint file {}: {error}", self.path.display());
+        match error.kind() {
+            NotFound | PermissionDenied | NotADirectory | IsADirectory | ReadOnlyFilesystem => {
+                Fault::fatal(text).with_fix("name a file in a folder that exists and is writable")
+            }
+            _ => Fault::transient(text),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The calls to the server, all on the primary and with majority concern for writes.
+
+use std::time::Duration;
+
+use bson::{Bson, DateTime, Document, RawDocumentBuf, Utf8Lossy, doc};
+use dispatcher_core::Fault;
+use dispatcher_mongo_link::{LinkError, MongoLink};
+use mongodb::Collection;
+use mongodb::options::{
+    Acknowledgment, CollectionOptions, ReadConcern, ReadPreference, UpdateModifications,
+    WriteConcern,
+};
+
+use crate::checkpoint::Stored;
+
+const CALL_LIMIT: Duration = Duration::from_secs(5);
+/// Shorter than the call's limit, so that a lost majority is reported as such.
+const MAJORITY_LIMIT: Duration = Duration::from_secs(4);
+const DUPLICATE_KEY: i32 = 11000;
+
+/// Where a checkpoint document is.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub(crate) link: MongoLink,
+    pub(crate) database: String,
+    pub(crate) collection: String,
+    pub(crate) key: String,
+}
+
+impl Place {
+    pub(crate) async fn call<T, F>(
+        &self,
+        verb: &str,
+        collection: &str,
+        work: impl FnOnce(Collection<Document>) -> F,
+    ) -> Result<T, LinkError>
+    where
+        F: Future<Output = mongodb::error::Result<T>>,
+    {
+        let majority =
+            WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(MAJORITY_LIMIT);
+        // A state is true from the moment it is sent, so one that is not yet replicated is safe to
+        // read, while a majority read could miss the first save just after a failover.
+        let options = CollectionOptions::builder()
+            .read_concern(ReadConcern::local())
+            .selection_criteria(Some(ReadPreference::Primary.into()))
+            .write_concern(majority.build())
+            .build();
+        let namespace = format!("{}.{collection}", self.database);
+        let action = format!("{verb} in {namespace}");
+        let call = self.link.call(&action, CALL_LIMIT, |client| {
+            work(client.database(&self.database).collection_with_options(collection, options))
+        });
+        call.await.map_err(|e| e.needing(&format!("find, insert and update on {namespace}")))
+    }
+
+    pub(crate) async fn read(&self) -> Result<Option<Stored>, Fault> {
+        let pipeline = [
+            doc! { "$match": { "_id": &self.key } },
+            doc! { "$project": { "document": "$$ROOT", "now": "$$NOW" } },
+        ];
+        let row = self.call("read the checkpoint", &self.collection, async |collection| {
+            let mut rows = collection.aggregate(pipeline).with_type::<RawDocumentBuf>().await?;
+            if !rows.advance().await? {
+                return Ok(None);
+            }
+            Ok(Some(Utf8Lossy::<Document>::try_from(rows.current())?.0))
+        });
+        let Some(mut row) = row.await? else { return Ok(None) };
+        match (row.remove("document"), row.remove("now")) {
+            (Some(Bson::Document(document)), Some(Bson::DateTime(now))) => {
+                Ok(Some(Stored { document, now }))
+            }
+            _ => Err(Fault::transient("MongoDB sent the checkpoint without its own time")),
+        }
+    }
+
+    /// Says whether the document matched `condition`.
+    pub(crate) async fn update(
+        &self,
+        verb: &str,
+        mut condition: Document,
+        change: impl Into<UpdateModifications>,
+    ) -> Result<bool, Fault> {
+        condition.insert("_id", &self.key);
+        let result = self.call(verb, &self.collection, async |collection| {
+            collection.update_one(condition, change).await
+        });
+        Ok(result.await?.matched_count > 0)
+    }
+
+    /// Runs `stages` on the document, or on a new one, unless our part differs from what was
+    /// `seen`. Each renewal alters that part, so a lease that was seen to have ended still has.
+    pub(crate) async fn swap(
+        &self,
+        verb: &str,
+        seen: Option<&Stored>,
+        stages: Vec<Document>,
+    ) -> Result<bool, Fault> {
+        let ours = seen.and_then(|stored| stored.document.get("dispatcherd"));
+        let unchanged = ours.map_or(doc! { "$exists": false }, |ours| doc! { "$eq": ours });
+        let condition = doc! { "_id": &self.key, "dispatcherd": unchanged };
+        let result = self.call(verb, &self.collection, async |collection| {
+            collection.update_one(condition, stages).upsert(seen.is_none()).await
+        });
+        match result.await {
+            Ok(result) => Ok(result.matched_count > 0 || result.upserted_id.is_some()),
+            Err(error) if error.code() == Some(DUPLICATE_KEY) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(crate) async fn server_time(&self) -> Result<DateTime, Fault> {
+        let hello = self.link.call("read the server's clock", CALL_LIMIT, async |client| {
+            let hello = client.database("admin").run_command(doc! { "isMaster": 1 }).await?;
+            Ok(*hello.get_datetime("localTime")?)
+        });
+        Ok(hello.await?)
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the checkpoint {:?} in {}.{}", self.key, self.database, self.collection)
+    }
+}

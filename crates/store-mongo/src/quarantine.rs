@@ -1,0 +1,141 @@
+//! References to the records that could never be published.
+
+use bson::{Bson, DateTime, Document, doc};
+use dispatcher_core::{Fault, RecordRef};
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::MongoStore;
+
+const FORMAT: i32 = 1;
+/// A record can be poison for the very length of its id.
+const MAX_TEXT_BYTES: usize = 1024;
+const UNAUTHORIZED: i32 = 13;
+
+/// A record that a feed passed over.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Quarantined {
+    /// A short name for the record, for when its id is unwieldy.
+    #[serde(rename = "_id")]
+    pub key: String,
+    /// The commit's id, cut to 1,024 bytes.
+    pub id: String,
+    /// The commit's stream, cut likewise.
+    pub stream_id: String,
+    /// The `_id` under which the commit is stored.
+    pub document_id: Bson,
+    /// Why it could not be published.
+    pub reason: String,
+    /// When it was last passed over.
+    pub quarantined_at: DateTime,
+}
+
+impl MongoStore {
+    /// Up to `limit` of this feed's quarantined records, oldest first, after the first `skip`.
+    pub async fn quarantined(&self, skip: u64, limit: u32) -> Result<Vec<Quarantined>, Fault> {
+        self.select(self.pending(), skip, limit).await
+    }
+
+    /// The quarantined record with this key or commit id.
+    pub async fn find_quarantined(&self, name: &str) -> Result<Option<Quarantined>, Fault> {
+        let mut filter = self.pending();
+        filter.insert("$or", vec![doc! { "_id": name }, doc! { "id": clip(name) }]);
+        Ok(self.select(filter, 0, 1).await?.pop())
+    }
+
+    /// Takes a record out of quarantine, and says whether it was there.
+    pub async fn remove_quarantined(&self, record: &Quarantined) -> Result<bool, Fault> {
+        let mut filter = self.pending();
+        filter.insert("_id", &record.key);
+        let name = self.quarantine_collection();
+        // Marking needs no privilege beyond those that the feed runs with; deleting would.
+        let result = self.place.call("remove a quarantine record", &name, async |records| {
+            records.update_one(filter, doc! { "$currentDate": { "removedAt": true } }).await
+        });
+        Ok(result.await?.matched_count > 0)
+    }
+
+    pub(crate) async fn note_quarantined(
+        &self,
+        record: &RecordRef,
+        reason: &str,
+    ) -> Result<(), Fault> {
+        let identity = doc! { "k": &self.place.key, "i": &record.id, "d": &record.document_id };
+        let identity = identity.to_vec().map_err(|error| {
+            Fault::fatal(format!("cannot quarantine {:?}: {error}", clip(&record.id)))
+        })?;
+        let key = Uuid::new_v5(&Uuid::NAMESPACE_OID, &identity).to_string();
+        let change = doc! {
+            "$set": {
+                "format": FORMAT,
+                "checkpointKey": &self.place.key,
+                "id": clip(&record.id),
+                "streamId": clip(&record.ordering_key),
+                "documentId": &record.document_id,
+                "reason": clip(reason),
+            },
+            "$currentDate": { "quarantinedAt": true },
+            "$unset": { "removedAt": true },
+        };
+        let name = self.quarantine_collection();
+        let result = self.place.call("quarantine a record", &name, async |records| {
+            records.update_one(doc! { "_id": key }, change).upsert(true).await
+        });
+        Ok(result.await.map(drop)?)
+    }
+
+    pub(crate) async fn count_quarantined(&self) -> Result<u64, Fault> {
+        let name = self.quarantine_collection();
+        let count = self.place.call("count quarantine records", &name, async |records| {
+            records.count_documents(self.pending()).await
+        });
+        match count.await {
+            // Only feeds that quarantine need to be granted that collection.
+            Err(error) if error.code() == Some(UNAUTHORIZED) => Ok(0),
+            count => Ok(count?),
+        }
+    }
+
+    async fn select(
+        &self,
+        filter: Document,
+        skip: u64,
+        limit: u32,
+    ) -> Result<Vec<Quarantined>, Fault> {
+        if limit == 0 {
+            return Ok(Vec::new());
+        }
+        let name = self.quarantine_collection();
+        let found = self.place.call("read quarantine records", &name, async |records| {
+            let find = records.find(filter).sort(doc! { "quarantinedAt": 1, "_id": 1 });
+            find.skip(skip).limit(limit.into()).await?.try_collect::<Vec<_>>().await
+        });
+        let read = |record: Document| {
+            let key = record.get("_id").map(Bson::to_string).unwrap_or_default();
+            let unreadable = |why: &dyn std::fmt::Display| {
+                Fault::fatal(format!("the quarantine record {key} in {name} is unreadable: {why}"))
+                    .with_fix("use the release that wrote it, or delete it")
+            };
+            if record.get_i32("format").ok() != Some(FORMAT) {
+                return Err(unreadable(&"its format is not 1"));
+            }
+            bson::deserialize_from_document(record).map_err(|error| unreadable(&error))
+        };
+        found.await?.into_iter().map(read).collect()
+    }
+
+    fn pending(&self) -> Document {
+        doc! { "checkpointKey": &self.place.key, "removedAt": Bson::Null }
+    }
+
+    fn quarantine_collection(&self) -> String {
+        format!("{}_quarantine", self.place.collection)
+    }
+}
+
+fn clip(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
+}
