@@ -1,0 +1,158 @@
+//! The loop that carries facts to the machine and its actions to the ports.
+
+use std::time::Duration;
+
+use dispatcher_core::machine::{Action, Fact, Machine};
+use dispatcher_core::{Event, Fault, Publisher, Settings, Source, Store};
+use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
+
+use crate::encode::Encoder;
+use crate::log::Log;
+use crate::workers::{Ports, Workers};
+use crate::{Budget, Handle};
+
+/// One feed: a source, a publisher and a store, joined by the delivery rules.
+#[must_use = "a dispatcher does nothing until it is run"]
+pub struct Dispatcher {
+    ports: Ports,
+    name: String,
+    settings: Settings,
+    budget: Budget,
+    presence: Presence,
+}
+
+/// Tells the handles that the feed is over, however it ends.
+struct Presence(Handle);
+
+impl Dispatcher {
+    /// A feed with the default [`Settings`].
+    pub fn new(
+        source: impl Source,
+        publisher: impl Publisher,
+        store: impl Store,
+        encoder: impl Encoder,
+    ) -> Self {
+        Self {
+            ports: Ports::new(source, publisher, store, encoder),
+            name: "default".to_owned(),
+            settings: Settings::default(),
+            budget: Budget::new(usize::MAX),
+            presence: Presence(Handle::new()),
+        }
+    }
+
+    /// Names the feed in logs.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Replaces the settings.
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = settings;
+        self
+    }
+
+    /// Shares a limit on memory with other feeds.
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.budget = budget;
+        self
+    }
+
+    /// A handle to watch and stop the feed.
+    pub fn handle(&self) -> Handle {
+        self.presence.0.clone()
+    }
+
+    /// Runs the feed on the current Tokio runtime, until it is stopped or its source ends.
+    ///
+    /// Dropping the future is as safe as a crash: nothing is lost, some messages are repeated, and
+    /// the next owner waits for the lease to run out.
+    ///
+    /// # Errors
+    ///
+    /// The fault that halted the feed. Outages are retried for ever and never end it.
+    pub async fn run(self) -> Result<(), Fault> {
+        let span = tracing::error_span!("feed", feed = self.name);
+        self.drive().instrument(span).await
+    }
+
+    async fn drive(self) -> Result<(), Fault> {
+        let handle = &self.presence.0;
+        let mut workers = self.ports.start(handle.born(), self.settings.max_in_flight.get());
+        let mut share = self.budget.share();
+        let mut log = Log::default();
+        *handle.machine() = Machine::new(self.settings, fastrand::u64(..));
+        let timer = sleep_until(Instant::now());
+        tokio::pin!(timer);
+        loop {
+            let fact = tokio::select! {
+                biased;
+                () = handle.stop_requested() => Fact::Stop,
+                fact = workers.next_fact() => fact,
+                () = &mut timer => Fact::Tick,
+            };
+            let now = handle.uptime();
+            let mut events = Vec::new();
+            let (exit, deadline) = {
+                let mut machine = handle.machine();
+                machine.handle(Fact::Allowance(share.allowance()), now);
+                machine.handle(fact, now);
+                let exit = act(&mut machine, &mut workers, &mut events);
+                share.hold(machine.held_bytes());
+                (exit, machine.poll_deadline())
+            };
+            for event in events {
+                log.event(&event, now);
+                handle.tell(event);
+            }
+            log.progress(now, || handle.status());
+            if let Some(result) = exit {
+                workers.close().await;
+                return result;
+            }
+            // A tick too many is harmless, and moving the timer for every confirm is not free.
+            let at = handle.born()
+                + deadline.unwrap_or(Duration::MAX).min(now + crate::log::PROGRESS_INTERVAL);
+            if timer.is_elapsed() || at < timer.deadline() {
+                timer.as_mut().reset(at);
+            }
+        }
+    }
+}
+
+/// Carries out all that the machine asks for, and gives its result once it has ended.
+fn act(
+    machine: &mut Machine,
+    workers: &mut Workers,
+    events: &mut Vec<Event>,
+) -> Option<Result<(), Fault>> {
+    while let Some(action) = machine.poll_action() {
+        match action {
+            Action::Source(call, request) => workers.ask_source(call, request),
+            Action::Store(call, request) => workers.ask_store(call, request),
+            Action::Connect(call) => workers.connect(call),
+            Action::Publish(publish) => workers.publish(publish),
+            Action::Report(event) => events.push(event),
+            Action::Exit(result) => return Some(result),
+        }
+    }
+    None
+}
+
+impl std::fmt::Debug for Dispatcher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dispatcher")
+            .field("name", &self.name)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.machine().handle(Fact::Stop, self.0.uptime());
+        self.0.close_events();
+    }
+}

@@ -1,0 +1,241 @@
+//! One message for each change to a collection or a database.
+
+use std::borrow::Cow;
+
+use bson::{Bson, RawDocument};
+use dispatcher_core::{Fault, HeaderValue, Message, Record, RecordRef};
+use dispatcher_encoding::raw::{Fields, Value};
+use dispatcher_encoding::{JsonStyle, write_json};
+
+use super::template::Values;
+use super::{Encoder, Template, names, poison};
+
+const OPERATIONS: [&str; 8] =
+    ["insert", "update", "replace", "delete", "drop", "rename", "dropDatabase", "resync"];
+
+/// Publishes change stream events in relaxed Extended JSON, ordered by document.
+///
+/// The routing key is `<database>.<collection>`, or `<database>` for a resync or a dropped
+/// database. A rename gives one message for each of its two namespaces.
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    routing_key: Option<Template>,
+    tenant: String,
+}
+
+impl Changes {
+    /// With the default routing keys and no tenant.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Replaces the default routing key. Only `{database}`, `{collection}` and `{tenant}` have
+    /// values. For a change with no collection, dots at the end of the key are dropped.
+    #[must_use]
+    pub fn routing_key(mut self, template: Template) -> Self {
+        self.routing_key = Some(template);
+        self
+    }
+
+    /// Sets the `tenant` header and placeholder.
+    #[must_use]
+    pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+        self.tenant = tenant.into();
+        self
+    }
+
+    fn messages(&self, change: &Change<'_>) -> Result<Vec<Message>, Fault> {
+        change
+            .fields
+            .into_iter()
+            .try_for_each(|field| field.map(drop))
+            .map_err(poison::unwritable)?;
+        if !OPERATIONS.contains(&&*change.op) {
+            return Ok(Vec::new());
+        }
+        let Change { id, namespace, to, .. } = change;
+        match to {
+            None => Ok(vec![self.message(change, id.clone(), namespace, None)?]),
+            Some(to) => Ok(vec![
+                self.message(change, id.clone(), namespace, Some(("to", to)))?,
+                self.message(change, format!("{id}:to"), to, Some(("from", namespace)))?,
+            ]),
+        }
+    }
+
+    fn message(
+        &self,
+        change: &Change<'_>,
+        id: String,
+        namespace: &Namespace<'_>,
+        other: Option<(&str, &Namespace<'_>)>,
+    ) -> Result<Message, Fault> {
+        let body = change.body(namespace, other).map_err(poison::unwritable)?;
+        let mut message = Message::new(id, body);
+        let Namespace { database, collection } = namespace;
+        message.routing_key = match &self.routing_key {
+            Some(template) => template.render(&Values {
+                database,
+                collection,
+                tenant: &self.tenant,
+                ..Values::default()
+            }),
+            None => format!("{database}.{collection}"),
+        };
+        if collection.is_empty() {
+            message.routing_key.truncate(message.routing_key.trim_end_matches('.').len());
+        }
+        let headers: [(_, &str); 4] = [
+            ("op", &change.op),
+            ("database", database),
+            ("collection", collection),
+            ("tenant", &self.tenant),
+        ];
+        message.headers = (headers.into_iter().filter(|(_, text)| !text.is_empty()))
+            .map(|(name, text)| (name, HeaderValue::Text(text.into())))
+            .collect();
+        poison::check_names(message)
+    }
+}
+
+impl Encoder for Changes {
+    fn encode(&mut self, document: &RawDocument) -> Record {
+        let change = Change::read(document);
+        let messages = self.messages(&change);
+        let Namespace { database, collection } = &change.namespace;
+        let key = change.document_id.map(names::text).unwrap_or_default();
+        let document_id = match document.get_document("documentKey") {
+            Ok(key) => names::document_id(key, change.document_id),
+            Err(_) => Bson::Null,
+        };
+        let key = format!("{database}.{collection}/{key}");
+        Record::new(RecordRef::new(change.id, key, document_id), messages)
+    }
+}
+
+struct Change<'a> {
+    fields: Fields<'a>,
+    id: String,
+    op: Cow<'a, str>,
+    namespace: Namespace<'a>,
+    to: Option<Namespace<'a>>,
+    document_id: Option<Value<'a>>,
+    document: Option<Value<'a>>,
+    description: Option<Value<'a>>,
+    cluster_time: Option<Value<'a>>,
+}
+
+impl<'a> Change<'a> {
+    fn read(event: &'a RawDocument) -> Self {
+        let fields = Fields::of(event);
+        let [token, op, namespace, to, key, document, description, cluster_time] = fields.pick([
+            "_id",
+            "operationType",
+            "ns",
+            "to",
+            "documentKey",
+            "fullDocument",
+            "updateDescription",
+            "clusterTime",
+        ]);
+        let op = op.map(names::text).unwrap_or_default();
+        // A token holds the document's key, which can be of any length. A resync's is not the
+        // server's, so two databases may share it.
+        let id = match pick(token, ["_data"]) {
+            [Some(data)] if op != "resync" => names::digest(names::text(data).as_bytes()),
+            _ => names::digest(event.as_bytes()),
+        };
+        Self {
+            fields,
+            id,
+            op,
+            namespace: Namespace::read(namespace),
+            to: to.is_some().then(|| Namespace::read(to)),
+            // Null is a legal `_id`.
+            document_id: key.map(|_| pick(key, ["_id"])[0].unwrap_or(Value::Null)),
+            document,
+            description,
+            cluster_time,
+        }
+    }
+
+    fn body(
+        &self,
+        namespace: &Namespace<'_>,
+        other: Option<(&str, &Namespace<'_>)>,
+    ) -> Result<Vec<u8>, dispatcher_encoding::Error> {
+        let [updated, removed, truncated] =
+            pick(self.description, ["updatedFields", "removedFields", "truncatedArrays"]);
+        let truncated = truncated
+            .filter(|list| !matches!(list, Value::Array(list) if list.as_bytes().is_empty()));
+
+        let mut body = Object(Vec::with_capacity(self.fields.as_bytes().len()));
+        body.member("op", Some(Value::Text(self.op.as_bytes())))?;
+        namespace.write(&mut body)?;
+        if let Some((name, other)) = other {
+            let mut inner = Object(Vec::new());
+            other.write(&mut inner)?;
+            body.key(name).extend(inner.finish());
+        }
+        body.member("id", self.document_id)?;
+        body.member("document", self.document)?;
+        body.member("updated", updated)?;
+        body.member("removed", removed)?;
+        body.member("truncated", truncated)?;
+        body.member("clusterTime", self.cluster_time)?;
+        Ok(body.finish())
+    }
+}
+
+struct Namespace<'a> {
+    database: Cow<'a, str>,
+    /// Empty for a change to the whole database.
+    collection: Cow<'a, str>,
+}
+
+impl<'a> Namespace<'a> {
+    fn read(value: Option<Value<'a>>) -> Self {
+        let [database, collection] =
+            pick(value, ["db", "coll"]).map(|name| name.map(names::text).unwrap_or_default());
+        Self { database, collection }
+    }
+
+    fn write(&self, object: &mut Object) -> Result<(), dispatcher_encoding::Error> {
+        let collection = Some(self.collection.as_bytes()).filter(|name| !name.is_empty());
+        object.member("database", Some(Value::Text(self.database.as_bytes())))?;
+        object.member("collection", collection.map(Value::Text))
+    }
+}
+
+/// A JSON object in the making. It must get at least one member.
+struct Object(Vec<u8>);
+
+impl Object {
+    fn key(&mut self, name: &str) -> &mut Vec<u8> {
+        let opening = if self.0.is_empty() { "{\"" } else { ",\"" };
+        for text in [opening, name, "\":"] {
+            self.0.extend_from_slice(text.as_bytes());
+        }
+        &mut self.0
+    }
+
+    fn member(
+        &mut self,
+        name: &str,
+        value: Option<Value<'_>>,
+    ) -> Result<(), dispatcher_encoding::Error> {
+        value.map_or(Ok(()), |value| write_json(self.key(name), value, JsonStyle::Extended))
+    }
+
+    fn finish(mut self) -> Vec<u8> {
+        self.0.push(b'}');
+        self.0
+    }
+}
+
+fn pick<'a, const N: usize>(value: Option<Value<'a>>, keys: [&str; N]) -> [Option<Value<'a>>; N] {
+    match value {
+        Some(Value::Document(fields)) => fields.pick(keys),
+        _ => [None; N],
+    }
+}

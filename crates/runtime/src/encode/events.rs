@@ -1,0 +1,210 @@
+//! One message for each event of a commit.
+
+use bson::RawDocument;
+use dispatcher_core::{Fault, HeaderValue, Message, Record};
+use dispatcher_encoding::envelope::{MAGICBUS_CONTENT_TYPE, cloudevents, masstransit};
+use dispatcher_encoding::raw::{Fields, Value};
+use dispatcher_encoding::write_json;
+
+use super::commits::{Commit, event_type};
+use super::{Commits, Encoder, Template, names, poison};
+
+/// Every event repeats its commit's headers, so a document of tiny events could fill any memory.
+const MAX_BYTES_PER_COMMIT: usize = 256 << 20;
+
+/// What surrounds an event in its message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Envelope {
+    /// The event alone, with its type in the message's `type` property.
+    #[default]
+    Magicbus,
+    /// MassTransit's JSON envelope, sent to the fanout exchange of the message's type.
+    MassTransit,
+    /// CloudEvents 1.0, in the structured JSON format.
+    CloudEvents,
+}
+
+/// Publishes each event of a commit as a message of its own, for bus subscribers.
+///
+/// The message id is `<commit id>:<index>`, or for MassTransit a UUIDv5 of that. The headers are
+/// the commit's, with `commitId` and `commitSequence`. One poison event makes its commit poison.
+#[derive(Clone, Debug)]
+pub struct Events {
+    commits: Commits,
+    envelope: Envelope,
+    message_type: Option<Template>,
+    source: String,
+}
+
+impl Events {
+    /// Takes its settings from `commits`, except that the routing key defaults to `{eventType}`.
+    pub fn new(commits: Commits, envelope: Envelope) -> Self {
+        let source = cloudevents::source(&[&commits.database, &commits.collection]);
+        Self { commits, envelope, message_type: None, source }
+    }
+
+    /// Replaces `{eventType}` as the message's type. For MassTransit it gives `Namespace:Type`,
+    /// with or without `urn:message:` before it.
+    #[must_use]
+    pub fn message_type(mut self, template: Template) -> Self {
+        self.message_type = Some(template);
+        self
+    }
+
+    fn messages(&self, commit: &Commit<'_>) -> Result<Vec<Message>, Fault> {
+        // Otherwise a broken field before `events` would pass for an empty commit.
+        Fields::of(commit.document)
+            .try_for_each(|field| field.map(drop))
+            .map_err(poison::unwritable)?;
+        let events = match commit.events {
+            None => return Ok(Vec::new()),
+            Some(Value::Array(events)) => events,
+            Some(_) => {
+                return Err(Fault::poison("the commit's `events` is not an array")
+                    .with_fix("publish this collection as commits, or quarantine this one"));
+            }
+        };
+        let own = [
+            ("commitId", Some(HeaderValue::Text(commit.id.to_string()))),
+            ("commitSequence", commit.sequence.map(names::header)),
+        ];
+        let headers = self.commits.headers(commit, own);
+        let overhead = size_of::<Message>() + headers.iter().map(header_bytes).sum::<usize>();
+
+        let mut messages = Vec::new();
+        let mut bytes = 0;
+        for (index, event) in events.enumerate() {
+            let (_, event) = event.map_err(poison::unwritable)?;
+            let message = self.message(commit, index, event, &headers).map_err(|fault| {
+                let located = Fault::poison(format!("event {index}: {fault}"));
+                fault.fix().into_iter().fold(located, Fault::with_fix)
+            })?;
+            bytes += overhead + message.body.capacity();
+            if bytes > MAX_BYTES_PER_COMMIT {
+                let limit = MAX_BYTES_PER_COMMIT >> 20;
+                return Err(Fault::poison(format!(
+                    "the commit's events make over {limit} MiB of messages"
+                ))
+                .with_fix("write fewer events in one commit, and quarantine this one"));
+            }
+            messages.push(message);
+        }
+        Ok(messages)
+    }
+
+    fn message(
+        &self,
+        commit: &Commit<'_>,
+        index: usize,
+        event: Value<'_>,
+        headers: &[(&'static str, HeaderValue)],
+    ) -> Result<Message, Fault> {
+        let mut payload = Vec::new();
+        if let Value::Document(fields) = event {
+            payload.reserve(fields.as_bytes().len() + 32);
+        }
+        write_json(&mut payload, event, self.commits.json).map_err(poison::unwritable)?;
+
+        let event_type = event_type(event);
+        let render = |template: &Option<Template>| match template {
+            Some(template) => self.commits.render(template, commit, &event_type),
+            None => event_type.to_string(),
+        };
+        let mut message = Message::new(format!("{}:{index}", commit.id), payload);
+        message.headers = headers.to_vec();
+        message.routing_key = render(&self.commits.routing_key);
+        let name = render(&self.message_type);
+        match self.envelope {
+            Envelope::Magicbus => {
+                message.content_type = MAGICBUS_CONTENT_TYPE;
+                message.message_type = Some(name).filter(|name| !name.is_empty());
+            }
+            Envelope::MassTransit => wrap_masstransit(&mut message, commit, &name)?,
+            Envelope::CloudEvents => self.wrap_cloudevent(&mut message, commit, name)?,
+        }
+        poison::check_names(message)
+    }
+
+    fn wrap_cloudevent(
+        &self,
+        message: &mut Message,
+        commit: &Commit<'_>,
+        name: String,
+    ) -> Result<(), Fault> {
+        if name.is_empty() {
+            return Err(untyped("CloudEvents"));
+        }
+        let head = cloudevents::Head {
+            id: &message.id,
+            source: &self.source,
+            event_type: &name,
+            subject: &commit.stream_id.map(names::text).unwrap_or_default(),
+            time: commit.created,
+        };
+        message.body = head.wrap(&message.body);
+        message.content_type = cloudevents::CONTENT_TYPE;
+        message.message_type = Some(name);
+        Ok(())
+    }
+}
+
+impl Encoder for Events {
+    fn encode(&mut self, document: &RawDocument) -> Record {
+        let commit = Commit::read(document);
+        let messages = self.messages(&commit);
+        commit.into_record(messages)
+    }
+}
+
+fn wrap_masstransit(message: &mut Message, commit: &Commit<'_>, name: &str) -> Result<(), Fault> {
+    let exchange = masstransit::exchange(name);
+    if exchange.is_empty() || exchange.ends_with(':') {
+        return Err(untyped("MassTransit"));
+    }
+    // The broker would refuse the first kind, and silently declare another name for the second.
+    if exchange.starts_with("amq.") || exchange.contains(['\r', '\n']) {
+        return Err(Fault::poison("the message type starts with `amq.` or holds a line break, so it cannot name an exchange")
+            .with_fix("change the message_type template, or quarantine this commit"));
+    }
+    if !message.body.starts_with(b"{") {
+        return Err(Fault::poison("it is not a document, and MassTransit reads only objects")
+            .with_fix("use another envelope, or quarantine this commit"));
+    }
+    let urn = masstransit::urn(name);
+    let headers: Vec<_> =
+        message.headers.iter().map(|(name, value)| (*name, json(value))).collect();
+    let head = masstransit::Head {
+        message_id: masstransit::guid(&message.id),
+        correlation_id: None,
+        message_types: &[&urn],
+        sent_time: commit.created,
+        headers: &headers,
+    };
+    message.body = head.wrap(&message.body);
+    message.id = head.message_id.to_string();
+    message.content_type = masstransit::CONTENT_TYPE;
+    message.message_type = Some(urn);
+    message.exchange = Some(exchange);
+    Ok(())
+}
+
+fn untyped(envelope: &str) -> Fault {
+    Fault::poison(format!("it has no type, and {envelope} needs one")).with_fix(
+        "set a message_type that does not depend on {eventType}, or quarantine this commit",
+    )
+}
+
+fn header_bytes(header: &(&'static str, HeaderValue)) -> usize {
+    size_of_val(header) + if let HeaderValue::Text(text) = &header.1 { text.len() } else { 0 }
+}
+
+fn json(header: &HeaderValue) -> serde_json::Value {
+    match header {
+        HeaderValue::Text(text) => text.as_str().into(),
+        HeaderValue::Integer(number) => (*number).into(),
+        HeaderValue::Float(number) => (*number).into(),
+        HeaderValue::Bool(flag) => (*flag).into(),
+        _ => serde_json::Value::Null,
+    }
+}

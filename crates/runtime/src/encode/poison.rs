@@ -1,0 +1,30 @@
+//! The reasons why a record can never be published.
+
+use dispatcher_core::{Fault, Message};
+
+/// AMQP gives ids, keys, types and names one byte for their length.
+pub(super) const MAX_NAME_BYTES: usize = 255;
+
+pub(super) fn unwritable(error: dispatcher_encoding::Error) -> Fault {
+    Fault::poison(format!("the document cannot be written as JSON: {error}"))
+        .with_fix("mend the program that wrote it, and quarantine the record or move past it")
+}
+
+/// Passes a message whose names all fit.
+pub(super) fn check_names(message: Message) -> Result<Message, Fault> {
+    const RETYPE: &str = "use shorter event types, or a shorter message_type template";
+    let names = [
+        ("message id", Some(&message.id), "give commits shorter ids, and quarantine this one"),
+        ("message type", message.message_type.as_ref(), RETYPE),
+        ("exchange name", message.exchange.as_ref(), RETYPE),
+        ("routing key", Some(&message.routing_key), "use a routing_key with shorter fields"),
+    ];
+    for (what, name, fix) in names {
+        if let Some(length) = name.map(String::len).filter(|&length| length > MAX_NAME_BYTES) {
+            let cause =
+                format!("the {what} is {length} bytes long, and the limit is {MAX_NAME_BYTES}");
+            return Err(Fault::poison(cause).with_fix(fix));
+        }
+    }
+    Ok(message)
+}

@@ -1,0 +1,138 @@
+//! A feed's events as log lines, with what repeats held to a limited rate.
+
+use std::time::Duration;
+
+use dispatcher_core::machine::Uptime;
+use dispatcher_core::{Event, Phase, Progress, Status};
+use tracing::{debug, error, info, warn};
+
+/// How often a replay says how far it has come.
+pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// A line that repeats is logged once in this time, with a count.
+const QUIET_TIME: Duration = Duration::from_secs(30);
+/// No more different lines than this are logged in one quiet time.
+const MOST_LINES: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Log {
+    recent: Vec<Line>,
+    progress_at: Uptime,
+    /// Whether an error was logged since the feed was last seen to work.
+    troubled: bool,
+}
+
+struct Line {
+    key: String,
+    logged_at: Uptime,
+    held_back: u64,
+}
+
+impl Log {
+    pub(crate) fn event(&mut self, event: &Event, now: Uptime) {
+        match event {
+            Event::Started(progress) => info!(
+                "started {}: there was no checkpoint, so nothing earlier is sent",
+                describe(progress)
+            ),
+            Event::Resumed(progress) => info!("resumed {}", describe(progress)),
+            Event::Standby { owner, .. } => info!(owner, "on standby"),
+            Event::Dispatched(record) => {
+                debug!(id = record.id, stream = record.ordering_key, "dispatched")
+            }
+            Event::Unroutable(record) => {
+                if let Some(repeats) = self.admit("unroutable", now) {
+                    warn!(
+                        id = record.id,
+                        repeats,
+                        fix = "bind a queue to the exchange",
+                        "a message matched no queue"
+                    );
+                }
+            }
+            Event::Fallback(fault) => {
+                if let Some(repeats) = self.admit(fault.message(), now) {
+                    warn!(repeats, "the position is lost, so a replay begins: {fault}");
+                }
+            }
+            Event::Replayed => info!("the replay has read its last commit"),
+            Event::Quarantined { record, reason, .. } => {
+                let id: String = record.id.chars().take(80).collect();
+                error!(id, "quarantined a poison record: {reason}");
+            }
+            Event::Error(fault) => {
+                if let Some(repeats) = self.admit(fault.message(), now) {
+                    self.troubled = true;
+                    warn!(repeats, fix = fault.fix(), "{fault}");
+                }
+            }
+            Event::Fatal(fault) => error!(fix = fault.fix(), "halted: {fault}"),
+            Event::Stopped => info!("stopped"),
+            other => info!("{other:?}"),
+        }
+    }
+
+    pub(crate) fn progress(&mut self, now: Uptime, status: impl FnOnce() -> Status) {
+        if now < self.progress_at + PROGRESS_INTERVAL {
+            return;
+        }
+        self.progress_at = now;
+        let status = status();
+        if status.phase.is_ready() && std::mem::take(&mut self.troubled) {
+            info!(phase = %status.phase, "working again");
+        }
+        if let Some(reason) = status.reason.filter(|_| status.phase == Phase::Stalled) {
+            self.event(&Event::Error(reason), now);
+        }
+        if status.phase == Phase::Replaying {
+            info!(published = status.published, behind_seconds = status.lag.as_secs(), "replaying");
+        }
+    }
+
+    /// `None` to hold the line back; otherwise how many like it were held back, if any.
+    fn admit(&mut self, key: &str, now: Uptime) -> Option<Option<u64>> {
+        let is_old = |line: &Line| now >= line.logged_at + QUIET_TIME;
+        if let Some(line) = self.recent.iter_mut().find(|line| line.key == key) {
+            if !is_old(line) {
+                line.held_back += 1;
+                return None;
+            }
+            line.logged_at = now;
+            return Some(Some(std::mem::take(&mut line.held_back)).filter(|count| *count > 0));
+        }
+        if self.recent.len() == MOST_LINES {
+            self.recent.remove(self.recent.iter().position(is_old)?);
+        }
+        self.recent.push(Line { key: key.to_owned(), logged_at: now, held_back: 0 });
+        Some(None)
+    }
+}
+
+fn describe(progress: &Progress) -> String {
+    let time = progress.time().and_then(|time| time.try_to_rfc3339_string().ok());
+    match (progress, time.as_deref()) {
+        (Progress::Live(_), time) => format!("at {}", time.unwrap_or("the source's own position")),
+        (_, time) => format!("with a replay from {}", time.unwrap_or("the beginning")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_line_is_logged_once_in_a_while_with_its_count() {
+        let mut log = Log::default();
+        let logged: Vec<_> =
+            (0..=60).filter_map(|second| log.admit("down", Duration::from_secs(second))).collect();
+        assert_eq!(logged, [None, Some(29), Some(29)]);
+    }
+
+    #[test]
+    fn lines_that_all_differ_are_limited_too() {
+        let mut log = Log::default();
+        let logged =
+            (0..100).filter_map(|n| log.admit(&format!("error {n}"), Duration::ZERO)).count();
+        assert_eq!(logged, MOST_LINES);
+        assert_eq!(log.admit("later", QUIET_TIME), Some(None));
+    }
+}

@@ -1,0 +1,5 @@
+//! The runtime, without servers.
+#![allow(clippy::unwrap_used)]
+
+mod dispatcher;
+mod encode;
