@@ -1,0 +1,145 @@
+//! Binds publishing routes to consuming ones.
+
+use std::sync::{Arc, Mutex};
+
+use dispatcher_amqp_link::Link;
+
+use crate::{
+    Binding, Connector, Error, Route, Topology, lock,
+    route::{Bind, Target},
+};
+
+/// Declares two routes and binds them, as a configuration program with wider permissions would.
+///
+/// ```no_run
+/// use dispatcher_bus::{Binder, Route};
+///
+/// # async fn example() -> Result<(), dispatcher_bus::Error> {
+/// let binder = Binder::new("amqp://admin:secret@localhost".parse()?);
+/// let (orders, billing) = (Route::publisher("shop", "orders"), Route::subscriber("shop", "billing"));
+/// binder.bind(&orders, &billing, "order.placed").await?;
+/// binder.bind(&orders, &billing, "order.cancelled").await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Binder {
+    connector: Connector,
+    name: String,
+    made: Arc<Mutex<Vec<Inflow>>>,
+}
+
+/// A binding, with what its source declares.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Inflow {
+    source: Topology,
+    bind: Bind,
+}
+
+impl Binder {
+    /// A binder that stands alone. Each call makes a connection and closes it.
+    pub fn new(connector: Connector) -> Self {
+        Self::named(connector, "binder".to_owned())
+    }
+
+    /// Lets the messages of `from` that match `binding` reach `to`. A pair of routes can have any
+    /// number of bindings. For a listener it binds the route's exchange, and so every listener.
+    pub async fn bind(
+        &self,
+        from: &Route,
+        to: &Route,
+        binding: impl Into<Binding>,
+    ) -> Result<(), Error> {
+        let to = to.topology();
+        let inflow = Inflow::new(from, target(&to)?, binding.into())?;
+        let link = self.open().await?;
+        to.shared().declare(&link).await?;
+        inflow.declare(&link).await?;
+        link.close().await;
+        self.remember(inflow);
+        Ok(())
+    }
+
+    /// Removes a binding, if it is there.
+    pub async fn unbind(
+        &self,
+        from: &Route,
+        to: &Route,
+        binding: impl Into<Binding>,
+    ) -> Result<(), Error> {
+        let Inflow { bind, .. } = Inflow::new(from, target(&to.topology())?, binding.into())?;
+        lock(&self.made).retain(|made| made.bind != bind);
+        let link = self.open().await?;
+        bind.remove(&link).await?;
+        link.close().await;
+        Ok(())
+    }
+
+    pub(crate) fn named(connector: Connector, name: String) -> Self {
+        Self { connector, name, made: Arc::default() }
+    }
+
+    /// A connection for requests that may be refused, since a refusal ends it.
+    pub(crate) async fn open(&self) -> Result<Link, Error> {
+        Ok(self.connector.open(&self.name).await?)
+    }
+
+    pub(crate) fn remember(&self, inflow: Inflow) {
+        let mut made = lock(&self.made);
+        if !made.iter().any(|known| known.bind == inflow.bind) {
+            made.push(inflow);
+        }
+    }
+
+    /// The bindings made so far that lead to a consuming route.
+    pub(crate) fn inflows(&self, route: &Topology) -> Vec<Inflow> {
+        let target = target(route).ok();
+        self.made_where(|bind| Some(&bind.target) == target.as_ref())
+    }
+
+    /// Declares what a publisher needs, with the bindings that went if `exchange` was deleted.
+    pub(crate) async fn restore(&self, topology: &Topology, exchange: &str) -> Result<(), Error> {
+        let mut link = self.open().await?;
+        topology.declare(&link).await?;
+        for Inflow { bind, .. } in self.made_where(|bind| bind.source == exchange) {
+            match bind.add(&link).await {
+                Ok(()) => {}
+                Err(error) if error.is_transient() => return Err(error),
+                // The queue has gone, and its consumer binds again when it brings it back.
+                Err(error) => {
+                    tracing::warn!(%error, "a binding was not restored");
+                    link = self.open().await?;
+                }
+            }
+        }
+        link.close().await;
+        Ok(())
+    }
+
+    fn made_where(&self, wanted: impl Fn(&Bind) -> bool) -> Vec<Inflow> {
+        lock(&self.made).iter().filter(|inflow| wanted(&inflow.bind)).cloned().collect()
+    }
+}
+
+impl Inflow {
+    pub(crate) fn new(from: &Route, target: Target, binding: Binding) -> Result<Self, Error> {
+        let source = from.topology().shared();
+        let bind = Bind { source: source.source()?.to_owned(), target, binding };
+        Ok(Self { source, bind })
+    }
+
+    pub(crate) async fn declare(&self, link: &Link) -> Result<(), Error> {
+        self.source.declare(link).await?;
+        self.bind.add(link).await
+    }
+}
+
+fn target(route: &Topology) -> Result<Target, Error> {
+    let queue = route.inbox()?;
+    match &route.publish_to {
+        _ if !route.is_private() => Ok(Target::Queue(queue.to_owned())),
+        Some(exchange) => Ok(Target::Exchange(exchange.clone())),
+        None => Err(Error::config(format!("only its own connection can bind the queue {queue:?}"))
+            .with_fix("call `bind` on the subscriber")),
+    }
+}

@@ -1,0 +1,87 @@
+//! Steps around a handler.
+
+use std::{fmt, sync::Arc};
+
+use futures_util::future::BoxFuture;
+
+use super::pipeline::Pipeline;
+use crate::{Failure, Message};
+
+/// A step between decoding and the handler, run for each attempt. An async closure is one too.
+///
+/// | To | Return |
+/// |---|---|
+/// | Go on | `next.run(message).await` |
+/// | Ack, with no handler | `Ok(())` |
+/// | Fail, as a handler would | `Err(error.into())` or `Err(Failure::permanent(error))` |
+/// | Nack | `Err(Failure::requeue())` |
+/// | Reject | `Err(Failure::reject())` |
+///
+/// ```
+/// use dispatcher_bus::{Failure, Message, Next, Subscriber};
+///
+/// struct Tenant(String);
+///
+/// let subscriber = Subscriber::new().middleware(async |mut message: Message, next: Next| {
+///     let tenant = message.header("tenant").and_then(|name| name.as_str());
+///     let tenant = Tenant(tenant.ok_or_else(Failure::reject)?.to_owned());
+///     message.insert(tenant);
+///     next.run(message).await
+/// });
+/// ```
+pub trait Middleware: Send + Sync + 'static {
+    /// Decides what becomes of one message.
+    fn handle(
+        &self,
+        message: Message,
+        next: Next,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+impl<F, Fut> Middleware for F
+where
+    F: FnOnce(Message, Next) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), Failure>> + Send,
+{
+    fn handle(
+        &self,
+        message: Message,
+        next: Next,
+    ) -> impl Future<Output = Result<(), Failure>> + Send {
+        self.clone()(message, next)
+    }
+}
+
+/// The rest of the middleware, and then the handler.
+#[derive(Clone)]
+pub struct Next {
+    pub(super) pipeline: Arc<Pipeline>,
+    pub(super) index: usize,
+}
+
+impl Next {
+    /// Runs them. It may be called again, as for a transaction that has to start over.
+    pub async fn run(&self, message: Message) -> Result<(), Failure> {
+        let Some(middleware) = self.pipeline.stages.middleware.get(self.index) else {
+            return self.pipeline.dispatch(message).await;
+        };
+        let next = Self { pipeline: self.pipeline.clone(), index: self.index + 1 };
+        middleware.boxed(message, next).await
+    }
+}
+
+impl fmt::Debug for Next {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Next").finish_non_exhaustive()
+    }
+}
+
+pub(super) trait AnyMiddleware: Send + Sync {
+    fn boxed(&self, message: Message, next: Next) -> BoxFuture<'_, Result<(), Failure>>;
+}
+
+impl<M: Middleware> AnyMiddleware for M {
+    fn boxed(&self, message: Message, next: Next) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(self.handle(message, next))
+    }
+}

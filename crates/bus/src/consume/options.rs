@@ -1,0 +1,156 @@
+//! The options that subscribers and consumers share.
+
+use std::sync::Arc;
+
+use super::pipeline::{Order, Stages};
+use crate::{Binding, Json, Magicbus, Retry, Route, RoutePattern, WorkerPattern};
+
+pub(crate) struct Options {
+    pub(super) intake: Intake,
+    pub(crate) stages: Stages,
+}
+
+/// Where messages come from, and how fast.
+pub(super) struct Intake {
+    pub(super) route: String,
+    pub(super) pattern: Arc<dyn RoutePattern>,
+    pub(super) binds: Vec<(Route, Binding)>,
+    pub(super) concurrency: u16,
+    pub(super) prefetch: u16,
+    pub(super) exclusive: bool,
+    pub(super) priority: Option<i32>,
+}
+
+impl Options {
+    pub(super) fn new(route: &str) -> Self {
+        let intake = Intake {
+            route: route.to_owned(),
+            pattern: Arc::new(WorkerPattern::new()),
+            binds: Vec::new(),
+            concurrency: 64,
+            prefetch: 500,
+            exclusive: false,
+            priority: None,
+        };
+        let stages = Stages {
+            envelope: Box::new(Magicbus),
+            serializer: Box::new(Json),
+            middleware: Vec::new(),
+            order: Order::OfEnvelope,
+            retry: Retry::default(),
+            observers: Vec::new(),
+        };
+        Self { intake, stages }
+    }
+}
+
+/// A macro, so that each type documents these as its own methods and needs no trait in scope.
+macro_rules! receiving_methods {
+    () => {
+        /// Gets the messages of another route that match `binding`. Call it once for each pattern.
+        pub fn bind(mut self, from: crate::Route, binding: impl Into<crate::Binding>) -> Self {
+            self.options.intake.binds.push((from, binding.into()));
+            self
+        }
+
+        /// Replaces the last part of the route's name.
+        pub fn route(mut self, name: impl Into<String>) -> Self {
+            self.options.intake.route = name.into();
+            self
+        }
+
+        /// What to declare, in place of a [`WorkerPattern`](crate::WorkerPattern).
+        pub fn pattern(mut self, pattern: impl crate::RoutePattern) -> Self {
+            self.options.intake.pattern = std::sync::Arc::new(pattern);
+            self
+        }
+
+        /// Replaces the [`Magicbus`](crate::Magicbus) envelope.
+        pub fn envelope(mut self, envelope: impl crate::Envelope) -> Self {
+            self.options.stages.envelope = Box::new(envelope);
+            self
+        }
+
+        /// Replaces the [`Json`](crate::Json) serializer.
+        pub fn serializer(mut self, serializer: impl crate::Serializer) -> Self {
+            self.options.stages.serializer = Box::new(serializer);
+            self
+        }
+
+        /// Adds a step around the handler. The first one added is the outermost.
+        pub fn middleware(mut self, middleware: impl Middleware) -> Self {
+            self.options.stages.middleware.push(Box::new(middleware));
+            self
+        }
+
+        /// How often and how soon a retryable failure is tried again.
+        pub fn retry(mut self, retry: Retry) -> Self {
+            self.options.stages.retry = retry;
+            self
+        }
+
+        /// How many handlers run at once. The default is 64. A message that waits takes no place.
+        pub fn concurrency(mut self, handlers: u16) -> Self {
+            self.options.intake.concurrency = handlers;
+            self
+        }
+
+        /// How many messages are held unacked, running or waiting. The default is 500.
+        pub fn prefetch(mut self, messages: u16) -> Self {
+            self.options.intake.prefetch = messages;
+            self
+        }
+
+        /// Runs the messages of one key one at a time, in the queue's order. Retries then wait in
+        /// place, and hold up their key alone. A message with no key runs whenever it can.
+        ///
+        /// The order holds while the queue has one active consumer, and passes over a message that
+        /// has failed for good.
+        pub fn order_by(
+            mut self,
+            key: impl Fn(&Message) -> Option<String> + Send + Sync + 'static,
+        ) -> Self {
+            self.options.stages.order = pipeline::Order::By(Box::new(key));
+            self
+        }
+
+        /// Ignores the envelope's ordering key.
+        pub fn unordered(mut self) -> Self {
+            self.options.stages.order = pipeline::Order::None;
+            self
+        }
+
+        /// Has the broker refuse any other consumer of the queue. Quorum queues ignore it.
+        pub fn sole_consumer(mut self) -> Self {
+            self.options.intake.exclusive = true;
+            self
+        }
+
+        /// The broker prefers the consumers of a queue that have a higher priority.
+        pub fn priority(mut self, priority: i32) -> Self {
+            self.options.intake.priority = Some(priority);
+            self
+        }
+
+        /// Adds a listener for retries and failures. It must not block.
+        pub fn observe(mut self, observer: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+            self.options.stages.observers.push(Box::new(observer));
+            self
+        }
+
+        /// Declares the route and its bindings, and starts to consume. It goes on until
+        /// [`Subscription::stop`] or the broker's shutdown, even if the subscription is dropped.
+        pub async fn start(self, broker: &crate::Broker) -> Result<Subscription, crate::Error> {
+            let (Options { intake, stages }, handlers) = self.into_parts();
+            Subscription::start(broker, intake, pipeline::Pipeline::new(stages, handlers)?).await
+        }
+
+        /// Runs the handlers with no broker, for tests.
+        pub fn offline(self) -> Result<crate::testing::Offline, crate::Error> {
+            let (Options { stages, .. }, handlers) = self.into_parts();
+            Ok(crate::testing::Offline::new(pipeline::Pipeline::new(stages, handlers)?))
+        }
+    };
+}
+
+pub(super) use receiving_methods;

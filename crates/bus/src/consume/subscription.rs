@@ -1,0 +1,92 @@
+//! The handle of a running subscriber or consumer.
+
+use std::{fmt, sync::Arc};
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    options::Intake,
+    pipeline::Pipeline,
+    supervisor::{Status, Supervisor},
+};
+use crate::{Broker, Error, FailedMessages, Route};
+
+/// A running [`Subscriber`](crate::Subscriber) or [`Consumer`](crate::Consumer). Dropping this does
+/// not stop it.
+#[derive(Clone)]
+pub struct Subscription {
+    broker: Broker,
+    route: Route,
+    stopping: CancellationToken,
+    status: watch::Receiver<Status>,
+    resumptions_seen: u64,
+}
+
+impl Subscription {
+    /// The route, for a [`Binder`](crate::Binder).
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// The route's failure queue.
+    pub fn failed(&self) -> FailedMessages {
+        self.broker.failed(&self.route)
+    }
+
+    /// Whether it is attached to its queue now.
+    pub fn is_consuming(&self) -> bool {
+        self.outage().is_none()
+    }
+
+    /// Why it is not consuming.
+    pub fn outage(&self) -> Option<Error> {
+        self.status.borrow().outage.clone()
+    }
+
+    /// Waits until it has come back from a loss that no earlier call has reported, as a listener
+    /// would in order to ask for what it missed. It is `false` once the subscription has stopped.
+    pub async fn resumed(&mut self) -> bool {
+        let seen = self.resumptions_seen;
+        let status = self.status.wait_for(|status| status.resumptions > seen).await;
+        status.map(|status| self.resumptions_seen = status.resumptions).is_ok()
+    }
+
+    /// Stops taking messages and lets the running handlers finish. What was received and not
+    /// started goes back to the queue. It can be repeated. A handler would wait for itself, so
+    /// from one, spawn the call.
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        let _ = self.status.clone().wait_for(|_| false).await;
+    }
+
+    pub(super) async fn start(
+        broker: &Broker,
+        intake: Intake,
+        pipeline: Arc<Pipeline>,
+    ) -> Result<Self, Error> {
+        let core = &broker.core;
+        let running = core.subscriptions.token();
+        if core.stopping.is_cancelled() {
+            return Err(Error::closed());
+        }
+        let (route, stopping) =
+            (core.route(&intake.route, intake.pattern.clone()), core.stopping.child_token());
+        let mut supervisor =
+            Supervisor::new(core.clone(), route.clone(), intake, pipeline, stopping.clone())?;
+        let attached = stopping.run_until_cancelled(supervisor.attach()).await;
+        let attached = attached.ok_or_else(Error::closed)??;
+        let status = supervisor.status();
+        tokio::spawn(async move {
+            supervisor.run(attached).await;
+            drop(running);
+        });
+        Ok(Self { broker: broker.clone(), route, stopping, status, resumptions_seen: 0 })
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Subscription").field(&self.route).finish()
+    }
+}

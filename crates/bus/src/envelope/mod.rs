@@ -1,0 +1,91 @@
+//! What surrounds a payload, and where its type is found.
+
+mod cloudevents;
+mod masstransit;
+mod tapeworm;
+
+use std::borrow::Cow;
+
+pub use cloudevents::CloudEvents;
+use dispatcher_encoding::envelope::MAGICBUS_CONTENT_TYPE;
+pub use masstransit::MassTransit;
+pub use tapeworm::Tapeworm;
+
+use crate::{BoxError, Outgoing, Properties};
+
+/// A framework's way to carry a payload and name its type. The default is [`Magicbus`].
+pub trait Envelope: Send + Sync + 'static {
+    /// Turns the payload in `message.json` into the whole body, and sets the content type.
+    fn wrap(&self, message: &mut Outgoing) -> Result<(), BoxError>;
+
+    /// Finds the payload in a body, and may copy ids and headers from it to `properties`. After an
+    /// error the message goes to the failure queue.
+    fn open<'a>(
+        &self,
+        json: &'a str,
+        properties: &mut Properties,
+    ) -> Result<Contents<'a>, BoxError>;
+
+    /// The events in a payload that holds several. A subscriber handles them in order, and passes
+    /// over those that have no handler.
+    fn events<'a>(&self, data: &'a str) -> Result<Option<Vec<Contents<'a>>>, BoxError> {
+        let _ = data;
+        Ok(None)
+    }
+
+    /// Whether a handler registered for `name` takes a message of this type.
+    fn is_named(&self, message_type: &str, name: &str) -> bool {
+        message_type == name
+    }
+
+    /// Whether `open` gives ordering keys.
+    fn is_ordered(&self) -> bool {
+        false
+    }
+}
+
+/// What an [`Envelope`] holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Contents<'a> {
+    /// The payload, as JSON.
+    pub data: Cow<'a, str>,
+    /// The types that handlers are matched against.
+    pub types: Vec<String>,
+    /// The default ordering key; see [`Envelope::is_ordered`].
+    pub ordering_key: Option<String>,
+}
+
+impl<'a> Contents<'a> {
+    /// A payload with its types, and no ordering key.
+    pub fn new(data: impl Into<Cow<'a, str>>, types: impl IntoIterator<Item = String>) -> Self {
+        Self { data: data.into(), types: types.into_iter().collect(), ordering_key: None }
+    }
+}
+
+/// magicbus's envelope: the body is the payload, and the `type` property is its type.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Magicbus;
+
+impl Envelope for Magicbus {
+    fn wrap(&self, message: &mut Outgoing) -> Result<(), BoxError> {
+        message.properties.content_type = Some(MAGICBUS_CONTENT_TYPE.to_owned());
+        Ok(())
+    }
+
+    fn open<'a>(
+        &self,
+        json: &'a str,
+        properties: &mut Properties,
+    ) -> Result<Contents<'a>, BoxError> {
+        Ok(Contents::new(json, properties.message_type.clone()))
+    }
+}
+
+/// serde would also read a struct from an array, by position.
+fn object<'a, T: serde::Deserialize<'a>>(what: &str, json: &'a str) -> Result<T, BoxError> {
+    if !json.trim_start().starts_with('{') {
+        return Err(format!("not {what}: it is not a JSON object").into());
+    }
+    serde_json::from_str(json).map_err(|cause| format!("not {what}: {cause}").into())
+}

@@ -1,0 +1,122 @@
+//! Why a call on the bus failed.
+
+use std::{fmt, sync::Arc};
+
+use crate::{LinkError, LinkErrorKind};
+
+/// Any error, as middleware, envelopes and serializers return it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a call on the bus failed. Its text never holds a password.
+///
+/// `Display` gives the cause alone; the alternate form, `{:#}`, adds the fix on a second line.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    fix: Option<&'static str>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A URI, a name or an option cannot be used as given.
+    Config,
+    /// No connection could be made, or it ended during the call.
+    Connection,
+    /// The broker took too long. A publish may still arrive.
+    Timeout,
+    /// The broker turned the request down, as for a missing permission.
+    Refused,
+    /// The broker did not take the message this time, as when a queue is full. Other queues may
+    /// have it.
+    Nacked,
+    /// A mandatory message matched no queue.
+    Unroutable,
+    /// The message cannot be serialized or does not fit the protocol or the broker's size limit.
+    Invalid,
+    /// Producer middleware stopped the message. The error's source is the middleware's.
+    Middleware,
+    /// The [`Broker`](crate::Broker) has been shut down.
+    Closed,
+}
+
+impl Error {
+    /// The class.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether the same call may succeed later with nothing mended.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.kind, ErrorKind::Connection | ErrorKind::Timeout | ErrorKind::Nacked)
+    }
+
+    /// What to do about it, where that is known.
+    pub fn fix(&self) -> Option<&str> {
+        self.fix
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), fix: None, source: None }
+    }
+
+    pub(crate) fn config(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn invalid(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, format!("the message cannot be published: {cause}"))
+    }
+
+    pub(crate) fn middleware(source: BoxError) -> Self {
+        let message = format!("middleware stopped the message: {source}");
+        Self { source: Some(source.into()), ..Self::new(ErrorKind::Middleware, message) }
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the bus has been shut down")
+    }
+
+    pub(crate) fn with_fix(self, fix: &'static str) -> Self {
+        Self { fix: Some(fix), ..self }
+    }
+}
+
+impl From<LinkError> for Error {
+    fn from(error: LinkError) -> Self {
+        let kind = match error.kind() {
+            LinkErrorKind::Config => ErrorKind::Config,
+            LinkErrorKind::Timeout => ErrorKind::Timeout,
+            LinkErrorKind::Refused(_) => ErrorKind::Refused,
+            LinkErrorKind::Unpublishable => ErrorKind::Invalid,
+            _ => ErrorKind::Connection,
+        };
+        Self { fix: error.fix(), ..Self::new(kind, error.message()) }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        match self.fix {
+            Some(fix) if f.alternate() => write!(f, "\n  fix: {fix}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Readable, since this is what `main` prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self:#}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}

@@ -1,0 +1,123 @@
+//! How a handler or a middleware says that a message is not done.
+
+use std::{any::Any, error::Error, fmt};
+
+use crate::{BoxError, EventKind};
+
+/// Why a message was not handled, and what should become of it.
+///
+/// `?` turns any error into a retryable failure.
+///
+/// ```
+/// use dispatcher_bus::Failure;
+///
+/// fn save(amount: &str) -> Result<(), Failure> {
+///     let amount: u32 = amount.parse().map_err(Failure::permanent)?;
+///     std::fs::write("amount", amount.to_string())?;
+///     Ok(())
+/// }
+/// assert!(save("plenty").unwrap_err().is_permanent());
+/// ```
+pub struct Failure {
+    pub(crate) action: Action,
+    /// The event that reports it if it is final.
+    pub(crate) kind: EventKind,
+    error: BoxError,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Retry,
+    Fail,
+    Requeue,
+    Reject,
+}
+
+impl Failure {
+    /// The message is tried again after a delay, as often as its [`Retry`](crate::Retry) allows.
+    pub fn retryable(error: impl Into<BoxError>) -> Self {
+        Self::new(Action::Retry, error.into())
+    }
+
+    /// The message goes to the failure queue with no further attempt.
+    pub fn permanent(error: impl Into<BoxError>) -> Self {
+        Self::new(Action::Fail, error.into())
+    }
+
+    /// Nacks the message, so that the broker delivers it again at once. It counts as no attempt.
+    /// A message with an ordering key keeps its place instead, and runs after the first retry delay.
+    pub fn requeue() -> Self {
+        Self::new(Action::Requeue, "requeued".into())
+    }
+
+    /// The message goes to the failure queue as a decision, so no [`Event`](crate::Event) is sent.
+    pub fn reject() -> Self {
+        Self::new(Action::Reject, "rejected".into())
+    }
+
+    /// Whether the message gets no further attempt.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self.action, Action::Fail | Action::Reject)
+    }
+
+    /// The error, or the first of its sources, that is an `E`.
+    pub fn downcast_ref<E: Error + 'static>(&self) -> Option<&E> {
+        self.chain().find_map(|error| error.downcast_ref())
+    }
+
+    pub(crate) fn panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
+        Self::permanent(format!("panicked: {}", text.unwrap_or("with no message")))
+    }
+
+    pub(crate) fn reported_as(self, kind: EventKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The text, in at most `limit` bytes.
+    pub(crate) fn reason(&self, limit: usize) -> String {
+        let mut text = self.to_string();
+        if text.len() > limit {
+            let mark = if limit >= '…'.len_utf8() { "…" } else { "" };
+            text.truncate(text.floor_char_boundary(limit - mark.len()));
+            text.push_str(mark);
+        }
+        text
+    }
+
+    /// What has not come out of a handler is the middleware's.
+    fn new(action: Action, error: BoxError) -> Self {
+        Self { action, kind: EventKind::UnhandledMiddlewareError, error }
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &(dyn Error + 'static)> {
+        let first: &(dyn Error + 'static) = &*self.error;
+        std::iter::successors(Some(first), |&error| error.source()).take(32)
+    }
+}
+
+impl<E: Into<BoxError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::retryable(error)
+    }
+}
+
+/// The error, and each source that it does not quote.
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = self.error.to_string();
+        for source in self.chain().skip(1).map(ToString::to_string) {
+            if !text.contains(&source) {
+                text = format!("{text}: {source}");
+            }
+        }
+        f.write_str(&text)
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.action)
+    }
+}

@@ -1,0 +1,87 @@
+//! A message bus on RabbitMQ that shares exchanges and queues with the Node package magicbus.
+//!
+//! ```no_run
+//! use dispatcher_bus::{Broker, Route, Subscriber};
+//! use serde::{Deserialize, Serialize};
+//!
+//! #[derive(Serialize, Deserialize)]
+//! struct OrderPlaced {
+//!     order: u64,
+//! }
+//!
+//! # async fn example() -> Result<(), dispatcher_bus::Error> {
+//! let broker = Broker::connect("amqp://localhost", "shop", "orders").await?;
+//!
+//! Subscriber::new()
+//!     .bind(Route::publisher("shop", "orders"), "order.*")
+//!     .on("order.placed", async |placed: OrderPlaced, _| {
+//!         println!("order {} was placed", placed.order);
+//!         Ok(())
+//!     })
+//!     .start(&broker)
+//!     .await?;
+//!
+//! let publisher = broker.publisher().await?;
+//! publisher.publish("order.placed", &OrderPlaced { order: 7 }).await?;
+//!
+//! broker.shutdown().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A publish resolves when the broker has confirmed it. A message is acked when its handler
+//! succeeds; after a [`Failure`] it is [retried](Retry), and in the end it waits in the
+//! [failure queue](FailedMessages). Connections, topology and consumers come back by themselves
+//! after any loss, so delivery is at least once.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Publish events or send commands | [`Publisher`] |
+//! | Handle messages by type | [`Subscriber`] |
+//! | Handle all of a queue | [`Consumer`] |
+//! | Handle one key's messages in order | [`Subscriber::order_by`] |
+//! | Read dispatcherd's commits | [`Tapeworm`] |
+//! | Talk to other frameworks | [`MassTransit`], [`CloudEvents`], [`Envelope`] |
+//! | Choose exchanges and queues | [`RoutePattern`], [`Binder`] |
+//! | Test handlers with no broker | [`testing`] |
+//!
+//! The feature `tls`, on by default, adds `amqps://`.
+
+mod binder;
+mod broker;
+mod consume;
+mod envelope;
+mod error;
+mod failed;
+mod failure;
+mod message;
+mod properties;
+mod publish;
+mod redial;
+mod route;
+mod serializer;
+pub mod testing;
+
+pub use binder::Binder;
+pub use broker::{Broker, BrokerBuilder};
+pub use consume::{
+    Consumer, Event, EventKind, Middleware, Next, Retry, Subscriber, Subscription, Types,
+};
+pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};
+pub use envelope::{CloudEvents, Contents, Envelope, Magicbus, MassTransit, Tapeworm};
+pub use error::{BoxError, Error, ErrorKind};
+pub use failed::{FailedMessage, FailedMessages};
+pub use failure::Failure;
+pub use message::Message;
+pub use properties::Properties;
+pub use publish::{Outgoing, Publisher, PublisherBuilder, Publishing};
+pub use route::{
+    Binding, Exchange, ExistingPattern, ListenerPattern, PublisherPattern, Queue, Route,
+    RoutePattern, Topology, WorkerPattern,
+};
+pub use serializer::{Json, Raw, Serializer};
+
+/// No lock here guards a state that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

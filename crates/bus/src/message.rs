@@ -1,0 +1,138 @@
+//! A message as handlers and middleware see it.
+
+use std::{any::Any, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Failure, Properties};
+
+/// A received message. Cloning it is cheap.
+#[derive(Clone)]
+pub struct Message {
+    pub(crate) received: Arc<Received>,
+    /// JSON.
+    pub(crate) data: Arc<str>,
+    pub(crate) types: Arc<[String]>,
+    pub(crate) key: Option<Arc<str>>,
+    pub(crate) attempt: u32,
+    pub(crate) event_index: Option<usize>,
+    pub(crate) values: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Received {
+    pub(crate) exchange: String,
+    pub(crate) routing_key: String,
+    pub(crate) redelivered: bool,
+    pub(crate) properties: Properties,
+    pub(crate) body: Vec<u8>,
+    /// The body as JSON, where the serializer had to change it.
+    pub(crate) json: Option<String>,
+}
+
+impl Message {
+    /// The id to deduplicate on. A magicbus sender usually gives none.
+    pub fn id(&self) -> Option<&str> {
+        self.properties().message_id.as_deref()
+    }
+
+    /// The first of [`Self::types`].
+    pub fn message_type(&self) -> Option<&str> {
+        self.types.first().map(String::as_str)
+    }
+
+    /// The types that the envelope names.
+    pub fn types(&self) -> &[String] {
+        &self.types
+    }
+
+    /// The payload. One that is not a `T` is a permanent failure.
+    pub fn data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
+        parse("data", self.data.as_bytes())
+    }
+
+    /// The whole decoded body, such as the commit that an event came in.
+    pub fn envelope<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
+        parse("envelope", self.received.json.as_ref().map_or(self.body(), String::as_bytes))
+    }
+
+    /// The bytes as they arrived.
+    pub fn body(&self) -> &[u8] {
+        &self.received.body
+    }
+
+    /// The AMQP properties, with any ids and headers that the envelope carries.
+    pub fn properties(&self) -> &Properties {
+        &self.received.properties
+    }
+
+    /// One of the headers.
+    pub fn header(&self, name: &str) -> Option<&Value> {
+        self.properties().headers.get(name)
+    }
+
+    /// The exchange that it was first published to.
+    pub fn exchange(&self) -> &str {
+        &self.received.exchange
+    }
+
+    /// The routing key that it was first published with.
+    pub fn routing_key(&self) -> &str {
+        &self.received.routing_key
+    }
+
+    /// Whether the broker has handed this copy out before.
+    pub fn is_redelivered(&self) -> bool {
+        self.received.redelivered
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// The key that it is ordered by.
+    pub fn ordering_key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// The event's place in its commit, from 0, where the envelope holds several.
+    pub fn event_index(&self) -> Option<usize> {
+        self.event_index
+    }
+
+    /// Replaces the payload for the middleware and the handler that follow. A retry and the
+    /// failure queue get the message as it arrived.
+    pub fn set_data(&mut self, data: &(impl Serialize + ?Sized)) -> Result<(), Failure> {
+        self.data = serde_json::to_string(data).map_err(Failure::permanent)?.into();
+        Ok(())
+    }
+
+    /// Hands a value, such as a transaction, to the middleware and the handler that follow.
+    pub fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+        self.values.retain(|held| !held.is::<T>());
+        self.values.push(Arc::new(value));
+    }
+
+    /// The value of this type that a middleware has inserted.
+    pub fn get<T: Send + Sync + 'static>(&self) -> Option<&T> {
+        self.values.iter().find_map(|value| value.downcast_ref())
+    }
+}
+
+fn parse<'a, T: Deserialize<'a>>(what: &str, json: &'a [u8]) -> Result<T, Failure> {
+    serde_json::from_slice(json).map_err(|cause| {
+        Failure::permanent(format!("the {what} is not a {}: {cause}", std::any::type_name::<T>()))
+    })
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("id", &self.id())
+            .field("types", &self.types)
+            .field("attempt", &self.attempt)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,135 @@
+//! Makes a topology real on the broker.
+
+use amqprs::channel::{
+    ExchangeBindArguments, ExchangeDeclareArguments, ExchangeUnbindArguments, QueueBindArguments,
+    QueueDeclareArguments, QueuePurgeArguments, QueueUnbindArguments,
+};
+use dispatcher_amqp_link::{Link, short};
+
+use super::{Bind, Exchange, Queue, Target, Topology};
+use crate::{Error, LinkError, LinkErrorKind, properties::table};
+
+impl Topology {
+    pub(crate) async fn declare(&self, link: &Link) -> Result<(), Error> {
+        for exchange in &self.exchanges {
+            exchange.declare(link).await?;
+        }
+        for queue in &self.queues {
+            queue.declare(link).await?;
+        }
+        for bind in &self.binds {
+            bind.add(link).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Exchange {
+    async fn declare(&self, link: &Link) -> Result<(), Error> {
+        let name = usable("exchange name", &self.name)?;
+        let Some(kind) = &self.kind else {
+            return link.find_exchange(name).await.map_err(explain);
+        };
+        let mut arguments = ExchangeDeclareArguments::new(name, usable("exchange type", kind)?);
+        arguments.durable(self.durable).auto_delete(self.auto_delete);
+        arguments.arguments(table(&self.arguments)?);
+        link.declare_exchange(arguments).await.map_err(explain)
+    }
+}
+
+impl Queue {
+    async fn declare(&self, link: &Link) -> Result<(), Error> {
+        let name = usable("queue name", &self.name)?;
+        if self.existing {
+            return link.find_queue(name).await.map(drop).map_err(explain);
+        }
+        let mut arguments = QueueDeclareArguments::new(name);
+        arguments.durable(self.durable).auto_delete(self.auto_delete).exclusive(self.exclusive);
+        arguments.arguments(table(&self.arguments)?);
+        let declare = link.call(format!("declare the queue {name:?}"), async move |channel| {
+            channel.queue_declare(arguments).await
+        });
+        declare.await.map(drop).map_err(explain)
+    }
+}
+
+impl Bind {
+    pub(crate) async fn add(&self, link: &Link) -> Result<(), Error> {
+        self.change(link, true).await
+    }
+
+    pub(crate) async fn remove(&self, link: &Link) -> Result<(), Error> {
+        self.change(link, false).await
+    }
+
+    async fn change(&self, link: &Link, add: bool) -> Result<(), Error> {
+        let (Target::Queue(to) | Target::Exchange(to)) = &self.target;
+        let to = usable("name", to)?.to_owned();
+        let from = usable("exchange name", &self.source)?.to_owned();
+        let key = short("routing pattern", &self.binding.key).map_err(misnamed)?.to_owned();
+        let headers = table(&self.binding.arguments)?;
+        let to_queue = matches!(self.target, Target::Queue(_));
+        let action = format!("{} {to:?} and {from:?}", if add { "bind" } else { "unbind" });
+        let change = link.call(action, async move |channel| match (to_queue, add) {
+            (true, true) => {
+                let bind = QueueBindArguments::new(&to, &from, &key).arguments(headers).finish();
+                channel.queue_bind(bind).await
+            }
+            (true, false) => {
+                let bind = QueueUnbindArguments::new(&to, &from, &key).arguments(headers).finish();
+                channel.queue_unbind(bind).await
+            }
+            (false, true) => {
+                let bind = ExchangeBindArguments::new(&to, &from, &key).arguments(headers).finish();
+                channel.exchange_bind(bind).await
+            }
+            (false, false) => {
+                let mut bind = ExchangeUnbindArguments::new(&to, &from, &key);
+                bind.arguments(headers);
+                channel.exchange_unbind(bind).await
+            }
+        });
+        change.await.map_err(explain)
+    }
+}
+
+/// How many consumers a queue has.
+pub(crate) async fn consumers(link: &Link, queue: &str) -> Result<u32, Error> {
+    let arguments = QueueDeclareArguments::new(usable("queue name", queue)?).passive(true).finish();
+    let found = link.call(format!("find the queue {queue:?}"), async move |channel| {
+        channel.queue_declare(arguments).await
+    });
+    Ok(found.await.map_err(explain)?.map_or(0, |(_, _, consumers)| consumers))
+}
+
+/// Drops a queue's ready messages, and says how many there were.
+pub(crate) async fn purge(link: &Link, queue: &str) -> Result<u32, Error> {
+    let arguments = QueuePurgeArguments::new(usable("queue name", queue)?);
+    let purged = link.call(format!("purge the queue {queue:?}"), async move |channel| {
+        channel.queue_purge(arguments).await
+    });
+    Ok(purged.await.map_err(explain)?.unwrap_or(0))
+}
+
+/// RabbitMQ strips line breaks from a name when declaring, and not when publishing.
+fn usable<'a>(what: &str, name: &'a str) -> Result<&'a str, Error> {
+    if name.is_empty() || name.contains(['\r', '\n']) {
+        return Err(Error::config(format!("the {what} {name:?} is empty or holds a line break")));
+    }
+    short(what, name).map_err(misnamed)
+}
+
+fn misnamed(error: LinkError) -> Error {
+    Error::config(error.message())
+}
+
+fn explain(error: LinkError) -> Error {
+    let fix = match error.kind() {
+        LinkErrorKind::Refused(404) => "create it first, or check its name and the vhost",
+        LinkErrorKind::Refused(406) if error.message().contains("inequivalent") => {
+            "give the route the options that it was first declared with, or delete it on the broker"
+        }
+        _ => return error.into(),
+    };
+    Error::from(error).with_fix(fix)
+}

@@ -1,0 +1,278 @@
+//! Exchanges, queues and bindings as plain data.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::{Bind, Binding, RoutePattern, Target};
+use crate::Error;
+
+/// The key that leads from a worker's retry exchange back to its queue.
+pub(crate) const DUE: &str = "due";
+
+/// What a route declares, and where it publishes or consumes. It is itself a [`RoutePattern`],
+/// for names of your own. For a failure queue and retry queues beside such a queue, use
+/// [`WorkerPattern::queue`](crate::WorkerPattern::queue).
+///
+/// ```
+/// use dispatcher_bus::{Exchange, Queue, Topology};
+///
+/// let audit = Topology::new()
+///     .exchange(Exchange::new("audit", "fanout"))
+///     .queue(Queue::new("audit.log").quorum().argument("x-delivery-limit", 5))
+///     .bind("audit", "audit.log", "")
+///     .consume_from("audit.log");
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Topology {
+    pub(super) exchanges: Vec<Exchange>,
+    pub(super) queues: Vec<Queue>,
+    pub(super) binds: Vec<Bind>,
+    pub(crate) publish_to: Option<String>,
+    pub(crate) consume_from: Option<String>,
+    pub(crate) no_ack: bool,
+    /// The name of both the failure exchange and its queue.
+    pub(crate) failed: Option<String>,
+}
+
+/// An exchange to declare.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Exchange {
+    pub(super) name: String,
+    /// `None` for one that must exist.
+    pub(super) kind: Option<String>,
+    pub(super) durable: bool,
+    pub(super) auto_delete: bool,
+    pub(super) arguments: Map<String, Value>,
+}
+
+/// A queue to declare.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Queue {
+    pub(super) name: String,
+    pub(super) existing: bool,
+    pub(super) durable: bool,
+    pub(super) auto_delete: bool,
+    pub(super) exclusive: bool,
+    pub(super) arguments: Map<String, Value>,
+}
+
+impl Topology {
+    /// Declares nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an exchange.
+    pub fn exchange(mut self, exchange: Exchange) -> Self {
+        self.exchanges.push(exchange);
+        self
+    }
+
+    /// Adds a queue.
+    pub fn queue(mut self, queue: Queue) -> Self {
+        self.queues.push(queue);
+        self
+    }
+
+    /// Adds a binding from an exchange to a queue.
+    pub fn bind(
+        mut self,
+        exchange: impl Into<String>,
+        queue: impl Into<String>,
+        binding: impl Into<Binding>,
+    ) -> Self {
+        let target = Target::Queue(queue.into());
+        self.binds.push(Bind { source: exchange.into(), target, binding: binding.into() });
+        self
+    }
+
+    /// The exchange that a publisher uses. With none, it sends straight to the route's queue.
+    pub fn publish_to(self, exchange: impl Into<String>) -> Self {
+        Self { publish_to: Some(exchange.into()), ..self }
+    }
+
+    /// The queue that a consumer reads.
+    pub fn consume_from(self, queue: impl Into<String>) -> Self {
+        Self { consume_from: Some(queue.into()), ..self }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.exchanges.is_empty() && self.queues.is_empty() && self.binds.is_empty()
+    }
+
+    pub(crate) fn source(&self) -> Result<&str, Error> {
+        self.publish_to.as_deref().ok_or_else(|| {
+            Error::config("the route has no exchange to bind from")
+                .with_fix("use a publisher's route, or Route::exchange")
+        })
+    }
+
+    pub(crate) fn inbox(&self) -> Result<&str, Error> {
+        self.consume_from.as_deref().ok_or_else(|| {
+            Error::config("the route has no queue")
+                .with_fix("use a worker, a listener or an existing queue")
+        })
+    }
+
+    /// Whether only the consuming connection can reach the route's queue.
+    pub(crate) fn is_private(&self) -> bool {
+        self.own_queue().is_some_and(|queue| queue.exclusive)
+    }
+
+    pub(crate) fn is_quorum(&self) -> bool {
+        self.own_queue().is_some_and(Queue::is_quorum)
+    }
+
+    pub(crate) fn has_single_consumer(&self) -> bool {
+        let flag = self.own_queue().and_then(|it| it.arguments.get("x-single-active-consumer"));
+        flag.is_some_and(|flag| flag == true)
+    }
+
+    /// The part that any connection may declare.
+    pub(crate) fn shared(&self) -> Self {
+        let (private, queues): (Vec<_>, _) =
+            self.queues.iter().cloned().partition(|queue| queue.exclusive);
+        let mut shared = Self { queues, ..self.clone() };
+        for queue in private {
+            shared.binds.retain(|bind| bind.target != Target::Queue(queue.name.clone()));
+        }
+        shared
+    }
+
+    /// Whether retries can wait in queues. Beside a queue that goes away, they would be left over.
+    pub(crate) fn can_park(&self) -> bool {
+        let lasts = |queue: &Queue| queue.durable && !queue.auto_delete && !queue.exclusive;
+        self.failed.is_some() && !self.no_ack && self.own_queue().is_some_and(lasts)
+    }
+
+    pub(crate) fn retry_exchange(&self) -> String {
+        format!("{}.retry", self.consume_from.as_deref().unwrap_or_default())
+    }
+
+    /// The way back to the route's queue, which holds whatever that queue's arguments are. An
+    /// exchange of the route's own, unlike the default one, needs no right to other queues.
+    pub(crate) fn way_back(&self) -> Self {
+        let (name, queue) = (self.retry_exchange(), self.consume_from.clone().unwrap_or_default());
+        Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, DUE)
+    }
+
+    /// Adds the way back, and a queue that waits out each of the delays.
+    pub(crate) fn with_retries(mut self, delays: &[Duration]) -> Self {
+        let (name, way_back) = (self.retry_exchange(), self.way_back());
+        let quorum = self.is_quorum();
+        self.exchanges.extend(way_back.exchanges);
+        self.binds.extend(way_back.binds);
+        for delay in delays {
+            let millis = u64::try_from(delay.as_millis()).unwrap_or(u64::MAX);
+            let mut queue = Queue::new(format!("{name}.{millis}"))
+                .argument("x-message-ttl", millis)
+                .argument("x-dead-letter-exchange", &*name)
+                .argument("x-dead-letter-routing-key", DUE);
+            queue = match quorum {
+                true => queue.quorum().at_least_once(),
+                // Named, since a vhost's default could be quorum, with none of its safeguards.
+                false => queue.argument("x-queue-type", "classic"),
+            };
+            self = self.bind(&name, &queue.name, millis.to_string()).queue(queue);
+        }
+        self
+    }
+
+    fn own_queue(&self) -> Option<&Queue> {
+        self.queues.iter().find(|queue| Some(&queue.name) == self.consume_from.as_ref())
+    }
+}
+
+impl RoutePattern for Topology {
+    fn topology(&self, _: &str) -> Topology {
+        self.clone()
+    }
+}
+
+impl Exchange {
+    /// A durable exchange of a type such as `topic`, `direct`, `fanout` or `headers`.
+    pub fn new(name: impl Into<String>, kind: impl Into<String>) -> Self {
+        Self { kind: Some(kind.into()), ..Self::existing(name) }
+    }
+
+    /// One that must exist already, with any type.
+    pub fn existing(name: impl Into<String>) -> Self {
+        let (name, arguments) = (name.into(), Map::new());
+        Self { name, kind: None, durable: true, auto_delete: false, arguments }
+    }
+
+    /// Whether it survives a restart of the broker.
+    pub fn durable(self, durable: bool) -> Self {
+        Self { durable, ..self }
+    }
+
+    /// Whether it goes when its last binding does.
+    pub fn auto_delete(self, auto_delete: bool) -> Self {
+        Self { auto_delete, ..self }
+    }
+
+    /// Adds an argument, such as `alternate-exchange`.
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.arguments.insert(name.into(), value.into());
+        self
+    }
+}
+
+impl Queue {
+    /// A durable queue.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            existing: false,
+            durable: true,
+            auto_delete: false,
+            exclusive: false,
+            arguments: Map::new(),
+        }
+    }
+
+    /// One that must exist already, with any arguments.
+    pub fn existing(name: impl Into<String>) -> Self {
+        Self { existing: true, ..Self::new(name) }
+    }
+
+    /// Whether it survives a restart of the broker.
+    pub fn durable(self, durable: bool) -> Self {
+        Self { durable, ..self }
+    }
+
+    /// Whether it goes when its last consumer does.
+    pub fn auto_delete(self, auto_delete: bool) -> Self {
+        Self { auto_delete, ..self }
+    }
+
+    /// Whether it belongs to the consuming connection, and goes with it.
+    pub fn exclusive(self, exclusive: bool) -> Self {
+        Self { exclusive, ..self }
+    }
+
+    /// Makes it a quorum queue, which a cluster replicates.
+    pub fn quorum(self) -> Self {
+        self.argument("x-queue-type", "quorum")
+    }
+
+    /// Adds an argument, such as `x-max-length`.
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.arguments.insert(name.into(), value.into());
+        self
+    }
+
+    pub(super) fn is_quorum(&self) -> bool {
+        self.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum")
+    }
+
+    /// The broker then keeps a dead-lettered message until its target has confirmed it.
+    pub(super) fn at_least_once(self) -> Self {
+        self.argument("x-dead-letter-strategy", "at-least-once")
+            .argument("x-overflow", "reject-publish")
+    }
+}

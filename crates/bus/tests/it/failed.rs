@@ -1,0 +1,136 @@
+//! Listing and redriving, and the stored form of a failed message.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use amqprs::BasicProperties;
+use dispatcher_bus::{ErrorKind, Failure, Message, Route, Subscriber, WorkerPattern};
+use dispatcher_testkit::{Amqp, Rabbit, eventually};
+use serde_json::{Value, json};
+
+use crate::app::{App, Log, quickly};
+
+/// Logs each number with its attempt and routing key.
+fn recording(seen: &Log<(u32, u32, String)>) -> Subscriber {
+    let log = seen.clone();
+    Subscriber::new().concurrency(1).on("n", async move |n: u32, message: Message| {
+        log.push((n, message.attempt(), message.routing_key().to_owned()));
+        Ok(())
+    })
+}
+
+#[tokio::test]
+async fn failed_messages_are_listed_in_place_and_redriven_to_their_queue_alone() {
+    for pattern in [WorkerPattern::new(), WorkerPattern::new().quorum()] {
+        let (app, seen) = (App::new().await, Log::new());
+        let other = app.amqp.tap(&app.name("publish"), "topic").await;
+        let broken = Subscriber::new().on("n", async |n: u32, _| Err(format!("no {n}").into()));
+        let broken = app.start(broken.pattern(pattern.clone()).retry(quickly(2))).await;
+        for n in 1..=4 {
+            app.publish([n]).await;
+            app.wait_for_count(&app.failed, n).await;
+        }
+        broken.stop().await;
+
+        // As a tool would, which does not know the route's options.
+        let failed = app.broker.failed(&Route::subscriber(&app.domain, "app"));
+        // A quorum queue would by default drop a message at its twentieth listing.
+        for _ in 0..22 {
+            app.wait_for_count(&app.failed, 4).await;
+            assert_eq!(failed.list(3).await.unwrap().len(), 3);
+        }
+        app.wait_for_count(&app.failed, 4).await;
+        let listed = failed.list(10).await.unwrap();
+        let first = listed.iter().find(|message| message.body == b"1").unwrap();
+        assert_eq!((&*first.reason, first.attempts, &*first.routing_key), ("no 1", 2, "n"));
+        assert!(first.failed_at.unwrap().elapsed().unwrap() < Duration::from_secs(600));
+
+        let mended = app.start(recording(&seen).pattern(pattern)).await;
+        app.wait_for_count(&app.failed, 4).await;
+        assert_eq!(failed.redrive_if(|message| message.reason == "no 3").await.unwrap(), 1);
+        assert_eq!(seen.wait_for(1).await, [(3, 1, "n".into())]);
+        app.wait_for_count(&app.failed, 3).await;
+        assert_eq!(failed.redrive().await.unwrap(), 3);
+        seen.wait_for(4).await;
+        assert_eq!(app.left_after(&mended).await, (0, 0));
+        assert_eq!(app.amqp.count(&other).await, 4);
+    }
+}
+
+#[tokio::test]
+async fn a_redrive_of_messages_that_fail_again_ends_and_loses_none() {
+    let app = App::new().await;
+    let broken = Subscriber::new().on("n", async |_: u32, _| Err(Failure::permanent("no")));
+    let failed = app.start(broken).await.failed();
+    app.publish(0..20).await;
+    app.wait_for_count(&app.failed, 20).await;
+
+    assert_eq!(failed.redrive().await.unwrap(), 20);
+    app.wait_for_count(&app.failed, 20).await;
+    assert_eq!((failed.count().await.unwrap(), failed.purge().await.unwrap()), (20, 20));
+    let none = app.broker.failed(&Route::queue(&app.queue)).count().await.unwrap_err();
+    assert_eq!(none.kind(), ErrorKind::Config);
+}
+
+#[tokio::test]
+async fn copies_in_format_1_are_written_and_still_read() {
+    let (app, seen) = (App::new().await, Log::new());
+    let fixture =
+        include_str!("format-1.json").replace("shop.billing", &format!("{}.app", app.domain));
+    let fixture: Value = serde_json::from_str(&fixture).unwrap();
+    let put = async |queue: &str, headers: &Value| {
+        let mut properties = BasicProperties::default();
+        properties.with_message_type("n").with_headers(Amqp::table(headers));
+        app.amqp.publish("", queue, properties, "7").await;
+    };
+    let subscription = app.start(recording(&seen)).await;
+
+    put(&app.failed, &fixture).await;
+    app.wait_for_count(&app.failed, 1).await;
+    let listed = subscription.failed().list(1).await.unwrap().remove(0);
+    assert_eq!((&*listed.reason, listed.attempts), ("the ledger is down", 3));
+    assert_eq!(listed.failed_at, Some(UNIX_EPOCH + Duration::from_millis(1_714_557_600_000)));
+
+    // As a retry that is due, and as a message whose headers another queue's handler passed on.
+    put(&app.queue, &fixture).await;
+    put(&app.queue, &json!({"bus-queue": "another", "bus-attempts": 3})).await;
+    assert_eq!(seen.wait_for(2).await, [(7, 4, "order.placed".into()), (7, 1, app.queue.clone())]);
+
+    app.wait_for_count(&app.failed, 1).await;
+    app.next_failed().await;
+    app.publisher.publish("unknown", &()).user_id("guest").await.unwrap();
+    let names = |headers: &Value| {
+        headers.as_object().unwrap().keys().cloned().collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(names(&app.next_failed().await.headers()), names(&fixture));
+}
+
+#[tokio::test]
+async fn listing_part_of_a_quorum_failure_queue_keeps_its_order() {
+    let app = App::new().await;
+    let quorum = Log::new().subscriber().pattern(WorkerPattern::new().quorum());
+    let failed = app.start(quorum.retry(quickly(1))).await.failed();
+    for body in ["0", "1", "2", "3", "4"] {
+        app.amqp.publish("", &app.failed, BasicProperties::default(), body).await;
+    }
+    for _ in 0..3 {
+        app.wait_for_count(&app.failed, 5).await;
+        let bodies = failed.list(2).await.unwrap().into_iter().map(|message| message.body);
+        assert_eq!(bodies.collect::<Vec<_>>(), [b"0", b"1"]);
+    }
+}
+
+#[tokio::test]
+async fn a_message_waits_unacked_while_its_failure_queue_cannot_be_declared() {
+    let rabbit = Rabbit::shared().await;
+    let proxy = rabbit.proxy();
+    let app = App::at(rabbit, &rabbit.uri_via(&proxy), |options| options).await;
+    app.start(Log::new().subscriber()).await;
+    app.amqp.delete_exchange(&app.failed).await;
+    app.amqp.declare_exchange(&app.failed, "direct").await;
+
+    let connections = proxy.counts().accepted;
+    app.inject("not JSON").await;
+    eventually("two refused declares", async || proxy.counts().accepted >= connections + 2).await;
+    app.amqp.delete_exchange(&app.failed).await;
+    assert_eq!(app.next_failed().await.text(), "not JSON");
+}

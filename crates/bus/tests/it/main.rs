@@ -1,0 +1,15 @@
+//! The bus against a real broker and the real magicbus, and its parts that need neither.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod app;
+mod envelopes;
+mod failed;
+mod faults;
+mod interop;
+mod matching;
+mod middleware;
+mod ordering;
+mod outcomes;
+mod publishing;
+mod routes;
+mod stopping;

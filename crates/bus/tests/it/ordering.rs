@@ -1,0 +1,165 @@
+//! One key's messages run one at a time, in order.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use dispatcher_bus::{Broker, Failure, Message, Retry, Subscriber, WorkerPattern};
+use dispatcher_testkit::{Consumer, Rabbit, eventually};
+use tokio::time::sleep;
+
+use crate::app::{App, Gate, Log, quickly};
+
+const KEYS: u32 = 10;
+
+fn key(message: &Message) -> Option<String> {
+    Some((message.data::<u32>().ok()? % KEYS).to_string())
+}
+
+/// Each key's numbers, in the order in which they first succeeded.
+#[track_caller]
+fn assert_in_order(handled: &[u32], count: u32) {
+    let mut seen = HashSet::new();
+    let firsts: Vec<_> = handled.iter().copied().filter(|n| seen.insert(*n)).collect();
+    for key in 0..KEYS {
+        let of_key: Vec<_> = firsts.iter().copied().filter(|n| n % KEYS == key).collect();
+        assert_eq!(of_key, Vec::from_iter((key..count).step_by(KEYS as usize)));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn order_holds_under_concurrency_retries_and_reconnects() {
+    const COUNT: u32 = 1000;
+    let rabbit = Rabbit::shared().await;
+    for pattern in [WorkerPattern::new(), WorkerPattern::new().quorum().single_active_consumer()] {
+        let proxy = rabbit.proxy();
+        let app = App::at(rabbit, &rabbit.uri_via(&proxy), |options| options).await;
+        let (handled, running) = (Log::new(), Arc::new(Mutex::new(HashSet::new())));
+        let (log, overlaps) = (handled.clone(), Log::new());
+        let (overlap, gates) = (overlaps.clone(), [(); 3].map(|()| Gate::default()));
+        let stages = gates.clone();
+        let subscriber = Subscriber::new().on("n", async move |n: u32, message: Message| {
+            let alone = running.lock().unwrap().insert(n % KEYS);
+            overlap.push((alone, running.lock().unwrap().len()));
+            stages[(n / 400) as usize].pass().await;
+            sleep(Duration::from_millis(u64::from(n * 7 % 3))).await;
+            running.lock().unwrap().remove(&(n % KEYS));
+            if n.is_multiple_of(13) && message.attempt() < 3 {
+                return Err("not yet".into());
+            }
+            log.push(n);
+            Ok(())
+        });
+        let subscriber = subscriber.order_by(key).pattern(pattern).retry(quickly(3)).concurrency(8);
+        let mut subscription = app.start(subscriber).await;
+        app.publish(0..COUNT).await;
+
+        // The gates keep messages back for each new connection.
+        for (stage, gate) in gates.iter().enumerate() {
+            gate.open();
+            if stage < 2 {
+                handled.wait_until(|all| all.contains(&(stage as u32 * 400 + 200))).await;
+                proxy.cut();
+                assert!(subscription.resumed().await);
+            }
+        }
+        let all = handled.wait_until(|all| HashSet::<&u32>::from_iter(all).len() == 1000).await;
+        assert_in_order(&all, COUNT);
+        assert!(overlaps.all().iter().all(|(alone, _)| *alone), "one key ran twice at once");
+        assert_eq!(overlaps.all().iter().map(|(_, running)| *running).max(), Some(8));
+        assert!(app.events.all().len() >= 2 * 77);
+        assert_eq!(app.amqp.count(&app.failed).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_waiting_message_takes_no_slot_and_holds_up_its_own_key_alone() {
+    let (app, handled) = (App::new().await, Log::new());
+    let log = handled.clone();
+    let subscriber = Subscriber::new().on("n", async move |n: u32, _| {
+        match n {
+            0 => return Err("down".into()),
+            1 => return Err(Failure::requeue()),
+            2 => return Err(Failure::permanent("passed over")),
+            _ => log.push(n),
+        }
+        Ok(())
+    });
+    let patiently = Retry::forever().backoff(Duration::from_secs(600), Duration::MAX);
+    let subscription = app.start(subscriber.order_by(key).concurrency(1).retry(patiently)).await;
+    app.publish([0, 10, 20, 1, 11, 2, 12, 3, 13]).await;
+
+    let mut all = handled.wait_for(3).await;
+    all.sort_unstable();
+    assert_eq!(all, [3, 12, 13]);
+    assert_eq!(app.left_after(&subscription).await, (5, 1));
+    let left = app.amqp.drain(&app.queue).await;
+    assert_eq!(left.iter().map(|it| it.id()).collect::<Vec<_>>(), ["0", "10", "20", "1", "11"]);
+}
+
+#[tokio::test]
+async fn a_key_stays_locked_while_a_lost_connections_handler_runs() {
+    let rabbit = Rabbit::shared().await;
+    let (proxy, started, gate) = (rabbit.proxy(), Log::new(), Gate::default());
+    let app = App::at(rabbit, &rabbit.uri_via(&proxy), |options| options).await;
+    let (log, held) = (started.clone(), gate.clone());
+    let subscriber = Subscriber::new().on("n", async move |n: u32, _| {
+        log.push(n);
+        if n == 0 {
+            held.pass().await;
+        }
+        Ok(())
+    });
+    let mut subscription = app.start(subscriber.order_by(key)).await;
+    app.publish([0, 10]).await;
+    started.wait_for(1).await;
+
+    proxy.cut();
+    assert!(subscription.resumed().await);
+    app.publish([1]).await;
+    assert_eq!(started.wait_for(2).await, [0, 1], "0 and 10 have come again, and wait");
+    gate.open();
+    assert_eq!(started.wait_for(4).await, [0, 1, 0, 10]);
+    assert_eq!(app.left_after(&subscription).await, (0, 0));
+}
+
+#[tokio::test]
+async fn a_new_connection_waits_until_the_broker_has_dropped_the_old_one() {
+    let rabbit = Rabbit::shared().await;
+    let (near, gate) = (rabbit.proxy(), Gate::default());
+    let (app, handled, started) = (App::new().await, Log::new(), Log::new());
+    let uri = rabbit.uri_via(&near);
+    let remote = Broker::connect(&uri, &app.domain, "app").await.unwrap();
+    let (log, start, held) = (handled.clone(), started.clone(), gate.clone());
+    let subscriber = Subscriber::new().on("n", async move |n: u32, _| {
+        start.push(n);
+        held.pass().await;
+        log.push(n);
+        Ok(())
+    });
+    let subscriber = subscriber.bind(app.route(), "#").order_by(|_| Some("one".into())).prefetch(2);
+    let mut subscription = subscriber.start(&remote).await.unwrap();
+    app.publish(0..6).await;
+    started.wait_for(1).await;
+
+    // Another consumer stands in for the half-open connection: it takes 0 and keeps it.
+    near.refuse();
+    near.cut();
+    app.wait_for_count(&app.queue, 6).await;
+    let ghost = Consumer::paced(vec![rabbit.uri()], &app.queue, Duration::MAX);
+    ghost.wait_for(1).await;
+    let (before, bytes) = (near.counts().accepted, near.counts().forwarded);
+    near.heal();
+    gate.open();
+    eventually("some polls", async || {
+        near.counts().accepted >= before + 2 && near.counts().forwarded > bytes + 5000
+    })
+    .await;
+    assert!(!subscription.is_consuming());
+
+    drop(ghost);
+    assert!(subscription.resumed().await);
+    assert_eq!(handled.wait_for(7).await, [0, 0, 1, 2, 3, 4, 5]);
+}
