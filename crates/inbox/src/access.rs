@@ -1,0 +1,193 @@
+//! One collection: reaching it in bounded time, and preparing it at first use.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bson::{Document, doc};
+use dispatcher_mongo_link::MongoLink;
+use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
+use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use mongodb::{Client, Collection, Database};
+
+use crate::Error;
+use crate::indexes::{self, Layout};
+
+/// A crashed client's transaction keeps its locks for up to 90 s, which a call has to outlast.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+/// For work that grows with the collection, such as building an index.
+const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
+    pub(crate) link: MongoLink,
+    pub(crate) timeout: Duration,
+    database: Arc<str>,
+    collection: Arc<str>,
+    layout: fn() -> Layout,
+    ttl: Option<Duration>,
+    prepared: Arc<AtomicBool>,
+}
+
+impl Access {
+    pub(crate) fn new(
+        link: MongoLink,
+        database: &str,
+        collection: &str,
+        layout: fn() -> Layout,
+    ) -> Self {
+        Self {
+            link,
+            timeout: DEFAULT_TIMEOUT,
+            database: database.into(),
+            collection: collection.into(),
+            layout,
+            ttl: None,
+            prepared: Arc::default(),
+        }
+    }
+
+    /// Another collection of the same database.
+    pub(crate) fn sibling(&self, collection: &str, layout: fn() -> Layout) -> Self {
+        Self::new(self.link.clone(), &self.database, collection, layout)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.collection
+    }
+
+    pub(crate) fn set_ttl(&mut self, ttl: Duration) {
+        self.ttl = Some(ttl);
+        self.prepared = Arc::default();
+    }
+
+    /// The database, with concerns that do not depend on how the client was set up.
+    pub(crate) fn database(&self, client: &Client) -> Database {
+        let options = DatabaseOptions::builder()
+            .selection_criteria(Some(ReadPreference::Primary.into()))
+            .read_concern(ReadConcern::local())
+            .write_concern(WriteConcern::majority());
+        client.database_with_options(&self.database, options.build())
+    }
+
+    pub(crate) fn collection(&self, client: &Client) -> Collection<Document> {
+        self.database(client).collection(&self.collection)
+    }
+
+    /// Runs `work` on the prepared collection. A failure reads "cannot {action} in {namespace}".
+    pub(crate) async fn call<T, F>(
+        &self,
+        action: &str,
+        work: impl FnOnce(Collection<Document>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, DriverError>>,
+    {
+        self.prepare().await?;
+        self.run(action, self.timeout, work).await
+    }
+
+    /// Like [`Self::call`], for work that grows with the collection.
+    pub(crate) async fn maintain<T, F>(
+        &self,
+        action: &str,
+        work: impl FnOnce(Collection<Document>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, DriverError>>,
+    {
+        self.prepare().await?;
+        self.run(action, self.timeout.max(MAINTENANCE_TIMEOUT), work).await
+    }
+
+    /// Callers that come together each do the work, which is harmless. Were they to queue behind
+    /// one, an outage would cost the last of them everyone's time.
+    pub(crate) async fn prepare(&self) -> Result<(), Error> {
+        if !self.prepared.load(Ordering::Relaxed) {
+            Box::pin(self.set_up(self.timeout)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn ensure_indexes(&self) -> Result<(), Error> {
+        self.set_up(self.timeout.max(MAINTENANCE_TIMEOUT)).await
+    }
+
+    pub(crate) async fn remove_ttl(&self) -> Result<(), Error> {
+        let remove = async |collection| indexes::remove_ttl(&collection, (self.layout)()).await;
+        self.call("remove the TTL", remove).await
+    }
+
+    async fn set_up(&self, limit: Duration) -> Result<(), Error> {
+        crate::limits::check_name("database name", &self.database)?;
+        crate::limits::check_name("collection name", &self.collection)?;
+        let ttl = self.ttl.map(indexes::ttl_seconds).transpose()?;
+        let hello = self.run("reach the inbox", self.timeout, async |collection| {
+            collection.client().database("admin").run_command(doc! { "hello": 1 }).await
+        });
+        let hello = hello.await?;
+        if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
+            let text = "the MongoDB server is standalone, and the inbox needs a replica set";
+            let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
+            return Err(Error::new(crate::ErrorKind::Standalone, text).with_fix(fix));
+        }
+        let ensure = async |collection| indexes::ensure(&collection, (self.layout)(), ttl).await;
+        self.run("set up the indexes", limit, ensure).await?;
+        self.prepared.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    async fn run<T, F>(
+        &self,
+        action: &str,
+        limit: Duration,
+        work: impl FnOnce(Collection<Document>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, DriverError>>,
+    {
+        let (database, collection) = (&self.database, &self.collection);
+        let action = format!("{action} in {database}.{collection}");
+        let call = self.link.call(&action, limit, |client| work(self.collection(&client)));
+        call.await.map_err(|error| {
+            let error = if error.cause().contains("hint provided does not correspond") {
+                error.with_fix("an index is missing; call ensure_indexes")
+            } else {
+                error.needing(&format!(
+                    "the role readWrite on {database}, and the action collMod to change a TTL"
+                ))
+            };
+            Error::database(error)
+        })
+    }
+}
+
+/// The server's code for a failed command or a single failed write.
+pub(crate) fn error_code(error: &DriverError) -> Option<i32> {
+    match &*error.kind {
+        ErrorKind::Command(error) => Some(error.code),
+        ErrorKind::Write(WriteFailure::WriteError(error)) => Some(error.code),
+        _ => None,
+    }
+}
+
+/// The reply to a raw write command, which reports success even where a statement failed.
+pub(crate) fn written(reply: Document) -> Result<Document, DriverError> {
+    let Some(first) = reply.get_array("writeErrors").ok().and_then(|errors| errors.first()) else {
+        return Ok(reply);
+    };
+    let error = bson::deserialize_from_bson(first.clone())?;
+    Err(ErrorKind::Write(WriteFailure::WriteError(error)).into())
+}
+
+/// A duration for arithmetic on the server's dates. A century stands in for anything longer.
+pub(crate) fn millis(duration: Duration) -> i64 {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+    duration.min(CENTURY).as_millis() as i64
+}
+
+/// A stored date. One that is missing or before 1970 reads as 1970.
+pub(crate) fn time(date: Option<bson::DateTime>) -> SystemTime {
+    let millis = date.and_then(|date| u64::try_from(date.timestamp_millis()).ok()).unwrap_or(0);
+    UNIX_EPOCH.checked_add(Duration::from_millis(millis)).unwrap_or(UNIX_EPOCH)
+}

@@ -1,0 +1,57 @@
+//! A durable MongoDB message store, and exactly-once effects for consumers.
+//!
+//! [`Receipts`] applies a broker's deliveries once each, however often they arrive.
+//! [`MessageStore`] is a work queue with fenced claims, and [`Checkpoints`] holds each consumer's
+//! place. All three need a replica set.
+//!
+//! ```no_run
+//! use dispatcher_inbox::Receipts;
+//! use mongodb::bson::{Document, doc};
+//!
+//! # async fn example(message_id: &str) -> Result<(), Box<dyn std::error::Error>> {
+//! let client = mongodb::Client::with_uri_str("mongodb://localhost").await?;
+//! let receipts = Receipts::new(client, "shop", "receipts");
+//!
+//! // The write and a receipt for the message are stored together, or not at all.
+//! receipts
+//!     .once("totals", message_id, async |mut transaction| {
+//!         let totals = transaction.collection::<Document>("totals");
+//!         let add = totals.update_one(doc! { "_id": "orders" }, doc! { "$inc": { "count": 1 } });
+//!         add.upsert(true).session(transaction.session()).await?;
+//!         Ok(())
+//!     })
+//!     .await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The feature `bus`, on by default, adds `Receipts::middleware` for `dispatcher-bus`.
+
+mod access;
+mod checkpoints;
+mod error;
+mod id;
+mod indexes;
+mod limits;
+#[cfg(feature = "bus")]
+mod middleware;
+mod receipts;
+mod store;
+mod transaction;
+
+pub use checkpoints::{Checkpoint, Checkpoints};
+pub use dispatcher_core::Fault;
+pub use dispatcher_mongo_link::MongoLink;
+pub use error::{EffectError, Error, ErrorKind};
+pub use id::SequenceId;
+pub use limits::{MAX_BATCH, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES};
+#[cfg(feature = "bus")]
+pub use middleware::Once;
+/// The driver whose sessions and collections an effect works with.
+pub use mongodb;
+pub use receipts::{Outcome, Receipts};
+pub use store::{Appended, Claim, MessageStore, Stats, StoredMessage};
+pub use transaction::Transaction;
+
+/// The version of the documents that this crate writes.
+const FORMAT: i32 = 1;

@@ -1,0 +1,128 @@
+//! An effect, its ack and its checkpoint in one transaction.
+
+use std::collections::BTreeMap;
+
+use bson::{Document, doc};
+use futures_util::TryStreamExt;
+
+use super::fetch::by_id;
+use super::message::fenced;
+use super::schema::{self, INFLIGHT};
+use super::settle::{fences_only, lapsed};
+use super::{Claim, MessageStore};
+use crate::access::Access;
+use crate::checkpoints::Write;
+use crate::limits::check_batch;
+use crate::transaction::{self, Attempt, Failure, Work};
+use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction};
+
+impl MessageStore {
+    /// Commits the writes of `effect` and the ack together, or neither.
+    ///
+    /// `effect` may be run several times, and at most one run is committed for a message, so it
+    /// must do nothing outside the transaction that cannot be repeated. If it fails, the claim
+    /// still holds. After any other error, calling again is safe: a claim that was completed is
+    /// stale.
+    pub async fn complete<T, F>(
+        &self,
+        claim: &Claim,
+        effect: impl FnMut(Transaction) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, EffectError>>,
+    {
+        self.complete_batch(std::slice::from_ref(claim), effect).await
+    }
+
+    /// Like [`Self::complete`], for one effect of several messages. If any claim is stale nothing
+    /// is committed, and the error names the first. An empty batch is refused.
+    pub async fn complete_batch<T, F>(
+        &self,
+        claims: &[Claim],
+        effect: impl FnMut(Transaction) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, EffectError>>,
+    {
+        check_batch(claims.len())?;
+        if claims.is_empty() {
+            let text = "the batch is empty, so nothing would keep its effect from repeating";
+            return Err(Error::new(ErrorKind::BatchSize, text).with_fix("wait for work instead"));
+        }
+        let checkpoint = (self.checkpoint.clone())
+            .map(|(checkpoints, consumer)| (checkpoints.timeout(self.access.timeout), consumer));
+        let mut advances = Vec::new();
+        if let Some((checkpoints, consumer)) = &checkpoint {
+            let mut highest = BTreeMap::new();
+            for claim in claims {
+                let id = highest.entry(&claim.message().event).or_insert(claim.id());
+                *id = claim.id().max(*id);
+            }
+            for (event, id) in highest {
+                advances.push(checkpoints.plan_advance(event, consumer, id).await?);
+            }
+        }
+        let work = Complete { access: &self.access, claims, advances, effect };
+        let outcome = transaction::run(&self.access, work).await;
+        match outcome.as_ref().err().and_then(Error::sequence_id) {
+            Some(stale) => Err(self.refusal(stale, Error::stale_claim).await),
+            None => outcome,
+        }
+    }
+}
+
+struct Complete<'a, E> {
+    access: &'a Access,
+    claims: &'a [Claim],
+    advances: Vec<Write<'a>>,
+    effect: E,
+}
+
+impl<T, F, E> Work for Complete<'_, E>
+where
+    E: FnMut(Transaction) -> F,
+    F: Future<Output = Result<T, EffectError>>,
+{
+    type Output = T;
+
+    async fn attempt(&mut self, attempt: &Attempt) -> Result<T, Failure> {
+        check_claims(attempt.open()?, self.access, self.claims).await?;
+        let output = (self.effect)(attempt.open()?).await.map_err(Failure::of_effect)?;
+
+        let mut transaction = attempt.open()?;
+        for advance in &self.advances {
+            advance.make(transaction.session()).await?;
+        }
+        // The ack comes last because it locks the messages: a worker that hangs in its effect
+        // must not keep them from expiring.
+        let messages = transaction.collection::<Document>(self.access.name());
+        let update = vec![schema::ack(), doc! { "$set": { "completed": true } }];
+        let ack = messages.update_many(held(self.claims), update).hint(by_id());
+        if ack.session(transaction.session()).await?.matched_count != self.claims.len() as u64 {
+            return Err(Failure::Final(Error::effect("it changed a claimed message")));
+        }
+        Ok(output)
+    }
+}
+
+fn held(claims: &[Claim]) -> Document {
+    let mut filter = fenced(claims);
+    filter.insert("status", INFLIGHT);
+    filter
+}
+
+/// Reads the transaction's snapshot. A claim that ends later makes the ack a write conflict.
+async fn check_claims(
+    mut transaction: Transaction,
+    access: &Access,
+    claims: &[Claim],
+) -> Result<(), Failure> {
+    let messages = transaction.collection::<Document>(access.name());
+    let find = messages.find(held(claims)).hint(by_id()).projection(fences_only());
+    let mut cursor = find.batch_size(MAX_BATCH as u32 + 1).session(transaction.session()).await?;
+    let found: Vec<Document> = cursor.stream(transaction.session()).try_collect().await?;
+    match lapsed(claims, &found).first() {
+        Some(&stale) => Err(Failure::Final(Error::stale_claim(stale))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,69 @@
+//! The statuses, the indexes, and the updates that more than one operation makes.
+
+use bson::{Bson, Document, doc};
+
+use crate::indexes::{Layout, index, partial};
+
+pub(super) const PENDING: &str = "pending";
+pub(super) const INFLIGHT: &str = "inflight";
+pub(super) const ACKED: &str = "acked";
+pub(super) const DEAD: &str = "dead";
+
+pub(super) fn layout() -> Layout {
+    let mut unique = partial(by_dedup_key(), doc! { "dedup_key": { "$exists": true } });
+    unique.options.get_or_insert_default().unique = Some(true);
+    let required = vec![
+        // The Go package's three.
+        index(by_status()),
+        index(doc! { "event_name": 1, "_id": 1 }),
+        index(doc! { "status": 1, "inflight_at": 1 }),
+        partial(pending_by_turn(), doc! { "status": PENDING }),
+        partial(inflight_by_age(), doc! { "status": INFLIGHT }),
+        unique,
+    ];
+    Layout { required, expiring: Some(partial(doc! { "acked_at": 1 }, doc! { "status": ACKED })) }
+}
+
+pub(super) fn by_status() -> Document {
+    doc! { "event_name": 1, "status": 1, "timestamp": 1 }
+}
+
+pub(super) fn by_dedup_key() -> Document {
+    doc! { "event_name": 1, "dedup_key": 1 }
+}
+
+/// Ready messages have no `due_at`, so they come first, and a fetch never steps over delayed ones.
+pub(super) fn pending_by_turn() -> Document {
+    doc! { "event_name": 1, "due_at": 1, "timestamp": 1, "_id": 1 }
+}
+
+pub(super) fn inflight_by_age() -> Document {
+    doc! { "event_name": 1, "inflight_at": 1 }
+}
+
+/// Ends a claim as a failed attempt. The message is due at `due_at`, or dead at the limit.
+pub(super) fn release(max_attempts: u32, reason: &str, due_at: Option<Bson>) -> Vec<Document> {
+    // A count that another program has spoilt must not make every sweep fail.
+    let count = doc! { "input": "$retry_count", "to": "long", "onError": 0, "onNull": 0 };
+    let spent = doc! { "$gte": ["$retry_count", i64::from(max_attempts)] };
+    vec![
+        doc! { "$set": { "retry_count": { "$add": [{ "$convert": count }, 1] } } },
+        doc! { "$set": {
+            "status": { "$cond": [&spent, DEAD, PENDING] },
+            "dead_reason": { "$cond": [&spent, reason, "$$REMOVE"] },
+            "due_at": { "$cond": [&spent, "$$REMOVE", due_at.unwrap_or_else(|| "$$REMOVE".into())] },
+        } },
+        doc! { "$unset": ["inflight_at", "extended_at", "claim"] },
+    ]
+}
+
+/// Repeating it changes nothing.
+pub(super) fn ack() -> Document {
+    let first = doc! { "$ne": ["$status", ACKED] };
+    doc! { "$set": { "status": ACKED, "acked_at": { "$cond": [first, "$$NOW", "$acked_at"] } } }
+}
+
+/// Starts a claim.
+pub(super) fn claim(token: bson::Uuid) -> Vec<Document> {
+    vec![doc! { "$set": { "status": INFLIGHT, "inflight_at": "$$NOW", "claim": token } }]
+}

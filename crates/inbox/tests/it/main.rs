@@ -1,0 +1,20 @@
+//! The inbox against real replica sets.
+#![allow(clippy::panic, clippy::unwrap_used)]
+
+mod checkpoints;
+mod complete;
+mod cost;
+mod failover;
+mod fixture;
+mod formats;
+mod holes;
+mod indexes;
+#[cfg(feature = "bus")]
+mod middleware;
+mod once;
+#[cfg(feature = "bus")]
+mod projector;
+mod refusals;
+mod store;
+mod wait;
+mod workers;
