@@ -1,0 +1,16 @@
+//! Refuses a build that could deliver nothing. In the program itself, this one error would come
+//! with many that follow from it.
+
+#[cfg(not(all(
+    any(feature = "changestream", feature = "oplog"),
+    any(feature = "amqp", feature = "stdout"),
+    any(feature = "store-mongo", feature = "store-file"),
+)))]
+compile_error!(
+    "dispatcherd needs a source (the feature `changestream` or `oplog`), a publisher (`amqp` or \
+     `stdout`) and a store (`store-mongo` or `store-file`)"
+);
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+}

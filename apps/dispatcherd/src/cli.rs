@@ -1,0 +1,216 @@
+//! The command line. Its doc comments are the help text.
+// Help text, where `[env: NAME]` is no link.
+#![allow(rustdoc::broken_intra_doc_links)]
+
+use std::path::PathBuf;
+
+use bson::DateTime;
+use clap::{Args, Parser, Subcommand};
+use dispatcher_core::Start;
+use dispatcher_daemon::{Error, refuse_split_list};
+
+use crate::config::{parse_start, parse_time};
+
+/// Publishes a tapeworm event store's commits from MongoDB to RabbitMQ. With no command it runs
+/// the feeds until SIGTERM or SIGINT.
+#[derive(Parser)]
+#[command(name = "dispatcherd", version = crate::features::version(), args_override_self = true)]
+#[command(after_help = "\
+Examples:
+  dispatcherd --mongodb-uri mongodb://localhost --rabbitmq-uri amqp://localhost \\
+      --database shop --collection tw_master_commits --exchange tw.commits.exchange
+  dispatcherd --config /etc/dispatcherd --http-listen 127.0.0.1:9464
+  dispatcherd check --config dispatcher.toml
+
+A flag wins over DISPATCHERD_SECTION__KEY, which sets any config key; that wins over the variables
+above, and those over files. RUST_LOG filters the log.
+
+Exit status: 0 after a clean stop or a passed check, 1 after a failure, 2 for bad usage or config.")]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+    #[command(flatten)]
+    pub(crate) flags: Flags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Settings")]
+pub(crate) struct Flags {
+    /// A TOML file, or a folder of them; later ones win [env: DISPATCHERD_CONFIG]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub(crate) config: Vec<PathBuf>,
+    /// Only this feed of the config; may be repeated
+    #[arg(long, global = true, value_name = "NAME")]
+    pub(crate) feed: Vec<String>,
+    /// The replica set or sharded cluster to read [env: MONGODB_URI]
+    #[arg(long, global = true, value_name = "URI")]
+    mongodb_uri: Option<String>,
+    /// The broker to publish to [env: RABBITMQ_URI]
+    #[arg(long, global = true, value_name = "URI")]
+    rabbitmq_uri: Option<String>,
+    /// The event store's database [env: DATABASE]
+    #[arg(long, global = true, value_name = "NAME")]
+    database: Option<String>,
+    /// The collection of commits [env: COLLECTION]
+    #[arg(long, global = true, value_name = "NAME")]
+    collection: Option<String>,
+    /// The exchange, declared if it is missing [env: EXCHANGE]
+    #[arg(long, global = true, value_name = "NAME")]
+    exchange: Option<String>,
+    /// changeStream (the default) or oplog [env: WATCH_MODE]
+    #[arg(long, global = true, value_name = "MODE")]
+    watch_mode: Option<String>,
+    /// Where checkpoints are kept; tw_dispatcher_state by default [env: RESUME_COLLECTION]
+    #[arg(long, global = true, value_name = "NAME")]
+    resume_collection: Option<String>,
+    /// The value of the header `tenant` [env: TENANT]
+    #[arg(long, global = true, value_name = "NAME")]
+    tenant: Option<String>,
+    /// The checkpoint's _id; dispatcher_resume by default [env: CHECKPOINT_KEY]
+    #[arg(long, global = true, value_name = "KEY")]
+    checkpoint_key: Option<String>,
+    /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:9464
+    #[arg(long, global = true, value_name = "HOST:PORT")]
+    http_listen: Option<String>,
+}
+
+impl Flags {
+    /// Of a flag that stands both before and after the command, clap keeps only the later values.
+    pub(crate) fn refuse_split_lists(&self) -> Result<(), Error> {
+        refuse_split_list("--config", self.config.len())?;
+        refuse_split_list("--feed", self.feed.len())
+    }
+
+    /// The flags that set config keys.
+    pub(crate) fn values(&self) -> [(&'static str, Option<&str>); 10] {
+        [
+            ("--mongodb-uri", &self.mongodb_uri),
+            ("--rabbitmq-uri", &self.rabbitmq_uri),
+            ("--database", &self.database),
+            ("--collection", &self.collection),
+            ("--exchange", &self.exchange),
+            ("--watch-mode", &self.watch_mode),
+            ("--resume-collection", &self.resume_collection),
+            ("--tenant", &self.tenant),
+            ("--checkpoint-key", &self.checkpoint_key),
+            ("--http-listen", &self.http_listen),
+        ]
+        .map(|(flag, value)| (flag, value.as_deref()))
+    }
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Test the config, the servers and the privileges, and change nothing
+    #[command(after_help = "Example:\n  dispatcherd check --config dispatcher.toml")]
+    Check(Format),
+    /// Print the merged config and each value's origin, with secrets masked
+    #[command(after_help = "Example:\n  dispatcherd config --config /etc/dispatcherd")]
+    Config(Format),
+    /// Show each feed's owner, position and lag; works with the daemon down
+    #[command(after_help = "Example:\n  dispatcherd status --config dispatcher.toml --json")]
+    Status(Format),
+    /// Publish stored commits again, in stream order, leaving the checkpoint alone
+    #[command(after_help = "\
+Examples:
+  dispatcherd replay --feed acme --to-queue projections.rebuild
+  dispatcherd replay --since 2025-03-01T00:00:00Z --stream order-42")]
+    Replay(Replay),
+    /// Show or move a feed's checkpoint
+    #[command(subcommand)]
+    #[command(after_help = "Example:\n  dispatcherd checkpoint show --feed acme")]
+    Checkpoint(Checkpoint),
+    /// List, publish or drop the commits that a feed set aside
+    #[command(subcommand)]
+    #[command(after_help = "Example:\n  dispatcherd quarantine list --feed acme")]
+    Quarantine(Quarantine),
+    /// Print a completion script for a shell
+    #[command(after_help = "\
+Example:
+  dispatcherd completions bash > /etc/bash_completion.d/dispatcherd")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Clone, Copy)]
+pub(crate) struct Format {
+    /// Report in JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Replay {
+    /// Only commits made at or after this RFC 3339 time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub(crate) since: Option<DateTime>,
+    /// Only commits made up to this RFC 3339 time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub(crate) until: Option<DateTime>,
+    /// Only this stream
+    #[arg(long, value_name = "ID")]
+    pub(crate) stream: Option<String>,
+    /// Publish to this existing exchange, not the feed's
+    #[arg(long, value_name = "NAME", value_parser = amqp_name, conflicts_with = "to_queue")]
+    pub(crate) to_exchange: Option<String>,
+    /// Publish straight to this existing queue, so that no other consumer sees the commits
+    #[arg(long, value_name = "NAME", value_parser = amqp_name)]
+    pub(crate) to_queue: Option<String>,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Checkpoint {
+    /// Print the stored checkpoint
+    #[command(after_help = "Example:\n  dispatcherd checkpoint show --json")]
+    Show(Format),
+    /// Move the checkpoint and print the old one; refused while the feed runs
+    #[command(after_help = "\
+Examples:
+  dispatcherd checkpoint reset --feed acme --to beginning
+  dispatcherd checkpoint reset --to 2025-03-01T00:00:00Z")]
+    Reset {
+        /// now (skips what is undelivered), beginning, or an RFC 3339 time
+        #[arg(long, value_name = "WHERE", value_parser = parse_start)]
+        to: Start,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Quarantine {
+    /// List the quarantined commits, oldest first
+    #[command(after_help = "Example:\n  dispatcherd quarantine list --limit 20")]
+    List {
+        /// The most to list for each feed
+        #[arg(long, default_value_t = 1000, value_name = "N")]
+        limit: u32,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Publish quarantined commits now, out of their streams' order
+    #[command(after_help = "Example:\n  dispatcherd quarantine redrive --feed acme --all")]
+    Redrive {
+        /// A commit id, or a key from `quarantine list`
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        id: Option<String>,
+        /// Every quarantined commit of the feed
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Take a commit out of quarantine without publishing it
+    #[command(after_help = "Example:\n  dispatcherd quarantine drop --feed acme commit-17")]
+    Drop {
+        /// A commit id, or a key from `quarantine list`
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+fn amqp_name(text: &str) -> Result<String, &'static str> {
+    if (1..=255).contains(&text.len()) { Ok(text.to_owned()) } else { Err("use 1 to 255 bytes") }
+}

@@ -1,0 +1,117 @@
+//! The delivery guarantees, end to end: the real program between real servers, under real faults.
+
+/// Makes two tests of each `async fn(Mode)`, one for each watch mode.
+macro_rules! in_both_modes {
+    ($($promise:ident),+ $(,)?) => {$(
+        mod $promise {
+            use crate::delivery::Mode;
+
+            #[tokio::test]
+            async fn change_stream() {
+                Box::pin(super::$promise(Mode::ChangeStream)).await;
+            }
+
+            #[tokio::test]
+            async fn oplog() {
+                Box::pin(super::$promise(Mode::Oplog)).await;
+            }
+        }
+    )+};
+}
+
+mod broker;
+mod clusters;
+mod crashes;
+mod leases;
+mod messages;
+mod namespaces;
+mod node_checkpoint;
+mod poison;
+mod replay;
+mod transactions;
+
+use bson::{Document, doc};
+use dispatcher_testkit::{Amqp, Daemon, Feed, Mongo, Rabbit, eventually};
+use mongodb::Collection;
+use mongodb::options::WriteConcern;
+use serde_json::json;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    ChangeStream,
+    Oplog,
+}
+
+impl Mode {
+    fn name(self) -> &'static str {
+        match self {
+            Self::ChangeStream => "changeStream",
+            Self::Oplog => "oplog",
+        }
+    }
+
+    fn other(self) -> Self {
+        match self {
+            Self::ChangeStream => Self::Oplog,
+            Self::Oplog => Self::ChangeStream,
+        }
+    }
+
+    /// A new feed on these servers.
+    async fn feed(self, mongo: &Mongo, rabbit: &Rabbit) -> Feed {
+        let mut feed = Feed::create(env!("CARGO_BIN_EXE_dispatcherd"), mongo, rabbit).await;
+        feed.set("feed.watch_mode", self.name());
+        feed
+    }
+
+    /// A new feed on the shared servers.
+    async fn shared_feed(self) -> (Feed, &'static Rabbit) {
+        let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
+        (self.feed(mongo, rabbit).await, rabbit)
+    }
+}
+
+/// Lets a test that kills a daemon wait less for the next one.
+const SHORT_LEASE: &str = "2s";
+
+async fn stop(daemon: &Daemon) {
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+}
+
+/// Stores commits with one `insertMany`, on a majority.
+async fn insert_many(feed: &Feed, commits: Vec<Document>) {
+    feed.commits.insert_many(commits).write_concern(WriteConcern::majority()).await.unwrap();
+}
+
+/// Makes the feed's queue refuse what does not fit. With no consumer, the feed then stops at
+/// `length` messages, which holds it at a known place.
+async fn limit_queue(feed: &Feed, rabbit: &Rabbit, length: u32) {
+    let arguments = json!({ "x-max-length": length, "x-overflow": "reject-publish" });
+    feed.redeclare_queue(rabbit, arguments).await;
+}
+
+async fn wait_for_queued(amqp: &Amqp, feed: &Feed, count: u32) {
+    eventually(&format!("{count} queued messages"), async || match amqp.count(&feed.queue).await {
+        queued if queued >= count => Ok(()),
+        queued => Err(queued),
+    })
+    .await;
+}
+
+fn oplog(feed: &Feed) -> Collection<Document> {
+    feed.database.client().database("local").collection("oplog.rs")
+}
+
+/// Waits for a save that began after this call.
+pub(crate) async fn wait_for_save(feed: &Feed) {
+    // The first one to land may have begun earlier.
+    for _ in 0..2 {
+        let seen = feed.checkpoint().await.get("updatedAt").cloned();
+        eventually("a save", async || {
+            // An idle position moves only when something is written.
+            feed.database.collection("elsewhere").insert_one(doc! {}).await.unwrap();
+            feed.checkpoint().await.get("updatedAt") != seen.as_ref()
+        })
+        .await;
+    }
+}

@@ -1,0 +1,113 @@
+//! A commit that cannot be published, or that no queue wants, is singled out.
+
+use bson::{Document, doc};
+use dispatcher_testkit::{Commit, Feed, Ledger, Mongo, Rabbit, RabbitOptions, eventually};
+
+use super::{Mode, insert_many, stop};
+
+in_both_modes!(
+    a_commit_over_the_brokers_limit_is_singled_out,
+    an_id_over_255_bytes_is_singled_out,
+    a_commit_of_nearly_16_mib_is_delivered_or_quarantined,
+    an_unroutable_commit_is_counted_and_passed,
+    an_unroutable_commit_is_held_until_a_queue_is_bound,
+);
+
+async fn a_commit_over_the_brokers_limit_is_singled_out(mode: Mode) {
+    let rabbit = Rabbit::start(RabbitOptions::new().config("max_message_size = 65536")).await;
+    let feed = mode.feed(Mongo::shared().await, &rabbit).await;
+    single_out(feed, &rabbit, Commit::new("poisoned", 0).size(100_000).build()).await;
+}
+
+async fn an_id_over_255_bytes_is_singled_out(mode: Mode) {
+    let (feed, rabbit) = mode.shared_feed().await;
+    single_out(feed, rabbit, Commit::new("poisoned", 0).set("id", "é".repeat(128)).build()).await;
+}
+
+/// With `poison` among 200 small commits, the feed halts before it, and then quarantines it alone.
+async fn single_out(mut feed: Feed, rabbit: &Rabbit, poison: Document) {
+    let (ledger, consumer) = (Ledger::new(20), rabbit.consume(&feed.queue));
+    stop(&feed.start().await).await;
+    let before = ledger.batch(100);
+    let after: Vec<_> = (0..100).map(|_| ledger.draft()).collect();
+    let behind = after.iter().cloned().map(Commit::build);
+    insert_many(&feed, before.into_iter().chain([poison.clone()]).chain(behind).collect()).await;
+    let name: String = poison.get_str("id").unwrap().chars().take(30).collect();
+
+    for _ in 0..2 {
+        let halting = feed.spawn();
+        assert_eq!(halting.wait().await.code(), Some(1));
+        assert!(halting.output().contains(&name) && halting.output().contains("on_poison"));
+    }
+    ledger.assert_delivered(&consumer).await;
+
+    for commit in after {
+        ledger.record(commit);
+    }
+    let daemon = feed.set("feed.on_poison", "quarantine").start().await;
+    ledger.assert_delivered(&consumer).await;
+    assert_quarantined(&feed, &poison).await;
+    daemon.wait_for_metric("quarantined_total", 1.0).await;
+    stop(&daemon).await;
+}
+
+async fn a_commit_of_nearly_16_mib_is_delivered_or_quarantined(mode: Mode) {
+    let (mut feed, rabbit) = mode.shared_feed().await;
+    // Not every broker version has this as its own limit.
+    feed.set("feed.on_poison", "quarantine").set("feed.max_message_size", "16MiB");
+    let (ledger, consumer) = (Ledger::new(1), rabbit.consume(&feed.queue));
+    let daemon = feed.start().await;
+
+    // Its JSON just fits, and its change event does not fit into a document.
+    ledger.insert(&feed.commits, ledger.draft().size((16 << 20) - 150)).await;
+    // It is far smaller in BSON than in JSON.
+    let poison = ledger.draft().payload("\u{1}".repeat(4 << 20)).build();
+    insert_many(&feed, vec![poison.clone()]).await;
+    ledger.write(&feed.commits, 1).await;
+
+    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_quarantined(&feed, &poison).await;
+    stop(&daemon).await;
+    feed.database.drop().await.unwrap();
+}
+
+async fn assert_quarantined(feed: &Feed, poison: &Document) {
+    let records = feed.database.collection::<Document>("tw_dispatcher_state_quarantine");
+    let filter = doc! { "documentId": poison.get("_id") };
+    eventually("a quarantine record", async || records.find_one(filter.clone()).await.unwrap())
+        .await;
+    assert_eq!(records.count_documents(doc! {}).await.unwrap(), 1);
+}
+
+async fn an_unroutable_commit_is_counted_and_passed(mode: Mode) {
+    let (feed, rabbit) = mode.shared_feed().await;
+    let amqp = rabbit.client().await;
+    amqp.delete_queue(&feed.queue).await;
+    let (ledger, daemon) = (Ledger::new(5), feed.start().await);
+
+    insert_many(&feed, (0..30).map(|_| ledger.draft().build()).collect()).await;
+
+    daemon.wait_for_metric("unroutable_total", 30.0).await;
+    let consumer = rabbit.consume(&amqp.tap(&feed.exchange, "headers").await);
+    ledger.write(&feed.commits, 5).await;
+    ledger.assert_delivered(&consumer).await;
+    assert_eq!(daemon.metric("unroutable_total").await, 30.0);
+    assert_eq!(daemon.output().matches("matched no queue").count(), 1);
+}
+
+async fn an_unroutable_commit_is_held_until_a_queue_is_bound(mode: Mode) {
+    let (mut feed, rabbit) = mode.shared_feed().await;
+    let amqp = rabbit.client().await;
+    amqp.delete_queue(&feed.queue).await;
+    let (ledger, daemon) = (Ledger::new(5), feed.set("feed.on_unroutable", "hold").start().await);
+    ledger.write(&feed.commits, 30).await;
+    daemon.wait_for_metric("unroutable_total", 1.0).await;
+    // What is held is not covered by the checkpoint.
+    stop(&daemon).await;
+    let daemon = feed.spawn();
+    daemon.wait_for_metric("unroutable_total", 1.0).await;
+
+    let consumer = rabbit.consume(&amqp.tap(&feed.exchange, "headers").await);
+
+    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+}

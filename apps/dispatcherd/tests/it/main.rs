@@ -1,0 +1,17 @@
+//! dispatcherd as its users meet it: the real binary, against real servers.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod check;
+mod checkpoint;
+mod config;
+mod connecting;
+mod delivery;
+mod deploy;
+mod feeds;
+mod health;
+mod program;
+mod quarantine;
+mod replay;
+mod running;
+mod subscribers;
+mod usage;

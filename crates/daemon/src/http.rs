@@ -1,0 +1,109 @@
+//! `/healthz`, `/readyz` and `/metrics`.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tokio::task::AbortHandle;
+
+use crate::text::{mask_words, one_line};
+use crate::{Error, FromConfig};
+
+/// Clients that connect and say nothing must not use up the sockets that delivery needs.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIME: Duration = Duration::from_secs(30);
+
+/// The value of `http.listen`: `host:port`, or `:port` for every IPv4 address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listen(String);
+
+impl FromConfig for Listen {
+    const EXPECTED: &'static str = "an address and a port, such as \"127.0.0.1:9464\"";
+
+    fn from_config(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        let port: u16 = port.parse().ok()?;
+        let host = if host.is_empty() { "0.0.0.0" } else { host };
+        let address = format!("{host}:{port}");
+        let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        (is_name || address.parse::<SocketAddr>().is_ok()).then_some(Self(address))
+    }
+}
+
+/// A bound port that does not answer yet.
+#[derive(Debug)]
+pub struct Http(TcpListener);
+
+impl Http {
+    /// Takes the port, and logs which one it is.
+    pub async fn bind(Listen(address): &Listen) -> Result<Self, Error> {
+        let failed = |error| {
+            Error::failure(format!("cannot listen on {address}: {error}"))
+                .with_fix("set http.listen to a free port on an address of this machine")
+        };
+        let listener = TcpListener::bind(address).await.map_err(failed)?;
+        let address = listener.local_addr().map_err(failed)?;
+        tracing::info!(%address, "serving /healthz, /readyz and /metrics");
+        Ok(Self(listener))
+    }
+
+    /// Answers for ever. `not_ready` lists what keeps the program from being ready, a line each.
+    pub async fn serve(
+        mut self,
+        metrics: Registry,
+        not_ready: impl Fn() -> Vec<String> + Send + Sync + 'static,
+    ) {
+        let service = TowerToHyperService::new(routes(Arc::new(metrics), Arc::new(not_ready)));
+        let mut open = VecDeque::<AbortHandle>::new();
+        loop {
+            let (socket, _) = Listener::accept(&mut self.0).await;
+            open.retain(|connection| !connection.is_finished());
+            // Dropping the oldest, not the newest, lets a probe through a crowd of idle clients.
+            if open.len() >= MAX_CONNECTIONS
+                && let Some(oldest) = open.pop_front()
+            {
+                oldest.abort();
+            }
+            let answer = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(32 << 10)
+                .serve_connection(TokioIo::new(socket), service.clone());
+            let connection = tokio::spawn(tokio::time::timeout(CONNECTION_TIME, answer));
+            open.push_back(connection.abort_handle());
+        }
+    }
+}
+
+fn routes(metrics: Arc<Registry>, not_ready: Arc<dyn Fn() -> Vec<String> + Send + Sync>) -> Router {
+    let ready = move || {
+        let lines = not_ready().into_iter().map(|reason| one_line(&mask_words(&reason)) + "\n");
+        std::future::ready(match lines.collect::<String>() {
+            none if none.is_empty() => (StatusCode::OK, "ready\n".to_owned()),
+            reasons => (StatusCode::SERVICE_UNAVAILABLE, reasons),
+        })
+    };
+    let scrape = move || {
+        let mut text = String::new();
+        let content_type = [(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)];
+        std::future::ready(match prometheus_text::encode(&mut text, &metrics) {
+            Ok(()) => Ok((content_type, text)),
+            Err(_) => Err(StatusCode::INTERNAL_SERVER_ERROR),
+        })
+    };
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(scrape))
+        .fallback(async || (StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"))
+}
