@@ -1,0 +1,45 @@
+//! `queryd list`.
+
+use dispatcher_daemon::{Config, Error, report};
+use dispatcher_query::{Mode, request};
+use dispatcher_query_runtime::service::Registration;
+use serde_json::{Value, json};
+
+pub(crate) async fn list(config: &Config, json: bool) -> Result<(), Error> {
+    let queries = crate::config::registry(config)?.list(&config.mongodb()?).await?;
+    report::print(&if json {
+        report::json(queries.iter().map(object).collect::<Vec<_>>())
+    } else if queries.is_empty() {
+        "no queries are registered\n".to_owned()
+    } else {
+        let headings = ["NAME", "NAMESPACE", "MODE", "OWNER", "EXPIRES", "QUERY"];
+        report::titled(headings, queries.iter().map(row))
+    })
+}
+
+fn object(stored: &Registration) -> Value {
+    json!({
+        "name": stored.name,
+        "owner": stored.owner,
+        "registered_at": report::time(stored.registered_at),
+        "expires_at": stored.expires_at.map(report::time),
+        "request": body(stored),
+    })
+}
+
+fn row(stored: &Registration) -> [String; 6] {
+    let query = request::parse(stored.request.as_bytes()).ok();
+    let is_diff = query.as_ref().is_some_and(|query| query.mode == Mode::Diff);
+    [
+        stored.name.clone(),
+        query.map(|query| query.find.namespace.to_string()).unwrap_or_default(),
+        if is_diff { "diff" } else { "results" }.into(),
+        stored.owner.clone().unwrap_or_default(),
+        stored.expires_at.map_or("never".into(), report::time),
+        body(stored)["query"].to_string(),
+    ]
+}
+
+fn body(stored: &Registration) -> Value {
+    serde_json::from_str(stored.request.trim_start_matches('\u{feff}')).unwrap_or_default()
+}

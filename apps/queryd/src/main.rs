@@ -1,0 +1,43 @@
+//! Pushes a MongoDB query's results to clients over RabbitMQ whenever they change.
+
+mod cli;
+mod config;
+mod list;
+mod metrics;
+mod serve;
+mod watch;
+
+use clap::CommandFactory;
+use dispatcher_daemon::{Error, LogFormat, report, start_logs};
+use tracing::Level;
+
+use crate::cli::{Cli, Command};
+
+fn main() -> std::process::ExitCode {
+    dispatcher_daemon::run(execute(dispatcher_daemon::parse_arguments()))
+}
+
+async fn execute(Cli { command, flags }: Cli) -> Result<(), Error> {
+    let read_config = |level| {
+        let config = config::layers(&flags)?;
+        start_logs(LogFormat::of(&config)?, level);
+        Ok::<_, Error>(config)
+    };
+    match command {
+        None => serve::serve(&read_config(Level::INFO)?).await,
+        Some(Command::Watch(arguments)) => {
+            watch::watch(&read_config(Level::WARN)?, arguments).await
+        }
+        Some(Command::List { json }) => list::list(&read_config(Level::WARN)?, json).await,
+        Some(Command::Config { json }) => {
+            let config = read_config(Level::WARN)?;
+            report::print(&report::config(&config, json))?;
+            config::service(&config).map(drop)
+        }
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "queryd", &mut script);
+            report::print(&String::from_utf8_lossy(&script))
+        }
+    }
+}

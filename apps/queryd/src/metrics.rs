@@ -1,0 +1,35 @@
+//! The `queryd_*` metrics, read from the status at each scrape.
+
+use dispatcher_daemon::prometheus_client::collector::Collector;
+use dispatcher_daemon::prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use dispatcher_daemon::prometheus_client::metrics::MetricType;
+use dispatcher_query_runtime::service::Handle;
+
+use crate::serve::not_ready;
+
+#[derive(Debug)]
+pub(crate) struct QueryMetrics(pub(crate) Handle);
+
+impl Collector for QueryMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+        let status = self.0.status();
+        for (name, help, count) in [
+            ("queryd_changes", "Changes received from the feed.", status.changes),
+            ("queryd_runs", "Queries sent to MongoDB.", status.runs),
+            ("queryd_run_failures", "Runs that gave no result.", status.run_failures),
+            ("queryd_replies", "Outcomes of runs that the broker confirmed.", status.replies),
+            ("queryd_refusals", "Requests turned down.", status.refusals),
+        ] {
+            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            metric.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+        }
+        for (name, help, value) in [
+            ("queryd_queries", "Registered queries, on the active replica.", status.queries as i64),
+            ("queryd_leader", "1 while this replica is the active one.", status.leader.into()),
+            ("queryd_ready", "1 while /readyz answers 200.", not_ready(&status).is_empty().into()),
+        ] {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+        }
+        Ok(())
+    }
+}

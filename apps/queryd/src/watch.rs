@@ -1,0 +1,60 @@
+//! `queryd watch`.
+
+use std::io::{ErrorKind, Write};
+use std::time::Duration;
+
+use bson::Bson;
+use dispatcher_daemon::{Config, Error, Signals};
+use dispatcher_query_runtime::{self as client, Client, Mode, Query};
+
+use crate::cli::Watch;
+
+/// What a killed `watch` leaves behind is gone this soon.
+const TTL: Duration = Duration::from_secs(60);
+const REMOVAL_TIME: Duration = Duration::from_secs(3);
+
+pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), Error> {
+    let Watch { namespace: (database, collection), filter, projection, sort, limit } = *arguments;
+    let client = Client::new(config.rabbitmq()?).topology(crate::config::topology(config)?);
+    let query =
+        Query::new(format!("watch-{}", uuid::Uuid::new_v4().simple()), database, collection)
+            .filter(filter)
+            .mode(if projection.is_some() { Mode::Results } else { Mode::Diff })
+            .projection(projection.unwrap_or_default())
+            .sort(sort.unwrap_or_default())
+            .limit(limit.unwrap_or(0))
+            .ttl(TTL);
+    let mut signals = Signals::listen()?;
+    let mut results = client.watch(query);
+    let outcome = tokio::select! {
+        _ = signals.stop_requested() => Ok(()),
+        outcome = print(&mut results) => outcome,
+    };
+    let _ = tokio::time::timeout(REMOVAL_TIME, results.remove()).await;
+    outcome
+}
+
+async fn print(results: &mut client::Watch) -> Result<(), Error> {
+    let mut last_error = None;
+    while let Some(result) = results.next().await {
+        match &result {
+            Ok(documents) => {
+                let line = Bson::from(documents).into_relaxed_extjson();
+                match writeln!(std::io::stdout(), "{line}") {
+                    Ok(()) => {}
+                    // The reader has had enough, as `head` does.
+                    Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+                    Err(error) => return Err(Error::failure(format!("cannot print: {error}"))),
+                }
+            }
+            Err(client::Error::Query(failure)) if failure.is_refusal() => {
+                return Err(Error::failure(format!("the query was refused: {failure}")));
+            }
+            Err(error) if last_error.as_ref() == Some(error) => {}
+            Err(client::Error::Broker(fault)) => tracing::warn!(fix = fault.fix(), "{fault}"),
+            Err(error) => tracing::warn!("{error}"),
+        }
+        last_error = result.err();
+    }
+    Err(Error::failure("another client has removed the query"))
+}

@@ -1,0 +1,176 @@
+use bson::{Bson, doc};
+use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, RabbitOptions, eventually};
+use serde_json::json;
+
+use crate::peer::Peer;
+use crate::{site, site_on};
+
+#[tokio::test]
+async fn a_failing_query_is_told_why_and_recovers_by_itself() {
+    let mut site = site().await;
+    let (_daemon, orders) =
+        (site.set("limits.max_result_size", "1KiB").start().await, site.collection("orders"));
+    orders.insert_one(doc! { "_id": 1, "note": "red" }).await.unwrap();
+    let peer = Peer::new(&site, "q").await;
+
+    let reply = peer.register(json!({ "query": { "a": { "$nonsense": 1 } } })).await;
+    assert!(reply["code"] == "query_failed" && reply.to_string().contains("$nonsense"), "{reply}");
+
+    let search = json!({ "query": { "$text": { "$search": "red" } }, "mode": "diff" });
+    assert_eq!(peer.register(search).await["code"], "query_failed");
+    let index = doc! { "key": { "note": "text" }, "name": "notes" };
+    site.database
+        .run_command(doc! { "createIndexes": "orders", "indexes": [index] })
+        .await
+        .unwrap();
+    assert_eq!(peer.next().await["documents"], json!([{ "_id": 1, "note": "red" }]));
+
+    orders.insert_one(doc! { "_id": 2, "note": "red ".repeat(300) }).await.unwrap();
+    assert_eq!(peer.next().await["code"], "result_too_large");
+    orders.delete_one(doc! { "_id": 2 }).await.unwrap();
+    assert_eq!(peer.next().await["documents"], json!([{ "_id": 1, "note": "red" }]));
+}
+
+#[tokio::test]
+async fn a_query_that_runs_too_long_is_stopped() {
+    let mut site = site().await;
+    let _daemon = site.set("limits.max_run_time", "50ms").start().await;
+    site.collection("orders").insert_many((0..2000).map(|n| doc! { "n": n })).await.unwrap();
+    let costly = json!({ "$expr": { "$in": [-1, { "$range": ["$n", 200_000] }] } });
+    let reply = Peer::new(&site, "q").await.register(json!({ "query": costly })).await;
+    assert_eq!(reply["code"], "query_timed_out", "{reply}");
+}
+
+#[tokio::test]
+async fn queries_that_hang_delay_no_other() {
+    let mongo = Mongo::start(MongoOptions::new().test_commands()).await;
+    let mut site = site_on(&mongo, Rabbit::shared().await).await;
+    let daemon = site.set("limits.max_run_time", "10m").start().await;
+    let (slow, quick) = (Peer::new(&site, "slow").await, Peer::new(&site, "quick").await);
+    let data = doc! {
+        "failCommands": ["find"],
+        "namespace": format!("{}.slow", site.database.name()),
+        "blockConnection": true,
+        "blockTimeMS": 600_000,
+    };
+    let hang = doc! { "configureFailPoint": "failCommand", "mode": "alwaysOn", "data": data };
+    mongo.admin(hang).await;
+
+    for limit in 0..30 {
+        let fields =
+            json!({ "name": format!("slow-{limit}"), "collection": "slow", "limit": limit });
+        slow.send("register", slow.request(fields)).await;
+    }
+    let hanging = doc! { "currentOp": 1, "command.find": "slow" };
+    eventually("30 runs to hang", async || {
+        mongo.admin(hanging.clone()).await.get_array("inprog").unwrap().len() == 30
+    })
+    .await;
+
+    quick.register(json!({})).await;
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    quick.wait_for(json!([{ "_id": 1 }])).await;
+    assert_eq!(daemon.metric("runs_total").await, 2.0);
+    assert!(daemon.terminate().await.success());
+}
+
+#[tokio::test]
+async fn a_reply_that_a_full_queue_refuses_is_made_good_with_full_results() {
+    let site = site().await;
+    let daemon = site.start().await;
+    let peer = Peer::new(&site, "q").await;
+    peer.amqp.delete_queue(&peer.queue).await;
+    let one_only = json!({ "x-max-length": 1, "x-overflow": "reject-publish" });
+    peer.amqp.declare_queue_with(&peer.queue, one_only).await;
+    peer.amqp.bind(&peer.queue, &site.name("cq.client.callback.ex"), "q").await;
+    let witness = Peer::new(&site, "q").await;
+    witness.register(json!({ "mode": "diff" })).await;
+
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    assert_eq!(witness.next().await["kind"], "diff");
+    assert_eq!(witness.next().await["kind"], "results");
+    assert_eq!(daemon.metric("replies_total").await, 1.0);
+
+    assert_eq!(peer.next().await["sequence"], 1);
+    assert_eq!(peer.next().await["documents"], json!([{ "_id": 1 }]));
+}
+
+#[tokio::test]
+async fn a_broker_with_a_small_size_limit_or_an_alarm_wedges_nothing() {
+    let rabbit = Rabbit::start(RabbitOptions::new().config("max_message_size = 65536")).await;
+    let site = site_on(Mongo::shared().await, &rabbit).await;
+    let (daemon, orders) = (site.start().await, site.collection("orders"));
+    let ids = Peer::at(&rabbit.uri(), &site, "ids").await;
+    ids.register(json!({ "projection": { "_id": 1 } })).await;
+
+    orders.insert_one(doc! { "_id": 1, "text": "x".repeat(100_000) }).await.unwrap();
+    ids.wait_for(json!([{ "_id": 1 }])).await;
+    let whole = Peer::at(&rabbit.uri(), &site, "whole").await;
+    assert_eq!(whole.register(json!({})).await["code"], "result_too_large");
+
+    rabbit.alarm(true).await;
+    orders.delete_many(doc! {}).await.unwrap();
+    daemon.wait_until_unready("stalled").await;
+    rabbit.alarm(false).await;
+    whole.wait_for(json!([])).await;
+    ids.wait_for(json!([])).await;
+}
+
+#[tokio::test]
+async fn the_documented_privileges_suffice_and_a_missing_one_is_named() {
+    let mongo = Mongo::start(MongoOptions::new().auth()).await;
+    let mut site = site_on(&mongo, Rabbit::shared().await).await;
+    let (database, registry) = (site.database.name().to_owned(), site.name("cqdb"));
+    let on = |database: &str, collection: &str, actions: &[&str]| {
+        let resource = doc! { "db": database, "collection": collection };
+        Bson::from(doc! { "resource": resource, "actions": actions })
+    };
+    let privileges = vec![
+        on(&database, "orders", &["find"]),
+        on(&registry, "cqcoll", &["find", "insert", "update", "remove"]),
+        on(&registry, "cqstate", &["find", "insert", "update"]),
+    ];
+    mongo.admin(doc! { "createRole": "queryd", "privileges": privileges, "roles": [] }).await;
+    mongo.admin(doc! { "createUser": "queryd", "pwd": "hunter2", "roles": ["queryd"] }).await;
+    let daemon = site.set("mongodb.uri", mongo.uri_as("queryd", "hunter2")).start().await;
+    let peer = Peer::new(&site, "q").await;
+
+    let reply = peer.register(json!({})).await;
+    assert!(
+        reply["code"] == "feed_failed" && reply.to_string().contains("changeStream"),
+        "{reply}"
+    );
+    daemon.wait_until_unready("feed").await;
+
+    let feed = [on(&database, "", &["find", "changeStream"])].to_vec();
+    mongo.admin(doc! { "grantPrivilegesToRole": "queryd", "privileges": feed }).await;
+    peer.wait_for(json!([])).await;
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    peer.wait_for(json!([{ "_id": 1 }])).await;
+    site.database.run_command(doc! { "create": "view", "viewOn": "orders" }).await.unwrap();
+    assert_eq!(peer.register(json!({ "collection": "view" })).await["code"], "not_a_collection");
+    assert_eq!(peer.remove().await["kind"], "removed");
+    assert!(!daemon.output().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn deleted_queues_and_exchanges_are_declared_again() {
+    let site = site().await;
+    let daemon = site.start().await;
+    let peer = Peer::new(&site, "q").await;
+    peer.register(json!({})).await;
+
+    peer.amqp.delete_queue(&site.name("cq.executor.queue")).await;
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    peer.wait_for(json!([{ "_id": 1 }])).await;
+
+    peer.amqp.delete_exchange(&site.name("log.publisher.ex")).await;
+    site.collection("orders").delete_many(doc! {}).await.unwrap();
+    peer.wait_for(json!([])).await;
+
+    peer.amqp.delete_queue(&site.name("cq.remove.queue")).await;
+    daemon.wait_for_output("cannot read requests").await;
+    daemon.wait_until_ready().await;
+    peer.send("remove", r#"{"name":"q"}"#).await;
+    while peer.next().await["kind"] != "removed" {}
+}

@@ -1,0 +1,39 @@
+//! queryd and its clients against real servers.
+#![cfg(test)]
+
+mod client;
+mod commands;
+mod convergence;
+mod deploy;
+mod embedded;
+mod failures;
+mod lifecycle;
+mod peer;
+mod protocol;
+mod refusals;
+mod work;
+
+use dispatcher_query_runtime::{Client, Connector, Topology};
+use dispatcher_testkit::{Mongo, QuerySite, Rabbit};
+
+const QUERYD: &str = env!("CARGO_BIN_EXE_queryd");
+
+/// On the shared servers.
+async fn site() -> QuerySite {
+    site_on(Mongo::shared().await, Rabbit::shared().await).await
+}
+
+async fn site_on(mongo: &Mongo, rabbit: &Rabbit) -> QuerySite {
+    let mut site = QuerySite::create(QUERYD, mongo, rabbit).await;
+    // A lease that a busy machine lets run out would send results that no test expects.
+    site.set("lease.ttl", "60s").set("limits.max_run_time", "60s");
+    site
+}
+
+fn rust_client(site: &QuerySite, uri: &str) -> Client {
+    let mut topology = Topology::default();
+    topology.register_exchange = site.name(&topology.register_exchange);
+    topology.remove_exchange = site.name(&topology.remove_exchange);
+    topology.reply_exchange = site.name(&topology.reply_exchange);
+    Client::new(Connector::from_uri(uri).unwrap()).topology(topology)
+}

@@ -1,0 +1,127 @@
+use bson::{DateTime, doc, oid::ObjectId};
+use dispatcher_adapter_amqp::{AmqpPublisher, Connector};
+use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+use dispatcher_core::Phase;
+use dispatcher_runtime::Dispatcher;
+use dispatcher_runtime::encode::Changes;
+use dispatcher_testkit::{MemoryStore, Process, Rabbit, Signal, eventually, node};
+use serde_json::json;
+
+use crate::peer::Peer;
+use crate::site;
+
+#[tokio::test]
+async fn the_node_client_in_the_docs_registers_follows_and_removes_its_query() {
+    let site = site().await;
+    let (daemon, orders) = (site.start().await, site.collection("orders"));
+    orders.insert_one(doc! { "_id": 1, "status": "open", "total": 5 }).await.unwrap();
+    let page = std::fs::read_to_string("../../docs/queries.md").unwrap();
+    let script = page.split("```js\n").nth(1).unwrap().split("```").next().unwrap();
+    let script = script
+        .replace("cq.client.", &site.name("cq.client."))
+        .replace("\"shop\"", &format!("{:?}", site.database.name()));
+    let mut command = node(&["amqplib@0.10.9"]).await.command(&script).await;
+    let client = Process::spawn(command.env("RABBITMQ_URI", Rabbit::shared().await.uri()));
+    let order = |id, total| format!(r#"{{"_id":{id},"status":"open","total":{total}}}"#);
+
+    client.wait_for_output(&format!("[{}]", order(1, 5))).await;
+    orders.insert_one(doc! { "_id": 2, "status": "open", "total": 9 }).await.unwrap();
+    client.wait_for_output(&format!("[{},{}]", order(2, 9), order(1, 5))).await;
+    orders.update_one(doc! { "_id": 1 }, doc! { "$set": { "total": 20 } }).await.unwrap();
+    client.wait_for_output(&format!("[{},{}]", order(1, 20), order(2, 9))).await;
+    orders.update_one(doc! { "_id": 1 }, doc! { "$set": { "status": "paid" } }).await.unwrap();
+    client.wait_for_output(&format!("[{}]", order(2, 9))).await;
+
+    client.signal(Signal::SIGINT);
+    assert!(client.wait().await.success());
+    assert_eq!((client.stdout().lines().count(), daemon.metric("queries").await), (4, 0.0));
+}
+
+#[tokio::test]
+async fn replies_have_the_documented_fields_and_keep_bson_types() {
+    let site = site().await;
+    let (_daemon, orders) = (site.start().await, site.collection("orders"));
+    let peer = Peer::new(&site, "q").await;
+    let since = json!({ "at": { "$gt": { "$date": "2020-01-01T00:00:00Z" } } });
+    let request = json!({ "query": since, "projection": { "at": 1 }, "mode": "diff" });
+    let empty = json!({ "kind": "results", "name": "q", "sequence": 1, "documents": [] });
+    assert_eq!(peer.register(request.clone()).await, empty);
+
+    let (id, at) = (ObjectId::new(), DateTime::from_millis(1_700_000_000_000));
+    orders.insert_one(doc! { "_id": id, "at": at, "hidden": true }).await.unwrap();
+    let id = json!({ "$oid": id.to_hex() });
+    let document = json!({ "_id": id, "at": { "$date": "2023-11-14T22:13:20Z" } });
+    let diff = |sequence, added, removed| {
+        json!({
+            "kind": "diff", "name": "q", "sequence": sequence,
+            "added": added, "changed": [], "removed": removed,
+        })
+    };
+    assert_eq!(peer.next().await, diff(2, json!([document]), json!([])));
+
+    let full = json!({ "kind": "results", "name": "q", "sequence": 3, "documents": [document] });
+    assert_eq!(peer.register(request).await, full);
+    orders.delete_many(doc! {}).await.unwrap();
+    assert_eq!(peer.next().await, diff(4, json!([]), json!([id])));
+
+    let removed = json!({ "kind": "removed", "name": "q", "reason": "requested" });
+    assert_eq!(peer.remove().await, removed);
+    assert_eq!(peer.remove().await, removed);
+    assert_eq!(peer.register(json!({})).await["sequence"], 5);
+}
+
+#[tokio::test]
+async fn a_dropped_or_renamed_collection_gives_the_right_results() {
+    let site = site().await;
+    let (_daemon, database) = (site.start().await, site.database.name());
+    let (orders, archive) = (Peer::new(&site, "orders").await, Peer::new(&site, "archive").await);
+    let insert = async |id| site.collection("orders").insert_one(doc! { "_id": id }).await.unwrap();
+    let rename = async |from: &str, to: &str| {
+        let rename = doc! { "renameCollection": from, "to": to, "dropTarget": true };
+        site.database.client().database("admin").run_command(rename).await.unwrap();
+    };
+    insert(1).await;
+    assert_eq!(orders.register(json!({})).await["documents"], json!([{ "_id": 1 }]));
+    assert_eq!(archive.register(json!({ "collection": "archive" })).await["documents"], json!([]));
+
+    rename(&format!("{database}.orders"), &format!("{database}.archive")).await;
+    orders.wait_for(json!([])).await;
+    archive.wait_for(json!([{ "_id": 1 }])).await;
+
+    let elsewhere = site.database.client().database(&site.name("elsewhere"));
+    elsewhere.collection("new").insert_one(doc! { "_id": 2 }).await.unwrap();
+    rename(&format!("{}.new", elsewhere.name()), &format!("{database}.archive")).await;
+    archive.wait_for(json!([{ "_id": 2 }])).await;
+
+    site.collection("archive").drop().await.unwrap();
+    archive.wait_for(json!([])).await;
+
+    insert(3).await;
+    orders.wait_for(json!([{ "_id": 3 }])).await;
+    site.database.drop().await.unwrap();
+    orders.wait_for(json!([])).await;
+    insert(4).await;
+    orders.wait_for(json!([{ "_id": 4 }])).await;
+}
+
+#[tokio::test]
+async fn an_external_feed_drives_the_queries() {
+    let mut site = site().await;
+    let daemon = site.set("queries.feed", "external").start().await;
+    let broker = Connector::from_uri(&Rabbit::shared().await.uri()).unwrap();
+    let feed = Dispatcher::new(
+        ChangeStreamSource::changes(site.database.client().clone(), site.database.name(), None),
+        AmqpPublisher::new(broker, site.name("log.publisher.ex")),
+        MemoryStore::default(),
+        Changes::new(),
+    );
+    let handle = feed.handle();
+    tokio::spawn(feed.run());
+    eventually("the feed", async || handle.status().phase == Phase::Live).await;
+
+    let peer = Peer::new(&site, "q").await;
+    peer.register(json!({})).await;
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    assert_eq!(peer.next().await["documents"], json!([{ "_id": 1 }]));
+    assert_eq!(daemon.metric("changes_total").await, 1.0);
+}

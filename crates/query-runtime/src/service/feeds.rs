@@ -1,0 +1,183 @@
+//! The embedded change feeds: one `Dispatcher` for each database that a query watches.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use dispatcher_adapter_amqp::AmqpPublisher;
+use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source};
+use dispatcher_runtime::Dispatcher;
+use dispatcher_runtime::encode::Changes;
+use dispatcher_store_mongo::MongoStore;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::board::Board;
+use super::{Setup, backoff};
+
+/// Each takes a change stream, and a connection to both servers.
+pub(super) const MAX_DATABASES: usize = 100;
+
+pub(super) struct Feeds {
+    setup: Arc<Setup>,
+    board: Arc<Board>,
+    running: Mutex<Running>,
+}
+
+#[derive(Default)]
+struct Running {
+    feeds: HashMap<String, (CancellationToken, watch::Receiver<Gate>)>,
+    tasks: JoinSet<()>,
+}
+
+/// Whether reads may go ahead; `None` while the feed starts.
+type Gate = Option<Result<(), Fault>>;
+
+/// Where a feed begins. No query needs the past, but others may listen to the exchange.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Begin {
+    AtCheckpoint,
+    Now,
+}
+
+impl Feeds {
+    pub(super) fn new(setup: &Arc<Setup>, board: &Arc<Board>) -> Self {
+        Self { setup: setup.clone(), board: board.clone(), running: Mutex::default() }
+    }
+
+    pub(super) fn start(&self, database: &str, begin: Begin) {
+        if !self.setup.has_own_feed {
+            return;
+        }
+        let (stop, (gate, watcher)) = (CancellationToken::new(), watch::channel(None));
+        let mut running = self.running();
+        while running.tasks.try_join_next().is_some() {}
+        running.feeds.insert(database.into(), (stop.clone(), watcher));
+        let (setup, board) = (self.setup.clone(), self.board.clone());
+        running
+            .tasks
+            .spawn(Feed { setup, board, database: database.into(), gate, stop }.run(begin));
+    }
+
+    pub(super) fn stop(&self, database: &str) {
+        if let Some((stop, _)) = self.running().feeds.remove(database) {
+            stop.cancel();
+            self.setup.handle.state().feeds.remove(database);
+        }
+    }
+
+    pub(super) async fn stop_all(&self) {
+        let Running { feeds, mut tasks } = std::mem::take(&mut *self.running());
+        feeds.values().for_each(|(stop, _)| stop.cancel());
+        self.setup.handle.state().feeds.clear();
+        while tasks.join_next().await.is_some() {}
+    }
+
+    /// Waits until every later change to the database is sure to be published.
+    pub(super) async fn ready(&self, database: &str) -> Result<(), Fault> {
+        let gate = self.running().feeds.get(database).map(|(_, gate)| gate.clone());
+        let Some(mut gate) = gate else { return Ok(()) };
+        // A feed ends only when its last query has.
+        gate.wait_for(Option::is_some).await.ok().and_then(|gate| gate.clone()).unwrap_or(Ok(()))
+    }
+
+    fn running(&self) -> MutexGuard<'_, Running> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Feed {
+    setup: Arc<Setup>,
+    board: Arc<Board>,
+    database: String,
+    gate: watch::Sender<Gate>,
+    stop: CancellationToken,
+}
+
+impl Feed {
+    /// A feed that halts, as on a change too large for the broker, begins again from the present.
+    async fn run(self, mut begin: Begin) {
+        let mut backoff = backoff(Duration::from_secs(30));
+        let mut has_halted = false;
+        while let Err(fault) = self.attempt(begin, has_halted).await {
+            if *self.gate.borrow() == Some(Ok(())) {
+                backoff.reset();
+                self.gate.send_replace(None);
+            } else if begin == Begin::Now && self.gate.send_replace(Some(Err(fault))).is_none() {
+                self.resync();
+            }
+            (begin, has_halted) = (Begin::Now, true);
+            if self.stop.run_until_cancelled(sleep(backoff.next_wait())).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    async fn attempt(&self, begin: Begin, has_halted: bool) -> Result<(), Fault> {
+        let skip = async {
+            // Where this fails, the feed catches up from its checkpoint, or meets the same fault.
+            if let (Begin::Now, Ok(now)) = (begin, self.source().now().await) {
+                let _ = self.store().reset(Progress::Live(now)).await;
+            }
+        };
+        self.stop.run_until_cancelled(skip).await;
+        let dispatcher = self.dispatcher();
+        let handle = dispatcher.handle();
+        match self.setup.handle.state() {
+            // Asked under the lock, so that a feed which was stopped is never listed again.
+            _ if self.stop.is_cancelled() => return Ok(()),
+            mut state => state.feeds.insert(self.database.clone(), handle.clone()),
+        };
+        let open = async {
+            while handle.status().phase != Phase::Live {
+                sleep(Duration::from_millis(10)).await;
+            }
+            self.gate.send_replace(Some(Ok(())));
+            if has_halted {
+                self.resync();
+            }
+            std::future::pending::<()>().await;
+        };
+        let steer = async {
+            self.stop.run_until_cancelled(open).await;
+            handle.stop();
+            std::future::pending().await
+        };
+        tokio::select! {
+            result = dispatcher.run() => result,
+            never = steer => never,
+        }
+    }
+
+    fn resync(&self) {
+        self.board.tell(|engine, now| engine.resync(&self.database, now));
+    }
+
+    fn dispatcher(&self) -> Dispatcher {
+        let publisher =
+            AmqpPublisher::new(self.setup.broker.clone(), &self.setup.topology.changes_exchange)
+                // Declaring a deleted exchange again would hide that its bindings are gone.
+                .declare(false)
+                .connection_name(format!("queryd feed {}", self.database));
+        let mut settings = Settings::default();
+        settings.on_unroutable = OnUnroutable::Ignore;
+        settings.lease_ttl = self.setup.lease_ttl;
+        Dispatcher::new(self.source(), publisher, self.store(), Changes::new())
+            .name(&self.database)
+            .settings(settings)
+    }
+
+    fn source(&self) -> ChangeStreamSource {
+        let source = ChangeStreamSource::changes(&self.setup.mongo, &self.database, None);
+        let own = self.setup.registry.namespaces().into_iter();
+        own.filter(|namespace| namespace.database == self.database)
+            .fold(source, |source, namespace| source.exclude(&namespace.collection))
+    }
+
+    fn store(&self) -> MongoStore {
+        self.setup.registry.store(&self.setup.mongo, &format!("feed:{}", self.database))
+    }
+}

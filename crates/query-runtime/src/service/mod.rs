@@ -1,0 +1,164 @@
+//! The service: it keeps the registry, follows the changes, runs the queries and sends the replies.
+//!
+//! ```
+//! use dispatcher_query_runtime::Connector;
+//! use dispatcher_query_runtime::service::{MongoLink, Service};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let mongo = MongoLink::from_uri("mongodb://localhost/?replicaSet=rs0")?;
+//! let broker = Connector::from_uri("amqp://localhost")?;
+//! let service = Service::new(mongo, broker).allow("shop.*".parse()?);
+//! let handle = service.handle();
+//! let running = tokio::spawn(service.run());
+//!
+//! handle.stop();
+//! running.await??;
+//! # Ok(())
+//! # }
+//! ```
+
+mod board;
+mod changes;
+mod feeds;
+mod handle;
+mod intake;
+mod lease;
+mod outbox;
+mod reader;
+mod registrar;
+mod registry;
+mod term;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dispatcher_amqp_link::Connector;
+use dispatcher_core::{Backoff, Fault, FaultClass, Settings};
+pub use dispatcher_core::{Phase, Status as FeedStatus};
+pub use dispatcher_mongo_link::MongoLink;
+use dispatcher_query::Policy;
+pub use dispatcher_query::{Limits, Pattern, PatternError};
+
+pub use self::handle::{Handle, Status};
+use self::lease::Lease;
+pub use self::registry::{Registration, Registry};
+use crate::Topology;
+
+/// One replica. Any number can share a registry, and one of them is active.
+#[must_use = "a service does nothing until it is run"]
+#[derive(Debug)]
+pub struct Service(Setup);
+
+#[derive(Debug)]
+struct Setup {
+    mongo: MongoLink,
+    broker: Connector,
+    topology: Topology,
+    registry: Registry,
+    policy: Policy,
+    has_own_feed: bool,
+    lease_ttl: Duration,
+    handle: Handle,
+}
+
+impl Service {
+    /// A service that allows no namespace yet. Give it a link that has not been used, so that it
+    /// can size the pool.
+    pub fn new(mongo: impl Into<MongoLink>, broker: Connector) -> Self {
+        let connections = reader::MAX_RUNS + 2 * feeds::MAX_DATABASES + 8;
+        Self(Setup {
+            mongo: mongo.into().pool_size(connections as u32),
+            broker,
+            topology: Topology::default(),
+            registry: Registry::default(),
+            policy: Policy::default(),
+            has_own_feed: true,
+            lease_ttl: Settings::default().lease_ttl,
+            handle: Handle::new(),
+        })
+    }
+
+    /// Lets clients query these namespaces too.
+    pub fn allow(mut self, pattern: Pattern) -> Self {
+        self.0.policy.allowed.push(pattern);
+        self
+    }
+
+    /// Replaces the limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.0.policy.limits = limits;
+        self
+    }
+
+    /// Uses other names for the exchanges and queues.
+    pub fn topology(mut self, topology: Topology) -> Self {
+        self.0.topology = topology;
+        self
+    }
+
+    /// Keeps the queries elsewhere.
+    pub fn registry(mut self, registry: Registry) -> Self {
+        self.0.registry = registry;
+        self
+    }
+
+    /// Opens no change stream, since another program publishes the changes.
+    pub fn external_feed(mut self) -> Self {
+        self.0.has_own_feed = false;
+        self
+    }
+
+    /// How long a replica that has died stays active; 6 s by default, and 100 ms at least.
+    pub fn lease_ttl(mut self, ttl: Duration) -> Self {
+        self.0.lease_ttl = ttl.clamp(Duration::from_millis(100), Duration::from_secs(24 * 3600));
+        self
+    }
+
+    /// A handle to watch and stop the service.
+    pub fn handle(&self) -> Handle {
+        self.0.handle.clone()
+    }
+
+    /// Serves on the current Tokio runtime until it is stopped.
+    ///
+    /// # Errors
+    ///
+    /// A fault that only an operator can mend. Outages are retried for ever.
+    pub async fn run(mut self) -> Result<(), Fault> {
+        self.0.policy.reserved = self.0.registry.namespaces().into();
+        let setup = Arc::new(self.0);
+        let result = serve(&setup).await;
+        let phase = if result.is_ok() { Phase::Stopped } else { Phase::Halted };
+        setup.handle.enter(phase, result.clone().err());
+        result
+    }
+}
+
+async fn serve(setup: &Arc<Setup>) -> Result<(), Fault> {
+    setup.topology.check()?;
+    setup.registry.check()?;
+    let mut lease = Lease::new(setup);
+    let mut backoff = backoff(Duration::from_secs(5));
+    let mut max_message_size = usize::MAX;
+    loop {
+        let began = tokio::time::Instant::now();
+        let Some(fault) = term::run(setup, &mut lease, &mut max_message_size).await else {
+            return Ok(());
+        };
+        if fault.class() == FaultClass::Fatal {
+            return Err(fault);
+        }
+        setup.handle.complain(&fault);
+        setup.handle.enter(Phase::Connecting, Some(fault));
+        if began.elapsed() > Duration::from_secs(30) {
+            backoff.reset();
+        }
+        if setup.handle.unless_stopped(tokio::time::sleep(backoff.next_wait())).await.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+fn backoff(longest: Duration) -> Backoff {
+    Backoff::new(Duration::from_millis(100), longest, fastrand::u64(..))
+}

@@ -1,0 +1,265 @@
+//! Decides when queries run and what their clients are sent.
+//!
+//! Facts go in through the methods that take `now`, the time since any fixed moment. Work comes
+//! out of the `poll_` methods, and each piece of it must be answered once.
+
+mod group;
+mod subscriber;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::Timestamp;
+
+use self::group::Group;
+use self::subscriber::Subscriber;
+use crate::reply::Row;
+use crate::{Change, Failure, Find, Namespace, Query};
+
+/// How many sequence numbers are set aside in the registry at a time.
+pub const SEQUENCE_BLOCK: i64 = 1000;
+
+/// A query to run once. [`Engine::finished`] answers it.
+#[derive(Debug)]
+pub struct Run {
+    pub find: Arc<Find>,
+    /// The read must see everything up to this time or, without one, up to the present.
+    pub after: Option<Timestamp>,
+    pub last_took: Duration,
+    group: GroupId,
+}
+
+/// How a [`Run`] ended.
+#[derive(Debug)]
+pub enum Outcome {
+    Rows(Vec<Row>),
+    /// It fails until the data changes.
+    Failed(Failure),
+    /// It failed for a reason that may pass without a write.
+    Hindered(Failure),
+    /// The server was away, which is no news about the query.
+    Interrupted,
+}
+
+/// Work for one query's clients.
+#[derive(Debug)]
+pub enum Outgoing {
+    /// Publish this under the ticket's name, and answer with [`Engine::settled`].
+    Reply { ticket: Ticket, body: Vec<u8> },
+    /// Store that these numbers may have been used, and answer with [`Engine::reserved`].
+    Reserve { name: Arc<str>, up_to: i64 },
+}
+
+/// Names one reply.
+#[derive(Debug)]
+pub struct Ticket {
+    pub name: Arc<str>,
+    number: u64,
+}
+
+/// A query's sequence numbers.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequence {
+    /// No reply has had a higher one.
+    pub last: i64,
+    /// The registry knows that replies may go up to this one.
+    pub reserved: i64,
+}
+
+/// The registered queries, with their results and what their clients have.
+#[derive(Debug)]
+pub struct Engine {
+    groups: HashMap<GroupId, Group>,
+    namespaces: BTreeMap<Namespace, BTreeMap<Vec<u8>, GroupId>>,
+    subscribers: HashMap<Arc<str>, Subscriber>,
+    runs: BTreeSet<(Duration, GroupId)>,
+    replies: BTreeSet<(Duration, Arc<str>)>,
+    /// Numbers groups and tickets, so that a late answer matches nothing.
+    counter: u64,
+    max_reply_size: usize,
+}
+
+type GroupId = u64;
+type Answer = Arc<Result<Vec<Row>, Failure>>;
+
+impl Engine {
+    /// A diff of more than `max_reply_size` bytes is sent as whole results.
+    pub fn new(max_reply_size: usize) -> Self {
+        Self {
+            groups: HashMap::new(),
+            namespaces: BTreeMap::new(),
+            subscribers: HashMap::new(),
+            runs: BTreeSet::new(),
+            replies: BTreeSet::new(),
+            counter: 0,
+            max_reply_size,
+        }
+    }
+
+    /// Adds or replaces a query, whose namespace must already be bound. It will get full results.
+    pub fn register(&mut self, query: Query, sequence: Sequence, now: Duration) {
+        let name = Arc::<str>::from(query.name);
+        let groups = self.namespaces.entry(query.find.namespace.clone()).or_default();
+        let id = *groups.entry(query.find.identity().unwrap_or_default()).or_insert_with(|| {
+            self.counter += 1;
+            self.groups.insert(self.counter, Group::new(query.find));
+            self.counter
+        });
+        self.alter(id, |group| {
+            group.members.insert(name.clone());
+            group.refresh(now);
+        });
+        let subscriber = self.subscribers.entry(name.clone()).or_default();
+        if let Some(left) = subscriber.join(id, query.mode, sequence).filter(|left| *left != id) {
+            self.leave(left, &name);
+        }
+    }
+
+    /// Stops a query, and gives its last sequence number.
+    pub fn forget(&mut self, name: &str) -> Option<i64> {
+        let subscriber = self.subscribers.remove(name)?;
+        self.leave(subscriber.group?, name);
+        Some(subscriber.last_sequence)
+    }
+
+    /// The last sequence number of a registered query.
+    pub fn sequence(&self, name: &str) -> Option<i64> {
+        self.subscribers.get(name).map(|subscriber| subscriber.last_sequence)
+    }
+
+    /// The last sequence number of each query.
+    pub fn sequences(&self) -> impl ExactSizeIterator<Item = (&str, i64)> {
+        self.subscribers.iter().map(|(name, subscriber)| (&**name, subscriber.last_sequence))
+    }
+
+    /// The feed has sent a change.
+    pub fn changed(&mut self, change: &Change, now: Duration) {
+        if change.op == "resync" {
+            return self.resync(&change.database, now);
+        }
+        for id in self.groups_in(&change.database, change.collection.as_deref()) {
+            self.alter(id, |group| group.changed(change, now));
+        }
+    }
+
+    /// Changes to the database may have been missed, so its queries get full results.
+    pub fn resync(&mut self, database: &str, now: Duration) {
+        for id in self.groups_in(database, None) {
+            self.alter(id, |group| group.refresh(now));
+            self.each_member(id, now, Subscriber::start_over);
+        }
+    }
+
+    /// When [`Self::poll_run`] next has work.
+    pub fn next_run_at(&self) -> Option<Duration> {
+        self.runs.first().map(|(due, _)| *due)
+    }
+
+    /// A run that is due. Identical queries share it, and have one at a time.
+    pub fn poll_run(&mut self, now: Duration) -> Option<Run> {
+        let (_, id) = *self.runs.first().filter(|(due, _)| *due <= now)?;
+        self.each_member(id, now, Subscriber::run_started);
+        self.alter(id, |group| group.start(id, now))
+    }
+
+    /// A run has ended, after MongoDB worked on it for `took`.
+    pub fn finished(&mut self, run: &Run, outcome: Outcome, took: Duration, now: Duration) {
+        if self.alter(run.group, |group| group.finish(outcome, took, now)) == Some(true) {
+            self.each_member(run.group, now, Subscriber::run_answered);
+        }
+    }
+
+    /// When [`Self::poll_outgoing`] next may have work.
+    pub fn next_outgoing_at(&self) -> Option<Duration> {
+        self.replies.first().map(|(due, _)| *due)
+    }
+
+    /// What a client is owed. Each query has one piece of work out at a time, and results that
+    /// are overtaken meanwhile are never sent.
+    pub fn poll_outgoing(&mut self, now: Duration) -> Option<Outgoing> {
+        while self.next_outgoing_at()? <= now {
+            let (_, name) = self.replies.pop_first()?;
+            let Some(subscriber) = self.subscribers.get_mut(&name) else { continue };
+            let Some(group) = subscriber.group.and_then(|id| self.groups.get(&id)) else {
+                continue;
+            };
+            self.counter += 1;
+            let ticket = Ticket { name, number: self.counter };
+            if let Some(outgoing) = subscriber.next(ticket, group, self.max_reply_size) {
+                return Some(outgoing);
+            }
+        }
+        None
+    }
+
+    /// The broker has taken a reply, or refused it.
+    pub fn settled(&mut self, ticket: &Ticket, is_taken: bool, now: Duration) {
+        self.tell(&ticket.name, now, |subscriber| subscriber.settled(ticket.number, is_taken, now));
+    }
+
+    /// The registry has stored a reservation.
+    pub fn reserved(&mut self, name: &Arc<str>, up_to: i64, now: Duration) {
+        self.tell(name, now, |subscriber| subscriber.reserved(up_to));
+    }
+
+    fn groups_in(&self, database: &str, collection: Option<&str>) -> Vec<GroupId> {
+        let first =
+            Namespace { database: database.into(), collection: collection.unwrap_or("").into() };
+        let is_in = |namespace: &Namespace| {
+            namespace.database == database && collection.is_none_or(|c| c == namespace.collection)
+        };
+        let namespaces = self.namespaces.range(first..).take_while(|(name, _)| is_in(name));
+        namespaces.flat_map(|(_, groups)| groups.values().copied()).collect()
+    }
+
+    /// Keeps `runs` in step with the group.
+    fn alter<T>(&mut self, id: GroupId, change: impl FnOnce(&mut Group) -> T) -> Option<T> {
+        let group = self.groups.get_mut(&id)?;
+        let before = group.due();
+        let value = change(group);
+        if group.due() != before {
+            if let Some(due) = before {
+                self.runs.remove(&(due, id));
+            }
+            self.runs.extend(group.due().map(|due| (due, id)));
+        }
+        Some(value)
+    }
+
+    /// Keeps `replies` in step with the subscriber.
+    fn tell(&mut self, name: &Arc<str>, now: Duration, change: impl FnOnce(&mut Subscriber)) {
+        let Some(subscriber) = self.subscribers.get_mut(name) else { return };
+        change(subscriber);
+        self.replies.extend(subscriber.enqueue(now).map(|due| (due, name.clone())));
+    }
+
+    fn each_member(&mut self, id: GroupId, now: Duration, change: fn(&mut Subscriber)) {
+        let members = self.groups.get(&id).map(|group| Vec::from_iter(group.members.clone()));
+        for name in members.unwrap_or_default() {
+            self.tell(&name, now, change);
+        }
+    }
+
+    fn leave(&mut self, id: GroupId, name: &str) {
+        let is_empty = |group: &mut Group| group.members.remove(name) && group.members.is_empty();
+        if self.alter(id, is_empty) != Some(true) {
+            return;
+        }
+        let Some(group) = self.groups.remove(&id) else { return };
+        if let Some(due) = group.due() {
+            self.runs.remove(&(due, id));
+        }
+        if let Some(groups) = self.namespaces.get_mut(&group.find.namespace) {
+            groups.retain(|_, other| *other != id);
+            if groups.is_empty() {
+                self.namespaces.remove(&group.find.namespace);
+            }
+        }
+    }
+}
+
+/// `first`, doubled for each failure after the first, up to `longest`.
+fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
+    first.saturating_mul(1 << failures.saturating_sub(1).min(16)).min(longest)
+}

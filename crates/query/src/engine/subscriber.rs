@@ -1,0 +1,125 @@
+//! One name, and what its clients have been sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::group::Group;
+use super::{Answer, GroupId, Outgoing, SEQUENCE_BLOCK, Sequence, Ticket, backoff};
+use crate::{Mode, reply};
+
+#[derive(Debug, Default)]
+pub(super) struct Subscriber {
+    pub(super) group: Option<GroupId>,
+    pub(super) last_sequence: i64,
+    reserved: i64,
+    mode: Mode,
+    /// Whether its group has answered since it joined.
+    is_served: bool,
+    full_results: Owed,
+    /// What the clients have, once the reply that is out has been confirmed.
+    sent: Option<Answer>,
+    out: Option<Out>,
+    is_queued: bool,
+    refusals: u32,
+    rest_until: Duration,
+}
+
+/// Full results come from a run that began after they were asked for.
+#[derive(Debug, Default)]
+struct Owed {
+    by_next_run: bool,
+    by_this_run: bool,
+}
+
+#[derive(Debug, PartialEq)]
+enum Out {
+    Reply(u64),
+    Reservation,
+}
+
+impl Subscriber {
+    /// Gives the group that it was in.
+    pub(super) fn join(&mut self, id: GroupId, mode: Mode, sequence: Sequence) -> Option<GroupId> {
+        // Many clients may renew one name, and that must not hold its replies up.
+        if self.group != Some(id) {
+            (self.is_served, self.full_results.by_this_run) = (false, false);
+        }
+        self.start_over();
+        self.mode = mode;
+        self.last_sequence = self.last_sequence.max(sequence.last);
+        self.reserved = self.reserved.max(sequence.reserved);
+        self.group.replace(id)
+    }
+
+    pub(super) fn start_over(&mut self) {
+        self.full_results.by_next_run = true;
+    }
+
+    pub(super) fn run_started(&mut self) {
+        self.full_results.by_this_run |= std::mem::take(&mut self.full_results.by_next_run);
+    }
+
+    pub(super) fn run_answered(&mut self) {
+        if std::mem::take(&mut self.full_results.by_this_run) {
+            (self.is_served, self.sent) = (true, None);
+        }
+    }
+
+    pub(super) fn settled(&mut self, ticket: u64, is_taken: bool, now: Duration) {
+        if self.out.take_if(|out| *out == Out::Reply(ticket)).is_none() {
+            return;
+        }
+        self.refusals = if is_taken { 0 } else { self.refusals.saturating_add(1) };
+        if !is_taken {
+            // Some of the name's queues may have it and others not, so no diff would suit all.
+            self.sent = None;
+            let wait = backoff(Duration::from_millis(100), Duration::from_secs(10), self.refusals);
+            self.rest_until = now + wait;
+        }
+    }
+
+    pub(super) fn reserved(&mut self, up_to: i64) {
+        self.out.take_if(|out| *out == Out::Reservation);
+        self.reserved = self.reserved.max(up_to);
+    }
+
+    /// When to look for a reply, unless that is planned already or has to wait for an answer.
+    pub(super) fn enqueue(&mut self, now: Duration) -> Option<Duration> {
+        (self.is_free() && !std::mem::replace(&mut self.is_queued, true))
+            .then(|| now.max(self.rest_until))
+    }
+
+    pub(super) fn next(&mut self, ticket: Ticket, group: &Group, limit: usize) -> Option<Outgoing> {
+        self.is_queued = false;
+        let answer = group.answer.as_ref().filter(|_| self.is_free())?;
+        if self.sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, answer) || sent == answer) {
+            return None;
+        }
+        let name = &ticket.name;
+        let body = match &**answer {
+            Err(failure) => reply::error(Some(name), failure),
+            Ok(_) if self.last_sequence >= self.reserved => {
+                self.out = Some(Out::Reservation);
+                let up_to = self.last_sequence + SEQUENCE_BLOCK;
+                return Some(Outgoing::Reserve { name: ticket.name, up_to });
+            }
+            Ok(rows) => {
+                self.last_sequence += 1;
+                let diff = match (self.mode, self.sent.as_deref()) {
+                    (Mode::Diff, Some(Ok(old))) => {
+                        reply::diff(name, self.last_sequence, [old, rows], group.find.is_ordered())
+                    }
+                    _ => None,
+                };
+                let diff = diff.filter(|body| body.len() <= limit);
+                diff.unwrap_or_else(|| reply::results(name, self.last_sequence, rows))
+            }
+        };
+        (self.sent, self.out) = (Some(answer.clone()), Some(Out::Reply(ticket.number)));
+        Some(Outgoing::Reply { ticket, body })
+    }
+
+    fn is_free(&self) -> bool {
+        self.is_served && self.out.is_none()
+    }
+}

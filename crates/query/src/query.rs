@@ -1,0 +1,107 @@
+//! What a client asks for.
+
+use std::time::Duration;
+
+use bson::{Bson, Document, doc};
+
+use crate::{Find, Namespace};
+
+/// A named MongoDB query. Its results go to every client that listens for that name.
+#[derive(Clone, Debug)]
+#[must_use]
+#[non_exhaustive]
+pub struct Query {
+    #[doc(hidden)]
+    pub name: String,
+    #[doc(hidden)]
+    pub find: Find,
+    #[doc(hidden)]
+    pub mode: Mode,
+    #[doc(hidden)]
+    pub ttl: Option<Duration>,
+}
+
+/// What is sent when a result changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// The whole result.
+    #[default]
+    Results,
+    /// The difference from the result before. The documents must keep their `_id`.
+    Diff,
+}
+
+impl Query {
+    /// All of a collection's documents, until the query is removed.
+    pub fn new(
+        name: impl Into<String>,
+        database: impl Into<String>,
+        collection: impl Into<String>,
+    ) -> Self {
+        let namespace = Namespace { database: database.into(), collection: collection.into() };
+        let find = Find { namespace, ..Find::default() };
+        Self { name: name.into(), find, mode: Mode::default(), ttl: None }
+    }
+
+    /// Keeps the documents that match a `find` filter.
+    pub fn filter(mut self, filter: Document) -> Self {
+        self.find.filter = filter;
+        self
+    }
+
+    /// Chooses the fields. With a list of fields to include, updates to others cost nothing.
+    pub fn projection(mut self, projection: Document) -> Self {
+        self.find.projection = projection;
+        self
+    }
+
+    /// Orders the documents. `_id` breaks ties.
+    pub fn sort(mut self, sort: Document) -> Self {
+        self.find.sort = sort;
+        self
+    }
+
+    /// Keeps the first so many documents. Zero is no limit.
+    pub fn limit(mut self, limit: u32) -> Self {
+        self.find.limit = limit;
+        self
+    }
+
+    /// Chooses between whole results and differences.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.mode = mode;
+        self
+    }
+
+    /// Lets the query expire this long after it was last registered. The least is a second.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.ttl = Some(ttl);
+        self
+    }
+
+    /// The routing key of its replies.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The body of the request that registers it.
+    pub fn to_json(&self) -> String {
+        let Find { namespace, filter, projection, sort, limit } = &self.find;
+        let mut request = doc! {
+            "name": &self.name,
+            "database": &namespace.database,
+            "collection": &namespace.collection,
+            "query": filter,
+        };
+        let optional = [
+            ("projection", (!projection.is_empty()).then(|| projection.into())),
+            ("sort", (!sort.is_empty()).then(|| sort.into())),
+            ("limit", (*limit > 0).then(|| Bson::Int64((*limit).into()))),
+            ("mode", (self.mode == Mode::Diff).then(|| "diff".into())),
+            ("ttl", self.ttl.map(|ttl| humantime::format_duration(ttl).to_string().into())),
+        ];
+        request.extend(optional.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        Bson::from(request).into_relaxed_extjson().to_string()
+    }
+}
