@@ -1,0 +1,69 @@
+//! `cargo xtask demo`: real servers, and a scene for each part of the product.
+
+mod commits;
+mod projector;
+mod queries;
+
+use anyhow::{Result, bail};
+use dispatcher_testkit::{Feed, Mongo, MongoOptions, Rabbit, RabbitOptions};
+
+use crate::cargo;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Leaves the servers and dispatcherd running until Ctrl-C, and prints a config to try
+    #[arg(long)]
+    keep: bool,
+}
+
+/// What the scenes play on. Each makes its own database and exchange, and stops what it started.
+pub(crate) struct Stage {
+    pub(crate) mongo: Mongo,
+    pub(crate) rabbit: Rabbit,
+    dispatcherd: std::path::PathBuf,
+}
+
+impl Stage {
+    /// A feed from the database `name` to the exchange `<name>.commits`, with a queue on it.
+    pub(crate) async fn feed(&self, name: &str) -> Feed {
+        Feed::named(&self.dispatcherd, &self.mongo, &self.rabbit, name).await
+    }
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let dispatcherd = cargo::binary("dispatcherd")?;
+    let mut finished = false;
+    let show = async {
+        heading("Starting a MongoDB replica set and RabbitMQ");
+        let (mongo, rabbit) =
+            tokio::join!(Mongo::start(MongoOptions::new()), Rabbit::start(RabbitOptions::new()));
+        println!("MongoDB is on {}, RabbitMQ on {}", mongo.address(), rabbit.address());
+        let stage = Stage { mongo, rabbit, dispatcherd };
+
+        let feed = commits::play(&stage).await?;
+        projector::play(&stage).await?;
+        queries::play(&stage).await?;
+
+        finished = true;
+        if args.keep {
+            commits::keep_running(&stage, feed).await?;
+        }
+        anyhow::Ok(())
+    };
+    // Dropping the show kills its processes and removes their data.
+    tokio::select! {
+        biased;
+        signal = tokio::signal::ctrl_c() => signal?,
+        outcome = Box::pin(show) => outcome?,
+    }
+    heading("Everything is stopped, and its data is removed");
+    if !finished {
+        bail!("interrupted");
+    }
+    Ok(())
+}
+
+/// Opens a scene.
+pub(crate) fn heading(text: &str) {
+    println!("\n== {text}");
+}

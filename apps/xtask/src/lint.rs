@@ -1,0 +1,139 @@
+//! `cargo xtask lint`.
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde_json::Value;
+
+use crate::cargo;
+
+/// Core stays pure: no runtime, driver, clock, randomness or I/O.
+const CORE_MAY_USE: [&str; 4] = ["bson", "serde", "thiserror", "uuid"];
+
+/// The smallest builds of dispatcherd. Between them each feature is on once and off once.
+const DISPATCHERD_BUILDS: [&str; 3] =
+    ["changestream,amqp,store-mongo", "oplog,stdout,store-file", "oplog,amqp,tls,store-file"];
+
+/// Builds with no source, no publisher and no store.
+const INCOMPLETE_BUILDS: [&str; 3] = ["stdout,store-file", "oplog,store-file", "oplog,stdout"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The checks to run [default: all]
+    checks: Vec<Check>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Check {
+    /// rustfmt changes nothing
+    Format,
+    /// Core depends only on the crates that it may
+    Core,
+    /// Clippy finds nothing, in tests and examples too
+    Clippy,
+    /// rustdoc finds nothing
+    Docs,
+    /// Each package builds by itself, with each of its feature sets
+    Features,
+}
+
+/// Runs every check, even after one has failed.
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let checks = if args.checks.is_empty() { Check::value_variants() } else { &args.checks };
+    let mut failures = Vec::new();
+    for check in checks {
+        eprintln!("== {check:?}");
+        failures.extend(check.run().err().map(|error| format!("{error:#}")));
+    }
+    ensure!(failures.is_empty(), failures.join("\n       "));
+    Ok(())
+}
+
+impl Check {
+    fn run(self) -> Result<()> {
+        let everywhere =
+            |verb| cargo::command(&[verb, "--workspace", "--all-features", "--locked"]);
+        match self {
+            Self::Format => cargo::run(&mut cargo::command(&["fmt", "--all", "--check"])),
+            Self::Core => core_dependencies(&packages()?),
+            Self::Clippy => {
+                cargo::run(everywhere("clippy").args(["--all-targets", "--", "-D", "warnings"]))
+            }
+            Self::Docs => {
+                cargo::run(everywhere("doc").arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))
+            }
+            Self::Features => feature_sets(&packages()?),
+        }
+    }
+}
+
+fn packages() -> Result<Vec<Value>> {
+    let metadata =
+        cargo::read(&mut cargo::command(&["metadata", "--format-version=1", "--no-deps"]))?;
+    Ok(serde_json::from_value(serde_json::from_str::<Value>(&metadata)?["packages"].take())?)
+}
+
+fn core_dependencies(packages: &[Value]) -> Result<()> {
+    let core = packages.iter().find(|package| package["name"] == "dispatcher-core");
+    let dependencies = core.and_then(|core| core["dependencies"].as_array()).context("no core")?;
+    let forbidden: Vec<&str> = dependencies
+        .iter()
+        .filter(|dependency| dependency["kind"] != "dev")
+        .filter_map(|dependency| dependency["name"].as_str())
+        .filter(|name| !CORE_MAY_USE.contains(name))
+        .collect();
+    ensure!(forbidden.is_empty(), "core depends on {forbidden:?}; it may use {CORE_MAY_USE:?}");
+    Ok(())
+}
+
+/// In a build of the workspace, one package's features hide those that another forgot to ask for.
+fn feature_sets(packages: &[Value]) -> Result<()> {
+    let alone = |package: &str, features: &str| {
+        let mut clippy = cargo::command(&["clippy", "--locked", "--package", package]);
+        clippy.args(["--no-default-features", "--features", features, "--", "-D", "warnings"]);
+        clippy
+    };
+    for package in packages {
+        let name = package["name"].as_str().context("a package with no name")?;
+        let features = package["features"].as_object().into_iter().flat_map(|map| map.keys());
+        let sets = match name {
+            // These are only ever built with the workspace.
+            "xtask" | "dispatcher-testkit" => continue,
+            "dispatcherd" => DISPATCHERD_BUILDS.to_vec(),
+            _ => {
+                features.map(String::as_str).filter(|name| *name != "default").chain([""]).collect()
+            }
+        };
+        for features in sets {
+            eprintln!("-- {name} [{features}]");
+            cargo::run(&mut alone(name, features))?;
+        }
+    }
+    for features in INCOMPLETE_BUILDS {
+        eprintln!("-- dispatcherd [{features}] must not compile");
+        let errors =
+            alone("dispatcherd", features).env("CARGO_TERM_COLOR", "never").output()?.stderr;
+        let errors = String::from_utf8_lossy(&errors);
+        ensure!(
+            errors.contains("compile_error!") && errors.contains("due to 1 previous error"),
+            "dispatcherd with only {features} must fail with one clear error, but gave:\n{errors}"
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn core_may_use_a_runtime_only_in_its_tests() {
+        let core = |kind: Value| {
+            let dependencies = json!([{ "name": "bson" }, { "name": "tokio", "kind": kind }]);
+            core_dependencies(&[json!({ "name": "dispatcher-core", "dependencies": dependencies })])
+        };
+        assert!(core(json!("dev")).is_ok());
+        assert!(core(Value::Null).unwrap_err().to_string().contains(r#"["tokio"]"#));
+    }
+}

@@ -1,0 +1,33 @@
+# Short names for `cargo xtask`, which works without just.
+
+# List the recipes
+default:
+    @just --list
+
+# Start MongoDB and RabbitMQ and show the programs at work; --keep leaves them running
+demo *args:
+    cargo xtask demo {{ args }}
+
+# Run every test against real servers, or those that match a filter
+test *args:
+    cargo xtask test {{ args }}
+
+# Check format, clippy, each feature set, rustdoc and core's dependencies
+lint *args:
+    cargo xtask lint {{ args }}
+
+# Measure a release build: dispatcher, bus, inbox or queries
+bench *args:
+    cargo xtask bench {{ args }}
+
+# Run random real faults under load, and count what was lost
+chaos *args:
+    cargo xtask chaos {{ args }}
+
+# Build the release archive
+dist *args:
+    cargo xtask dist {{ args }}
+
+# Run what CI runs
+ci:
+    .ci/run
