@@ -6,7 +6,9 @@ use amqprs::{BasicProperties, FieldTable, FieldValue};
 use dispatcher_amqp_link::{header_frame_size, set_header};
 use serde_json::Value;
 
-use crate::{Error, Failure, Message, Properties, message::Received, properties::since_epoch};
+use crate::{
+    Error, FailedMessage, Failure, Message, Properties, message::Received, properties::since_epoch,
+};
 
 const FORMAT: &str = "bus-format";
 /// The queue that the other headers are about. An application may pass them on to another.
@@ -62,9 +64,7 @@ pub(super) fn failed(
     frame_max: usize,
 ) -> Result<BasicProperties, Error> {
     let (mut properties, mut headers) = fresh(queue, original, &message.received)?;
-    let now = i64::try_from(since_epoch(SystemTime::now()).as_millis()).unwrap_or(i64::MAX);
-    set_header(&mut headers, ATTEMPTS, FieldValue::l(message.attempt.into()))?;
-    set_header(&mut headers, FAILED_AT, FieldValue::l(now))?;
+    set_attempts(&mut headers, message.attempt, Some(SystemTime::now()))?;
     properties.with_headers(headers.clone());
     let room = frame_max.saturating_sub(header_frame_size(&properties) + HEADROOM);
     set_header(&mut headers, REASON, failure.reason(room.min(REASON_BYTES)).into())?;
@@ -81,6 +81,31 @@ pub(crate) fn redriven(
     let (mut properties, headers) = fresh(queue, original, received)?;
     properties.with_headers(headers);
     Ok(properties)
+}
+
+/// Gives the properties of a [`redriven`] copy their history back, for one that stays failed.
+pub(crate) fn renewed(
+    mut properties: BasicProperties,
+    message: &FailedMessage,
+) -> Result<BasicProperties, Error> {
+    let mut headers = properties.headers().cloned().unwrap_or_default();
+    set_attempts(&mut headers, message.attempts, message.failed_at)?;
+    set_header(&mut headers, REASON, message.reason.as_str().into())?;
+    properties.with_headers(headers);
+    Ok(properties)
+}
+
+fn set_attempts(
+    headers: &mut FieldTable,
+    count: u32,
+    last: Option<SystemTime>,
+) -> Result<(), Error> {
+    set_header(headers, ATTEMPTS, FieldValue::l(count.into()))?;
+    if let Some(last) = last {
+        let millis = i64::try_from(since_epoch(last).as_millis()).unwrap_or(i64::MAX);
+        set_header(headers, FAILED_AT, FieldValue::l(millis))?;
+    }
+    Ok(())
 }
 
 fn fresh(

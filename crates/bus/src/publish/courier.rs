@@ -225,7 +225,11 @@ impl Courier {
 
     async fn declare(&mut self, request: &Request) -> Result<(), Error> {
         let Parcel { exchange, routing_key, topology, has_queue, .. } = &request.parcel;
-        let destination = if exchange.is_empty() && *has_queue { routing_key } else { exchange };
+        // Each key of a retry exchange leads to a queue of its own, by a binding of its own.
+        let destination = match has_queue {
+            true => &format!("{exchange}\n{routing_key}"),
+            false => exchange,
+        };
         match self.declared.get(destination) {
             _ if topology.is_empty() => return Ok(()),
             Some((at, Ok(()))) if Some(*at) >= request.declared_after => return Ok(()),

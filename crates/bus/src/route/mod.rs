@@ -11,7 +11,7 @@ pub use binding::Binding;
 pub(crate) use binding::{Bind, Target};
 pub(crate) use declare::{consumers, purge};
 pub use patterns::{ExistingPattern, ListenerPattern, PublisherPattern, WorkerPattern};
-pub(crate) use topology::DUE;
+pub(crate) use topology::{DUE, FAILED};
 pub use topology::{Exchange, Queue, Topology};
 
 /// Says what a route declares, and where it publishes or consumes.

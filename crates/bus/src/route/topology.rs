@@ -9,6 +9,8 @@ use crate::Error;
 
 /// The key that leads from a worker's retry exchange back to its queue.
 pub(crate) const DUE: &str = "due";
+/// The key that leads from there to its failure queue.
+pub(crate) const FAILED: &str = "failed";
 
 /// What a route declares, and where it publishes or consumes. It is itself a [`RoutePattern`],
 /// for names of your own. For a failure queue and retry queues beside such a queue, use
@@ -153,17 +155,17 @@ impl Topology {
         format!("{}.retry", self.consume_from.as_deref().unwrap_or_default())
     }
 
-    /// The way back to the route's queue, which holds whatever that queue's arguments are. An
-    /// exchange of the route's own, unlike the default one, needs no right to other queues.
-    pub(crate) fn way_back(&self) -> Self {
-        let (name, queue) = (self.retry_exchange(), self.consume_from.clone().unwrap_or_default());
-        Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, DUE)
+    /// A way to one of the route's queues alone, which holds whatever that queue's arguments are.
+    /// An exchange of the route's own, unlike the default one, needs no right to other queues.
+    pub(crate) fn way_to(&self, queue: &str, key: &str) -> Self {
+        let name = self.retry_exchange();
+        Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, key)
     }
 
     /// Adds the way back, and a queue that waits out each of the delays.
     pub(crate) fn with_retries(mut self, delays: &[Duration]) -> Self {
-        let (name, way_back) = (self.retry_exchange(), self.way_back());
-        let quorum = self.is_quorum();
+        let way_back = self.way_to(self.consume_from.as_deref().unwrap_or_default(), DUE);
+        let (name, quorum) = (self.retry_exchange(), self.is_quorum());
         self.exchanges.extend(way_back.exchanges);
         self.binds.extend(way_back.binds);
         for delay in delays {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use amqprs::BasicProperties;
+use amqprs::{BasicProperties, channel::BasicGetArguments};
 use dispatcher_bus::{ErrorKind, Failure, Message, Route, Subscriber, WorkerPattern};
 use dispatcher_testkit::{Amqp, Rabbit, eventually};
 use serde_json::{Value, json};
@@ -105,18 +105,82 @@ async fn copies_in_format_1_are_written_and_still_read() {
 }
 
 #[tokio::test]
-async fn listing_part_of_a_quorum_failure_queue_keeps_its_order() {
+async fn looking_at_a_quorum_failure_queue_keeps_its_order() {
     let app = App::new().await;
     let quorum = Log::new().subscriber().pattern(WorkerPattern::new().quorum());
     let failed = app.start(quorum.retry(quickly(1))).await.failed();
-    for body in ["0", "1", "2", "3", "4"] {
-        app.amqp.publish("", &app.failed, BasicProperties::default(), body).await;
+    let all = Vec::from_iter(0..100u8);
+    for &body in &all {
+        app.amqp.publish("", &app.failed, BasicProperties::default(), [body]).await;
     }
-    for _ in 0..3 {
-        app.wait_for_count(&app.failed, 5).await;
-        let bodies = failed.list(2).await.unwrap().into_iter().map(|message| message.body);
-        assert_eq!(bodies.collect::<Vec<_>>(), [b"0", b"1"]);
+    app.wait_for_count(&app.failed, 100).await;
+    for limit in [2, 2, 50, 100] {
+        let bodies = failed.list(limit).await.unwrap().into_iter().map(|message| message.body[0]);
+        assert_eq!(bodies.collect::<Vec<_>>(), all[..limit as usize]);
+        assert_eq!(failed.redrive_if(|_| false).await.unwrap(), 0);
     }
+}
+
+#[tokio::test]
+async fn looking_at_a_failure_queue_with_a_delivery_limit_drops_nothing() {
+    let app = App::new().await;
+    let (failed, plain) =
+        (app.broker.failed(&Route::subscriber(&app.domain, "app")), app.name("plain"));
+    let fixture = include_str!("format-1.json").replace("shop.billing.subscribe", &app.queue);
+    let headers = Amqp::table(&serde_json::from_str(&fixture).unwrap());
+    // What a worker's declare makes on a vhost whose default queue type is quorum.
+    for queue in [&app.failed, &plain] {
+        let arguments = json!({"x-queue-type": "quorum", "x-delivery-limit": 20});
+        app.amqp.declare_queue_with(queue, arguments).await;
+    }
+    for (queue, body) in [(&app.failed, "0"), (&app.failed, "1"), (&app.failed, "2"), (&plain, "")]
+    {
+        let properties = BasicProperties::default().with_headers(headers.clone()).finish();
+        app.amqp.publish("", queue, properties, body).await;
+    }
+    let look = async |limit| {
+        app.wait_for_count(&app.failed, 3).await;
+        let listed = failed.list(limit).await.unwrap().into_iter();
+        Vec::from_iter(listed.map(|m| (m.body, m.reason, m.attempts, m.failed_at, m.routing_key)))
+    };
+    let first = look(3).await;
+    assert_eq!((&*first[0].1, first[0].2), ("the ledger is down", 3));
+
+    for _ in 0..21 {
+        app.wait_for_count(&plain, 1).await;
+        let other = Rabbit::shared().await.client().await;
+        other.channel().basic_get(BasicGetArguments::new(&plain)).await.unwrap().unwrap();
+        other.channel().clone().close().await.unwrap();
+        assert_eq!(look(3).await, first);
+    }
+    for _ in 0..21 {
+        app.wait_for_count(&app.failed, 3).await;
+        assert_eq!(failed.redrive_if(|_| false).await.unwrap(), 0);
+    }
+    for _ in 0..21 {
+        assert_eq!(look(1).await.len(), 1);
+    }
+
+    assert_eq!(app.amqp.count(&plain).await, 0, "the limit dropped nothing");
+    assert_eq!(look(3).await, first);
+}
+
+#[tokio::test]
+async fn renewing_an_old_failed_message_keeps_it_ahead_of_newer_ones() {
+    let app = App::new().await;
+    let quorum = Log::new().subscriber().pattern(WorkerPattern::new().quorum());
+    let failed = app.start(quorum).await.failed();
+    let mut renewed = false;
+    for count in 1..=24 {
+        app.amqp.publish("", &app.failed, BasicProperties::default(), [count as u8]).await;
+        app.wait_for_count(&app.failed, count).await;
+        let listed = failed.list(count).await.unwrap();
+        renewed |= listed[0].properties.headers.contains_key("bus-format");
+        let bodies = Vec::from_iter(listed.iter().map(|message| u32::from(message.body[0])));
+        assert_eq!(bodies, Vec::from_iter(1..=count));
+        app.wait_for_count(&app.failed, count).await;
+    }
+    assert!(renewed);
 }
 
 #[tokio::test]

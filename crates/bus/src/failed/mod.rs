@@ -1,0 +1,122 @@
+//! Listing and redriving a failure queue.
+
+mod pass;
+
+use std::time::SystemTime;
+
+use dispatcher_amqp_link::Link;
+
+use self::pass::Pass;
+use crate::{Broker, Error, Properties, Topology, route::purge};
+
+/// The failure queue of a worker route.
+///
+/// ```no_run
+/// # async fn example(broker: dispatcher_bus::Broker) -> Result<(), dispatcher_bus::Error> {
+/// let failed = broker.failed(&dispatcher_bus::Route::subscriber("shop", "billing"));
+/// for message in failed.list(20).await? {
+///     println!("after {} attempts: {}", message.attempts, message.reason);
+/// }
+/// let moved = failed.redrive_if(|message| message.reason.contains("timed out")).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct FailedMessages {
+    broker: Broker,
+    topology: Topology,
+}
+
+/// A message in a failure queue.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FailedMessage {
+    /// The last failure's text, or the broker's word for why it dead-lettered the message.
+    pub reason: String,
+    /// How many attempts are on record. A message that magicbus rejected has none.
+    pub attempts: u32,
+    /// When the last attempt on record failed.
+    pub failed_at: Option<SystemTime>,
+    /// The routing key that it was first published with.
+    pub routing_key: String,
+    /// Its AMQP properties.
+    pub properties: Properties,
+    /// Its body.
+    pub body: Vec<u8>,
+}
+
+impl FailedMessages {
+    /// How many messages it holds.
+    pub async fn count(&self) -> Result<u32, Error> {
+        let (link, count) = self.open().await?;
+        link.close().await;
+        Ok(count)
+    }
+
+    /// The oldest messages, up to `limit`. They stay in the queue.
+    ///
+    /// A quorum queue counts a listing as a delivery, and may have a limit on those. So every
+    /// eleventh listing replaces the messages with copies, which needs a subscriber's permissions.
+    pub async fn list(&self, limit: u32) -> Result<Vec<FailedMessage>, Error> {
+        let (mut pass, mut messages) = (Pass::start(self).await?, Vec::new());
+        // A quorum queue may put what is returned at the back, so only taking all keeps its order.
+        let mut all = self.topology.is_quorum();
+        while all || messages.len() < limit as usize {
+            let Some(taken) = pass.take().await? else { break };
+            all |= taken.deliveries().is_some();
+            messages.extend((messages.len() < limit as usize).then(|| taken.message.clone()));
+            pass.leave(taken).await?;
+        }
+        pass.finish().await?;
+        Ok(messages)
+    }
+
+    /// Moves the messages that are there now back to the route's queue, and to no other, with all
+    /// their attempts ahead of them. It says how many it moved. After an error none is lost.
+    /// One that is too large to copy is logged and stays.
+    pub async fn redrive(&self) -> Result<u32, Error> {
+        self.redrive_if(|_| true).await
+    }
+
+    /// As [`Self::redrive`], for the messages that `wanted` picks.
+    pub async fn redrive_if(
+        &self,
+        mut wanted: impl FnMut(&FailedMessage) -> bool,
+    ) -> Result<u32, Error> {
+        let (mut pass, mut moved) = (Pass::start(self).await?, 0);
+        while let Some(taken) = pass.take().await? {
+            if wanted(&taken.message) {
+                moved += u32::from(pass.redrive(taken).await?);
+            } else {
+                pass.leave(taken).await?;
+            }
+        }
+        pass.finish().await?;
+        Ok(moved)
+    }
+
+    /// Drops every message, and says how many there were.
+    pub async fn purge(&self) -> Result<u32, Error> {
+        let (link, _) = self.open().await?;
+        let purged = purge(&link, self.queue()?).await?;
+        link.close().await;
+        Ok(purged)
+    }
+
+    pub(crate) fn new(broker: Broker, topology: Topology) -> Self {
+        Self { broker, topology }
+    }
+
+    fn queue(&self) -> Result<&str, Error> {
+        self.topology.failed.as_deref().ok_or_else(|| {
+            Error::config("the route has no failure queue").with_fix("use a worker's route")
+        })
+    }
+
+    async fn open(&self) -> Result<(Link, u32), Error> {
+        let queue = self.queue()?;
+        let link = self.broker.core.binder.open().await?;
+        let count = link.find_queue(queue).await?;
+        Ok((link, count))
+    }
+}
