@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use bson::doc;
-use dispatcher_query::{Code, Failure, Mode, Namespace, Policy, Query, request};
+use dispatcher_query::{Code, Failure, Mode, Namespace, Policy, Query, View, request};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -35,6 +35,19 @@ fn a_built_query_is_read_back_the_same() {
         .ttl(Duration::from_millis(90_500));
     let read = policy(&["shop.*"]).admit(query.to_json().as_bytes()).unwrap();
     assert_eq!(format!("{read:?}"), format!("{query:?}"));
+}
+
+#[test]
+fn a_double_keeps_its_last_bit_in_a_request_and_in_a_result() {
+    for total in [9.95 * 3.0, 19.99 * 5.0, 19.95 * 6.0] {
+        let query = admit(&json!({ "query": { "total": total } })).unwrap();
+        assert_eq!(query.find.filter, doc! { "total": total });
+
+        let reply = json!({ "kind": "results", "sequence": 1, "documents": [{ "total": total }] });
+        let mut view = View::default();
+        view.apply(reply.to_string().as_bytes());
+        assert_eq!(view.documents(), [doc! { "total": total }]);
+    }
 }
 
 #[test]
