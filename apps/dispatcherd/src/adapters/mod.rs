@@ -17,7 +17,9 @@ use crate::config::{Content, Feed};
 pub(crate) fn encoder(feed: &Feed, mark: Option<&'static str>) -> Box<dyn Encoder> {
     let (tenant, key) = (feed.tenant.clone(), feed.routing_key.clone());
     if feed.publishes_changes() {
-        let changes = tenant.into_iter().fold(Changes::new(), Changes::tenant);
+        let mut changes = tenant.into_iter().fold(Changes::new(), Changes::tenant);
+        changes =
+            feed.settings.max_message_size.into_iter().fold(changes, Changes::max_message_size);
         return Box::new(key.into_iter().fold(changes, Changes::routing_key));
     }
     let mut commits = Commits::new(&feed.database, &feed.collection).json(feed.json);

@@ -125,7 +125,7 @@ impl Feed {
         } else if changes && self.settings.start != Start::Now {
             ("start", "past changes cannot be replayed", "set start = \"now\" for this feed")
         } else if quarantines && changes {
-            let fix = "set on_poison = \"halt\" for this feed";
+            let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
             ("on_poison", "a change cannot be read again later", fix)
         } else if quarantines && resume_collection.is_none() {
             let fix = "set on_poison = \"halt\", or remove checkpoint_file";

@@ -144,6 +144,21 @@ async fn a_feed_of_a_whole_database_leaves_out_every_checkpoint() {
     }
 }
 
+#[tokio::test]
+async fn a_feed_of_changes_sends_a_resync_for_one_that_is_too_large_and_goes_on() {
+    let (mut feed, rabbit) = shared_feed().await;
+    feed.set("feed.publish", "changes").set("feed.max_message_size", "4KiB");
+    let (daemon, amqp) = (feed.start().await, rabbit.client().await);
+
+    let large = Commit::new("s", 0).set("text", "x".repeat(5000)).build();
+    feed.commits.insert_many([large, Commit::new("s", 1).build()]).await.unwrap();
+
+    for op in ["resync", "insert"] {
+        assert_eq!(amqp.next(&feed.queue).await.json()["op"], op);
+    }
+    daemon.wait_for_output("a change is too large").await;
+}
+
 #[cfg(all(feature = "stdout", feature = "store-file"))]
 #[tokio::test]
 async fn json_lines_and_a_checkpoint_file_stand_in_for_the_broker_and_the_document() {

@@ -6,6 +6,7 @@ use bson::{Bson, RawDocument};
 use dispatcher_core::{Fault, HeaderValue, Message, Record, RecordRef};
 use dispatcher_encoding::raw::{Fields, Value};
 use dispatcher_encoding::{JsonStyle, write_json};
+use tracing::error;
 
 use super::template::Values;
 use super::{Encoder, Template, names, poison};
@@ -21,6 +22,7 @@ const OPERATIONS: [&str; 8] =
 pub struct Changes {
     routing_key: Option<Template>,
     tenant: String,
+    max_message_size: Option<usize>,
 }
 
 impl Changes {
@@ -41,6 +43,14 @@ impl Changes {
     #[must_use]
     pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
         self.tenant = tenant.into();
+        self
+    }
+
+    /// Sends a `resync` in place of a change whose body is larger. Such a change is otherwise
+    /// poison, and halts its feed.
+    #[must_use]
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.max_message_size = Some(bytes);
         self
     }
 
@@ -71,8 +81,14 @@ impl Changes {
         other: Option<(&str, &Namespace<'_>)>,
     ) -> Result<Message, Fault> {
         let body = change.body(namespace, other).map_err(poison::unwritable)?;
-        let mut message = Message::new(id, body);
         let Namespace { database, collection } = namespace;
+        if change.op != "resync" && self.max_message_size.is_some_and(|most| body.len() > most) {
+            let bytes = body.len();
+            error!(%database, %collection, bytes, "a change is too large, so a resync replaces it");
+            let resync = change.resync();
+            return self.message(&resync, id, &resync.namespace, None);
+        }
+        let mut message = Message::new(id, body);
         message.routing_key = match &self.routing_key {
             Some(template) => template.render(&Values {
                 database,
@@ -156,6 +172,21 @@ impl<'a> Change<'a> {
             document,
             description,
             cluster_time,
+        }
+    }
+
+    /// What tells consumers that they have missed this change.
+    fn resync(&self) -> Self {
+        let database = self.namespace.database.clone();
+        Self {
+            id: self.id.clone(),
+            op: "resync".into(),
+            namespace: Namespace { database, collection: "".into() },
+            to: None,
+            document_id: None,
+            document: None,
+            description: None,
+            ..*self
         }
     }
 

@@ -99,6 +99,19 @@ fn a_resync_or_a_dropped_database_has_the_databases_key() {
 }
 
 #[test]
+fn a_change_over_the_size_limit_becomes_a_resync() {
+    let event =
+        change("insert", doc! { "documentKey": { "_id": 1 }, "fullDocument": { "_id": 1 } });
+    let whole = only_message(Changes::new(), event.clone());
+    let under = |limit| only_message(Changes::new().max_message_size(limit), event.clone());
+
+    assert_eq!(under(whole.body.len()), whole);
+    let resync = under(whole.body.len() - 1);
+    assert_eq!(timeless(&resync), json!({ "op": "resync", "database": "shop" }));
+    assert_eq!((&*resync.routing_key, &resync.id), ("shop", &whole.id));
+}
+
+#[test]
 fn other_operations_send_nothing() {
     for op in ["invalidate", "createIndexes"] {
         assert_eq!(record(Changes::new(), change(op, doc! {})).messages, Ok(vec![]));
