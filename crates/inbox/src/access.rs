@@ -126,7 +126,9 @@ impl Access {
             collection.client().database("admin").run_command(doc! { "hello": 1 }).await
         });
         let hello = hello.await?;
-        if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
+        // A member that is starting has no name for its set yet.
+        let is_member = hello.contains_key("setName") || hello.contains_key("isreplicaset");
+        if !is_member && hello.get_str("msg").ok() != Some("isdbgrid") {
             let text = "the MongoDB server is standalone, and the inbox needs a replica set";
             let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
             return Err(Error::new(crate::ErrorKind::Standalone, text).with_fix(fix));

@@ -56,6 +56,13 @@ impl MongoLink {
         let name = match hello.get_str("setName") {
             Ok(name) => name,
             Err(_) if sharded => "a sharded cluster",
+            // A direct connection also reaches a member that is starting, or out of its set.
+            Err(_) if hello.contains_key("isreplicaset") => {
+                let why = format!("cannot {action}: the server has no replica set config yet");
+                return Err(Fault::transient(why).with_fix(
+                    "if this lasts, run rs.status() on it, or rs.initiate() if it is new",
+                ));
+            }
             Err(_) => return Err(LinkError::standalone(action).into()),
         };
         let clock =

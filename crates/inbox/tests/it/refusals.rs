@@ -97,6 +97,14 @@ async fn a_standalone_server_is_refused_with_the_fix() {
 }
 
 #[tokio::test]
+async fn a_member_with_no_config_yet_is_a_transient_error() {
+    let mongo = Mongo::start(MongoOptions::new().standalone().arg("--replSet=rs")).await;
+    let uri = format!("mongodb://{}/?directConnection=true", mongo.address());
+    let error = Inbox::at(&uri).await.store.append(EVENT, b"").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Transient, "{error}");
+}
+
+#[tokio::test]
 async fn an_unreachable_server_is_a_transient_error_with_no_password() {
     let uri =
         format!("mongodb://app:hunter2@127.0.0.1:{}/?serverSelectionTimeoutMS=50", free_port());

@@ -133,3 +133,18 @@ async fn tls_needs_the_right_authority_and_a_client_certificate() {
     assert_says(first, FaultClass::Transient, "tlsCAFile");
     assert_eq!(second.unwrap_err().class(), FaultClass::Transient);
 }
+
+#[tokio::test]
+async fn a_member_with_no_config_yet_is_waited_for_and_not_taken_for_a_standalone_server() {
+    let mongo = Mongo::start(MongoOptions::new().standalone().arg("--replSet=rs")).await;
+    let uri = format!("mongodb://{}/?directConnection=true", mongo.address());
+    let link = MongoLink::from_uri(&uri).unwrap();
+
+    let fault = link.deployment().await.unwrap_err();
+    assert_eq!(fault.class(), FaultClass::Transient);
+    assert!(fault.message().contains("no replica set config"), "{fault}");
+
+    let admin = mongodb::Client::with_uri_str(&uri).await.unwrap().database("admin");
+    admin.run_command(doc! { "replSetInitiate": {} }).await.unwrap();
+    eventually("the replica set", async || link.deployment().await).await;
+}
