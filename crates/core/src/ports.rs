@@ -52,7 +52,8 @@ pub enum Entry {
 /// Where messages go.
 pub trait Publisher: Send + 'static {
     /// Makes a new link. It is called first, and again after any error or cancellation of another
-    /// call; messages that had no outcome by then count as not delivered.
+    /// call; messages that had no outcome by then count as not delivered. After a failed `publish`,
+    /// `outcomes` is first asked for a moment longer.
     fn connect(&mut self) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Queues a message behind the earlier ones, without waiting for its outcome. No two messages

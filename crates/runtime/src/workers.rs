@@ -15,6 +15,8 @@ use tracing::Instrument;
 use crate::encode::Encoder;
 
 const CLOSE_TIME: Duration = Duration::from_millis(500);
+/// How long a link that has failed to take a message is still listened to.
+const LAST_OUTCOMES_TIME: Duration = Duration::from_millis(250);
 /// Encoding yields after this many bytes, so that confirms, and other feeds, are served meanwhile.
 const ENCODE_SLICE: usize = 16 << 10;
 
@@ -267,12 +269,26 @@ impl<P: Publisher> Publishing<P> {
                         return Err(given_up());
                     }
                     for publish in batch.drain(..) {
-                        self.send(publish).await?;
+                        if let Err(fault) = self.send(publish).await {
+                            let last = timeout(LAST_OUTCOMES_TIME, self.pass_on_outcomes()).await;
+                            let is_fatal = |last: &Fault| last.class() == FaultClass::Fatal;
+                            return Err(last.ok().filter(is_fatal).unwrap_or(fault));
+                        }
                     }
                 }
                 outcomes = self.publisher.outcomes() => {
                     let _ = self.facts.send(Fact::Outcomes(outcomes?)).await;
                 }
+            }
+        }
+    }
+
+    /// If one message fails on every link, those before it would otherwise be repeated for ever.
+    async fn pass_on_outcomes(&mut self) -> Fault {
+        loop {
+            match self.publisher.outcomes().await {
+                Ok(outcomes) => drop(self.facts.send(Fact::Outcomes(outcomes)).await),
+                Err(fault) => return fault,
             }
         }
     }

@@ -50,18 +50,24 @@ enum Mood {
     Confirms,
     Silent,
     Panics,
+    /// The link fails at the message with this id.
+    FailsAt(&'static str),
 }
 
 struct Sink(Mood, Vec<(Tag, Outcome)>);
 
 impl Publisher for Sink {
     async fn connect(&mut self) -> Result<(), Fault> {
+        self.1.clear();
         Ok(())
     }
 
-    async fn publish(&mut self, tag: Tag, _: &Message) -> Result<(), Fault> {
+    async fn publish(&mut self, tag: Tag, message: &Message) -> Result<(), Fault> {
         assert!(self.0 != Mood::Panics, "a bug in an adapter");
-        self.1.extend((self.0 == Mood::Confirms).then_some((tag, Outcome::Confirmed)));
+        if matches!(self.0, Mood::FailsAt(id) if id == message.id) {
+            return Err(Fault::transient("its exchange cannot be declared"));
+        }
+        self.1.extend((self.0 != Mood::Silent).then_some((tag, Outcome::Confirmed)));
         Ok(())
     }
 
@@ -127,6 +133,19 @@ async fn a_feed_reports_its_start_each_delivery_and_its_end_and_then_resumes() {
         };
         assert_eq!((first, &commit.id), (&opening, &(count - 1).to_string()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_breaks_every_link_does_not_hold_back_those_before_it() {
+    let store = Plain::default();
+    let dispatcher = feed(10, Mood::FailsAt("7"), &store);
+    let handle = dispatcher.handle();
+    tokio::spawn(dispatcher.run());
+    sleep(Duration::from_secs(60)).await;
+
+    let status = handle.status();
+    assert_eq!(status.reason.unwrap().message(), "its exchange cannot be declared");
+    assert_eq!((status.published, store.progress()), (7, Progress::Live(after(7))));
 }
 
 #[tokio::test(start_paused = true)]
