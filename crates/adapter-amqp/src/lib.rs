@@ -13,6 +13,7 @@
 mod fault;
 mod properties;
 mod publisher;
+mod stalled;
 mod target;
 
 pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};

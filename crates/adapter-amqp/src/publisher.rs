@@ -3,23 +3,20 @@
 use std::{
     collections::HashSet,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
 };
 
 use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Error, Publication, short};
 use dispatcher_core::{Fault, Message, Outcome, Publisher, Tag};
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 
 use crate::{
     Probe, TargetState, fault, properties,
+    stalled::Stalled,
     target::{self, Target},
 };
 
 /// How many names of per-message exchanges are remembered as declared.
 const KNOWN_EXCHANGES: usize = 4096;
-/// How many unanswered connections may wait on the broker, and for how long each counts.
-const STALLED_LINKS: usize = 2;
-const STALLED_FOR: Duration = Duration::from_secs(300);
 
 /// Publishes persistent, mandatory messages on a connection of its own.
 pub struct AmqpPublisher {
@@ -29,9 +26,7 @@ pub struct AmqpPublisher {
     declare: bool,
     name: String,
     session: Option<Session>,
-    /// A broker under an alarm reads nothing, not even a close, so every connection given up on
-    /// stays open with its messages in memory. Counting them keeps that bounded.
-    stalled: Vec<(ConfirmLink<Tag>, Instant)>,
+    stalled: Stalled,
     max_message_size: Option<usize>,
 }
 
@@ -101,7 +96,7 @@ impl AmqpPublisher {
             declare: true,
             name: "dispatcher".to_owned(),
             session: None,
-            stalled: Vec::new(),
+            stalled: Stalled::default(),
             max_message_size: None,
         }
     }
@@ -112,16 +107,9 @@ impl AmqpPublisher {
                 // Any other ending may be a restart that raised the limit, so it is learnt anew.
                 self.max_message_size = failure.size_limit();
             }
-            self.stalled.push((link, Instant::now()));
+            self.stalled.add(link);
         }
-        self.stalled.retain(|(link, since)| {
-            link.link().is_open() && !link.is_settled() && since.elapsed() < STALLED_FOR
-        });
-        if self.stalled.len() < STALLED_LINKS {
-            return Ok(());
-        }
-        Err(Fault::transient("the broker is up, but confirms nothing")
-            .with_fix("check the broker for a memory or disk alarm"))
+        self.stalled.check_room()
     }
 
     async fn open_session(&self) -> Result<Session, Fault> {
@@ -227,7 +215,7 @@ impl Publisher for AmqpPublisher {
     }
 
     async fn close(&mut self) {
-        self.stalled.clear();
+        self.stalled = Stalled::default();
         if let Some(session) = self.session.take() {
             session.link.link().close().await;
         }

@@ -64,6 +64,29 @@ async fn closing_dropping_and_reconnecting_leave_no_connection_behind() {
 }
 
 #[tokio::test]
+async fn links_that_the_broker_reads_but_never_confirms_are_no_bar_to_another() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let (exchange, queue) = tapped(&rabbit).await;
+    let tell_queue = async |verb| {
+        let lookup =
+            format!(r#"rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>))"#);
+        rabbit.ctl(&["eval", &format!("sys:{verb}(amqqueue:get_pid(element(2, {lookup}))).")]).await
+    };
+    let mut publisher = connected(publisher(&rabbit.uri(), &exchange)).await;
+    tell_queue("suspend").await;
+
+    for n in 0..4 {
+        publisher.publish(Tag(n), &message(n)).await.unwrap();
+        let confirm = tokio::time::timeout(Duration::from_millis(200), publisher.outcomes()).await;
+        assert!(confirm.is_err(), "the queue is not suspended: {confirm:?}");
+        eventually("a connection", async || publisher.connect().await).await;
+    }
+
+    tell_queue("resume").await;
+    assert_eq!(outcome(&mut publisher, &message(4)).await, Outcome::Confirmed);
+}
+
+#[tokio::test]
 async fn an_alarm_piles_up_no_connections_and_a_shutdown_is_named() {
     let rabbit = Rabbit::start(RabbitOptions::new()).await;
     let (proxy, (exchange, _)) = (rabbit.proxy(), tapped(&rabbit).await);
