@@ -57,7 +57,7 @@ impl Log {
             Event::Replayed => info!("the replay has read its last commit"),
             Event::Quarantined { record, reason, .. } => {
                 let id: String = record.id.chars().take(80).collect();
-                error!(id, "quarantined a poison record: {reason}");
+                error!(id, "passed over a poison record: {reason}");
             }
             Event::Error(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {

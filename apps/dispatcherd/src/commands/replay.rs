@@ -104,7 +104,7 @@ fn shortfall(status: &Status, wanted: &Replay) -> Result<(), Error> {
     if status.quarantined > 0 {
         let poison = count(status.quarantined, "poison commit");
         Err(Error::failure(format!("passed over {poison}"))
-            .with_fix("the log names each as quarantined, though a replay stores nothing"))
+            .with_fix("the log names each with its cause; a replay stores none in the quarantine"))
     } else if status.unroutable > 0 && wanted.to_queue.is_some() {
         Err(Error::failure("the queue was deleted during the replay"))
     } else if status.unroutable > 0 && status.unroutable >= status.published {

@@ -122,7 +122,7 @@ async fn users_text_forges_no_log_line_and_no_label() {
 
         feed.commits.insert_one(Commit::new("s\nforged", 0).set("id", id).build()).await.unwrap();
 
-        daemon.wait_for_output("quarantined a poison record").await;
+        daemon.wait_for_output("passed over a poison record").await;
         let (log, page) = (daemon.stderr(), daemon.get("/metrics").await.unwrap().1);
         assert!(log.contains("forged") && !log.contains(['\r', '\u{1b}']), "{log}");
         assert!(
