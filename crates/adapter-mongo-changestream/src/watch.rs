@@ -74,8 +74,8 @@ impl Watch {
 
 impl std::fmt::Display for Watch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.collection {
-            Some(collection) => write!(f, "{}.{collection}", self.database),
+        match self.namespace() {
+            Some(namespace) => f.write_str(&namespace),
             None => write!(f, "the database {}", self.database),
         }
     }

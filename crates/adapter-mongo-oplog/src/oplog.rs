@@ -6,7 +6,6 @@ use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
 
 use crate::entry::Target;
 
-const ACTION: &str = "read the oplog";
 const CURSOR_OVERTAKEN: i32 = 136;
 
 #[derive(Debug)]
@@ -14,14 +13,12 @@ pub(crate) struct Oplog(Cursor);
 
 impl Oplog {
     pub(crate) fn new(link: &MongoLink) -> Self {
-        Self(cursor(link))
+        Self(Cursor::oplog(link))
     }
 
     /// The newest entry's time and term, once a tail can see it and all before it.
     pub(crate) async fn top(&mut self) -> Result<(Timestamp, Option<i64>), Fault> {
-        let newest =
-            self.first(doc! { "sort": { "$natural": -1 }, "projection": { "ts": 1 } }).await?;
-        let time = newest.unwrap_or_default().get_timestamp("ts").map_err(unreadable)?;
+        let time = self.0.newest_oplog_time().await.map_err(fault)?;
         // Entries are not committed in order. Reading backwards passes over the holes, while
         // reading forwards waits until they are filled.
         let entry = self.first(doc! { "filter": { "ts": time }, "projection": { "t": 1 } }).await?;
@@ -59,20 +56,9 @@ impl Oplog {
         })
     }
 
-    async fn first(&mut self, mut options: Document) -> Result<Option<RawDocumentBuf>, Fault> {
-        options.extend(doc! { "limit": 1, "singleBatch": true });
-        Ok(self.0.open(find(options)).await.map_err(fault)?.documents.pop())
+    async fn first(&mut self, options: Document) -> Result<Option<RawDocumentBuf>, Fault> {
+        self.0.find_one_in_oplog(options).await.map_err(fault)
     }
-}
-
-pub(crate) fn cursor(link: &MongoLink) -> Cursor {
-    Cursor::new(link, "local", ACTION.to_owned())
-}
-
-pub(crate) fn find(options: Document) -> Document {
-    let mut find = doc! { "find": "oplog.rs", "readConcern": { "level": "local" } };
-    find.extend(options);
-    find
 }
 
 pub(crate) fn fault(error: LinkError) -> Fault {
@@ -83,5 +69,5 @@ pub(crate) fn fault(error: LinkError) -> Fault {
 }
 
 pub(crate) fn unreadable(why: bson::error::Error) -> Fault {
-    LinkError::unreadable(ACTION, &why).into()
+    LinkError::unreadable("read the oplog", &why).into()
 }

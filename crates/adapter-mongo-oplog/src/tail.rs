@@ -10,7 +10,7 @@ use dispatcher_mongo_link::{Cursor, MongoLink};
 use tracing::warn;
 
 use crate::entry::Target;
-use crate::oplog::{self, Oplog, fault, unreadable};
+use crate::oplog::{Oplog, fault, unreadable};
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
 
@@ -38,7 +38,7 @@ enum Step {
 
 impl Tail {
     pub(crate) fn new(link: &MongoLink, target: Target) -> Self {
-        let cursor = oplog::cursor(link).following(target.namespace.clone());
+        let cursor = Cursor::oplog(link).following(target.namespace.clone());
         Self {
             link: link.clone(),
             target,
@@ -67,7 +67,7 @@ impl Tail {
         let options = doc! { "filter": self.target.filter(start), "tailable": true, "awaitData": true, "batchSize": 1 };
         // A position that a change stream gave may lie among writes that are not yet visible.
         self.oplog.top().await?;
-        let first = self.cursor.open(oplog::find(options)).await.map_err(fault)?.documents.pop();
+        let first = self.cursor.find_in_oplog(options).await.map_err(fault)?;
         let Point::Entry { term } = from.point else {
             self.steps.extend(first.map(Step::Unread));
             return self.link.check_oplog_reaches(from.time).await;

@@ -10,10 +10,11 @@ use std::convert::Infallible;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bson::{Document, RawDocument, doc};
+use bson::{RawDocument, doc};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use crate::error::UNAUTHORIZED;
 use crate::{Cursor, LinkError, MongoLink};
 
 /// Fewer cursors than this cost the server about as much as the bell does.
@@ -25,7 +26,6 @@ const RETRY: Duration = Duration::from_secs(30);
 /// A standby keeps its cursors, and reads none of them.
 const DESERTED: Duration = Duration::from_secs(60);
 const BATCH_BYTES: usize = 64 << 10;
-const UNAUTHORIZED: i32 = 13;
 
 /// Whether the bell listens for a namespace. Each write there marks it as changed.
 pub(crate) type Ear = watch::Receiver<bool>;
@@ -64,8 +64,7 @@ impl MongoLink {
         if !state.has_ringer && state.has_crowd() {
             state.has_ringer = true;
             drop(state);
-            let cursor = Cursor::new(self, "local", "read the oplog".to_owned());
-            tokio::spawn(Ringer { link: self.clone(), cursor }.run());
+            tokio::spawn(Ringer { link: self.clone(), cursor: Cursor::oplog(self) }.run());
         }
     }
 }
@@ -154,14 +153,14 @@ impl Ringer {
     }
 
     async fn open(&mut self, names: &[String]) -> Result<(), LinkError> {
-        let newest = find(doc! { "sort": { "$natural": -1 }, "limit": 1, "singleBatch": true });
-        let newest = self.cursor.open(newest).await?.documents.pop().unwrap_or_default();
-        let start = newest.get_timestamp("ts");
-        let start = start.map_err(|why| LinkError::unreadable("read the oplog", &why))?;
+        let start = self.cursor.newest_oplog_time().await?;
         let wanted = [doc! { "ns": { "$in": names } }, doc! { "o.applyOps.ns": { "$in": names } }];
         let filter = doc! { "ts": { "$gte": start }, "$or": wanted.to_vec() };
-        let tail = doc! { "filter": filter, "tailable": true, "awaitData": true, "batchSize": 0 };
-        self.cursor.open(find(tail)).await.map(drop)
+        let tail = doc! {
+            "filter": filter, "projection": { "ns": 1, "o.applyOps.ns": 1 },
+            "tailable": true, "awaitData": true, "batchSize": 0,
+        };
+        self.cursor.find_in_oplog(tail).await.map(drop)
     }
 }
 
@@ -170,14 +169,4 @@ impl Drop for Ringer {
         self.link.bell.fall_silent();
         self.link.bell.state().has_ringer = false;
     }
-}
-
-fn find(options: Document) -> Document {
-    let mut find = doc! {
-        "find": "oplog.rs",
-        "readConcern": { "level": "local" },
-        "projection": { "ts": 1, "ns": 1, "o.applyOps.ns": 1 },
-    };
-    find.extend(options);
-    find
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use dispatcher_core::{Fault, FaultClass};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
 
-const UNAUTHORIZED: i32 = 13;
+pub(crate) const UNAUTHORIZED: i32 = 13;
 const AUTHENTICATION_FAILED: i32 = 18;
 const ILLEGAL_OPERATION: i32 = 20;
 const INVALID_NAMESPACE: i32 = 73;

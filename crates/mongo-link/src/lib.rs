@@ -18,6 +18,7 @@ mod cursor;
 mod deployment;
 mod error;
 mod link;
+mod oplog;
 mod patience;
 mod uri;
 

@@ -1,0 +1,40 @@
+//! Queries on a replica set's oplog.
+
+use bson::{Document, RawDocumentBuf, Timestamp, doc};
+
+use crate::{Cursor, LinkError, MongoLink};
+
+const ACTION: &str = "read the oplog";
+
+impl Cursor {
+    /// A cursor for the queries below.
+    pub fn oplog(link: &MongoLink) -> Self {
+        Self::new(link, "local", ACTION.to_owned())
+    }
+
+    /// Runs a `find` with these options, and gives its first entry.
+    pub async fn find_in_oplog(
+        &mut self,
+        options: Document,
+    ) -> Result<Option<RawDocumentBuf>, LinkError> {
+        let mut find = doc! { "find": "oplog.rs", "readConcern": { "level": "local" } };
+        find.extend(options);
+        Ok(self.open(find).await?.documents.into_iter().next())
+    }
+
+    /// The same, leaving no cursor open.
+    pub async fn find_one_in_oplog(
+        &mut self,
+        mut options: Document,
+    ) -> Result<Option<RawDocumentBuf>, LinkError> {
+        options.extend(doc! { "limit": 1, "singleBatch": true });
+        self.find_in_oplog(options).await
+    }
+
+    /// The time of the newest entry, which a tail may not see yet.
+    pub async fn newest_oplog_time(&mut self) -> Result<Timestamp, LinkError> {
+        let newest = doc! { "sort": { "$natural": -1 }, "projection": { "ts": 1 } };
+        let newest = self.find_one_in_oplog(newest).await?.unwrap_or_default();
+        newest.get_timestamp("ts").map_err(|why| LinkError::unreadable(ACTION, &why))
+    }
+}
