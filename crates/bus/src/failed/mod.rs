@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use dispatcher_amqp_link::Link;
 
-use self::pass::Pass;
+use self::pass::{Pass, Taken};
 use crate::{Broker, Error, Properties, Topology, route::purge};
 
 /// The failure queue of a worker route.
@@ -60,10 +60,10 @@ impl FailedMessages {
     pub async fn list(&self, limit: u32) -> Result<Vec<FailedMessage>, Error> {
         let (mut pass, mut messages) = (Pass::start(self).await?, Vec::new());
         // A quorum queue may put what is returned at the back, so only taking all keeps its order.
-        let mut all = self.topology.is_quorum();
+        let mut all = false;
         while all || messages.len() < limit as usize {
             let Some(taken) = pass.take().await? else { break };
-            all |= taken.deliveries().is_some();
+            all |= self.is_quorum(&taken);
             messages.extend((messages.len() < limit as usize).then(|| taken.message.clone()));
             pass.leave(taken).await?;
         }
@@ -84,15 +84,18 @@ impl FailedMessages {
         mut wanted: impl FnMut(&FailedMessage) -> bool,
     ) -> Result<u32, Error> {
         let (mut pass, mut moved) = (Pass::start(self).await?, 0);
+        let mut outcome = Ok(());
         while let Some(taken) = pass.take().await? {
-            if wanted(&taken.message) {
-                moved += u32::from(pass.redrive(taken).await?);
-            } else {
+            // After an error a quorum queue's order is kept, as in a listing, by taking the rest.
+            if outcome.is_ok() && wanted(&taken.message) {
+                outcome = pass.redrive(taken).await.map(|is_moved| moved += u32::from(is_moved));
+            } else if outcome.is_ok() || self.is_quorum(&taken) {
                 pass.leave(taken).await?;
+            } else {
+                break;
             }
         }
-        pass.finish().await?;
-        Ok(moved)
+        outcome.and(pass.finish().await).map(|()| moved)
     }
 
     /// Drops every message, and says how many there were.
@@ -111,6 +114,11 @@ impl FailedMessages {
         self.topology.failed.as_deref().ok_or_else(|| {
             Error::config("the route has no failure queue").with_fix("use a worker's route")
         })
+    }
+
+    /// A policy or a vhost's default can make it one, which only its deliveries show.
+    fn is_quorum(&self, taken: &Taken) -> bool {
+        self.topology.is_quorum() || taken.deliveries().is_some()
     }
 
     async fn open(&self) -> Result<(Link, u32), Error> {

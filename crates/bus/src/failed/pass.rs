@@ -44,7 +44,6 @@ pub(super) struct Taken {
     copy: Result<BasicProperties, Error>,
 }
 
-#[derive(PartialEq)]
 enum Renewal {
     NotNeeded,
     Begun,
@@ -79,18 +78,22 @@ impl<'a> Pass<'a> {
     /// Moves a message to the route's queue. `false` if it is too large to copy, and stays.
     pub(super) async fn redrive(&mut self, taken: Taken) -> Result<bool, Error> {
         let tag = taken.tag;
-        let moved = self.send(taken, self.of.topology.inbox()?, DUE).await?;
-        self.staying.extend((!moved).then_some(tag));
-        Ok(moved)
+        let moved = self.send(taken, self.of.topology.inbox()?, DUE).await;
+        self.staying.extend((!matches!(moved, Ok(true))).then_some(tag));
+        moved
     }
 
     /// Leaves a message in the queue. Those behind a worn one are renewed too, to keep their order.
     pub(super) async fn leave(&mut self, taken: Taken) -> Result<(), Error> {
-        if self.renewal == Renewal::NotNeeded && taken.deliveries() >= Some(WORN) {
-            self.renewal = Renewal::Begun;
-        }
+        let is_due = match self.renewal {
+            Renewal::NotNeeded => taken.deliveries() >= Some(WORN),
+            Renewal::Begun => true,
+            Renewal::Impossible => false,
+        };
         let tag = taken.tag;
-        if self.renewal != Renewal::Begun || !self.renew(taken).await? {
+        if is_due && self.renew(taken).await? {
+            self.renewal = Renewal::Begun;
+        } else {
             self.staying.push(tag);
         }
         Ok(())

@@ -119,6 +119,14 @@ async fn looking_at_a_quorum_failure_queue_keeps_its_order() {
         assert_eq!(bodies.collect::<Vec<_>>(), all[..limit as usize]);
         assert_eq!(failed.redrive_if(|_| false).await.unwrap(), 0);
     }
+
+    let way_back = format!("{}.retry", app.queue);
+    app.amqp.delete_exchange(&way_back).await;
+    app.amqp.declare_exchange(&way_back, "fanout").await;
+    let error = failed.redrive_if(|message| message.body[0] == 50).await.unwrap_err();
+    assert!(error.to_string().contains(&way_back), "{error}");
+    let bodies = failed.list(100).await.unwrap().into_iter().map(|message| message.body[0]);
+    assert_eq!(bodies.collect::<Vec<_>>(), all);
 }
 
 #[tokio::test]
