@@ -202,7 +202,8 @@ impl Machine {
 }
 
 fn halt_before(record: &RecordRef, fault: &Fault) -> Fault {
-    let fix = "set on_poison = \"quarantine\" to pass over it";
+    let fix = "set on_poison = \"quarantine\" to pass over it (a feed of changes cannot, but sends \
+               a resync for a large change once its max_message_size is the broker's)";
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();
     let stream: String = record.ordering_key.chars().take(80).collect();
