@@ -116,7 +116,7 @@ impl FailedMessages {
         })
     }
 
-    /// A policy or a vhost's default can make it one, which only its deliveries show.
+    /// A vhost's default queue type can make it one, which only its deliveries show.
     fn is_quorum(&self, taken: &Taken) -> bool {
         self.topology.is_quorum() || taken.deliveries().is_some()
     }
