@@ -99,7 +99,7 @@ impl Machine {
     pub(super) fn on_link(&mut self, call: Call, result: Result<Option<usize>, Fault>) {
         match result {
             _ if !self.link.is_current(call) => {}
-            Ok(size_limit) => self.link.connected(call, size_limit),
+            Ok(size_limit) => self.link.connected(call, size_limit, self.now),
             Err(fault) => self.lose_link(fault),
         }
     }
@@ -158,7 +158,7 @@ impl Machine {
         if let Some(state) = tenure.window.take_checkpoint() {
             tenure.checkpoint.advance(state);
         }
-        let stalled = self.link.is_up() && tenure.stalls_at().is_some_and(|at| self.now >= at);
+        let stalled = tenure.link_stalls_at(&self.link).is_some_and(|at| self.now >= at);
         if !std::mem::replace(&mut tenure.stall_reported, stalled) && stalled {
             self.events.push_back(Event::Error(self.link.stall()));
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::DateTime;
 
+use super::link::Link;
 use super::{Life, Machine, Role, Tenure, Uptime};
 use crate::{Fault, Phase, Status};
 
@@ -50,8 +51,8 @@ impl Machine {
             (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
         } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
             (Phase::Stalled, store_fault)
-        } else if tenure.stalls_at().is_some_and(|at| now >= at) {
-            (Phase::Stalled, Some(self.link.stall()))
+        } else if let Some(fault) = tenure.stall(&self.link, now) {
+            (Phase::Stalled, Some(fault))
         } else if let Some(fault) = tenure.reader.retry().fault() {
             // Opening proves little. Only a read shows that the source works again.
             (Phase::Connecting, Some(fault.clone()))
@@ -64,8 +65,19 @@ impl Machine {
 }
 
 impl Tenure {
-    pub(super) fn stalls_at(&self) -> Option<Uptime> {
-        self.window.trying_since().map(|since| since + STALL_TIME)
+    /// When the present link will itself have kept the oldest record waiting for too long.
+    pub(super) fn link_stalls_at(&self, link: &Link) -> Option<Uptime> {
+        Some(self.window.trying_since()?.max(link.up_since()?) + STALL_TIME)
+    }
+
+    /// Why the oldest record has waited too long, if it has. Until a new link has had its own
+    /// time, the cause is whatever ended the one before.
+    fn stall(&self, link: &Link, now: Uptime) -> Option<Fault> {
+        if now >= self.link_stalls_at(link)? {
+            return Some(link.stall());
+        }
+        let is_late = now >= self.window.trying_since()? + STALL_TIME;
+        link.fault().filter(|_| is_late).cloned()
     }
 
     fn lag(&self, now: Uptime, clock: DateTime) -> Duration {

@@ -33,7 +33,8 @@ pub(super) struct Link {
 enum State {
     Down,
     Connecting(Call),
-    Up(Call),
+    /// Since this time.
+    Up(Call, Uptime),
 }
 
 impl Link {
@@ -58,15 +59,22 @@ impl Link {
     }
 
     pub(super) fn is_current(&self, call: Call) -> bool {
-        self.state == State::Connecting(call) || self.state == State::Up(call)
+        matches!(self.state, State::Connecting(own) | State::Up(own, _) if own == call)
     }
 
     pub(super) fn is_up(&self) -> bool {
-        matches!(self.state, State::Up(_))
+        self.up_since().is_some()
     }
 
-    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>) {
-        self.state = State::Up(call);
+    pub(super) fn up_since(&self) -> Option<Uptime> {
+        match self.state {
+            State::Up(_, since) => Some(since),
+            State::Down | State::Connecting(_) => None,
+        }
+    }
+
+    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>, now: Uptime) {
+        self.state = State::Up(call, now);
         self.size_limit = size_limit;
         self.refusing_since = None;
     }
@@ -130,6 +138,7 @@ impl Link {
         ]
     }
 
+    /// What ended the last link, unless a confirm has followed.
     pub(super) fn fault(&self) -> Option<&Fault> {
         self.retry.fault()
     }

@@ -161,7 +161,7 @@ impl Machine {
                     Some(tenure.lease.ends_at()),
                     Some(tenure.reader.retry().at()),
                     tenure.checkpoint.due_at(),
-                    tenure.stalls_at(),
+                    tenure.link_stalls_at(&self.link),
                 ];
             }
         }

@@ -52,6 +52,11 @@ enum Mood {
     Panics,
     /// The link fails at the message with this id.
     FailsAt(&'static str),
+    /// Every link fails until this time, and then the broker confirms, or stays silent.
+    Returns {
+        at: Instant,
+        silent: bool,
+    },
 }
 
 struct Sink(Mood, Vec<(Tag, Outcome)>);
@@ -67,7 +72,11 @@ impl Publisher for Sink {
         if matches!(self.0, Mood::FailsAt(id) if id == message.id) {
             return Err(Fault::transient("its exchange cannot be declared"));
         }
-        self.1.extend((self.0 != Mood::Silent).then_some((tag, Outcome::Confirmed)));
+        if matches!(self.0, Mood::Returns { at, .. } if Instant::now() < at) {
+            return Err(Fault::transient("the connection was reset"));
+        }
+        let silent = matches!(self.0, Mood::Silent | Mood::Returns { silent: true, .. });
+        self.1.extend((!silent).then_some((tag, Outcome::Confirmed)));
         Ok(())
     }
 
@@ -143,9 +152,37 @@ async fn a_message_that_breaks_every_link_does_not_hold_back_those_before_it() {
     tokio::spawn(dispatcher.run());
     sleep(Duration::from_secs(60)).await;
 
-    let status = handle.status();
-    assert_eq!(status.reason.unwrap().message(), "its exchange cannot be declared");
-    assert_eq!((status.published, store.progress()), (7, Progress::Live(after(7))));
+    // Retries are spread at random, so look both while a link is down and while one is up.
+    let mut phases = Vec::new();
+    for _ in 0..200 {
+        sleep(Duration::from_millis(100)).await;
+        let status = handle.status();
+        assert_eq!(status.reason.unwrap().message(), "its exchange cannot be declared");
+        assert_eq!((status.published, store.progress()), (7, Progress::Live(after(7))));
+        phases.push(status.phase);
+    }
+    assert!(phases.contains(&Phase::Connecting) && phases.contains(&Phase::Stalled));
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_an_outage_a_broker_is_called_silent_only_if_it_is() {
+    for silent in [false, true] {
+        let at = Instant::now() + Duration::from_secs(20);
+        let dispatcher = feed(10, Mood::Returns { at, silent }, &Plain::default());
+        let (handle, events) = (dispatcher.handle(), dispatcher.handle().events());
+        tokio::spawn(dispatcher.run());
+        sleep(Duration::from_secs(35)).await;
+        let status = handle.status();
+        handle.stop();
+
+        let blames = |why: &Fault| why.message().contains("stopped confirming");
+        let mut reports = all(events).await;
+        reports.retain(|event| matches!(event, Ok(Event::Error(why)) if blames(why)));
+        assert!(status.reconnects > 0);
+        assert_eq!(reports.len(), usize::from(silent));
+        assert_eq!(status.reason.as_ref().is_some_and(blames), silent);
+        assert_eq!(status.published, if silent { 0 } else { 10 });
+    }
 }
 
 #[tokio::test(start_paused = true)]
