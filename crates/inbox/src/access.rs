@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{Deployment, MongoLink};
 use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
 use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
 use mongodb::{Client, Collection, Database};
@@ -125,10 +125,7 @@ impl Access {
         let hello = self.run("reach the inbox", self.timeout, async |collection| {
             collection.client().database("admin").run_command(doc! { "hello": 1 }).await
         });
-        let hello = hello.await?;
-        // A member that is starting has no name for its set yet.
-        let is_member = hello.contains_key("setName") || hello.contains_key("isreplicaset");
-        if !is_member && hello.get_str("msg").ok() != Some("isdbgrid") {
+        if Deployment::is_standalone(&hello.await?) {
             let text = "the MongoDB server is standalone, and the inbox needs a replica set";
             let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
             return Err(Error::new(crate::ErrorKind::Standalone, text).with_fix(fix));

@@ -28,6 +28,12 @@ pub struct Deployment {
 }
 
 impl Deployment {
+    /// Whether this reply to `hello` is a lone server's. A member that is starting, or out of its
+    /// set, has no name for the set, and says `isreplicaset` instead.
+    pub fn is_standalone(hello: &Document) -> bool {
+        !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(hello)
+    }
+
     /// Proves, where it can, that `position` is not of this deployment's history.
     pub fn recognize(&self, position: &Position) -> Result<(), Fault> {
         if let Some(origin) =
@@ -46,24 +52,29 @@ impl Deployment {
     }
 }
 
+fn is_router(hello: &Document) -> bool {
+    hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
+}
+
 #[doc(hidden)]
 impl MongoLink {
     /// Asks the primary. A standalone server is a fatal fault.
     pub async fn deployment(&self) -> Result<Deployment, Fault> {
         let action = "read the replica set's state";
         let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await?;
-        let sharded = hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid");
+        let sharded = is_router(&hello);
         let name = match hello.get_str("setName") {
             Ok(name) => name,
             Err(_) if sharded => "a sharded cluster",
-            // A direct connection also reaches a member that is starting, or out of its set.
-            Err(_) if hello.contains_key("isreplicaset") => {
+            Err(_) if Deployment::is_standalone(&hello) => {
+                return Err(LinkError::standalone(action).into());
+            }
+            Err(_) => {
                 let why = format!("cannot {action}: the server has no replica set config yet");
                 return Err(Fault::transient(why).with_fix(
                     "if this lasts, run rs.status() on it, or rs.initiate() if it is new",
                 ));
             }
-            Err(_) => return Err(LinkError::standalone(action).into()),
         };
         let clock =
             hello.get_document("$clusterTime").and_then(|clock| clock.get_timestamp("clusterTime"));
@@ -95,7 +106,7 @@ impl MongoLink {
 
     /// The time of the oldest oplog entry.
     pub async fn oplog_start(&self) -> Result<ClusterTime, LinkError> {
-        let action = "read the oplog";
+        let action = crate::oplog::ACTION;
         let find =
             doc! { "find": "oplog.rs", "sort": { "$natural": 1 }, "projection": { "ts": 1 } };
         let entry = self.first(action, "local", find).await;

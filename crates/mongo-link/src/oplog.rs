@@ -4,7 +4,7 @@ use bson::{Document, RawDocumentBuf, Timestamp, doc};
 
 use crate::{Cursor, LinkError, MongoLink};
 
-const ACTION: &str = "read the oplog";
+pub(crate) const ACTION: &str = "read the oplog";
 
 impl Cursor {
     /// A cursor for the queries below.
