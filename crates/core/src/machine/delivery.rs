@@ -1,6 +1,7 @@
 //! The machine's dealings with the source and the publisher.
 
 use super::reader::LARGEST_READ;
+use super::stall::Stall;
 use super::window::{Next, Window};
 use super::{Action, Call, Machine, Publish, Role, SourceReply};
 use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
@@ -99,7 +100,7 @@ impl Machine {
     pub(super) fn on_link(&mut self, call: Call, result: Result<Option<usize>, Fault>) {
         match result {
             _ if !self.link.is_current(call) => {}
-            Ok(size_limit) => self.link.connected(call, size_limit, self.now),
+            Ok(size_limit) => self.link.connected(call, size_limit),
             Err(fault) => self.lose_link(fault),
         }
     }
@@ -158,9 +159,12 @@ impl Machine {
         if let Some(state) = tenure.window.take_checkpoint() {
             tenure.checkpoint.advance(state);
         }
-        let stalled = tenure.link_stalls_at(&self.link).is_some_and(|at| self.now >= at);
-        if !std::mem::replace(&mut tenure.stall_reported, stalled) && stalled {
-            self.events.push_back(Event::Error(self.link.stall()));
+        // A lost link has been reported already.
+        let stall = Stall::find(&tenure.window, &self.link, self.now)
+            .filter(|stall| self.link.is_up() && !matches!(stall, Stall::LostLink(_)));
+        if stall != tenure.reported_stall {
+            self.events.extend(stall.clone().map(Stall::into_fault).map(Event::Error));
+            tenure.reported_stall = stall;
         }
         if tenure.reader.has_ended() && tenure.window.len() == 0 {
             self.stop(None);

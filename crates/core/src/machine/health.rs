@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use bson::DateTime;
 
-use super::link::Link;
+use super::stall::Stall;
 use super::{Life, Machine, Role, Tenure, Uptime};
 use crate::{Fault, Phase, Status};
 
-/// A feed has stalled when its oldest record has been on offer to the broker for this long.
-const STALL_TIME: Duration = Duration::from_secs(5);
-/// Or when its store has been failing, and the checkpoint is this old.
+/// A feed whose store is failing has stalled once its checkpoint is this old.
 const UNSAVED_TIME: Duration = Duration::from_secs(10);
 
 impl Machine {
@@ -51,8 +49,8 @@ impl Machine {
             (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
         } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
             (Phase::Stalled, store_fault)
-        } else if let Some(fault) = tenure.stall(&self.link, now) {
-            (Phase::Stalled, Some(fault))
+        } else if let Some(stall) = Stall::find(&tenure.window, &self.link, now) {
+            (Phase::Stalled, Some(stall.into_fault()))
         } else if let Some(fault) = tenure.reader.retry().fault() {
             // Opening proves little. Only a read shows that the source works again.
             (Phase::Connecting, Some(fault.clone()))
@@ -65,21 +63,6 @@ impl Machine {
 }
 
 impl Tenure {
-    /// When the present link will itself have kept the oldest record waiting for too long.
-    pub(super) fn link_stalls_at(&self, link: &Link) -> Option<Uptime> {
-        Some(self.window.trying_since()?.max(link.up_since()?) + STALL_TIME)
-    }
-
-    /// Why the oldest record has waited too long, if it has. Until a new link has had its own
-    /// time, the cause is whatever ended the one before.
-    fn stall(&self, link: &Link, now: Uptime) -> Option<Fault> {
-        if now >= self.link_stalls_at(link)? {
-            return Some(link.stall());
-        }
-        let is_late = now >= self.window.trying_since()? + STALL_TIME;
-        link.fault().filter(|_| is_late).cloned()
-    }
-
     fn lag(&self, now: Uptime, clock: DateTime) -> Duration {
         match self.window.oldest() {
             Some((read_at, time)) => {

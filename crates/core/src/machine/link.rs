@@ -18,6 +18,8 @@ const REFUSAL_TIME: Duration = Duration::from_secs(30);
 pub(super) struct Link {
     state: State,
     retry: Retry,
+    /// When a link last failed, and why. A confirm does not clear it.
+    last_loss: Option<(Uptime, Fault)>,
     patience: Duration,
     size_limit: Option<usize>,
     /// Paces the attempts after a refusal.
@@ -33,8 +35,7 @@ pub(super) struct Link {
 enum State {
     Down,
     Connecting(Call),
-    /// Since this time.
-    Up(Call, Uptime),
+    Up(Call),
 }
 
 impl Link {
@@ -42,6 +43,7 @@ impl Link {
         Self {
             state: State::Down,
             retry: Retry::new(100, 5000, seed),
+            last_loss: None,
             patience: FIRST_PATIENCE,
             size_limit: None,
             refusals: Retry::new(4, 1000, !seed),
@@ -59,28 +61,22 @@ impl Link {
     }
 
     pub(super) fn is_current(&self, call: Call) -> bool {
-        matches!(self.state, State::Connecting(own) | State::Up(own, _) if own == call)
+        self.state == State::Connecting(call) || self.state == State::Up(call)
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.up_since().is_some()
+        matches!(self.state, State::Up(_))
     }
 
-    pub(super) fn up_since(&self) -> Option<Uptime> {
-        match self.state {
-            State::Up(_, since) => Some(since),
-            State::Down | State::Connecting(_) => None,
-        }
-    }
-
-    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>, now: Uptime) {
-        self.state = State::Up(call, now);
+    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>) {
+        self.state = State::Up(call);
         self.size_limit = size_limit;
         self.refusing_since = None;
     }
 
     pub(super) fn lost(&mut self, fault: Fault, now: Uptime) {
         self.state = State::Down;
+        self.last_loss = Some((now, fault.clone()));
         self.retry.failed(fault, now);
     }
 
@@ -138,16 +134,17 @@ impl Link {
         ]
     }
 
-    /// What ended the last link, unless a confirm has followed.
     pub(super) fn fault(&self) -> Option<&Fault> {
         self.retry.fault()
     }
 
-    /// Why the broker, though connected, is taking nothing.
-    pub(super) fn stall(&self) -> Fault {
-        self.refusals.fault().cloned().unwrap_or_else(|| {
-            Fault::transient("the broker has stopped confirming messages")
-                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile")
-        })
+    /// The last refusal, unless a confirm has followed it.
+    pub(super) fn refusal(&self) -> Option<&Fault> {
+        self.refusals.fault()
+    }
+
+    /// Why a link last failed, if one has since this time.
+    pub(super) fn loss_since(&self, time: Uptime) -> Option<&Fault> {
+        self.last_loss.as_ref().filter(|(at, _)| *at >= time).map(|(_, fault)| fault)
     }
 }

@@ -11,6 +11,7 @@ mod ownership;
 mod protocol;
 mod reader;
 mod retry;
+mod stall;
 mod window;
 
 use std::collections::VecDeque;
@@ -25,6 +26,7 @@ use self::lease::Lease;
 use self::link::Link;
 use self::reader::Reader;
 use self::retry::Retry;
+use self::stall::Stall;
 use self::window::Window;
 use crate::{Event, Fault, RecordRef, Settings, Status, Tag};
 
@@ -76,7 +78,7 @@ struct Tenure {
     checkpoint: Checkpoint,
     /// The oldest record, while it waits to be quarantined, and the reason.
     poison: Option<(RecordRef, String)>,
-    stall_reported: bool,
+    reported_stall: Option<Stall>,
     just_renewed: bool,
 }
 
@@ -149,19 +151,21 @@ impl Machine {
             }
             Life::Ended { .. } => return None,
         };
-        let mut role = [None; 5];
+        let mut role = [None; 6];
         let mut flying_since = None;
         match &self.role {
             Role::Candidate { ask_at, .. } => role[0] = Some(*ask_at),
             Role::Loading(_) | Role::Resigned => {}
             Role::Owner(tenure) => {
                 flying_since = tenure.window.flying_since();
+                let [late, silent] = Stall::deadlines(&tenure.window);
                 role = [
                     Some(tenure.lease.renew_at()),
                     Some(tenure.lease.ends_at()),
                     Some(tenure.reader.retry().at()),
                     tenure.checkpoint.due_at(),
-                    tenure.link_stalls_at(&self.link),
+                    late,
+                    silent,
                 ];
             }
         }

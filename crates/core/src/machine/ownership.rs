@@ -125,7 +125,7 @@ impl Machine {
             window: Window::new(self.settings.ordering),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
-            stall_reported: false,
+            reported_stall: None,
             just_renewed: false,
         }));
     }

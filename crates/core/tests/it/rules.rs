@@ -26,6 +26,12 @@ fn write(sim: &mut Sim, count: usize, streams: usize) {
     }
 }
 
+fn has_reported(sim: &Sim, cause: &str) -> bool {
+    sim.events
+        .iter()
+        .any(|event| matches!(event, Event::Error(why) if why.message().contains(cause)))
+}
+
 #[test]
 fn two_instances_publish_each_commit_once() {
     let mut sim = live(|_| {});
@@ -90,6 +96,46 @@ fn a_blocked_broker_is_reported_stops_the_reading_and_lets_the_feed_stop() {
     assert!(sim.run_until(|sim| !sim.is_running(0)) <= seconds(5));
     sim.broker.blocked = false;
     sim.run_until(Sim::has_delivered);
+}
+
+#[test]
+fn a_broker_that_refused_and_then_fell_silent_is_called_silent() {
+    let mut sim = live(|settings| settings.on_unroutable = OnUnroutable::Hold);
+    sim.broker.unbound = true;
+    write(&mut sim, 1, 1);
+    for (blocked, cause) in [(false, "matches no queue"), (true, "stopped confirming")] {
+        sim.broker.blocked = blocked;
+        sim.run_for(seconds(10));
+        assert!(sim.status(0).reason.unwrap().message().contains(cause));
+        assert!(has_reported(&sim, cause));
+    }
+}
+
+#[test]
+fn a_broker_that_has_been_sent_nothing_is_not_called_silent() {
+    let mut sim = live(|settings| {
+        (settings.on_poison, settings.lease_ttl) = (OnPoison::Quarantine, seconds(60));
+    });
+    sim.store.delay = seconds(4);
+    sim.write(0, 1, Some(Flaw::Unsendable));
+    sim.run_until(|sim| sim.status(0).phase == Phase::Stalled);
+    sim.run_until(Sim::has_delivered);
+    assert!(!has_reported(&sim, "stopped confirming"));
+}
+
+#[test]
+fn confirms_of_later_messages_on_a_new_link_do_not_make_a_stalled_feed_ready() {
+    let mut sim = live(|_| {});
+    sim.broker.deaf_to = Some(0);
+    write(&mut sim, 1, 1);
+    sim.run_until(|sim| sim.status(0).reconnects == 1);
+    for stream in 1..=20 {
+        sim.write(stream, 1, None);
+        sim.run_for(Duration::from_millis(500));
+        let status = sim.status(0);
+        assert!(!status.phase.is_ready() && status.reason.unwrap().message().contains("confirm"));
+    }
+    assert!(sim.status(0).published > 0);
 }
 
 #[test]

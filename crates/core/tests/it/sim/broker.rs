@@ -22,6 +22,8 @@ pub(crate) struct Broker {
     /// It answers nothing, as under a resource alarm.
     pub(crate) blocked: bool,
     pub(crate) unbound: bool,
+    /// It answers for every commit but this one, as if its queue had no majority.
+    pub(crate) deaf_to: Option<usize>,
     /// The links before this one refuse every message.
     pub(crate) first_sound_link: usize,
 }

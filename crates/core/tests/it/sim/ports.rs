@@ -110,7 +110,7 @@ impl Sim {
         let link = &mut self.broker.links[index];
         // A stuck writer may deliver any part of its queue, long after its link was given up.
         link.severed |= self.broker.blocked || !link.up && self.dice.rng.u8(..4) == 0;
-        if link.severed {
+        if link.severed || self.broker.deaf_to == Some(broker::id(&publish.message).0) {
             return;
         }
         if !link.up {

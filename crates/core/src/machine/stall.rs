@@ -1,0 +1,53 @@
+//! Whether the oldest record has waited too long for the broker, and why.
+
+use std::time::Duration;
+
+use super::Uptime;
+use super::link::Link;
+use super::window::Window;
+use crate::Fault;
+
+/// A feed has stalled when its oldest record has been on offer to the broker for this long.
+const STALL_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Stall {
+    /// A message on the present link has had no answer.
+    Silence,
+    /// The broker answers, and does not take the message.
+    Refusal(Fault),
+    /// The time went on an earlier link, which this fault ended.
+    LostLink(Fault),
+    /// The record has many messages, or waits for the store.
+    Delay,
+}
+
+impl Stall {
+    pub(super) fn find(window: &Window, link: &Link, now: Uptime) -> Option<Self> {
+        let since = window.trying_since().filter(|since| now >= *since + STALL_TIME)?;
+        Some(if window.flying_since().is_some_and(|sent| now >= sent + STALL_TIME) {
+            Self::Silence
+        } else if let Some(fault) = link.refusal() {
+            Self::Refusal(fault.clone())
+        } else if let Some(fault) = link.loss_since(since) {
+            Self::LostLink(fault.clone())
+        } else {
+            Self::Delay
+        })
+    }
+
+    /// When time alone can change what [`find`](Self::find) says.
+    pub(super) fn deadlines(window: &Window) -> [Option<Uptime>; 2] {
+        [window.trying_since(), window.flying_since()].map(|since| Some(since? + STALL_TIME))
+    }
+
+    pub(super) fn into_fault(self) -> Fault {
+        match self {
+            Self::Silence => Fault::transient("the broker has stopped confirming messages")
+                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile"),
+            Self::Refusal(fault) | Self::LostLink(fault) => fault,
+            Self::Delay => Fault::transient(format!("a record is taking over {} s to settle", STALL_TIME.as_secs()))
+                .with_fix("look for a commit with very many events, or slow writes to the checkpoint's store"),
+        }
+    }
+}
