@@ -46,7 +46,8 @@ pub struct FailedMessage {
 }
 
 impl FailedMessages {
-    /// How many messages it holds.
+    /// How many messages it holds. The broker gives 0 for a quorum queue that is slow to answer or
+    /// has no leader; [`Self::list`] waits for such a queue.
     pub async fn count(&self) -> Result<u32, Error> {
         let (link, count) = self.open().await?;
         link.close().await;

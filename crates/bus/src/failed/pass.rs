@@ -30,8 +30,9 @@ pub(super) struct Pass<'a> {
     of: &'a FailedMessages,
     /// Whatever is taken on it and not acked goes back when it closes.
     link: Link,
-    /// How many of the messages that were there at the start are still to be taken.
-    untaken: u32,
+    /// How many of the messages that were there at the start are still to be taken. `None` while
+    /// that is in doubt: the broker gives 0 for a quorum queue that is slow or has no leader.
+    untaken: Option<u32>,
     /// The tags of those that stay.
     staying: Vec<u64>,
     renewal: Renewal,
@@ -52,17 +53,24 @@ enum Renewal {
 
 impl<'a> Pass<'a> {
     pub(super) async fn start(of: &'a FailedMessages) -> Result<Self, Error> {
-        let (link, untaken) = of.open().await?;
+        let (link, count) = of.open().await?;
+        let untaken = (count > 0).then_some(count);
         Ok(Self { of, link, untaken, staying: Vec::new(), renewal: Renewal::NotNeeded })
     }
 
     pub(super) async fn take(&mut self) -> Result<Option<Taken>, Error> {
-        let Some(untaken) = self.untaken.checked_sub(1) else { return Ok(None) };
-        self.untaken = untaken;
-        let (get, inbox) = (BasicGetArguments::new(self.of.queue()?), self.of.topology.inbox()?);
+        if self.untaken == Some(0) {
+            return Ok(None);
+        }
+        let (queue, inbox) = (self.of.queue()?, self.of.topology.inbox()?);
+        let get = BasicGetArguments::new(queue);
         let got =
             self.link.call("read a failed message", async |channel| channel.basic_get(get).await);
         let Some((got, wire, body)) = got.await? else { return Ok(None) };
+        self.untaken = Some(match self.untaken {
+            Some(untaken) => untaken - 1,
+            None => self.link.find_queue(queue).await?,
+        });
         let (received, history) =
             copy::read(inbox, (got.exchange(), got.routing_key()), &wire, body);
         let copy = copy::redriven(inbox, &wire, &received);

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use amqprs::{BasicProperties, channel::BasicGetArguments};
 use dispatcher_bus::{ErrorKind, Failure, Message, Route, Subscriber, WorkerPattern};
-use dispatcher_testkit::{Amqp, Rabbit, eventually};
+use dispatcher_testkit::{Amqp, Rabbit, RabbitOptions, eventually};
 use serde_json::{Value, json};
 
 use crate::app::{App, Log, quickly};
@@ -127,6 +127,34 @@ async fn looking_at_a_quorum_failure_queue_keeps_its_order() {
     assert!(error.to_string().contains(&way_back), "{error}");
     let bodies = failed.list(100).await.unwrap().into_iter().map(|message| message.body[0]);
     assert_eq!(bodies.collect::<Vec<_>>(), all);
+}
+
+#[tokio::test]
+async fn a_quorum_failure_queue_that_is_slow_to_answer_is_not_taken_for_empty() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let app = App::at(&rabbit, &rabbit.uri(), |options| options).await;
+    let quorum = Log::new().subscriber().pattern(WorkerPattern::new().quorum());
+    let failed = app.start(quorum).await.failed();
+    for body in 0..3 {
+        app.amqp.publish("", &app.failed, BasicProperties::default(), [body]).await;
+    }
+    app.wait_for_count(&app.failed, 3).await;
+    let tell_queue = async |verb| {
+        let name = format!(r#"rabbit_misc:r(<<"/">>, queue, <<"{}">>)"#, app.failed);
+        let call =
+            format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), sys:{verb}(amqqueue:get_pid(Q)).");
+        rabbit.ctl(&["eval", &call]).await;
+    };
+
+    tell_queue("suspend").await;
+    assert_eq!(app.amqp.count(&app.failed).await, 0, "the broker's count is not false");
+    let resume = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        tell_queue("resume").await;
+    };
+    let (listed, ()) = tokio::join!(failed.list(10), resume);
+
+    assert_eq!(Vec::from_iter(listed.unwrap().iter().map(|message| message.body[0])), [0, 1, 2]);
 }
 
 #[tokio::test]
