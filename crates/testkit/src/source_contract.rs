@@ -377,7 +377,7 @@ pub async fn a_batch_that_outlasts_the_time_limit_is_read_at_the_next_try<S: Sou
     let mut replaying = new(commits.client().clone(), &commits.namespace().db, "commits");
     insert(&commits, 0..2).await;
     let replay = Replay::new(replaying.now().await.expect("the present"), None);
-    let slow = doc! { "failCommands": ["getMore"], "blockConnection": true, "blockTimeMS": 16_000 };
+    let slow = doc! { "failCommands": ["getMore"], "blockConnection": true, "blockTimeMS": 19_000 };
     mongo
         .admin(doc! { "configureFailPoint": "failCommand", "mode": "alwaysOn", "data": slow })
         .await;

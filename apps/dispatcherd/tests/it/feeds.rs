@@ -65,6 +65,7 @@ async fn a_stalled_feed_that_holds_the_whole_budget_stops_no_other() {
     free.commits.insert_many(ledger.batch(500)).await.unwrap();
 
     ledger.assert_delivered(&rabbit.consume(&free.queue)).await;
+    daemon.wait_for_metric("published_total", 501.0).await;
     daemon.wait_until_unready("feed \"full\" is stalled").await;
     assert!(daemon.metric("in_flight").await <= 1.0);
 }

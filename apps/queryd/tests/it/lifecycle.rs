@@ -82,8 +82,10 @@ async fn a_second_replica_takes_over_from_a_stopped_a_killed_and_a_frozen_one() 
             }
         }
         if signal == Signal::SIGSTOP {
+            let standbys = || active.output().matches("standing by").count();
+            let before = standbys();
             active.signal(Signal::SIGCONT);
-            active.wait_for_output("standing by").await;
+            eventually("the thawed one to say so", async || standbys() > before).await;
             eventually("the thawed one to yield", async || active.metric("leader").await == 0.0)
                 .await;
             site.collection("orders").delete_many(doc! {}).await.unwrap();

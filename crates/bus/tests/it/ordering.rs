@@ -60,7 +60,9 @@ async fn order_holds_under_concurrency_retries_and_reconnects() {
         for (stage, gate) in gates.iter().enumerate() {
             gate.open();
             if stage < 2 {
-                handled.wait_until(|all| all.contains(&(stage as u32 * 400 + 200))).await;
+                // Keys at the next gate can hold every slot, so no one number is sure to be reached.
+                let midway = stage * 400 + 200;
+                handled.wait_until(|all| HashSet::<&u32>::from_iter(all).len() >= midway).await;
                 proxy.cut();
                 assert!(subscription.resumed().await);
             }

@@ -83,7 +83,7 @@ async fn a_kill_inside_one_oplog_entry_loses_none_of_it(mode: Mode) {
     ledger.write(&feed.commits, 10).await;
     begin(&feed, ledger.batch(400)).await.commit_transaction().await.unwrap();
     // By then it has had every chance to save a position inside the entry.
-    daemon.wait_until_unready("stalled").await;
+    daemon.wait_until_unready("stalled: the broker refuses").await;
     assert_eq!(daemon.metric("published_total").await, 100.0);
 
     daemon.kill().await;
