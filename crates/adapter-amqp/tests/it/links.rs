@@ -67,13 +67,8 @@ async fn closing_dropping_and_reconnecting_leave_no_connection_behind() {
 async fn links_that_the_broker_reads_but_never_confirms_are_no_bar_to_another() {
     let rabbit = Rabbit::start(RabbitOptions::new()).await;
     let (exchange, queue) = tapped(&rabbit).await;
-    let tell_queue = async |verb| {
-        let lookup =
-            format!(r#"rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>))"#);
-        rabbit.ctl(&["eval", &format!("sys:{verb}(amqqueue:get_pid(element(2, {lookup}))).")]).await
-    };
     let mut publisher = connected(publisher(&rabbit.uri(), &exchange)).await;
-    tell_queue("suspend").await;
+    rabbit.suspend_queue(&queue, true).await;
 
     for n in 0..4 {
         publisher.publish(Tag(n), &message(n)).await.unwrap();
@@ -82,7 +77,7 @@ async fn links_that_the_broker_reads_but_never_confirms_are_no_bar_to_another() 
         eventually("a connection", async || publisher.connect().await).await;
     }
 
-    tell_queue("resume").await;
+    rabbit.suspend_queue(&queue, false).await;
     assert_eq!(outcome(&mut publisher, &message(4)).await, Outcome::Confirmed);
 }
 

@@ -139,18 +139,12 @@ async fn a_quorum_failure_queue_that_is_slow_to_answer_is_not_taken_for_empty() 
         app.amqp.publish("", &app.failed, BasicProperties::default(), [body]).await;
     }
     app.wait_for_count(&app.failed, 3).await;
-    let tell_queue = async |verb| {
-        let name = format!(r#"rabbit_misc:r(<<"/">>, queue, <<"{}">>)"#, app.failed);
-        let call =
-            format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), sys:{verb}(amqqueue:get_pid(Q)).");
-        rabbit.ctl(&["eval", &call]).await;
-    };
 
-    tell_queue("suspend").await;
+    rabbit.suspend_queue(&app.failed, true).await;
     assert_eq!(app.amqp.count(&app.failed).await, 0, "the broker's count is not false");
     let resume = async {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        tell_queue("resume").await;
+        rabbit.suspend_queue(&app.failed, false).await;
     };
     let (listed, ()) = tokio::join!(failed.list(10), resume);
 

@@ -133,6 +133,16 @@ impl Rabbit {
         eventually(notice, async || notices().await > before).await;
     }
 
+    /// Suspends or resumes the process of a queue in the default virtual host. A suspended queue
+    /// answers nothing, while the broker goes on reading its connections.
+    pub async fn suspend_queue(&self, queue: &str, suspended: bool) {
+        let verb = if suspended { "suspend" } else { "resume" };
+        let name = format!(r#"rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)"#);
+        let call =
+            format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), sys:{verb}(amqqueue:get_pid(Q)).");
+        self.ctl(&["eval", &call]).await;
+    }
+
     /// Shuts every node down cleanly.
     pub async fn stop(&self) {
         for node in self.nodes() {
