@@ -68,12 +68,47 @@ impl Endpoint {
                 _ => {}
             }
         }
+        if !secure && (external || url.query().is_some_and(asks_for_tls)) {
+            return Err(invalid(
+                "it starts with amqp://, which is plaintext, and has an option for TLS",
+            )
+            .with_fix(
+                "start it with amqps://, and give any CA or client certificate under rabbitmq.tls",
+            ));
+        }
         if secure && !cfg!(feature = "tls") {
             return Err(crate::tls::left_out());
         }
         let port = url.port().unwrap_or(if secure { 5671 } else { 5672 });
         Ok(Self { secure, host, port, user, password, vhost, heartbeat, external })
     }
+}
+
+/// Each client has its own names for these options, so any that speaks of TLS counts, unless its
+/// value turns it off.
+fn asks_for_tls(query: &str) -> bool {
+    const SIGNS: [&str; 12] = [
+        "ssl",
+        "tls",
+        "amqps",
+        "secure",
+        "cert",
+        "verify",
+        "keyfile",
+        "cafile",
+        "capath",
+        "store",
+        "servername",
+        "rejectunauthorized",
+    ];
+    const NAMES: [&str; 6] = ["ca", "key", "pfx", "sni", "passphrase", "ciphers"];
+    const OFF: [&str; 8] = ["false", "0", "no", "off", "none", "disable", "disabled", "verifynone"];
+    let fold = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    url::form_urlencoded::parse(query.replace(';', "&").as_bytes()).any(|(name, value)| {
+        let (name, value) = (fold(&name), fold(&value));
+        let is_named = NAMES.contains(&&*name) || SIGNS.iter().any(|sign| name.contains(sign));
+        is_named && !OFF.contains(&&*value) || ["ssl", "tls", "amqps"].contains(&&*value)
+    })
 }
 
 fn decode(part: &str) -> Result<String, Error> {
@@ -122,6 +157,33 @@ mod tests {
         let endpoint = parse("AMQP://[::1]:1?heartbeat=30&frameMax=8192");
         assert_eq!((&*endpoint.password, &*endpoint.host), ("guest", "::1"));
         assert_eq!(endpoint.heartbeat, Some(Duration::from_secs(30)));
+    }
+
+    #[test]
+    fn a_plaintext_uri_with_an_option_for_tls_is_refused() {
+        for query in [
+            "ssl=true",
+            "SSL=1",
+            "tls",
+            "ssl_options=%7B%7D",
+            "cacertfile=/ca.pem",
+            "keyFile=k",
+            "verify=verify_peer",
+            "server_name_indication=h",
+            "useSsl=yes",
+            "a=1;tls=on",
+            "protocol=amqps",
+            "auth_mechanism=EXTERNAL",
+            "ssl=false&certfile=c.pem",
+        ] {
+            let Err(error) = Endpoint::parse(&format!("amqp://h?{query}")) else {
+                panic!("{query}")
+            };
+            assert!(error.fix().unwrap().contains("amqps://"), "{query}");
+        }
+        for query in ["ssl=false", "tls=0&verify=verify_none", "channel_max=9&locale=en_US"] {
+            assert!(!parse(&format!("amqp://h?{query}")).secure);
+        }
     }
 
     #[test]
