@@ -20,9 +20,9 @@ mod json;
 #[doc(hidden)]
 pub mod raw;
 
-#[doc(hidden)]
-pub use json::write_json;
 pub use json::{JsonStyle, MAX_DEPTH, to_json};
+#[doc(hidden)]
+pub use json::{LostValues, lost_values, to_body, write_json};
 
 /// Why a document has no JSON form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,11 +1,13 @@
 //! Walks a document once, writing JSON as it goes.
 
 mod extended;
+mod lost;
 mod node;
 pub(crate) mod output;
 
 use bson::RawDocument;
 
+pub use self::lost::{LostValues, lost_values};
 use self::output::Output;
 use crate::Error;
 use crate::raw::{Fields, Value};
@@ -27,29 +29,37 @@ pub enum JsonStyle {
 
 /// The document as UTF-8 JSON, with fields in stored order. Invalid UTF-8 becomes U+FFFD.
 pub fn to_json(document: &RawDocument, style: JsonStyle) -> Result<Vec<u8>, Error> {
-    let size = document.as_bytes().len();
+    Ok(to_body(Value::Document(Fields::of(document)), style)?.0)
+}
+
+/// The value as JSON, and whether that has lost something, which [`lost_values`] then lists.
+pub fn to_body(value: Value<'_>, style: JsonStyle) -> Result<(Vec<u8>, bool), Error> {
+    let size = if let Value::Document(fields) = value { fields.as_bytes().len() } else { 0 };
     // Ids and dates grow as text, while lengths and array keys vanish.
     let mut out = Vec::with_capacity(size + size / 16 + 96);
-    write_json(&mut out, Value::Document(Fields::of(document)), style)?;
-    Ok(out)
+    let mut writer = Writer { out: &mut out, style, depth: 0, is_lossy: false };
+    writer.value(value)?;
+    let is_lossy = writer.is_lossy;
+    Ok((out, is_lossy))
 }
 
 /// Appends one value. After an error `out` holds a part of it.
 pub fn write_json(out: &mut Vec<u8>, value: Value<'_>, style: JsonStyle) -> Result<(), Error> {
-    Writer { out, style, depth: 0 }.value(value)
+    Writer { out, style, depth: 0, is_lossy: false }.value(value)
 }
 
 struct Writer<'a> {
     out: &'a mut Vec<u8>,
     style: JsonStyle,
     depth: usize,
+    is_lossy: bool,
 }
 
 impl Writer<'_> {
     #[inline]
     fn value(&mut self, value: Value<'_>) -> Result<(), Error> {
         match (value, self.style) {
-            (Value::Text(text), _) => self.out.string(text),
+            (Value::Text(text), _) => self.is_lossy |= !self.out.text(text),
             (Value::Int32(number), _) => self.out.integer(number),
             (Value::Bool(flag), _) => self.out.raw(if flag { "true" } else { "false" }),
             (Value::Null, _) => self.out.raw("null"),
@@ -59,7 +69,10 @@ impl Writer<'_> {
                 let digits = bson::Decimal128::from_bytes(*bytes).to_string();
                 self.out.wrapped(r#"{"$numberDecimal":"#, |out| out.string(digits), "}");
             }
-            (_, JsonStyle::Node) => node::write(self, value)?,
+            (_, JsonStyle::Node) => {
+                self.is_lossy |= node::loses(value);
+                node::write(self, value)?;
+            }
             (_, JsonStyle::Extended) => extended::write(self, value)?,
         }
         Ok(())
@@ -75,6 +88,7 @@ impl Writer<'_> {
         for field in fields {
             let (key, value) = field?;
             if KEYED && matches!((value, self.style), (Value::Undefined, JsonStyle::Node)) {
+                self.is_lossy = true;
                 continue;
             }
             if self.out.len() > start {

@@ -10,6 +10,17 @@ const MAX_PLAIN_INTEGER: u64 = 1 << 53;
 /// A JavaScript date further than this from 1970 is invalid.
 const MAX_DATE_MILLIS: u64 = 8_640_000_000_000_000;
 
+/// Whether the value cannot be recovered from what [`write`] makes of it.
+#[inline]
+pub(super) fn loses(value: Value<'_>) -> bool {
+    match value {
+        Value::Double(number) => !number.is_finite() || number == 0.0 && number.is_sign_negative(),
+        Value::Date(millis) => millis.unsigned_abs() > MAX_DATE_MILLIS,
+        Value::Regex { .. } | Value::MinKey | Value::MaxKey | Value::Undefined => true,
+        _ => false,
+    }
+}
+
 pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Error> {
     const CODE: [&str; 2] = ["code", "scope"];
     let out = &mut *writer.out;

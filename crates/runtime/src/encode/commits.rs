@@ -4,24 +4,26 @@ use std::borrow::Cow;
 
 use bson::{DateTime, RawDocument};
 use dispatcher_core::{Fault, HeaderValue, Message, Record, RecordRef};
+use dispatcher_encoding::JsonStyle;
 use dispatcher_encoding::raw::{Fields, Value};
-use dispatcher_encoding::{JsonStyle, to_json};
 use uuid::Uuid;
 
+use super::body::BodyWriter;
 use super::template::Values;
 use super::{Encoder, Template, names, poison};
 
 /// Publishes each tapeworm commit whole, ordered by its stream.
 ///
 /// The message id is the commit's `id`, or else its `_id`. The headers are `collection`,
-/// `partitionId`, `streamId`, `tenant` and `aggregateType`, each where there is a value.
+/// `partitionId`, `streamId`, `tenant` and `aggregateType`, each where there is a value, and
+/// `exactValues` where the body cannot hold one.
 #[derive(Clone, Debug)]
 pub struct Commits {
     pub(super) database: String,
     pub(super) collection: String,
     tenant: String,
     pub(super) routing_key: Option<Template>,
-    pub(super) json: JsonStyle,
+    pub(super) body: BodyWriter,
     extra_headers: Vec<(&'static str, HeaderValue)>,
 }
 
@@ -33,7 +35,7 @@ impl Commits {
             collection: collection.into(),
             tenant: String::new(),
             routing_key: None,
-            json: JsonStyle::default(),
+            body: BodyWriter::default(),
             extra_headers: Vec::new(),
         }
     }
@@ -55,7 +57,7 @@ impl Commits {
     /// Replaces [`JsonStyle::Node`].
     #[must_use]
     pub fn json(mut self, style: JsonStyle) -> Self {
-        self.json = style;
+        self.body.style = style;
         self
     }
 
@@ -109,9 +111,10 @@ impl Commits {
     }
 
     fn message(&self, commit: &Commit<'_>) -> Result<Message, Fault> {
-        let body = to_json(commit.document, self.json).map_err(poison::unwritable)?;
+        let (body, exact) =
+            self.body.write(Value::Document(Fields::of(commit.document)), "", &commit.id)?;
         let mut message = Message::new(&*commit.id, body);
-        message.headers = self.headers(commit, []);
+        message.headers = self.headers(commit, exact.map(|(name, value)| (name, Some(value))));
         if let Some(template) = &self.routing_key {
             message.routing_key = self.render(template, commit, &commit.first_type);
         }

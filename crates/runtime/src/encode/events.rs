@@ -4,7 +4,6 @@ use bson::RawDocument;
 use dispatcher_core::{Fault, HeaderValue, Message, Record};
 use dispatcher_encoding::envelope::{MAGICBUS_CONTENT_TYPE, cloudevents, masstransit};
 use dispatcher_encoding::raw::{Fields, Value};
-use dispatcher_encoding::write_json;
 
 use super::commits::{Commit, event_type};
 use super::{Commits, Encoder, Template, names, poison};
@@ -70,7 +69,6 @@ impl Events {
             ("commitSequence", commit.sequence.map(names::header)),
         ];
         let headers = self.commits.headers(commit, own);
-        let overhead = size_of::<Message>() + headers.iter().map(header_bytes).sum::<usize>();
 
         let mut messages = Vec::new();
         let mut bytes = 0;
@@ -80,7 +78,8 @@ impl Events {
                 let located = Fault::poison(format!("event {index}: {fault}"));
                 fault.fix().into_iter().fold(located, Fault::with_fix)
             })?;
-            bytes += overhead + message.body.capacity();
+            bytes += size_of::<Message>() + message.body.capacity();
+            bytes += message.headers.iter().map(header_bytes).sum::<usize>();
             if bytes > MAX_BYTES_PER_COMMIT {
                 let limit = MAX_BYTES_PER_COMMIT >> 20;
                 return Err(Fault::poison(format!(
@@ -100,11 +99,12 @@ impl Events {
         event: Value<'_>,
         headers: &[(&'static str, HeaderValue)],
     ) -> Result<Message, Fault> {
-        let mut payload = Vec::new();
-        if let Value::Document(fields) = event {
-            payload.reserve(fields.as_bytes().len() + 32);
-        }
-        write_json(&mut payload, event, self.commits.json).map_err(poison::unwritable)?;
+        let root = match self.envelope {
+            Envelope::Magicbus => "",
+            Envelope::MassTransit => "/message",
+            Envelope::CloudEvents => "/data",
+        };
+        let (payload, exact) = self.commits.body.write(event, root, &commit.id)?;
 
         let event_type = event_type(event);
         let render = |template: &Option<Template>| match template {
@@ -113,6 +113,9 @@ impl Events {
         };
         let mut message = Message::new(format!("{}:{index}", commit.id), payload);
         message.headers = headers.to_vec();
+        message
+            .headers
+            .extend(exact.filter(|(name, _)| headers.iter().all(|(own, _)| own != name)));
         message.routing_key = render(&self.commits.routing_key);
         let name = render(&self.message_type);
         match self.envelope {

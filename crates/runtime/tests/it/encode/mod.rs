@@ -4,6 +4,7 @@
 mod changes;
 mod commits;
 mod events;
+mod exact_values;
 mod hostile;
 mod templates;
 

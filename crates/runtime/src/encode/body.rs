@@ -1,0 +1,59 @@
+//! A message's JSON, with the header that carries the values which it cannot hold.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use dispatcher_core::{Fault, HeaderValue};
+use dispatcher_encoding::raw::Value;
+use dispatcher_encoding::{JsonStyle, LostValues, lost_values, to_body};
+
+use super::poison;
+
+const HEADER: &str = "exactValues";
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A header and its name.
+pub(super) type Header = (&'static str, HeaderValue);
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct BodyWriter {
+    pub(super) style: JsonStyle,
+    warned_at: Arc<Mutex<Option<Instant>>>,
+}
+
+impl BodyWriter {
+    /// `root` is the JSON Pointer at which an envelope will put the JSON, and `id` is its commit's.
+    pub(super) fn write(
+        &self,
+        value: Value<'_>,
+        root: &str,
+        id: &str,
+    ) -> Result<(Vec<u8>, Option<Header>), Fault> {
+        let (json, is_lossy) = to_body(value, self.style).map_err(poison::unwritable)?;
+        let text = is_lossy.then(|| match lost_values(value, self.style, root) {
+            LostValues::All(text) => text,
+            LostValues::Summary(text) => {
+                self.warn(id);
+                text
+            }
+        });
+        Ok((json, text.map(|text| (HEADER, HeaderValue::Text(text)))))
+    }
+
+    fn warn(&self, id: &str) {
+        let mut warned_at = self.warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned_at.is_some_and(|at| at.elapsed() < WARNING_INTERVAL) {
+            return;
+        }
+        *warned_at = Some(Instant::now());
+        tracing::warn!(
+            id = id.chars().take(80).collect::<String>(),
+            fix = match self.style {
+                JsonStyle::Node =>
+                    "set json = \"extended\", which keeps every BSON type in the body",
+                _ => "mend the program that stores text which is not UTF-8",
+            },
+            "a message's body cannot hold some values, and they are too many for the header {HEADER}, which names only the first"
+        );
+    }
+}
