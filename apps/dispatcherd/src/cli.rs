@@ -69,6 +69,9 @@ pub(crate) struct Flags {
     /// The checkpoint's _id; dispatcher_resume by default [env: CHECKPOINT_KEY]
     #[arg(long, global = true, value_name = "KEY")]
     checkpoint_key: Option<String>,
+    /// Where a feed with no checkpoint begins: now, beginning or an RFC 3339 time
+    #[arg(long, global = true, value_name = "WHERE")]
+    start: Option<String>,
     /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:9464
     #[arg(long, global = true, value_name = "HOST:PORT")]
     http_listen: Option<String>,
@@ -82,7 +85,7 @@ impl Flags {
     }
 
     /// The flags that set config keys.
-    pub(crate) fn values(&self) -> [(&'static str, Option<&str>); 10] {
+    pub(crate) fn values(&self) -> [(&'static str, Option<&str>); 11] {
         [
             ("--mongodb-uri", &self.mongodb_uri),
             ("--rabbitmq-uri", &self.rabbitmq_uri),
@@ -93,6 +96,7 @@ impl Flags {
             ("--resume-collection", &self.resume_collection),
             ("--tenant", &self.tenant),
             ("--checkpoint-key", &self.checkpoint_key),
+            ("--start", &self.start),
             ("--http-listen", &self.http_listen),
         ]
         .map(|(flag, value)| (flag, value.as_deref()))

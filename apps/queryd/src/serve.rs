@@ -1,6 +1,5 @@
 //! Runs the service.
 
-use dispatcher_core::{Fault, Phase};
 use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_daemon::{Config, Error, FeedMetrics, Http, Signals};
 use dispatcher_query_runtime::service::{Handle, Status};
@@ -27,9 +26,16 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Error> {
 /// What keeps it from being ready, a line each.
 pub(crate) fn not_ready(status: &Status) -> Vec<String> {
     let feeds = status.feeds.iter().filter_map(|(database, feed)| {
-        complaint(&format!("the feed of {database:?}"), feed.phase, feed.reason.as_ref())
+        dispatcher_daemon::not_ready(
+            &format!("the feed of {database:?}"),
+            feed.phase,
+            feed.reason.as_ref(),
+        )
     });
-    complaint("queryd", status.phase, status.reason.as_ref()).into_iter().chain(feeds).collect()
+    dispatcher_daemon::not_ready("queryd", status.phase, status.reason.as_ref())
+        .into_iter()
+        .chain(feeds)
+        .collect()
 }
 
 fn answer(http: Http, handle: Handle) {
@@ -37,10 +43,4 @@ fn answer(http: Http, handle: Handle) {
     metrics.register_collector(Box::new(QueryMetrics(handle.clone())));
     metrics.register_collector(Box::new(FeedMetrics(move || feeds.status().feeds)));
     tokio::spawn(http.serve(metrics, move || not_ready(&handle.status())));
-}
-
-fn complaint(subject: &str, phase: Phase, reason: Option<&Fault>) -> Option<String> {
-    let cause = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-    let fix = reason.and_then(Fault::fix).map(|fix| format!("; fix: {fix}")).unwrap_or_default();
-    (!phase.is_ready()).then(|| format!("{subject} is {phase}{cause}{fix}"))
 }

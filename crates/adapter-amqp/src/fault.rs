@@ -18,12 +18,29 @@ pub(crate) fn of_message(error: Error) -> Fault {
     }
 }
 
+/// Only an operator can mend a type that the broker does not have.
+pub(crate) fn of_declare(error: Error) -> Fault {
+    let signs = ["unknown exchange type", "invalid exchange type"];
+    if !signs.iter().any(|sign| error.message().contains(sign)) {
+        return transient(error);
+    }
+    fatal(error).with_fix("use direct, fanout, topic, headers, or the type of an enabled plug-in")
+}
+
 pub(crate) fn fatal(error: Error) -> Fault {
     classed(FaultClass::Fatal, &error)
 }
 
 fn classed(class: FaultClass, error: &Error) -> Fault {
-    let fault = Fault::new(class, error.message());
+    let fault = Fault::new(class, error.message()).with_summary(match error.kind() {
+        ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
+        ErrorKind::Tls => "cannot set up TLS to the broker",
+        ErrorKind::Login => "cannot log in to the broker",
+        ErrorKind::Refused(403) => "the broker's user lacks a permission",
+        ErrorKind::Refused(404) => "its exchange does not exist",
+        ErrorKind::Unpublishable => "a record cannot be published",
+        _ => "cannot publish to the broker",
+    });
     match error.fix() {
         Some(fix) => fault.with_fix(fix),
         None => fault,

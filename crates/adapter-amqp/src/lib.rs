@@ -10,6 +10,7 @@
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
 
+mod exchange_type;
 mod fault;
 mod properties;
 mod publisher;

@@ -5,12 +5,14 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Error, Publication, short};
-use dispatcher_core::{Fault, Message, Outcome, Publisher, Tag};
+use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Publication, short};
+use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
 use tokio::sync::Notify;
 
 use crate::{
-    Probe, TargetState, fault, properties,
+    Probe, TargetState,
+    exchange_type::ExchangeType,
+    fault, properties,
     stalled::Stalled,
     target::{self, Target},
 };
@@ -22,7 +24,7 @@ const KNOWN_EXCHANGES: usize = 4096;
 pub struct AmqpPublisher {
     connector: Connector,
     target: Target,
-    exchange_type: String,
+    exchange_type: ExchangeType,
     declare: bool,
     name: String,
     session: Option<Session>,
@@ -54,14 +56,24 @@ impl AmqpPublisher {
         Self::to(connector, Target::Queue(queue.into()))
     }
 
-    /// The type to declare a missing exchange with. The default is `headers`.
+    /// The exchange's type. A missing one is declared with it, and one of another type halts the
+    /// feed. By default any will do, and a missing one is declared as `headers`.
     #[must_use]
     pub fn exchange_type(mut self, kind: impl Into<String>) -> Self {
-        self.exchange_type = kind.into();
+        self.exchange_type = ExchangeType::Exactly(kind.into());
+        self
+    }
+
+    /// For messages with routing keys, in place of [`exchange_type`](Self::exchange_type). A missing
+    /// exchange is declared as `topic`, and one that ignores keys halts the feed.
+    #[must_use]
+    pub fn route_by_key(mut self) -> Self {
+        self.exchange_type = ExchangeType::ByKey;
         self
     }
 
     /// With `false`, no declare of any kind is sent, which suits a user that may only write.
+    /// The exchange's type then goes unverified.
     #[must_use]
     pub fn declare(mut self, declare: bool) -> Self {
         self.declare = declare;
@@ -80,7 +92,12 @@ impl AmqpPublisher {
         self.target.check()?;
         let link = self.connector.open(&self.name).await.map_err(fault::transient)?;
         let target = match self.target.exists(&link).await {
-            Ok(true) => TargetState::Exists,
+            Ok(true) => match self.verify_type().await {
+                Ok(true) => TargetState::Exists,
+                Ok(false) => TargetState::ExistsUnverified,
+                Err(fault) if fault.class() == FaultClass::Fatal => TargetState::Unfit(fault),
+                Err(fault) => TargetState::Unknown(fault),
+            },
             Ok(false) => TargetState::Missing,
             Err(error) => TargetState::Unknown(fault::transient(error)),
         };
@@ -92,7 +109,7 @@ impl AmqpPublisher {
         Self {
             connector,
             target,
-            exchange_type: "headers".to_owned(),
+            exchange_type: ExchangeType::Any,
             declare: true,
             name: "dispatcher".to_owned(),
             session: None,
@@ -131,12 +148,19 @@ impl AmqpPublisher {
             }
         };
         let session = self.open_session().await?;
-        let exchange = target::durable(name, &self.exchange_type);
-        match session.link.link().declare_exchange(exchange).await {
-            Ok(()) => Ok(session),
-            Err(error) if is_unknown_type(&error) => Err(fault::fatal(error)
-                .with_fix("use direct, fanout, topic, headers, or the type of an enabled plug-in")),
-            Err(error) => Err(fault::transient(error)),
+        let exchange = target::durable(name, self.exchange_type.to_declare());
+        session.link.link().declare_exchange(exchange).await.map_err(fault::of_declare)?;
+        Ok(session)
+    }
+
+    /// Says whether the type is known to fit.
+    async fn verify_type(&self) -> Result<bool, Fault> {
+        match &self.target {
+            Target::Exchange(name) if self.declare => {
+                self.exchange_type.verify(&self.connector, &self.name, name).await
+            }
+            Target::Exchange(_) => Ok(self.exchange_type == ExchangeType::Any),
+            Target::Queue(_) => Ok(true),
         }
     }
 }
@@ -144,13 +168,15 @@ impl AmqpPublisher {
 impl Publisher for AmqpPublisher {
     async fn connect(&mut self) -> Result<(), Fault> {
         self.target.check()?;
-        short("exchange type", &self.exchange_type).map_err(fault::fatal)?;
+        short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;
         self.retire_session()?;
         let mut session = self.open_session().await?;
         if self.declare
             && !self.target.exists(session.link.link()).await.map_err(fault::transient)?
         {
             session = self.create_target().await?;
+        } else {
+            self.verify_type().await?;
         }
         self.session = Some(session);
         Ok(())
@@ -214,6 +240,13 @@ impl Publisher for AmqpPublisher {
         self.max_message_size
     }
 
+    fn destination(&self) -> Option<String> {
+        Some(match &self.target {
+            Target::Exchange(name) => format!("the exchange {name:?}"),
+            Target::Queue(name) => format!("the queue {name:?}"),
+        })
+    }
+
     async fn close(&mut self) {
         self.stalled = Stalled::default();
         if let Some(session) = self.session.take() {
@@ -247,10 +280,6 @@ fn check_fanout(name: &str) -> Result<(), Fault> {
         return Ok(());
     }
     Err(Fault::poison(format!("the exchange name {name:?} is empty or holds a line break")))
-}
-
-fn is_unknown_type(error: &Error) -> bool {
-    ["unknown exchange type", "invalid exchange type"].iter().any(|x| error.message().contains(x))
 }
 
 fn not_connected() -> Fault {

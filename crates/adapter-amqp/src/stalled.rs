@@ -32,7 +32,8 @@ impl Stalled {
             return Ok(());
         }
         Err(Fault::transient("the broker is up, but confirms nothing")
-            .with_fix("check the broker for a memory or disk alarm"))
+            .with_fix("check the broker for a memory or disk alarm")
+            .with_summary("the broker confirms nothing; look for a memory or disk alarm"))
     }
 }
 

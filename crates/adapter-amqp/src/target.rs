@@ -24,6 +24,10 @@ pub struct Probe {
 pub enum TargetState {
     /// It exists.
     Exists,
+    /// It exists, and the user may not ask whether its type fits.
+    ExistsUnverified,
+    /// It exists, and its type would halt the feed with this fault.
+    Unfit(Fault),
     /// It does not exist.
     Missing,
     /// The broker would not say, for this reason.

@@ -1,8 +1,11 @@
 //! What a change stream asks for, and what it makes of each event.
 
-use bson::{Bson, Document, RawDocumentBuf, doc};
-use dispatcher_mongo_link::LinkError;
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
+use dispatcher_core::{CollectionId, Fault, Position};
+use dispatcher_mongo_link::{LinkError, MongoLink};
 use tracing::warn;
+
+use crate::token;
 
 /// The events that end a collection, and the one that then closes the stream.
 const ENDINGS: [&str; 4] = ["drop", "rename", "dropDatabase", "invalidate"];
@@ -35,6 +38,26 @@ impl Watch {
         self.collection.as_ref().map(|collection| format!("{}.{collection}", self.database))
     }
 
+    /// The watched collection, or those that the database has now.
+    pub(crate) async fn collections(&self, link: &MongoLink) -> Result<Vec<String>, Fault> {
+        if let Some(collection) = &self.collection {
+            return Ok(vec![collection.clone()]);
+        }
+        let names = link.collection_names(&self.database, doc! { "type": "collection" }).await;
+        let mut names = names.map_err(|error| self.needing_privileges(error))?;
+        names.retain(|name| !name.starts_with("system.") && !self.excluded.contains(name));
+        Ok(names)
+    }
+
+    pub(crate) fn needing_privileges(&self, error: LinkError) -> Fault {
+        error.needing(&format!("the actions find and changeStream on {self}")).into()
+    }
+
+    /// What an `aggregate` runs on.
+    pub(crate) fn target(&self) -> Bson {
+        self.collection.as_deref().map_or(Bson::Int32(1), Bson::from)
+    }
+
     /// An `aggregate` that only opens the cursor.
     pub(crate) fn command(&self, start: Document) -> Document {
         let writes: &[&str] =
@@ -46,29 +69,44 @@ impl Watch {
         }
         let mut pipeline = vec![doc! { "$changeStream": start }, doc! { "$match": filter }];
         if self.commits {
-            pipeline.push(doc! { "$project": { "operationType": 1, "fullDocument": 1 } });
+            pipeline.push(doc! { "$project": { "operationType": 1, "fullDocument": 1, "to": 1 } });
         }
-        let target = self.collection.as_deref().map_or(Bson::Int32(1), Bson::from);
-        doc! { "aggregate": target, "pipeline": pipeline, "cursor": { "batchSize": 0 } }
+        doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
     }
 
-    /// What to publish for an event, if anything.
+    /// What to publish for an event, if anything. `position` is the event's, and learns what has
+    /// become of a collection of commits.
     pub(crate) fn document(
         &self,
         event: RawDocumentBuf,
+        position: &mut Position,
     ) -> Result<Option<RawDocumentBuf>, LinkError> {
         let unreadable = |why| LinkError::unreadable("read a change event", &why);
         Ok(match event.get_str("operationType").map_err(unreadable)? {
             "invalidate" => None,
             _ if !self.commits => Some(event),
-            "insert" => Some(event.get_document("fullDocument").map_err(unreadable)?.to_owned()),
+            "insert" => {
+                position.history.collection =
+                    token::collection_id(position.as_token().unwrap_or_default());
+                Some(event.get_document("fullDocument").map_err(unreadable)?.to_owned())
+            }
+            "rename" if event.get_document("to").is_ok_and(|to| self.is_named(to)) => {
+                position.history.collection = CollectionId::Replaced;
+                None
+            }
             ending => {
                 warn!(
                     "a {ending} affected {self}; the feed goes on with whatever is inserted under that name"
                 );
+                position.history.collection = CollectionId::Missing;
                 None
             }
         })
+    }
+
+    fn is_named(&self, namespace: &RawDocument) -> bool {
+        namespace.get_str("db").is_ok_and(|name| name == self.database)
+            && namespace.get_str("coll").ok() == self.collection.as_deref()
     }
 }
 

@@ -2,6 +2,8 @@
 
 use bson::error::Result;
 use bson::{Document, RawDocument, RawDocumentBuf, Timestamp, doc};
+use dispatcher_core::CollectionId;
+use dispatcher_core::uuid::Uuid;
 
 const NO_TIME: Timestamp = Timestamp { time: 0, increment: 0 };
 
@@ -22,8 +24,16 @@ pub(crate) struct Meaning {
     /// The last of the earlier entries that take effect with this one, if it may end a transaction.
     pub(crate) previous: Option<Timestamp>,
     pub(crate) inserts: Vec<RawDocumentBuf>,
-    /// The command's name, if it dropped or renamed the collection.
-    pub(crate) ending: Option<&'static str>,
+    pub(crate) ending: Option<Ending>,
+}
+
+/// How the collection lost its name.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Ending {
+    /// The command of this name dropped it, or renamed it.
+    Gone(&'static str),
+    /// Another collection was renamed to it.
+    Replaced,
 }
 
 /// An earlier entry of a transaction, as [`Target::link_projection`] shows it.
@@ -108,12 +118,13 @@ impl Target {
         meaning.inserts = self.applied(entry)?;
         let in_database = operation.namespace == Some(&self.commands);
         meaning.ending = [
-            ("drop", in_database && is("drop", &self.collection)),
-            ("dropDatabase", in_database && has("dropDatabase")),
-            ("rename", is("renameCollection", &self.namespace) || is("to", &self.namespace)),
+            (Ending::Gone("drop"), in_database && is("drop", &self.collection)),
+            (Ending::Gone("dropDatabase"), in_database && has("dropDatabase")),
+            (Ending::Gone("rename"), is("renameCollection", &self.namespace)),
+            (Ending::Replaced, is("to", &self.namespace)),
         ]
         .into_iter()
-        .find_map(|(name, happened)| happened.then_some(name));
+        .find_map(|(ending, happened)| happened.then_some(ending));
         Ok(meaning)
     }
 
@@ -143,6 +154,15 @@ impl Target {
             }
         }
         Ok(inserts)
+    }
+
+    /// The collection's id, from an entry that inserts into it.
+    pub(crate) fn collection_id(&self, entry: &RawDocument) -> CollectionId {
+        let batched = entry.get_document("o").and_then(|command| command.get_array("applyOps"));
+        let batched = batched.into_iter().flatten().filter_map(|one| one.ok()?.as_document());
+        let ours = [entry].into_iter().chain(batched).find(|operation| self.is_ours(operation));
+        let uuid = ours.and_then(|ours| Uuid::from_slice(ours.get_binary("ui").ok()?.bytes).ok());
+        uuid.map_or(CollectionId::Unknown, |uuid| CollectionId::Known { uuid })
     }
 
     /// A field that `operation` lacks is looked up in `raw`, for the error that names it.

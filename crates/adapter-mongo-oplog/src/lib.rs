@@ -18,23 +18,16 @@ mod entry;
 mod oplog;
 mod tail;
 
-use dispatcher_core::{Entry, Fault, Position, Replay, Source};
-use dispatcher_mongo_history::Scanner;
-use dispatcher_mongo_link::{Deployment, MongoLink};
-use tracing::warn;
+use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
+use dispatcher_mongo_history::CommitSource;
+use dispatcher_mongo_link::MongoLink;
 
 use self::entry::Target;
 use self::tail::Tail;
 
 /// Follows a collection's new commits in `local.oplog.rs`, transactions and batches included.
 #[derive(Debug)]
-pub struct OplogSource {
-    link: MongoLink,
-    tail: Tail,
-    scanner: Scanner,
-    /// The database and the collection, until it has been checked that they exist.
-    unchecked: Option<(String, String)>,
-}
+pub struct OplogSource(CommitSource<Tail>);
 
 impl OplogSource {
     /// Gives each document that is inserted into a tapeworm commits collection.
@@ -42,56 +35,29 @@ impl OplogSource {
     /// The MongoDB user needs the action `find` on it and on `local.oplog.rs`.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let link = link.into();
-        Self {
-            tail: Tail::new(&link, Target::new(database, collection)),
-            scanner: Scanner::new(&link, database, collection),
-            unchecked: Some((database.to_owned(), collection.to_owned())),
-            link,
-        }
-    }
-
-    async fn reset(&mut self) -> Result<Deployment, Fault> {
-        self.scanner.close();
-        let deployment = self.link.deployment().await?;
-        if deployment.sharded {
-            return Err(Fault::fatal(
-                "oplog mode cannot follow a sharded cluster, where each shard has its own oplog",
-            )
-            .with_fix("use the watch mode changeStream"));
-        }
-        self.tail.reset(Some(deployment.origin.clone()));
-        Ok(deployment)
+        let tail = Tail::new(&link, Target::new(database, collection));
+        Self(CommitSource::new(tail, &link, database, collection))
     }
 }
 
 impl Source for OplogSource {
     async fn now(&mut self) -> Result<Position, Fault> {
-        self.reset().await?;
-        self.tail.now().await
+        self.0.now().await
+    }
+
+    async fn survey(&mut self, gap: Option<&Gap>) -> Result<Survey, Fault> {
+        self.0.survey(gap).await
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
-        self.reset().await?.recognize(from)?;
-        self.tail.open(from).await?;
-        if let Some((database, collection)) = self.unchecked.take() {
-            self.link
-                .missing_collection(&database, &collection)
-                .await
-                .inspect(|warning| warn!("{warning}"));
-        }
-        Ok(())
+        self.0.open(from).await
     }
 
     async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
-        self.reset().await?;
-        self.scanner.open(replay).await
+        self.0.open_replay(replay).await
     }
 
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
-        if self.scanner.is_open() {
-            self.scanner.read(max_bytes).await
-        } else {
-            self.tail.read(max_bytes).await
-        }
+        self.0.read(max_bytes).await
     }
 }

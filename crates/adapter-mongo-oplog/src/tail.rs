@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
-use dispatcher_core::{Entry, Fault, Point, Position};
-use dispatcher_mongo_link::{Cursor, MongoLink};
+use dispatcher_core::{CollectionId, Entry, Fault, Point, Position, Source};
+use dispatcher_mongo_link::{Cursor, Deployment, MongoLink};
 use tracing::warn;
 
-use crate::entry::Target;
+use crate::entry::{Ending, Target};
 use crate::oplog::{Oplog, fault, unreadable};
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
@@ -21,6 +21,8 @@ pub(crate) struct Tail {
     cursor: Cursor,
     oplog: Oplog,
     origin: Option<Arc<str>>,
+    /// As of the last entry that was unfolded.
+    collection: CollectionId,
     /// What has been fetched and not yet given.
     steps: VecDeque<Step>,
     /// An entry that was the newest before the cursor's next batch is asked for.
@@ -45,24 +47,99 @@ impl Tail {
             cursor,
             oplog: Oplog::new(link),
             origin: None,
+            collection: CollectionId::Unknown,
             steps: VecDeque::new(),
             top: None,
         }
     }
 
-    pub(crate) fn reset(&mut self, origin: Option<Arc<str>>) {
+    async fn reset(&mut self) -> Result<Deployment, Fault> {
         self.cursor.close();
-        (self.origin, self.steps, self.top) = (origin, VecDeque::new(), None);
+        (self.steps, self.top) = (VecDeque::new(), None);
+        let deployment = self.link.deployment().await?;
+        if deployment.sharded {
+            return Err(Fault::fatal(
+                "oplog mode cannot follow a sharded cluster, where each shard has its own oplog",
+            )
+            .with_fix("use the watch mode changeStream"));
+        }
+        self.origin = Some(deployment.origin.clone());
+        Ok(deployment)
     }
 
-    pub(crate) async fn now(&mut self) -> Result<Position, Fault> {
+    async fn newest(&mut self) -> Result<Position, Fault> {
         let (time, term) = self.oplog.top().await?;
         Ok(self.after(time, term))
     }
 
+    async fn fetch(&mut self, max_bytes: usize) -> Result<(), Fault> {
+        if !self.cursor.is_open() {
+            return Err(Fault::transient("the server closed the oplog cursor"));
+        }
+        let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
+        // An empty batch means that the cursor has reached the end, and so has passed `top`.
+        match self.top.take() {
+            _ if !batch.documents.is_empty() => {
+                self.steps.extend(batch.documents.into_iter().map(Step::Unread))
+            }
+            _ if !self.cursor.is_open() => {}
+            Some(top) => self.steps.push_back(Step::Ready(Entry::Position(top))),
+            None => self.top = Some(self.newest().await?),
+        }
+        Ok(())
+    }
+
+    async fn unfold(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
+        let meaning = self.target.meaning(entry).map_err(unreadable)?;
+        match meaning.ending {
+            Some(Ending::Replaced) => self.collection = CollectionId::Replaced,
+            Some(Ending::Gone(command)) => {
+                warn!(
+                    "a {command} affected {}; the feed goes on with whatever is inserted under that name",
+                    self.target.namespace
+                );
+                self.collection = CollectionId::Missing;
+            }
+            None => {}
+        }
+        self.steps.push_front(Step::Ready(Entry::Position(self.after(meaning.time, meaning.term))));
+        self.give_first(entry, meaning.inserts);
+        if let Some(previous) = meaning.previous {
+            for time in self.oplog.chain(&self.target, previous).await? {
+                self.steps.push_front(Step::Fetch(time));
+            }
+        }
+        Ok(())
+    }
+
+    /// `documents` are those that `entry` inserts.
+    fn give_first(&mut self, entry: &RawDocumentBuf, documents: Vec<RawDocumentBuf>) {
+        if !documents.is_empty() && !matches!(self.collection, CollectionId::Known { .. }) {
+            self.collection = self.target.collection_id(entry);
+        }
+        for document in documents.into_iter().rev() {
+            self.steps.push_front(Step::Ready(Entry::Document(document)));
+        }
+    }
+
+    fn after(&self, time: Timestamp, term: Option<i64>) -> Position {
+        let mut position = Position::new(time.into(), Point::Entry { term });
+        position.origin.clone_from(&self.origin);
+        position
+    }
+}
+
+impl Source for Tail {
+    async fn now(&mut self) -> Result<Position, Fault> {
+        self.reset().await?;
+        self.newest().await
+    }
+
     /// A query for later entries would silently start at the oldest one left, so this one asks for
     /// the position's own entry as well.
-    pub(crate) async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+    async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        self.reset().await?.recognize(from)?;
+        self.collection = from.history.collection;
         let start = Timestamp::from(from.time);
         let options = doc! { "filter": self.target.filter(start), "tailable": true, "awaitData": true, "batchSize": 1 };
         // A position that a change stream gave may lie among writes that are not yet visible.
@@ -83,7 +160,7 @@ impl Tail {
         Err(Fault::position_lost("the position's oplog entry was rolled back"))
     }
 
-    pub(crate) async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         if self.steps.is_empty() {
             self.fetch(max_bytes).await?;
         }
@@ -93,66 +170,21 @@ impl Tail {
             bytes < max_bytes || matches!(step, Step::Ready(Entry::Position(_)))
         }) {
             match step {
-                Step::Ready(entry) => {
-                    if let Entry::Document(document) = &entry {
-                        bytes += document.as_bytes().len();
+                Step::Ready(mut entry) => {
+                    match &mut entry {
+                        Entry::Document(document) => bytes += document.as_bytes().len(),
+                        Entry::Position(position) => position.history.collection = self.collection,
+                        _ => {}
                     }
                     entries.push(entry);
                 }
                 Step::Unread(entry) => self.unfold(&entry).await?,
                 Step::Fetch(time) => {
                     let entry = self.oplog.entry(time, Document::new()).await?;
-                    self.give_first(self.target.applied(&entry).map_err(unreadable)?);
+                    self.give_first(&entry, self.target.applied(&entry).map_err(unreadable)?);
                 }
             }
         }
         Ok(entries)
-    }
-
-    async fn fetch(&mut self, max_bytes: usize) -> Result<(), Fault> {
-        if !self.cursor.is_open() {
-            return Err(Fault::transient("the server closed the oplog cursor"));
-        }
-        let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
-        // An empty batch means that the cursor has reached the end, and so has passed `top`.
-        match self.top.take() {
-            _ if !batch.documents.is_empty() => {
-                self.steps.extend(batch.documents.into_iter().map(Step::Unread))
-            }
-            _ if !self.cursor.is_open() => {}
-            Some(top) => self.steps.push_back(Step::Ready(Entry::Position(top))),
-            None => self.top = Some(self.now().await?),
-        }
-        Ok(())
-    }
-
-    async fn unfold(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
-        let meaning = self.target.meaning(entry).map_err(unreadable)?;
-        if let Some(ending) = meaning.ending {
-            warn!(
-                "a {ending} affected {}; the feed goes on with whatever is inserted under that name",
-                self.target.namespace
-            );
-        }
-        self.steps.push_front(Step::Ready(Entry::Position(self.after(meaning.time, meaning.term))));
-        self.give_first(meaning.inserts);
-        if let Some(previous) = meaning.previous {
-            for time in self.oplog.chain(&self.target, previous).await? {
-                self.steps.push_front(Step::Fetch(time));
-            }
-        }
-        Ok(())
-    }
-
-    fn give_first(&mut self, documents: Vec<RawDocumentBuf>) {
-        for document in documents.into_iter().rev() {
-            self.steps.push_front(Step::Ready(Entry::Document(document)));
-        }
-    }
-
-    fn after(&self, time: Timestamp, term: Option<i64>) -> Position {
-        let mut position = Position::new(time.into(), Point::Entry { term });
-        position.origin.clone_from(&self.origin);
-        position
     }
 }

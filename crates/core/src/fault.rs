@@ -8,6 +8,7 @@ pub struct Fault {
     class: FaultClass,
     message: String,
     fix: Option<String>,
+    summary: Option<&'static str>,
 }
 
 /// How the dispatcher responds to a [`Fault`].
@@ -29,7 +30,7 @@ pub enum FaultClass {
 impl Fault {
     /// A failure of the given class.
     pub fn new(class: FaultClass, message: impl Into<String>) -> Self {
-        Self { class, message: message.into(), fix: None }
+        Self { class, message: message.into(), fix: None, summary: None }
     }
 
     /// See [`FaultClass::Transient`].
@@ -62,6 +63,32 @@ impl Fault {
     pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
         self.fix = Some(fix.into());
         self
+    }
+
+    /// Names the kind of fault, for [`summary`](Self::summary).
+    #[must_use]
+    pub fn with_summary(mut self, summary: &'static str) -> Self {
+        self.summary = Some(summary);
+        self
+    }
+
+    /// The same, unless the kind is already named.
+    #[must_use]
+    pub fn or_summary(mut self, summary: &'static str) -> Self {
+        self.summary.get_or_insert(summary);
+        self
+    }
+
+    /// The kind of fault, for a reader who has no login. It is fixed text, so unlike the cause and
+    /// the fix it cannot hold an id, a user name or an address.
+    pub fn summary(&self) -> &'static str {
+        self.summary.unwrap_or(match self.class {
+            FaultClass::Transient => "a call to a server has failed",
+            FaultClass::PositionLost => "its position is lost",
+            FaultClass::Poison => "a record cannot be published",
+            FaultClass::Deposed => "another instance holds the lease",
+            FaultClass::Fatal => "it needs an operator",
+        })
     }
 
     /// How the dispatcher responds.

@@ -22,11 +22,13 @@
 
 mod backoff;
 mod fault;
+mod history;
 #[doc(hidden)]
 pub mod machine;
 mod message;
 mod ports;
 mod position;
+mod recovery;
 mod resume;
 mod settings;
 mod status;
@@ -34,9 +36,11 @@ mod status;
 pub use backoff::Backoff;
 pub use bson;
 pub use fault::{Fault, FaultClass};
+pub use history::{CollectionId, DocumentId, History, LastCommit, Shard};
 pub use message::{HeaderValue, Message, Record, RecordRef};
 pub use ports::{Entry, Outcome, Ownership, Publisher, Source, Store, Tag};
 pub use position::{ClusterTime, Point, Position, token_floor, token_time};
+pub use recovery::{Beginning, Coverage, Gap, RECENT, Stored, Survey};
 pub use resume::{Progress, Replay, ResumeState, Scan, ScanCursor, Version};
 pub use settings::{OnPoison, OnUnroutable, Ordering, Settings, Start};
 pub use status::{Event, Histogram, Phase, Status};

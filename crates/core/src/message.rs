@@ -64,12 +64,16 @@ pub struct Record {
     pub token: Option<Uuid>,
     /// What to publish, in order, or why the record is poison. With no messages it settles at once.
     pub messages: Result<Vec<Message>, Fault>,
+    /// Whether the messages are copies of one announcement, such as a resync, for different
+    /// bindings. They go after all earlier records and before all later ones, and count as
+    /// delivered once any of them has reached a queue.
+    pub is_announcement: bool,
 }
 
 impl Record {
     /// A record with no token.
     pub fn new(reference: RecordRef, messages: Result<Vec<Message>, Fault>) -> Self {
-        Self { reference, token: None, messages }
+        Self { reference, token: None, messages, is_announcement: false }
     }
 }
 

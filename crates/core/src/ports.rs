@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bson::RawDocumentBuf;
 
-use crate::{Fault, Message, Position, RecordRef, Replay, ResumeState, Scan};
+use crate::{Fault, Gap, Message, Position, RecordRef, Replay, ResumeState, Scan, Survey};
 
 /// Where documents come from.
 ///
@@ -16,6 +16,16 @@ use crate::{Fault, Message, Position, RecordRef, Replay, ResumeState, Scan};
 pub trait Source: Send + 'static {
     /// The present position: whatever is written after this returns comes after it.
     fn now(&mut self) -> impl Future<Output = Result<Position, Fault>> + Send;
+
+    /// The present position, and what a feed that began there would miss: with no `gap`, all that
+    /// is stored. A fatal fault says that the gap can never be filled.
+    ///
+    /// Without this, a new feed begins at the present, and a lost position is replayed from
+    /// [`replay_lookback`](crate::Settings::replay_lookback) before it.
+    fn survey(&mut self, gap: Option<&Gap>) -> impl Future<Output = Result<Survey, Fault>> + Send {
+        let _ = gap;
+        async { self.now().await.map(Survey::new) }
+    }
 
     /// Prepares to read all that follows `from`, or proves that it cannot with
     /// [`Fault::position_lost`]. It never skips ahead.
@@ -70,6 +80,12 @@ pub trait Publisher: Send + 'static {
 
     /// The largest body that the receiver takes, once known. It is asked after each `connect`.
     fn max_message_size(&self) -> Option<usize> {
+        None
+    }
+
+    /// Names where messages go, such as `the exchange "orders"`, for the report of one that
+    /// matches no queue. It is asked after each `connect`.
+    fn destination(&self) -> Option<String> {
         None
     }
 

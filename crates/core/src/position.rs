@@ -6,6 +6,8 @@ use bson::{DateTime, Timestamp};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::History;
+
 /// A place in the live history, with everything before it dealt with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,12 +20,15 @@ pub struct Position {
     /// Names the history that the position belongs to, such as a replica set, where that is known.
     #[serde(default)]
     pub origin: Option<Arc<str>>,
+    /// The collection and the shards within that history, and the last commits.
+    #[serde(default)]
+    pub history: History,
 }
 
 impl Position {
     /// A position of unknown origin.
     pub fn new(time: ClusterTime, point: Point) -> Self {
-        Self { time, point, origin: None }
+        Self { time, point, origin: None, history: History::default() }
     }
 
     /// A position for a source that has no clock: any text that it can open again.
@@ -72,6 +77,12 @@ impl ClusterTime {
     /// The start of the second.
     pub fn to_datetime(self) -> DateTime {
         DateTime::from_millis(i64::from(self.seconds) * 1000)
+    }
+
+    /// The start of the second that holds `time`, or the nearest one that the clock can show.
+    pub fn of_datetime(time: DateTime) -> Self {
+        let seconds = (time.timestamp_millis() / 1000).clamp(0, u32::MAX.into()) as u32;
+        Self { seconds, increment: 0 }
     }
 
     /// The time in a change stream's token, which is hex and opens with 0x82 and a timestamp.

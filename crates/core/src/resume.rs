@@ -1,14 +1,17 @@
 //! What a feed saves so that it can go on after a restart.
 
+use std::collections::BTreeMap;
+
 use bson::DateTime;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ClusterTime, Position, Start, token_floor};
+use crate::{ClusterTime, DocumentId, Position, Start, token_floor};
 
 /// A feed's checkpoint.
 ///
-/// Its serde form carries `"format": 1` and opens in every later release, so a custom
+/// Its serde form carries a format number and opens in every later release, so a custom
 /// [`Store`](crate::Store) can keep it as JSON or BSON without looking inside.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +25,8 @@ pub struct ResumeState {
     /// The token of the last settled commit; during a replay, the scan's cursor.
     #[serde(default, with = "token_text")]
     pub last_token: Option<Uuid>,
+    #[serde(default)]
+    extensions: Extensions,
 }
 
 impl ResumeState {
@@ -31,7 +36,8 @@ impl ResumeState {
             Progress::Replay(replay) => Some(replay.cursor_token()),
             Progress::Live(_) | Progress::Lost { .. } => None,
         };
-        Self { format: Format, version: Version::default(), progress, last_token }
+        let version = Version::default();
+        Self { format: Format, version, progress, last_token, extensions: Extensions {} }
     }
 }
 
@@ -61,11 +67,14 @@ pub enum Progress {
 }
 
 impl Progress {
-    /// Where a feed begins, given the source's present position.
-    pub fn starting(start: Start, now: Position) -> Self {
+    /// Where a feed begins, given the source's present position. [`Start::Auto`] skips nothing.
+    pub fn starting(start: Start, mut now: Position) -> Self {
+        if matches!(start, Start::Now | Start::Time(_)) {
+            now.history.skipped_through = now.history.last_commit().cloned();
+        }
         match start {
             Start::Now => Self::Live(now),
-            Start::Beginning => Self::Replay(Replay::new(now, None)),
+            Start::Auto | Start::Beginning => Self::Replay(Replay::new(now, None)),
             Start::Time(time) => Self::Replay(Replay::new(now, Some(time))),
         }
     }
@@ -94,6 +103,10 @@ pub struct Replay {
     /// The scan's floor; `None` is the beginning.
     #[serde(default, with = "millis")]
     pub since: Option<DateTime>,
+    /// A delivered commit. Whatever is stored after it is owed too, even if it is dated before
+    /// `since`.
+    #[serde(default)]
+    pub after: Option<DocumentId>,
     /// How far the scan has come; `None` before its first step.
     #[serde(default)]
     pub scan: Option<Scan>,
@@ -102,7 +115,7 @@ pub struct Replay {
 impl Replay {
     /// A replay that has not begun.
     pub fn new(boundary: Position, since: Option<DateTime>) -> Self {
-        Self { boundary, since, scan: None }
+        Self { boundary, since, after: None, scan: None }
     }
 
     /// The token from which the scan still has to read.
@@ -138,6 +151,8 @@ impl Scan {
 #[serde(tag = "by", rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum ScanCursor {
+    /// Among the commits that are stored after [`Replay::after`] and dated before the scan's floor.
+    Backdated,
     /// Among the commits with neither a token nor a date.
     Undated,
     /// Among the commits without a token.
@@ -153,14 +168,14 @@ pub enum ScanCursor {
     },
 }
 
-/// Writes the format's number, and refuses to read another.
+/// Writes format 2, and reads format 1 as well: it only lacks fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "i32", try_from = "i32")]
 struct Format;
 
 impl From<Format> for i32 {
     fn from(_: Format) -> Self {
-        1
+        2
     }
 }
 
@@ -168,10 +183,30 @@ impl TryFrom<i32> for Format {
     type Error = String;
 
     fn try_from(number: i32) -> Result<Self, String> {
-        if number == i32::from(Self) {
+        if (1..=i32::from(Self)).contains(&number) {
             Ok(Self)
         } else {
-            Err(format!("it has format {number}, and this release reads format 1"))
+            Err(format!("it has format {number}, and this release reads formats 1 and 2"))
+        }
+    }
+}
+
+/// Named state that only some feeds have, such as a snapshot's progress or a publisher's generation.
+/// A reader refuses a name that it does not know, where it would drop an unknown field, so a new
+/// name needs no new format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "BTreeMap<String, IgnoredAny>")]
+struct Extensions {}
+
+impl TryFrom<BTreeMap<String, IgnoredAny>> for Extensions {
+    type Error = String;
+
+    fn try_from(named: BTreeMap<String, IgnoredAny>) -> Result<Self, String> {
+        match named.keys().next() {
+            None => Ok(Self {}),
+            Some(name) => {
+                Err(format!("it has the extension {name:?}, which needs a later release"))
+            }
         }
     }
 }

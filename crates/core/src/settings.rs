@@ -19,8 +19,11 @@ pub struct Settings {
     pub max_in_flight_bytes: NonZeroUsize,
     /// How soon a delivery is saved, which bounds the duplicates after a crash; 250 ms by default.
     pub checkpoint_interval: Duration,
-    /// How far before the lost position a replay begins; 5 minutes by default.
+    /// How far before the lost position a replay's window begins; 5 minutes by default.
     pub replay_lookback: Duration,
+    /// Whether that window is enough where a replay cannot be shown to be complete. It can then
+    /// miss a commit whose writer's clock was further behind. By default the feed halts instead.
+    pub accept_replay_window: bool,
     /// How long ownership lasts without a renewal; 6 s by default, and 100 ms at least.
     pub lease_ttl: Duration,
     /// What to do with a message that matches no queue.
@@ -40,6 +43,7 @@ impl Default for Settings {
             max_in_flight_bytes: NonZeroUsize::MIN.saturating_add((16 << 20) - 1),
             checkpoint_interval: Duration::from_millis(250),
             replay_lookback: Duration::from_secs(5 * 60),
+            accept_replay_window: false,
             lease_ttl: Duration::from_secs(6),
             on_unroutable: OnUnroutable::default(),
             on_poison: OnPoison::default(),
@@ -52,8 +56,11 @@ impl Default for Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Start {
-    /// With the next commit.
+    /// With the oldest stored commit, if all are [recent](crate::RECENT). Otherwise the feed halts,
+    /// since neither skipping old commits nor sending them is safe unasked.
     #[default]
+    Auto,
+    /// With the next commit.
     Now,
     /// With the oldest stored commit.
     Beginning,
@@ -78,9 +85,9 @@ pub enum Ordering {
 #[non_exhaustive]
 pub enum OnUnroutable {
     /// Count it, report it and go on.
-    #[default]
     Warn,
-    /// Publish it again until a queue takes it.
+    /// Publish it again until a queue takes it. The feed is not ready meanwhile.
+    #[default]
     Hold,
     /// Count it and go on.
     Ignore,

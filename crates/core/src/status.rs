@@ -20,7 +20,7 @@ pub enum Event {
     },
     /// All of a record's messages are confirmed.
     Dispatched(RecordRef),
-    /// A message of this record matched no queue.
+    /// A message of this record matched no queue. One that is held is reported as an `Error` too.
     Unroutable(RecordRef),
     /// The position is lost for this reason, and a replay begins.
     Fallback(Fault),
@@ -90,7 +90,8 @@ impl std::fmt::Display for Phase {
 pub struct Status {
     /// What the feed is doing.
     pub phase: Phase,
-    /// Why it is connecting, stalled or halted, where that is known.
+    /// Why it is connecting, stalled or halted, where that is known. Only its
+    /// [`summary`](Fault::summary) is fit for a reader who has no login.
     pub reason: Option<Fault>,
     /// Whether this instance owns the feed.
     pub leader: bool,

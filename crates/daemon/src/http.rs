@@ -9,6 +9,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use axum::serve::Listener;
+use dispatcher_core::{Fault, Phase};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -83,6 +84,13 @@ impl Http {
             open.push_back(connection.abort_handle());
         }
     }
+}
+
+/// The line that `/readyz` has for `subject`, unless it is ready. Anyone may ask, so it gives the
+/// kind of fault and leaves the rest to the log.
+pub fn not_ready(subject: &str, phase: Phase, reason: Option<&Fault>) -> Option<String> {
+    let kind = reason.map(|reason| format!(": {} (the log has more)", reason.summary()));
+    (!phase.is_ready()).then(|| format!("{subject} is {phase}{}", kind.unwrap_or_default()))
 }
 
 fn routes(metrics: Arc<Registry>, not_ready: Arc<dyn Fn() -> Vec<String> + Send + Sync>) -> Router {

@@ -36,7 +36,7 @@ mod text;
 
 pub use config::{Config, FromConfig, Key, Layers, Origin, Row, Secret, Section, Size};
 pub use error::Error;
-pub use http::{Http, Listen};
+pub use http::{Http, Listen, not_ready};
 pub use logs::{LogFormat, start_logs};
 pub use metrics::FeedMetrics;
 pub use process::{Signals, parse_arguments, refuse_split_list, run};

@@ -2,25 +2,12 @@
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault};
-use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
+use dispatcher_mongo_link::{Cursor, LinkError};
 
-const BAD_VALUE: i32 = 2;
+use crate::catalog::Catalog;
+
 /// The server has no snapshot of that moment, or none at all, or the index is newer than it.
-const NO_SNAPSHOT: [i32; 7] = [BAD_VALUE, 72, 239, 246, 250, 272, 286];
-
-/// Checks that the collection has tapeworm's indexes that a replay needs. They are never built for
-/// you, since that can take hours on a large collection.
-///
-/// # Errors
-///
-/// A fatal fault that gives the command for a missing index, or the failure to ask.
-pub async fn check_indexes(
-    link: &MongoLink,
-    database: &str,
-    collection: &str,
-) -> Result<(), Fault> {
-    Collection::new(link.clone(), database, collection).check_indexes().await
-}
+const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Index {
@@ -28,27 +15,30 @@ pub(crate) enum Index {
     Date,
     Stream,
     Id,
+    /// No index: storage order, from the newest commit back.
+    Newest,
+    /// No index: storage order.
+    Oldest,
 }
 
 #[derive(Debug)]
 pub(crate) struct Collection {
-    pub(crate) link: MongoLink,
-    database: String,
-    name: String,
+    pub(crate) catalog: Catalog,
     /// Never opened. Its siblings are, so that a slow server's time limit outlives each of them.
     cursors: Cursor,
-    view: View,
+    pub(crate) view: View,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum View {
+/// The moment that queries read the collection at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum View {
     Latest,
     /// Exactly what a live source that starts at this time will not give.
-    Snapshot(Timestamp),
+    Snapshot(ClusterTime),
     /// At least that, less what has been deleted since.
-    After(Timestamp),
+    After(ClusterTime),
 }
 
 /// A query in progress.
@@ -59,22 +49,23 @@ pub(crate) struct Query {
 }
 
 impl Collection {
-    pub(crate) fn new(link: MongoLink, database: &str, name: &str) -> Self {
+    pub(crate) fn new(catalog: Catalog) -> Self {
         Self {
-            cursors: Cursor::new(&link, database, format!("scan {database}.{name}")),
-            link,
-            database: database.to_owned(),
-            name: name.to_owned(),
+            cursors: Cursor::new(&catalog.link, &catalog.database, format!("scan {catalog}")),
+            catalog,
             view: View::Latest,
             snapshot_lost: false,
         }
     }
 
-    pub(crate) fn read_as_of(&mut self, time: ClusterTime) {
-        self.view = View::Snapshot(time.into());
+    /// The same collection at another moment.
+    pub(crate) fn at(&self, view: View) -> Self {
+        let (catalog, cursors) = (self.catalog.clone(), self.cursors.sibling());
+        Self { catalog, cursors, view, snapshot_lost: false }
     }
 
-    /// Whether the last error was the loss of the snapshot, so that the work can simply be redone.
+    /// Whether the last error was the loss of the snapshot, so that the work can be redone in
+    /// another view.
     pub(crate) fn take_snapshot_loss(&mut self) -> bool {
         std::mem::take(&mut self.snapshot_lost)
     }
@@ -92,10 +83,14 @@ impl Collection {
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
         let concern = match self.view {
             View::Latest => doc! { "level": "local" },
-            View::Snapshot(time) => doc! { "level": "snapshot", "atClusterTime": time },
-            View::After(time) => doc! { "level": "majority", "afterClusterTime": time },
+            View::Snapshot(time) => {
+                doc! { "level": "snapshot", "atClusterTime": Timestamp::from(time) }
+            }
+            View::After(time) => {
+                doc! { "level": "majority", "afterClusterTime": Timestamp::from(time) }
+            }
         };
-        let mut find = doc! { "find": &self.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
+        let mut find = doc! { "find": &self.catalog.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
         find.extend(options);
         query.index = index;
         query
@@ -125,42 +120,23 @@ impl Collection {
         Ok(self.open(query, index, options).await?.pop())
     }
 
-    pub(crate) async fn check_indexes(&mut self) -> Result<(), Fault> {
-        let (view, mut query) = (std::mem::replace(&mut self.view, View::Latest), self.query());
-        for index in [Index::Token, Index::Date, Index::Stream] {
-            self.first(&mut query, index, doc! { "projection": { "_id": 1 } }).await?;
-        }
-        self.view = view;
-        Ok(())
-    }
-
     pub(crate) async fn count(&self, filter: Document) -> Result<u64, Fault> {
+        let Catalog { link, database, name } = &self.catalog;
         let count = async |client: mongodb::Client| {
-            let commits = client.database(&self.database).collection::<Document>(&self.name);
+            let commits = client.database(database).collection::<Document>(name);
             if filter.is_empty() {
                 commits.estimated_document_count().await
             } else {
                 commits.count_documents(filter).await
             }
         };
-        Ok(self.link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
+        Ok(link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
     }
 
     fn fault(&mut self, index: Index, error: LinkError) -> Fault {
-        let Self { database, name, .. } = self;
-        match (self.view, error.code()) {
-            (View::Snapshot(time), Some(code)) if NO_SNAPSHOT.contains(&code) => {
-                (self.view, self.snapshot_lost) = (View::After(time), true);
-                error.into()
-            }
-            (_, Some(BAD_VALUE)) if error.cause().contains("hint") => {
-                let (keys, options) = (index.keys(), index.options());
-                Fault::fatal(format!("cannot scan {database}.{name}: it has no index {keys}")).with_fix(format!(
-                    "run db.getSiblingDB({database:?}).getCollection({name:?}).createIndex({keys}{options}) in mongosh"
-                ))
-            }
-            _ => error.needing(&format!("the action find on {database}.{name}")).into(),
-        }
+        self.snapshot_lost = matches!(self.view, View::Snapshot(_))
+            && error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code));
+        if self.snapshot_lost { error.into() } else { self.catalog.fault(index, error) }
     }
 }
 
@@ -181,14 +157,16 @@ impl Index {
             Self::Date => doc! { "createDateTime": 1 },
             Self::Stream => doc! { "streamId": 1, "commitSequence": 1 },
             Self::Id => doc! { "_id": 1 },
+            Self::Newest => doc! { "$natural": -1 },
+            Self::Oldest => doc! { "$natural": 1 },
         }
     }
 
-    fn options(self) -> &'static str {
+    pub(crate) fn options(self) -> &'static str {
         match self {
             Self::Token => ", { sparse: true }",
             Self::Stream => ", { unique: true }",
-            Self::Date | Self::Id => "",
+            _ => "",
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The few fields of a commit that a scan looks at. Any of them may be missing or of another type.
 
 use bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc};
-use dispatcher_core::ScanCursor;
+use dispatcher_core::{DocumentId, ScanCursor};
 use uuid::Uuid;
 
 /// A commit's place in its stream.
@@ -62,7 +62,15 @@ pub(crate) fn rank(commit: &RawDocument) -> ScanCursor {
         .map_or(ScanCursor::Undated, |date| ScanCursor::Date { millis: date.timestamp_millis() })
 }
 
-/// The `_id`, in a form that can be compared whatever its type.
-pub(crate) fn identity(commit: &RawDocument) -> Option<Vec<u8>> {
-    Some(bson::rawdoc! { "": bson::RawBson::from(commit.get("_id").ok()??) }.into_bytes())
+/// Whether this is the commit that tapeworm leaves in place of a stream that it deletes.
+pub(crate) fn is_deletion(commit: &RawDocument) -> bool {
+    let events = commit.get_array("events").into_iter().flatten().flatten();
+    events
+        .filter_map(RawBsonRef::as_document)
+        .any(|event| event.get_str("type").is_ok_and(|kind| kind == "$stream.deleted.event"))
+}
+
+/// The `_id` as a value for a query.
+pub(crate) fn queryable(id: &DocumentId) -> Option<Bson> {
+    Bson::try_from(id.value()?).ok()
 }

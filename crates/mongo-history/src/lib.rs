@@ -15,14 +15,20 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod backdated;
+mod catalog;
 mod collection;
 mod commit;
+mod commit_source;
+mod deletions;
 mod order;
 mod scanner;
 mod source;
 mod span;
+mod survey;
+mod walk;
 
-pub use collection::check_indexes;
+pub use catalog::check_indexes;
 #[doc(hidden)]
-pub use scanner::Scanner;
+pub use commit_source::CommitSource;
 pub use source::HistorySource;

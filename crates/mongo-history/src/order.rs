@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
 use bson::{Bson, Document, RawDocument, doc};
-use dispatcher_core::{Fault, ScanCursor};
+use dispatcher_core::{DocumentId, Fault, ScanCursor};
 
+use crate::backdated::Backdated;
 use crate::collection::{Collection, Index, Query};
 use crate::commit::{self, Listed, Place};
 use crate::span::Span;
@@ -25,7 +26,15 @@ pub(crate) struct Order {
     /// For each stream, the highest sequence with nothing owed at or below it.
     cleared: Recent<u64, i64>,
     /// Commits that went out ahead of their turn, and are passed over when it comes.
-    pulled: Recent<Vec<u8>, ()>,
+    pulled: Recent<DocumentId, ()>,
+}
+
+/// The commits that a scan gives.
+#[derive(Debug)]
+pub(crate) struct Scope {
+    pub(crate) span: Span,
+    /// Those from before the span, until they have gone out.
+    pub(crate) backdated: Option<Backdated>,
 }
 
 #[derive(Debug)]
@@ -49,7 +58,7 @@ impl Order {
     pub(crate) async fn prepare(
         &mut self,
         commits: &mut Collection,
-        span: Span,
+        scope: &Scope,
         page: &[Listed],
     ) -> Result<(), Fault> {
         let Some(start) = page.first().map(|first| first.rank) else { return Ok(()) };
@@ -66,7 +75,7 @@ impl Order {
             let find = doc! { "filter": { "$or": branches }, "projection": commit::fields(), "batchSize": 101, "singleBatch": true };
             for found in commits.open(&mut self.lookup, Index::Stream, find).await? {
                 if let Some(place) =
-                    commit::place(&found).filter(|_| is_passed(&found, start, span))
+                    commit::place(&found).filter(|_| scope.is_passed(&found, start))
                 {
                     self.clear(&place);
                 }
@@ -79,7 +88,7 @@ impl Order {
     pub(crate) async fn owed_before(
         &mut self,
         commits: &mut Collection,
-        span: Span,
+        scope: &Scope,
         commit: &Listed,
     ) -> Result<Option<Document>, Fault> {
         let Some(Place { ref stream, sequence }) = commit.place else { return Ok(None) };
@@ -92,7 +101,7 @@ impl Order {
         let (rank, mut lowest) = (commit.rank, None);
         let mut earlier = commits.open(&mut self.lookup, Index::Stream, find).await?;
         loop {
-            let owed = earlier.iter().take_while(|found| !is_passed(found, rank, span)).count();
+            let owed = earlier.iter().take_while(|found| !scope.is_passed(found, rank)).count();
             lowest = earlier[..owed].iter().rev().find_map(|found| commit::place(found)).or(lowest);
             if owed < earlier.len() || !self.lookup.is_open() {
                 self.lookup.close();
@@ -110,15 +119,14 @@ impl Order {
     }
 
     pub(crate) fn sent_early(&mut self, commit: &RawDocument) {
-        if let Some(identity) = commit::identity(commit) {
-            self.pulled.insert(identity, ());
+        if let Some(id) = DocumentId::of(commit) {
+            self.pulled.insert(id, ());
         }
     }
 
     /// Whether `commit`, whose turn has come, has already gone out.
     pub(crate) fn take_early(&mut self, commit: &RawDocument) -> bool {
-        !self.pulled.is_empty()
-            && commit::identity(commit).is_some_and(|identity| self.pulled.remove(&identity))
+        !self.pulled.is_empty() && DocumentId::of(commit).is_some_and(|id| self.pulled.remove(&id))
     }
 
     fn clear(&mut self, place: &Place) {
@@ -138,10 +146,13 @@ impl Order {
     }
 }
 
-/// Commits of equal rank come in no known order, so they count as still ahead.
-fn is_passed(commit: &RawDocument, cursor: ScanCursor, span: Span) -> bool {
-    let rank = commit::rank(commit);
-    rank < cursor || span.begins_after(rank)
+impl Scope {
+    /// Commits of equal rank come in no known order, so they count as still ahead.
+    fn is_passed(&self, commit: &RawDocument, cursor: ScanCursor) -> bool {
+        let rank = commit::rank(commit);
+        let is_waiting = self.backdated.as_ref().is_some_and(|all| all.is_waiting(commit));
+        !is_waiting && (rank < cursor || self.span.begins_after(rank))
+    }
 }
 
 impl<K: Hash + Eq, V> Recent<K, V> {

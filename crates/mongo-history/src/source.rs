@@ -4,14 +4,16 @@ use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
 use dispatcher_core::{Entry, Fault, Point, Position, Scan, Source};
 use dispatcher_mongo_link::MongoLink;
 
-use crate::Scanner;
+use crate::catalog::Catalog;
 use crate::collection::{Index, Query};
+use crate::order::Scope;
+use crate::scanner::Scanner;
 use crate::span::{self, Span};
 
 /// A [`Source`] that gives stored commits, each stream in order, and then ends.
 ///
 /// It reads the collection as it was when the feed began, for as long as the server keeps that
-/// snapshot, and the latest data after that. By default it gives every commit.
+/// snapshot, and a later one after that. By default it gives every commit.
 #[derive(Debug)]
 pub struct HistorySource {
     scanner: Scanner,
@@ -31,7 +33,7 @@ enum Reading {
 impl HistorySource {
     /// Every commit of a collection.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
-        let scanner = Scanner::new(&link.into(), database, collection);
+        let scanner = Scanner::new(Catalog::new(link.into(), database, collection));
         Self { scanner, span: Span::default(), stream: None, documents: None, reading: None }
     }
 
@@ -98,16 +100,20 @@ impl HistorySource {
 
 impl Source for HistorySource {
     async fn now(&mut self) -> Result<Position, Fault> {
-        Ok(Position::new(self.scanner.commits.link.deployment().await?.time, Point::Before))
+        Ok(Position::new(self.scanner.commits.catalog.link.deployment().await?.time, Point::Before))
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reading = Some(match self.choice() {
             None => {
-                self.scanner.open_span(self.span, from.time, scan_at(from)).await?;
+                let scope = Scope { span: self.span, backdated: None };
+                self.scanner.open(scope, from.time, scan_at(from)).await?;
                 Reading::Scan(from.clone())
             }
             Some((index, filter)) => {
+                if matches!(index, Index::Stream) {
+                    self.scanner.commits.catalog.check_index(index).await?;
+                }
                 let mut query = self.scanner.commits.query();
                 let mut find =
                     doc! { "filter": filter, "sort": Index::Stream.keys(), "allowDiskUse": true };

@@ -67,6 +67,13 @@ pub(crate) fn undated() -> Document {
     doc! { "createDateTime": { "$not": { "$gte": DateTime::MIN } }, "token": { "$not": tokens(Uuid::nil(), Uuid::max()) } }
 }
 
+/// Commits that either of their times puts before `time`, and those with no time.
+pub(crate) fn older_than(time: DateTime) -> Document {
+    let token =
+        doc! { "$gte": bson::Uuid::from(Uuid::nil()), "$lt": bson::Uuid::from(token_floor(time)) };
+    doc! { "$or": [{ "token": token }, { "createDateTime": { "$lt": time } }, undated()] }
+}
+
 /// The server sorts binaries by length and subtype first, so only UUIDs fall in this range.
 fn tokens(first: Uuid, last: Uuid) -> Document {
     let binary = |token| Bson::from(bson::Uuid::from(token));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bson::oid::ObjectId;
 use bson::{Document, doc};
 use dispatcher_core::{ClusterTime, Fault, Position};
 use mongodb::Client;
@@ -11,8 +12,6 @@ use mongodb::options::ReadPreference;
 use crate::{LinkError, MongoLink};
 
 const PROBE_TIME: Duration = Duration::from_secs(10);
-/// Not authorized, no such command, not supported, and Atlas's refusal.
-const REFUSALS: [i32; 4] = [13, 59, 115, 8000];
 const MOST_SUGGESTIONS: usize = 3;
 
 /// A replica set or a sharded cluster, at one moment.
@@ -23,8 +22,10 @@ pub struct Deployment {
     pub sharded: bool,
     /// Its logical clock.
     pub time: ClusterTime,
-    /// Its name, then `/` and its unique id if the user may read that.
+    /// Its name, then `/` and its unique id if the server tells that.
     pub origin: Arc<str>,
+    /// The replica set's id, which `rs.initiate()` makes, and which holds that moment's time.
+    set_id: Option<ObjectId>,
 }
 
 impl Deployment {
@@ -43,6 +44,11 @@ impl Deployment {
                 "the position is from {origin}, and this is {}",
                 self.origin
             )));
+        }
+        let initiated = self.set_id.map(|id| ClusterTime::of_datetime(id.timestamp()));
+        let has_id = position.origin.as_deref().is_some_and(|origin| origin.contains('/'));
+        if !has_id && initiated.is_some_and(|initiated| position.time < initiated) {
+            return Err(Fault::position_lost("the position is older than the replica set"));
         }
         // A position can be one step ahead of the clock, and never a whole second.
         if position.time.seconds > self.time.seconds {
@@ -85,23 +91,28 @@ impl MongoLink {
                 unless_refused(self.first(action, "config", doc! { "find": "version" }).await)?;
             version.flatten().and_then(|version| version.get_object_id("clusterId").ok())
         } else {
-            let config =
-                unless_refused(self.probe(action, "admin", doc! { "replSetGetConfig": 1 }).await)?;
-            config.and_then(|reply| {
-                reply
-                    .get_document("config")
-                    .ok()?
-                    .get_document("settings")
-                    .ok()?
-                    .get_object_id("replicaSetId")
-                    .ok()
-            })
+            self.replica_set_id(action).await?
         };
         Ok(Deployment {
+            set_id: id.filter(|_| !sharded),
             sharded,
             time,
             origin: id.map_or_else(|| name.into(), |id| format!("{name}/{id}").into()),
         })
+    }
+
+    /// Fails unless a restore of this replica set would be noticed: by its id, or else by the start
+    /// of its oplog.
+    pub async fn require_identity(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let is_known = deployment.sharded || deployment.set_id.is_some();
+        if is_known || unless_refused(self.oplog_start().await)?.is_some() {
+            return Ok(());
+        }
+        Err(Fault::fatal(
+            "MongoDB does not tell this user the replica set's id, so a restore would go unnoticed",
+        )
+        .with_fix("grant the MongoDB user the action replSetGetConfig on the cluster")
+        .with_summary("the MongoDB user lacks a privilege"))
     }
 
     /// The time of the oldest oplog entry.
@@ -126,12 +137,23 @@ impl MongoLink {
         }
     }
 
+    /// The collections and views that the user has any privilege on. `filter` can match their
+    /// `name` and `type`.
+    pub async fn collection_names(
+        &self,
+        database: &str,
+        filter: Document,
+    ) -> Result<Vec<String>, LinkError> {
+        let list = async |client: Client| {
+            let database = client.database(database);
+            database.list_collection_names().filter(filter).authorized_collections(true).await
+        };
+        self.call("list the collections", PROBE_TIME, list).await
+    }
+
     /// A warning with similar names, if the collection is known not to exist.
     pub async fn missing_collection(&self, database: &str, collection: &str) -> Option<String> {
-        let list = async |client: Client| {
-            client.database(database).list_collection_names().authorized_collections(true).await
-        };
-        let mut names = self.call("list the collections", PROBE_TIME, list).await.ok()?;
+        let mut names = self.collection_names(database, Document::new()).await.ok()?;
         if names.iter().any(|name| name == collection) {
             return None;
         }
@@ -148,6 +170,24 @@ impl MongoLink {
         Some(format!("the collection {database}.{collection} does not exist yet{similar}"))
     }
 
+    async fn replica_set_id(&self, action: &str) -> Result<Option<ObjectId>, LinkError> {
+        // Any user's reply carries the replication metadata on request, but a proxy may drop it.
+        let ping = doc! { "ping": 1, "$replData": 1 };
+        let reply = match self.probe(action, "admin", ping).await {
+            Err(error) if error.code().is_some() => Document::new(),
+            reply => reply?,
+        };
+        let id = |holder: &Document| holder.get_object_id("replicaSetId").ok();
+        if let Some(id) = reply.get_document("$replData").ok().and_then(id) {
+            return Ok(Some(id));
+        }
+        let reply =
+            unless_refused(self.probe(action, "admin", doc! { "replSetGetConfig": 1 }).await)?;
+        Ok(reply.and_then(|reply| {
+            id(reply.get_document("config").ok()?.get_document("settings").ok()?)
+        }))
+    }
+
     async fn first(
         &self,
         action: &str,
@@ -155,12 +195,23 @@ impl MongoLink {
         mut find: Document,
     ) -> Result<Option<Document>, LinkError> {
         find.extend(doc! { "limit": 1, "singleBatch": true });
-        let reply = self.probe(action, database, find).await?;
+        self.first_of(action, database, find).await
+    }
+
+    /// The first result of a command whose cursor has one at most.
+    pub async fn first_of(
+        &self,
+        action: &str,
+        database: &str,
+        command: Document,
+    ) -> Result<Option<Document>, LinkError> {
+        let reply = self.probe(action, database, command).await?;
         let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
         Ok(batch.ok().and_then(|batch| batch.first()?.as_document().cloned()))
     }
 
-    async fn probe(
+    /// Runs a command that answers at once, on the primary.
+    pub async fn probe(
         &self,
         action: &str,
         database: &str,
@@ -177,10 +228,10 @@ impl MongoLink {
     }
 }
 
-/// Running needs few privileges, so a probe that is refused has no answer, and is no failure.
+/// A probe that is refused has no answer. The caller must find its proof in another way.
 fn unless_refused<T>(result: Result<T, LinkError>) -> Result<Option<T>, LinkError> {
     match result {
-        Err(error) if error.code().is_some_and(|code| REFUSALS.contains(&code)) => Ok(None),
+        Err(error) if error.is_refusal() => Ok(None),
         result => result.map(Some),
     }
 }
@@ -200,7 +251,9 @@ mod tests {
         let time = ClusterTime { seconds: 100, increment: 1 };
         let mut position = Position::new(ClusterTime { seconds, increment: 2 }, Point::Before);
         position.origin = origin.map(Into::into);
-        Deployment { sharded: false, time, origin: "rs0/aa".into() }.recognize(&position).is_ok()
+        let set_id = Some(ObjectId::from_parts(50, [0; 5], [0; 3]));
+        let deployment = Deployment { sharded: false, time, origin: "rs0/aa".into(), set_id };
+        deployment.recognize(&position).is_ok()
     }
 
     #[test]
@@ -211,6 +264,11 @@ mod tests {
                 && recognized(Some("rs0/aa"), 100)
         );
         assert!(!recognized(Some("rs1"), 100) && !recognized(Some("rs0/bb"), 100));
+    }
+
+    #[test]
+    fn a_position_with_no_id_is_lost_if_it_is_older_than_the_replica_set() {
+        assert!(!recognized(None, 49) && !recognized(Some("rs0"), 49) && recognized(None, 50));
     }
 
     #[test]

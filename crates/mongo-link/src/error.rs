@@ -11,6 +11,8 @@ const ILLEGAL_OPERATION: i32 = 20;
 const INVALID_NAMESPACE: i32 = 73;
 const DOCUMENT_VALIDATION_FAILURE: i32 = 121;
 const NOT_A_REPLICA_SET: [i32; 3] = [76, 123, 40573];
+/// Not authorized, no such command, not supported, and Atlas's refusal.
+const REFUSALS: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
 const MAX_CAUSE_CHARS: usize = 400;
 
 /// A failed call. As a [`Fault`] it is transient unless only an operator can mend it.
@@ -34,6 +36,11 @@ impl LinkError {
     /// The server's error code, where it sent one.
     pub fn code(&self) -> Option<i32> {
         self.code
+    }
+
+    /// Whether the server will not run this command for this user.
+    pub fn is_refusal(&self) -> bool {
+        self.code.is_some_and(|code| REFUSALS.contains(&code)) && !self.blames_credentials
     }
 
     /// What went wrong, without the action.
@@ -153,7 +160,12 @@ impl LinkError {
 
 impl From<LinkError> for Fault {
     fn from(error: LinkError) -> Self {
-        let fault = Fault::new(error.class, error.to_string());
+        let fault = Fault::new(error.class, error.to_string()).with_summary(match error.code {
+            _ if error.blames_credentials => "cannot log in to MongoDB",
+            Some(UNAUTHORIZED) => "the MongoDB user lacks a privilege",
+            Some(_) => "MongoDB answers with an error",
+            None => "cannot reach MongoDB",
+        });
         match error.fix {
             Some(fix) => fault.with_fix(fix),
             None => fault,

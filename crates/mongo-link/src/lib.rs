@@ -20,6 +20,7 @@ mod error;
 mod link;
 mod oplog;
 mod patience;
+mod plan;
 mod uri;
 
 #[doc(hidden)]
@@ -28,3 +29,5 @@ pub use cursor::{Batch, Cursor};
 pub use deployment::Deployment;
 pub use error::LinkError;
 pub use link::MongoLink;
+#[doc(hidden)]
+pub use plan::Plan;

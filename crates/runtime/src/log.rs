@@ -30,10 +30,9 @@ struct Line {
 impl Log {
     pub(crate) fn event(&mut self, event: &Event, now: Uptime) {
         match event {
-            Event::Started(progress) => info!(
-                "started {}: there was no checkpoint, so nothing earlier is sent",
-                describe(progress)
-            ),
+            Event::Started(progress) => {
+                info!("started {}, as there was no checkpoint", describe(progress))
+            }
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
             Event::Standby { owner, .. } => info!(owner, "on standby"),
             Event::Dispatched(record) => {

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use dispatcher_core::machine::{
-    Call, Fact, Item, Publish, SourceReply, SourceRequest, StoreReply, StoreRequest,
+    Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply, StoreRequest,
 };
 use dispatcher_core::{Entry, Fault, FaultClass, Publisher, Source, Store};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -168,7 +168,9 @@ impl<S: Source, E: Encoder> Worker for Reading<S, E> {
     async fn answer(&mut self, call: Call, request: SourceRequest) -> Fact {
         let Self(source, encoder) = self;
         let reply = match request {
-            SourceRequest::Now => source.now().await.map(SourceReply::Now),
+            SourceRequest::Survey(beginning) => {
+                beginning.survey(source).await.map(SourceReply::Surveyed)
+            }
             SourceRequest::Open(position) => {
                 source.open(&position).await.map(|()| SourceReply::Opened)
             }
@@ -260,7 +262,11 @@ impl<P: Publisher> Publishing<P> {
         let given_up = || Fault::transient("the link was given up with messages waiting");
         let mut outbox = outbox.ok_or_else(given_up)?;
         self.publisher.connect().await?;
-        let _ = self.facts.send(Fact::Link(call, Ok(self.publisher.max_message_size()))).await;
+        let receiver = Receiver {
+            size_limit: self.publisher.max_message_size(),
+            destination: self.publisher.destination(),
+        };
+        let _ = self.facts.send(Fact::Link(call, Ok(receiver))).await;
         let mut batch = Vec::new();
         loop {
             tokio::select! {

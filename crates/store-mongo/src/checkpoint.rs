@@ -1,4 +1,4 @@
-//! The checkpoint document, format 1. docs/formats.md describes it.
+//! The checkpoint document. docs/formats.md describes it.
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::{Fault, ResumeState};
@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::node;
 
-pub(crate) const FORMAT: i32 = 1;
+pub(crate) const FORMAT: i32 = 2;
 
 /// The document as read, with the server's time at that moment.
 pub(crate) struct Stored {
@@ -42,7 +42,7 @@ impl Stored {
             return node::adopt(&self.document, None);
         };
         match self.number("format") {
-            Some(format) if format == i64::from(FORMAT) => {}
+            Some(format) if (1..=i64::from(FORMAT)).contains(&format) => {}
             Some(format) if format > i64::from(FORMAT) => return Err(Refusal::Newer(format)),
             _ => {
                 return Err(Refusal::Unreadable("dispatcherd.format is not a known format".into()));
@@ -98,10 +98,13 @@ impl Refusal {
                 format!(
                     "belongs to the feed from collection {collection:?} to exchange {exchange:?}"
                 ),
-                format!("give this feed a checkpoint_key of its own, or {reset}"),
+                format!(
+                    "give this feed a checkpoint_key of its own and a start from before that feed \
+                     stopped, or {reset}"
+                ),
             ),
             Self::Newer(format) => (
-                format!("has format {format}, and this release reads format {FORMAT}"),
+                format!("has format {format}, and this release reads formats 1 and {FORMAT}"),
                 format!("run the newer release that wrote it, or {reset}"),
             ),
             Self::Unreadable(why) => (
@@ -109,7 +112,9 @@ impl Refusal {
                 format!("check resume_collection and checkpoint_key, or {reset}"),
             ),
         };
-        Fault::fatal(format!("{place} {why}")).with_fix(fix)
+        Fault::fatal(format!("{place} {why}"))
+            .with_fix(fix)
+            .with_summary("its checkpoint cannot be used")
     }
 }
 

@@ -13,7 +13,7 @@ fn read(document: Document) -> Result<Option<ResumeState>, Refusal> {
     Stored { document, now: DateTime::MIN }.state(None)
 }
 
-fn originals() -> [Document; 4] {
+fn originals() -> [Document; 5] {
     let (ts, updated) = (Timestamp { time: 5, increment: 1 }, DateTime::from_millis(9000));
     let replay = doc! {
         "phase": "replay",
@@ -24,6 +24,7 @@ fn originals() -> [Document; 4] {
     let state = doc! { "format": 1, "version": { "epoch": 1, "revision": 2 }, "progress": replay };
     [
         serde_json::from_str(include_str!("../tests/it/checkpoint-1.json")).unwrap(),
+        serde_json::from_str(include_str!("../tests/it/checkpoint-2.json")).unwrap(),
         doc! { "lastCommitToken": TOKEN, "dispatcherd": { "format": 1, "state": state } },
         doc! { "changeStreamToken": { "ts": ts }, "lastCommitToken": TOKEN, "updatedAt": updated },
         doc! { "version": 1, "primary": { "kind": "oplog", "ts": ts }, "recovery": { "lower": TOKEN } },

@@ -1,8 +1,8 @@
 //! The fields that the Node tool reads and writes.
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{Bson, Document, doc};
 use dispatcher_core::{
-    ClusterTime, Point, Position, Progress, Replay, ResumeState, token_floor, token_time,
+    ClusterTime, Point, Position, Progress, ResumeState, token_floor, token_time,
 };
 use uuid::Uuid;
 
@@ -49,7 +49,9 @@ pub(crate) fn adopt(
         // Its own catch-up misses late tokens, so ours is still owed. The scan begins again, since
         // it has not seen what was inserted between the old boundary and the new one.
         (Progress::Replay(replay), Progress::Live(position)) => {
-            *replay = Replay::new(position.clone(), replay.since);
+            let history = std::mem::take(&mut replay.boundary.history);
+            (replay.boundary, replay.scan) = (position.clone(), None);
+            replay.boundary.history = history;
             ours.last_token = Some(replay.cursor_token());
         }
         _ => {}
@@ -75,7 +77,7 @@ fn read(document: &Document) -> Result<Option<ResumeState>, String> {
         None => None,
     };
     let updated = document.get_datetime("updatedAt").ok().copied();
-    let fallback = updated.or(last_token.map(token_time)).map(second_of);
+    let fallback = updated.or(last_token.map(token_time)).map(ClusterTime::of_datetime);
     let position = match (field(document, "primary"), field(document, "changeStreamToken")) {
         (Some(value), _) => Some(primary(value, fallback).ok_or("primary has an unknown form")?),
         (None, Some(value)) => {
@@ -137,8 +139,8 @@ fn position(value: &Bson, fallback: Option<ClusterTime>) -> Option<Position> {
 fn time_of(value: &Bson) -> Option<ClusterTime> {
     match value {
         Bson::Timestamp(ts) => Some((*ts).into()),
-        Bson::DateTime(time) => Some(second_of(*time)),
-        _ => token(value).map(token_time).map(second_of),
+        Bson::DateTime(time) => Some(ClusterTime::of_datetime(*time)),
+        _ => token(value).map(token_time).map(ClusterTime::of_datetime),
     }
 }
 
@@ -148,11 +150,6 @@ fn token(value: &Bson) -> Option<Uuid> {
         Bson::Binary(binary) => Uuid::from_slice(&binary.bytes).ok(),
         _ => None,
     }
-}
-
-fn second_of(time: DateTime) -> ClusterTime {
-    let seconds = (time.timestamp_millis() / 1000).clamp(0, u32::MAX.into()) as u32;
-    ClusterTime { seconds, increment: 0 }
 }
 
 fn is_one(value: &Bson) -> bool {

@@ -18,6 +18,18 @@ impl Server {
         Self { port, package, launch, running: Mutex::new(None) }
     }
 
+    /// The same program on the same port and data, without the arguments that begin like these.
+    pub(crate) fn without(&self, prefixes: &[&str]) -> Self {
+        let mut launch = self.launch.clone();
+        launch.args.retain(|arg| !prefixes.iter().any(|prefix| arg.starts_with(prefix)));
+        Self::new(self.package, self.port, launch)
+    }
+
+    /// What follows `prefix` in one of its arguments.
+    pub(crate) fn argument(&self, prefix: &str) -> Option<&str> {
+        self.launch.args.iter().find_map(|arg| arg.strip_prefix(prefix))
+    }
+
     /// Starts it unless it runs, and waits until it listens.
     pub(crate) async fn start(&self) {
         let mut slot = self.running.lock().await;

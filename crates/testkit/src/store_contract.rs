@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use bson::DateTime;
 use dispatcher_core::{
-    ClusterTime, Fault, FaultClass, Ownership, Point, Position, Progress, Replay, ResumeState,
-    Scan, ScanCursor, Store, Version,
+    ClusterTime, CollectionId, DocumentId, Fault, FaultClass, Ownership, Point, Position, Progress,
+    Replay, ResumeState, Scan, ScanCursor, Shard, Store, Version,
 };
 use futures_util::future::join_all;
 use uuid::Uuid;
@@ -183,4 +183,23 @@ async fn one_of_many_contenders_wins(mut stores: Vec<impl Store>) {
         assert_eq!(answers.iter().filter(|answer| won(answer)).count(), 1, "{answers:?}");
         stores[answers.iter().position(won).unwrap()].release().await.unwrap();
     }
+}
+
+/// A state with a value in every field, as the fixtures of the present format hold it.
+pub fn full_state(epoch: i64, revision: i64) -> ResumeState {
+    let id = |number: i32| DocumentId::of(&bson::rawdoc! { "_id": number });
+    let time = ClusterTime { seconds: 1_700_000_000, increment: 3 };
+    let mut boundary = Position::new(time, Point::Token { data: "8265".into() });
+    boundary.origin = Some("a sharded cluster".into());
+    let history = &mut boundary.history;
+    history.collection = CollectionId::Known { uuid: Uuid::from_u128(17) };
+    history.note_commit(id(3).expect("an id"), time);
+    history.skipped_through = id(1);
+    history.shards = Some([Shard::new("shard0".into(), true, Some(time))].into());
+    history.collections = Some(std::collections::BTreeSet::from(["orders".to_owned()]).into());
+    let mut replay = Replay::new(boundary, Some(DateTime::from_millis(1_699_999_000_000)));
+    (replay.after, replay.scan) = (id(2), Some(Scan::new(None, ScanCursor::Backdated)));
+    let mut state = ResumeState::new(Progress::Replay(replay));
+    state.version = Version { epoch, revision };
+    state
 }

@@ -5,7 +5,7 @@ use dispatcher_adapter_amqp::{AmqpPublisher, TargetState};
 use dispatcher_core::{Fault, Message, Outcome, Publisher, Tag};
 use dispatcher_daemon::Error;
 
-use crate::config::{Destination, Feed, Setup};
+use crate::config::{Destination, ExchangeType, Feed, Setup};
 
 pub(crate) enum AnyPublisher {
     #[cfg(feature = "amqp")]
@@ -24,6 +24,10 @@ pub(crate) enum Target<'a> {
 /// Whether the exchange or the queue is there.
 pub(crate) enum Presence {
     Exists,
+    /// Its type matters, and the broker does not tell it.
+    Unverified,
+    /// Its type would halt the feed.
+    Unfit(Fault),
     Missing,
     Unknown(Fault),
 }
@@ -34,15 +38,17 @@ impl AnyPublisher {
             #[cfg(feature = "amqp")]
             (Destination::Exchange(own), _) => {
                 let broker = setup.broker.clone()?;
-                let publisher = match (target, own.declare) {
-                    (Target::Feed, Some(kind)) => {
-                        AmqpPublisher::new(broker, &own.name).exchange_type(kind)
+                let publisher = match target {
+                    Target::Feed => {
+                        let publisher = AmqpPublisher::new(broker, &own.name).declare(own.declare);
+                        match own.kind {
+                            ExchangeType::Any => publisher,
+                            ExchangeType::ByKey => publisher.route_by_key(),
+                            ExchangeType::Written(kind) => publisher.exchange_type(kind),
+                        }
                     }
-                    (Target::Feed, None) => AmqpPublisher::new(broker, &own.name).declare(false),
-                    (Target::Exchange(name), _) => AmqpPublisher::new(broker, *name).declare(false),
-                    (Target::Queue(name), _) => {
-                        AmqpPublisher::to_queue(broker, *name).declare(false)
-                    }
+                    Target::Exchange(name) => AmqpPublisher::new(broker, *name).declare(false),
+                    Target::Queue(name) => AmqpPublisher::to_queue(broker, *name).declare(false),
                 };
                 let name = format!("dispatcherd {}", feed.name);
                 Ok(Self::Amqp(Box::new(publisher.connection_name(name))))
@@ -70,6 +76,8 @@ impl AnyPublisher {
                 let probe = publisher.probe().await?;
                 let presence = match probe.target {
                     TargetState::Exists => Presence::Exists,
+                    TargetState::ExistsUnverified => Presence::Unverified,
+                    TargetState::Unfit(why) => Presence::Unfit(why),
                     TargetState::Unknown(why) => Presence::Unknown(why),
                     _ => Presence::Missing,
                 };
@@ -107,6 +115,10 @@ impl Publisher for AnyPublisher {
 
     fn max_message_size(&self) -> Option<usize> {
         delegate!(self, max_message_size())
+    }
+
+    fn destination(&self) -> Option<String> {
+        delegate!(self, destination())
     }
 
     async fn close(&mut self) {

@@ -1,6 +1,6 @@
 //! Where a feed reads.
 
-use dispatcher_core::{Entry, Fault, Position, Replay, Source};
+use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
 use dispatcher_daemon::Error;
 use dispatcher_mongo_link::MongoLink;
 
@@ -53,6 +53,10 @@ macro_rules! delegate {
 impl Source for AnySource {
     async fn now(&mut self) -> Result<Position, Fault> {
         delegate!(self, now().await)
+    }
+
+    async fn survey(&mut self, gap: Option<&Gap>) -> Result<Survey, Fault> {
+        delegate!(self, survey(gap).await)
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {

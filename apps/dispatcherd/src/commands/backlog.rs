@@ -1,9 +1,13 @@
-//! How far a saved position is behind, found by reading from it as the feed would.
+//! What a feed would do with its checkpoint, found by reading from it as the feed would.
 
 use std::time::Duration;
 
 use bson::DateTime;
-use dispatcher_core::{Entry, Fault, FaultClass, Position, Source};
+use dispatcher_core::{
+    Beginning, Entry, Fault, FaultClass, Position, Progress, ResumeState, Source,
+};
+
+use crate::config::Feed;
 
 /// An old position may need a long scan of the oplog, which a report does not wait for.
 const SEARCH_TIME: Duration = Duration::from_secs(5);
@@ -13,15 +17,41 @@ pub(super) enum Backlog {
     Empty,
     /// What is undelivered is no older than this.
     Since(DateTime),
-    /// The history is gone, for this reason.
+    /// A replay is under way.
+    Replaying,
+    /// The history is gone for this reason, and the feed will recover by itself.
     Lost(Fault),
 }
 
-pub(super) async fn behind(source: &mut impl Source, from: &Position) -> Result<Backlog, Fault> {
-    match search(source, from).await {
-        Err(fault) if fault.class() == FaultClass::PositionLost => Ok(Backlog::Lost(fault)),
-        result => result,
+/// Fails with the fault that would halt the feed, if there is one.
+pub(super) async fn behind(
+    feed: &Feed,
+    source: &mut impl Source,
+    state: &ResumeState,
+) -> Result<Backlog, Fault> {
+    let backlog = match &state.progress {
+        Progress::Live(position) => search(source, position).await,
+        Progress::Replay(_) if feed.publishes_changes() => Ok(Backlog::Replaying),
+        Progress::Replay(replay) => source.open_replay(replay).await.map(|()| Backlog::Replaying),
+        _ => Err(Fault::position_lost("the checkpoint holds no position")),
+    };
+    match backlog {
+        Err(why) if why.class() == FaultClass::PositionLost => {
+            plan(&Beginning::after_loss(state, feed.settings.replay_lookback), feed, source)
+                .await?;
+            Ok(Backlog::Lost(why))
+        }
+        backlog => backlog,
     }
+}
+
+/// Where the feed would begin, or the fault that would halt it.
+pub(super) async fn plan(
+    beginning: &Beginning,
+    feed: &Feed,
+    source: &mut impl Source,
+) -> Result<Progress, Fault> {
+    beginning.decide(beginning.survey(source).await?, &feed.settings)
 }
 
 /// Zero if `earlier` is not.

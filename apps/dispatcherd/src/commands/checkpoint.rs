@@ -96,7 +96,7 @@ async fn stored_content(setup: &Setup, feed: &Feed) -> Option<String> {
 fn text(feed: &Feed, saved: &Saved) -> String {
     let resumes = match &saved.state {
         Ok(Some(state)) => describe(&state.progress),
-        Ok(None) => "as `start` says, since nothing is saved".to_owned(),
+        Ok(None) => "as a new feed, since nothing is saved".to_owned(),
         Err(refusal) => format!("not at all: {refusal}"),
     };
     let state = saved.state.as_ref().ok().and_then(Option::as_ref);

@@ -92,14 +92,13 @@ async fn redrive(setup: &Setup, id: Option<&str>, format: Format) -> Result<(), 
     let mut resender = Resender::new(setup, feed, Target::Feed).await?;
     resender.settings.on_poison = OnPoison::Halt;
     resender.settings.on_unroutable = OnUnroutable::Ignore;
-    let needs_every_message = feed.settings.on_unroutable == OnUnroutable::Hold;
 
     let mut done = Vec::new();
     let outcome = async {
         for record in records {
             let source = HistorySource::new(&setup.mongo, &feed.database, &feed.collection);
             let source = source.documents([record.document_id.clone()]);
-            let fate = publish(&mut resender, source, needs_every_message).await?;
+            let fate = publish(&mut resender, source).await?;
             if matches!(fate, Fate::Published) {
                 store.remove_quarantined(&record).await?;
             }
@@ -117,21 +116,15 @@ async fn redrive(setup: &Setup, id: Option<&str>, format: Format) -> Result<(), 
     }
 }
 
-async fn publish(
-    resender: &mut Resender<'_>,
-    source: HistorySource,
-    needs_every_message: bool,
-) -> Result<Fate, Error> {
+async fn publish(resender: &mut Resender<'_>, source: HistorySource) -> Result<Fate, Error> {
     if source.count().await? == 0 {
         return Ok(Fate::Missing);
     }
     let Sent { status, ending } = resender.send(source, |_| {}).await?;
-    // Of a commit's events, some may well have no subscriber.
-    let too_many = if needs_every_message { 1 } else { status.published.max(1) };
     match ending {
         Ending::Interrupted(error) => Err(error),
         Ending::Halted(fault) => Ok(Fate::Failed(fault)),
-        Ending::Finished if status.unroutable >= too_many => Ok(Fate::Unroutable),
+        Ending::Finished if status.unroutable > 0 => Ok(Fate::Unroutable),
         Ending::Finished => Ok(Fate::Published),
     }
 }
@@ -197,7 +190,7 @@ impl Fate {
             Self::Published => ("published", None),
             Self::Dropped => ("dropped", None),
             Self::Missing => ("missing", Some("the commit no longer exists")),
-            Self::Unroutable => ("unroutable", Some("it matched no queue")),
+            Self::Unroutable => ("unroutable", Some("a message of it matched no queue")),
             Self::Failed(fault) => ("failed", Some(fault.message())),
         }
     }

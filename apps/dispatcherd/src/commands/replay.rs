@@ -107,9 +107,12 @@ fn shortfall(status: &Status, wanted: &Replay) -> Result<(), Error> {
             .with_fix("the log names each with its cause; a replay stores none in the quarantine"))
     } else if status.unroutable > 0 && wanted.to_queue.is_some() {
         Err(Error::failure("the queue was deleted during the replay"))
-    } else if status.unroutable > 0 && status.unroutable >= status.published {
-        Err(Error::failure("no message reached a queue")
-            .with_fix("bind a queue to the exchange, or pass --to-queue"))
+    } else if status.unroutable > 0 {
+        let cause = match status.published {
+            0 => "no message reached a queue".to_owned(),
+            _ => format!("{} reached no queue", count(status.unroutable, "message")),
+        };
+        Err(Error::failure(cause).with_fix("bind a queue to the exchange, or pass --to-queue"))
     } else {
         Ok(())
     }

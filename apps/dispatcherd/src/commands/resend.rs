@@ -25,6 +25,7 @@ pub(super) struct Resender<'a> {
 }
 
 pub(super) struct Sent {
+    /// Its `published` counts only the messages that reached a queue.
     pub(super) status: Status,
     pub(super) ending: Ending,
 }
@@ -47,12 +48,16 @@ impl<'a> Resender<'a> {
         let needed = match (&target, feed.exchange()) {
             (Target::Exchange(name), _) => Some(("exchange", *name)),
             (Target::Queue(name), _) => Some(("queue", *name)),
-            (_, Some(own)) if own.declare.is_none() => Some(("exchange", &*own.name)),
+            (_, Some(own)) if !own.declare => Some(("exchange", &*own.name)),
             _ => None,
         };
-        if let (Presence::Missing, Some((kind, name))) = (presence, needed) {
-            return Err(Error::failure(format!("the {kind} {name:?} does not exist"))
-                .with_fix("create it, or check its name and the vhost"));
+        match (presence, needed) {
+            (Presence::Missing, Some((kind, name))) => {
+                return Err(Error::failure(format!("the {kind} {name:?} does not exist"))
+                    .with_fix("create it, or check its name and the vhost"));
+            }
+            (Presence::Unfit(why), _) => return Err(of_feed(&feed.name, &why)),
+            _ => {}
         }
         let mut settings = feed.settings.clone();
         settings.start = Start::Now;
@@ -95,6 +100,7 @@ impl<'a> Resender<'a> {
         if self.settings.on_unroutable == OnUnroutable::Hold {
             status.unroutable = 0;
         }
+        status.published -= status.unroutable.min(status.published);
         Ok(Sent { status, ending })
     }
 

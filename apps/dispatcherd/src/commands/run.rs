@@ -71,10 +71,6 @@ fn serve(http: Http, feeds: Vec<(String, Handle)>) {
     tokio::spawn(http.serve(metrics, move || statuses().iter().filter_map(not_ready).collect()));
 }
 
-fn not_ready((name, Status { phase, reason, .. }): &(String, Status)) -> Option<String> {
-    (!phase.is_ready()).then(|| match reason.as_ref().map(|reason| (reason, reason.fix())) {
-        Some((reason, Some(fix))) => format!("feed {name:?} is {phase}: {reason}; fix: {fix}"),
-        Some((reason, None)) => format!("feed {name:?} is {phase}: {reason}"),
-        None => format!("feed {name:?} is {phase}"),
-    })
+fn not_ready((name, status): &(String, Status)) -> Option<String> {
+    dispatcher_daemon::not_ready(&format!("feed {name:?}"), status.phase, status.reason.as_ref())
 }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use bson::DateTime;
-use dispatcher_core::{Fault, Progress};
+use dispatcher_core::{Beginning, Fault, FaultClass, Progress};
 use dispatcher_daemon::{Error, report};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::backlog::{Backlog, behind, between};
+use super::backlog::{Backlog, behind, between, plan};
 use super::{AT_ONCE, of_feed};
 use crate::adapters::{AnySource, AnyStore};
 use crate::cli::Format;
@@ -71,34 +71,42 @@ impl<'a> Row<'a> {
         let saved = store.inspect().await?;
         (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
         let Some(state) = saved.state? else {
+            let begins = plan(&Beginning::new_feed(feed.settings.start), feed, &mut source).await;
             self.phase = "new";
-            return Ok(());
+            return begins.map(drop).inspect_err(|fault| self.note_failure(fault));
         };
         self.position = state.progress.time();
         self.lag = self.position.map(|time| between(time, saved.now));
-        let headroom = |needed: DateTime| oldest.map(|oldest| between(oldest, needed));
-        match &state.progress {
-            Progress::Live(position) => {
-                self.headroom = headroom(position.time.to_datetime());
-                self.phase = match (&self.owner, &feed.checkpoint) {
-                    (Some(_), _) => "live",
-                    (None, Checkpoint::Document { .. }) => "stopped",
-                    // A file has no lease, so it does not tell whether the feed runs.
-                    (None, Checkpoint::File(_)) => "saved",
-                };
-                match behind(&mut source, position).await? {
-                    Backlog::Empty => self.lag = Some(Duration::ZERO),
-                    Backlog::Since(time) => self.lag = Some(between(time, saved.now)),
-                    Backlog::Lost(_) => self.phase = "lost",
-                }
-            }
-            Progress::Replay(replay) => {
-                self.headroom = headroom(replay.boundary.time.to_datetime());
-                self.phase = if self.owner.is_some() { "replaying" } else { "replay-pending" };
-            }
-            _ => self.phase = "lost",
+        let needed = match &state.progress {
+            Progress::Live(position) => Some(position),
+            Progress::Replay(replay) => Some(&replay.boundary),
+            _ => None,
+        };
+        self.headroom =
+            oldest.zip(needed).map(|(oldest, needed)| between(oldest, needed.time.to_datetime()));
+        let backlog = behind(feed, &mut source, &state).await;
+        let backlog = backlog.inspect_err(|fault| self.note_failure(fault))?;
+        self.phase = match (&backlog, &self.owner, &feed.checkpoint) {
+            (Backlog::Lost(_), ..) => "lost",
+            (Backlog::Replaying, Some(_), _) => "replaying",
+            (Backlog::Replaying, None, _) => "replay-pending",
+            (_, Some(_), _) => "live",
+            (_, None, Checkpoint::Document { .. }) => "stopped",
+            // A file has no lease, so it does not tell whether the feed runs.
+            (_, None, Checkpoint::File(_)) => "saved",
+        };
+        match backlog {
+            Backlog::Empty => self.lag = Some(Duration::ZERO),
+            Backlog::Since(time) => self.lag = Some(between(time, saved.now)),
+            Backlog::Replaying | Backlog::Lost(_) => {}
         }
         Ok(())
+    }
+
+    fn note_failure(&mut self, fault: &Fault) {
+        if fault.class() == FaultClass::Fatal {
+            self.phase = "halted";
+        }
     }
 
     fn cells(&self) -> [String; 7] {

@@ -50,8 +50,29 @@ pub(crate) enum Destination {
 #[derive(Clone)]
 pub(crate) struct Exchange {
     pub(crate) name: String,
-    /// The type to declare it with if it is missing; `None` sends no declare.
-    pub(crate) declare: Option<&'static str>,
+    pub(crate) kind: ExchangeType,
+    /// Whether the feed may send declares.
+    pub(crate) declare: bool,
+}
+
+/// What a feed needs of its exchange.
+#[derive(Clone, Copy)]
+pub(crate) enum ExchangeType {
+    Any,
+    /// Any that routes by key.
+    ByKey,
+    Written(&'static str),
+}
+
+impl ExchangeType {
+    /// What a missing exchange is declared as.
+    pub(crate) fn to_declare(self) -> &'static str {
+        match self {
+            Self::Any => "headers",
+            Self::ByKey => "topic",
+            Self::Written(kind) => kind,
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -79,7 +100,7 @@ impl Feed {
                 .unwrap_or(JsonStyle::Node),
             destination: destination(keys, &content)?,
             checkpoint: checkpoint(keys, &database)?,
-            settings: settings(keys, &content, lease_ttl)?,
+            settings: settings(keys, lease_ttl)?,
             database,
             content,
         };
@@ -122,8 +143,12 @@ impl Feed {
         } else if changes && self.watch_mode == WatchMode::Oplog {
             let fix = "set watch_mode = \"changeStream\" for this feed";
             ("watch_mode", "a feed of changes needs a change stream", fix)
-        } else if changes && self.settings.start != Start::Now {
-            ("start", "past changes cannot be replayed", "set start = \"now\" for this feed")
+        } else if changes && !matches!(self.settings.start, Start::Auto | Start::Now) {
+            (
+                "start",
+                "past changes cannot be replayed",
+                "set start = \"\" or \"now\" for this feed",
+            )
         } else if quarantines && changes {
             let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
             ("on_poison", "a change cannot be read again later", fix)
@@ -209,10 +234,14 @@ fn destination(keys: &Section, content: &Content) -> Result<Destination, Error> 
         return Err(keys.invalid("exchange", "an exchange's name has at most 255 bytes"));
     }
     let kinds = ["headers", "topic", "direct", "fanout"].map(|kind| (kind, kind));
-    let default = if matches!(content, Content::Commits) { "headers" } else { "topic" };
-    let kind = keys.choice("exchange_type", &kinds)?.unwrap_or(default);
-    let declare = keys.require::<bool>("declare_exchange")?.then_some(kind);
-    Ok(Destination::Exchange(Exchange { name, declare }))
+    let kind = match (keys.choice("exchange_type", &kinds)?, content) {
+        (Some(kind), _) => ExchangeType::Written(kind),
+        (None, Content::Commits) if keys.origin("routing_key").is_none() => ExchangeType::Any,
+        // These messages go to the exchanges of their types.
+        (None, Content::Events { envelope: Envelope::MassTransit, .. }) => ExchangeType::Any,
+        (None, _) => ExchangeType::ByKey,
+    };
+    Ok(Destination::Exchange(Exchange { name, kind, declare: keys.require("declare_exchange")? }))
 }
 
 fn checkpoint(keys: &Section, database: &str) -> Result<Checkpoint, Error> {
@@ -230,25 +259,25 @@ fn checkpoint(keys: &Section, database: &str) -> Result<Checkpoint, Error> {
     })
 }
 
-fn settings(keys: &Section, content: &Content, lease_ttl: Duration) -> Result<Settings, Error> {
+fn settings(keys: &Section, lease_ttl: Duration) -> Result<Settings, Error> {
     use OnUnroutable::{Hold, Ignore, Warn};
 
-    let start: String = keys.require("start")?;
+    let start = keys.get::<String>("start")?.map(|start| parse_start(&start)).transpose();
+    let lookback = keys.get("replay_lookback")?;
     let orderings = [("stream", Ordering::Stream), ("pipelined", Ordering::Pipelined)];
     let unroutable = [("warn", Warn), ("hold", Hold), ("ignore", Ignore)];
-    let unroutable_default = if matches!(content, Content::Changes { .. }) { Ignore } else { Warn };
     let poison = [("halt", OnPoison::Halt), ("quarantine", OnPoison::Quarantine)];
 
     let mut settings = Settings::default();
-    settings.start = parse_start(&start).map_err(|cause| keys.invalid("start", cause))?;
+    settings.start = start.map_err(|cause| keys.invalid("start", cause))?.unwrap_or_default();
     settings.ordering = keys.choice("ordering", &orderings)?.unwrap_or_default();
     settings.max_in_flight = keys.require("max_in_flight")?;
     settings.max_in_flight_bytes = keys.require::<Size>("max_in_flight_bytes")?.0;
     settings.checkpoint_interval = keys.require("checkpoint_interval")?;
-    settings.replay_lookback = keys.require("replay_lookback")?;
+    settings.replay_lookback = lookback.unwrap_or(settings.replay_lookback);
+    settings.accept_replay_window = lookback.is_some();
     settings.lease_ttl = lease_ttl;
-    settings.on_unroutable =
-        keys.choice("on_unroutable", &unroutable)?.unwrap_or(unroutable_default);
+    settings.on_unroutable = keys.choice("on_unroutable", &unroutable)?.unwrap_or_default();
     settings.on_poison = keys.choice("on_poison", &poison)?.unwrap_or_default();
     settings.max_message_size = keys.get("max_message_size")?.map(|Size(size)| size.get());
     Ok(settings)

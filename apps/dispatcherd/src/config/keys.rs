@@ -3,7 +3,7 @@
 use dispatcher_daemon::{Key, server_keys};
 
 /// The keys of `[feed]` and of each `[feeds.NAME]`. Those whose default depends on `publish` have
-/// none here.
+/// none here, nor do those for which being unset means something of its own.
 fn feed_keys(table: &str) -> [Key; 25] {
     let key = |name: &str| Key::new(format!("{table}.{name}"));
     let shared = table == "feed";
@@ -22,7 +22,7 @@ fn feed_keys(table: &str) -> [Key; 25] {
             "--resume-collection",
             "RESUME_COLLECTION",
         ),
-        with("start", "now"),
+        if shared { key("start").flag("--start") } else { key("start") },
         key("exchange_type"),
         with("declare_exchange", "true"),
         key("routing_key"),
@@ -30,8 +30,8 @@ fn feed_keys(table: &str) -> [Key; 25] {
         with("max_in_flight", "1024"),
         with("max_in_flight_bytes", "16MiB"),
         with("checkpoint_interval", "250ms"),
-        with("replay_lookback", "5m"),
-        key("on_unroutable"),
+        key("replay_lookback"),
+        with("on_unroutable", "hold"),
         with("on_poison", "halt"),
         key("max_message_size"),
         with("json", "node"),

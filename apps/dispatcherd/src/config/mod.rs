@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bson::DateTime;
 use dispatcher_core::Start;
-use dispatcher_daemon::{Config, Error, Layers, Listen, Section, Size};
+use dispatcher_daemon::{Config, Error, Layers, Listen, Origin, Section, Size};
 use dispatcher_mongo_link::MongoLink;
-pub(crate) use feed::{Checkpoint, Content, Destination, Feed, WatchMode};
+pub(crate) use feed::{Checkpoint, Content, Destination, ExchangeType, Feed, WatchMode};
 
 use crate::cli::Flags;
 use crate::features;
@@ -130,6 +130,7 @@ fn feeds(config: &Config) -> Result<Vec<Feed>, Error> {
     let mut feeds: Vec<Feed> =
         sections.iter().map(|(name, keys)| Feed::new(name, keys, ttl)).collect::<Result<_, _>>()?;
     refuse_shared_checkpoints(&feeds)?;
+    refuse_leftover_tenant(&feeds, &sections)?;
     hide_checkpoints_from_change_feeds(&mut feeds);
     Ok(feeds)
 }
@@ -146,6 +147,27 @@ fn refuse_shared_checkpoints(feeds: &[Feed]) -> Result<(), Error> {
                 "the feeds {other:?} and {name:?} would share the checkpoint {checkpoint}"
             ))
             .with_fix(format!("set a different {key} for each of them")));
+        }
+    }
+    Ok(())
+}
+
+/// The Node tool ran one database a process. Its `TENANT`, left in the environment, would send
+/// another database's commits to that tenant's queues.
+fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Result<(), Error> {
+    let leftover = Origin::Variable("TENANT".to_owned());
+    for (feed, (_, keys)) in feeds.iter().zip(sections) {
+        let shares = |other: &&Feed| other.tenant == feed.tenant && other.database != feed.database;
+        if keys.origin("tenant") == Some(&leftover)
+            && let Some(other) = feeds.iter().find(shares)
+        {
+            let cause = format!(
+                "the feeds {:?} and {:?} read different databases, and would have this one tenant",
+                feed.name, other.name
+            );
+            return Err(keys
+                .invalid("tenant", cause)
+                .with_fix("unset TENANT, or set tenant for each feed"));
         }
     }
     Ok(())

@@ -41,13 +41,13 @@ async fn a_sound_setup_passes_in_both_modes_and_is_left_unchanged() {
 async fn each_fault_gets_a_line_with_its_fix() {
     let (mut feed, _) = shared_feed().await;
     feed.commits.drop_index("token_1").await.unwrap();
-    let newer = doc! { "_id": "dispatcher_resume", "dispatcherd": { "format": 2 } };
+    let newer = doc! { "_id": "dispatcher_resume", "dispatcherd": { "format": 3 } };
     feed.checkpoints().insert_one(newer).await.unwrap();
     feed.set("feed.exchange", unique("missing")).set("feed.declare_exchange", false);
 
     let fixes = ["createIndex", "newer release", "declare_exchange = true", "3 checks failed"];
     run(&feed, &["check"]).await.assert(1, &fixes);
-    run(&feed, &["status"]).await.assert(1, &["unknown", "format 2"]);
+    run(&feed, &["status"]).await.assert(1, &["unknown", "format 3"]);
     let misspelt = run(&feed, &["check", "--collection", "tw_master_commit"]).await;
     misspelt.assert(1, &["WARN  default  collection", "tw_master_commits"]);
 }

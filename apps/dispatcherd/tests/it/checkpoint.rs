@@ -60,15 +60,15 @@ async fn a_reset_is_refused_while_the_lease_is_held() {
 #[tokio::test]
 async fn a_refused_checkpoint_halts_the_feed_until_it_is_reset() {
     let (feed, _) = shared_feed().await;
-    let foreign = doc! { "_id": "dispatcher_resume", "dispatcherd": { "format": 2 } };
+    let foreign = doc! { "_id": "dispatcher_resume", "dispatcherd": { "format": 3 } };
     feed.checkpoints().insert_one(&foreign).await.unwrap();
 
-    run(&feed, &[]).await.assert(1, &["format 2", "checkpoint reset"]);
-    run(&feed, &["checkpoint", "show"]).await.assert(1, &["format 2"]);
+    run(&feed, &[]).await.assert(1, &["format 3", "checkpoint reset"]);
+    run(&feed, &["checkpoint", "show"]).await.assert(1, &["format 3"]);
     assert_eq!(feed.checkpoint().await, foreign);
 
     let reset = run(&feed, &["checkpoint", "reset", "--to", "now", "--json"]).await;
-    assert!(reset.assert(0, &[]).json()["old"]["error"].as_str().unwrap().contains("format 2"));
+    assert!(reset.assert(0, &[]).json()["old"]["error"].as_str().unwrap().contains("format 3"));
     feed.start().await;
 }
 

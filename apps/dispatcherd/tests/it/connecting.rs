@@ -207,3 +207,30 @@ async fn uris_written_for_node_work_and_a_list_passes_a_dead_broker() {
     ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
     assert!(daemon.stderr().contains("socketTimeoutMS"));
 }
+
+#[tokio::test]
+async fn a_plaintext_uri_that_asks_for_tls_opens_no_connection() {
+    let (mut feed, rabbit) = shared_feed().await;
+    let proxy = rabbit.proxy();
+    let options = "ssl=true&cacertfile=/nonexistent.pem&verify=verify_peer";
+    feed.set("rabbitmq.uri", format!("{}?{options}", rabbit.uri_via(&proxy)));
+
+    for command in [&["check"][..], &[]] {
+        run(&feed, command).await.assert(2, &["amqps://"]);
+    }
+    assert_eq!(proxy.counts().accepted, 0);
+}
+
+#[tokio::test]
+async fn a_user_who_may_not_configure_the_exchange_publishes_and_is_told_what_was_not_verified() {
+    let servers = Guarded::get().await;
+    let (mut feed, user) = (servers.feed().await, unique("user"));
+    servers.rabbit.add_user(&user, PASSWORD, "/", ["^$", ".*", ".*"]).await;
+    feed.set("rabbitmq.uri", &*servers.uris(&user, PASSWORD)[1])
+        .set("feed.exchange_type", "headers");
+
+    run(&feed, &["check"]).await.assert(0, &["its type cannot be verified"]);
+    let (ledger, _daemon) = (Ledger::new(1), feed.start().await);
+    ledger.write(&feed.commits, 1).await;
+    ledger.assert_delivered(&servers.rabbit.consume(&feed.queue)).await;
+}

@@ -23,8 +23,8 @@ async fn assert_trouble_shows_in_time(daemon: &Daemon) {
 
 #[tokio::test]
 async fn the_metrics_count_what_happened() {
-    let (feed, rabbit) = shared_feed().await;
-    let (daemon, ledger) = (feed.start().await, Ledger::new(2));
+    let (mut feed, rabbit) = shared_feed().await;
+    let (daemon, ledger) = (feed.set("feed.on_unroutable", "warn").start().await, Ledger::new(2));
     ledger.write(&feed.commits, 5).await;
     daemon.wait_for_metric("published_total", 5.0).await;
     rabbit.client().await.delete_queue(&feed.queue).await;
@@ -135,6 +135,47 @@ async fn users_text_forges_no_log_line_and_no_label() {
             assert!(line["level"].is_string() && line["message"].is_string(), "{line}");
         }
     }
+}
+
+/// Asserts that the log has each of `secrets`, and that no page has.
+async fn assert_only_logged(daemon: &Daemon, secrets: &[&str]) {
+    let pages = [daemon.get("/readyz").await.unwrap().1, daemon.get("/metrics").await.unwrap().1];
+    for secret in secrets {
+        daemon.wait_for_output(secret).await;
+        assert!(pages.iter().all(|page| !page.contains(secret)), "{secret} is in {pages:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_pages_give_the_kind_of_a_halt_and_no_id() {
+    let (mut feed, _) = shared_feed().await;
+    feed.set("feeds.small.max_message_size", "1KiB").set("feeds.other.checkpoint_key", "other");
+    let daemon = feed.start().await;
+
+    let commit = Commit::new("patient-ann@example.com", 0).set("id", "visit-17").size(5000);
+    feed.commits.insert_one(commit.build()).await.unwrap();
+
+    daemon.wait_until_unready("feed \"small\" is halted").await;
+    assert_only_logged(&daemon, &["patient-ann", "visit-17", "ObjectId"]).await;
+    daemon.wait_until_unready("a record cannot be published").await;
+}
+
+#[tokio::test]
+async fn the_pages_give_the_kind_of_an_outage_and_no_login_or_address() {
+    let (mut feed, rabbit) = shared_feed().await;
+    let broker = rabbit.address();
+    let daemon =
+        feed.set("rabbitmq.uri", format!("amqp://billing_svc:wrong@{broker}/prod-eu")).spawn();
+    daemon.wait_until_unready("connecting: cannot").await;
+    assert_only_logged(&daemon, &["billing_svc", &broker, "prod-eu"]).await;
+    daemon.wait_until_unready("cannot log in to the broker").await;
+
+    let mongo = Mongo::shared().await;
+    let proxy = mongo.proxy();
+    proxy.refuse();
+    let daemon = feed.set("mongodb.uri", mongo.uri_via(&proxy)).spawn();
+    daemon.wait_until_unready("cannot reach MongoDB").await;
+    assert_only_logged(&daemon, &[&proxy.address()]).await;
 }
 
 #[tokio::test]

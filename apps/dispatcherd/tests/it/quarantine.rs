@@ -82,3 +82,24 @@ async fn another_feeds_config_cannot_take_the_records() {
     assert_eq!(listed(&feed).await, json!({ "a": "a", "b": "b", "c": "c" }));
     assert_eq!(amqp.count(&queue).await, 0);
 }
+
+#[tokio::test]
+async fn a_commit_stays_in_quarantine_if_one_of_its_events_reached_nobody() {
+    let (mut feed, rabbit) = shared_feed().await;
+    let (amqp, exchange) = (rabbit.client().await, dispatcher_testkit::unique("events"));
+    feed.set("feed.publish", "events").set("feed.exchange", &*exchange);
+    feed.set("feed.on_poison", "quarantine").set("feed.on_unroutable", "ignore");
+    let daemon = feed.set("feed.max_message_size", "8").start().await;
+    amqp.bind(&feed.queue, &exchange, "wanted").await;
+    let events = vec![doc! { "type": "wanted" }, doc! { "type": "unwanted" }];
+    feed.commits
+        .insert_one(Commit::new("s", 0).set("id", "a").set("events", events).build())
+        .await
+        .unwrap();
+    daemon.wait_for_metric("quarantined_total", 1.0).await;
+
+    feed.set("feed.max_message_size", "1MiB");
+    run(&feed, &["quarantine", "redrive", "a"]).await.assert(1, &["unroutable"]);
+
+    assert_eq!(listed(&feed).await, json!({ "a": "s" }));
+}

@@ -13,11 +13,11 @@ fn ids(messages: &[Delivery]) -> Vec<&str> {
 
 #[tokio::test]
 async fn a_replay_to_a_queue_sends_all_in_order_beside_the_daemon_and_to_nobody_else() {
-    let (feed, rabbit) = shared_feed().await;
+    let (mut feed, rabbit) = shared_feed().await;
     let (ledger, queue, amqp) = (Ledger::new(7), unique("rebuild"), rabbit.client().await);
     feed.commits.insert_many(ledger.batch(300)).await.unwrap();
     amqp.declare_queue(&queue).await;
-    let daemon = feed.start().await;
+    let daemon = feed.set("feed.start", "now").start().await;
 
     let ran = run(&feed, &["replay", "--to-queue", &queue, "--json"]).await;
 
@@ -59,7 +59,7 @@ async fn times_and_a_stream_choose_the_commits_and_no_checkpoint_is_made() {
 
 #[tokio::test]
 async fn a_replay_that_would_reach_nobody_fails() {
-    let (feed, rabbit) = shared_feed().await;
+    let (mut feed, rabbit) = shared_feed().await;
     Ledger::new(1).write(&feed.commits, 2).await;
     let (missing, amqp) = (unique("missing"), rabbit.client().await);
 
@@ -68,9 +68,25 @@ async fn a_replay_that_would_reach_nobody_fails() {
     }
     assert!(!amqp.exchange_exists(&missing).await);
     amqp.delete_queue(&feed.queue).await;
+    feed.set("feed.on_unroutable", "warn");
     run(&feed, &["replay"]).await.assert(1, &["no message reached a queue"]);
     let backwards = ["replay", "--since=2025-01-02T00:00:00Z", "--until=2025-01-01T00:00:00Z"];
     run(&feed, &backwards).await.assert(2, &["later than"]);
+}
+
+#[tokio::test]
+async fn a_replay_of_which_a_part_reached_nobody_fails() {
+    let (mut feed, rabbit) = shared_feed().await;
+    let (amqp, exchange) = (rabbit.client().await, unique("streams"));
+    feed.commits.insert_many((0..10).map(|n| Commit::new(n, 0).build())).await.unwrap();
+    amqp.declare_exchange(&exchange, "topic").await;
+    amqp.bind(&feed.queue, &exchange, "3").await;
+    feed.set("feed.exchange", exchange).set("feed.routing_key", "{streamId}");
+
+    for policy in ["warn", "ignore"] {
+        let ran = run(feed.set("feed.on_unroutable", policy), &["replay"]).await;
+        ran.assert(1, &["Published 1 message; 9 matched no queue"]);
+    }
 }
 
 #[tokio::test]
@@ -104,11 +120,11 @@ async fn an_interrupted_replay_does_not_claim_success() {
 
 #[tokio::test]
 async fn a_held_replay_succeeds_once_a_queue_is_bound() {
-    let (mut feed, rabbit) = shared_feed().await;
+    let (feed, rabbit) = shared_feed().await;
     rabbit.client().await.delete_queue(&feed.queue).await;
     Ledger::new(1).write(&feed.commits, 1).await;
     let folder = Scratch::new("config");
-    let config = folder.write("dispatcher.toml", feed.set("feed.on_unroutable", "hold").config());
+    let config = folder.write("dispatcher.toml", feed.config());
     let replay = Process::spawn(dispatcherd(&["replay", "--config"]).arg(config));
     replay.wait_for_output("no queue").await;
 

@@ -3,7 +3,7 @@
 use super::reader::LARGEST_READ;
 use super::stall::Stall;
 use super::window::{Next, Window};
-use super::{Action, Call, Machine, Publish, Role, SourceReply};
+use super::{Action, Call, Machine, Publish, Receiver, Role, SourceReply, unroutable};
 use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
 
 /// Slots that the window may hold for each message in flight: records and their positions,
@@ -37,8 +37,8 @@ impl Machine {
         if !running || self.now >= before || tenure.poison.is_some() {
             return None;
         }
-        let size_limit =
-            [self.settings.max_message_size, self.link.size_limit()].into_iter().flatten().min();
+        let size_limits = [self.settings.max_message_size, self.link.receiver().size_limit];
+        let size_limit = size_limits.into_iter().flatten().min();
         match tenure.window.next(size_limit.unwrap_or(usize::MAX)) {
             Next::Wait => None,
             Next::Poison(record, fault) => {
@@ -70,75 +70,66 @@ impl Machine {
         if !tenure.reader.finish(call) {
             return;
         }
-        let fault = match reply {
+        match reply {
             Ok(reply) => {
-                return self.events.extend(tenure.reader.replied(
-                    reply,
-                    &mut tenure.window,
-                    self.now,
-                ));
+                let event = tenure.reader.replied(reply, &mut tenure.window, self.now);
+                self.counters.replays += u64::from(matches!(event, Some(Event::Fallback(_))));
+                self.events.extend(event);
             }
-            Err(fault) => fault,
-        };
-        let was_open = tenure.reader.is_open();
-        tenure.reader.failed(fault.clone(), self.now);
-        match fault.class() {
-            FaultClass::PositionLost => self.report_fallback(fault),
-            FaultClass::Transient => {
-                self.counters.reconnects += u64::from(was_open);
-                self.events.push_back(Event::Error(fault));
+            Err(fault) => {
+                if fault.class() == FaultClass::Transient {
+                    self.counters.reconnects += u64::from(tenure.reader.is_open());
+                    self.events.push_back(Event::Error(fault.clone()));
+                }
+                tenure.reader.failed(fault, self.now);
             }
-            _ => self.stop(Some(fault)),
         }
     }
 
-    pub(super) fn report_fallback(&mut self, fault: Fault) {
-        self.counters.replays += 1;
-        self.events.push_back(Event::Fallback(fault));
-    }
-
-    pub(super) fn on_link(&mut self, call: Call, result: Result<Option<usize>, Fault>) {
+    pub(super) fn on_link(&mut self, call: Call, result: Result<Receiver, Fault>) {
         match result {
             _ if !self.link.is_current(call) => {}
-            Ok(size_limit) => self.link.connected(call, size_limit),
+            Ok(receiver) => self.link.connected(call, receiver),
             Err(fault) => self.lose_link(fault),
         }
     }
 
     pub(super) fn on_outcome(&mut self, tag: Tag, outcome: Outcome) {
         let Role::Owner(tenure) = &mut self.role else { return };
-        let refusal =
-            match (outcome, tenure.window.reference(tag)) {
-                (_, None) => return,
-                (Outcome::Confirmed, _) => None,
-                (Outcome::Refused, _) => {
-                    self.counters.nacked += 1;
-                    Some(Fault::transient("the broker refuses messages").with_fix(
-                        "look for a full reject-publish queue; nothing is lost meanwhile",
-                    ))
+        let outcome = match outcome {
+            Outcome::Refused => Some(outcome),
+            _ => tenure.window.combine_copies(tag, outcome),
+        };
+        let (Some(outcome), Some((record, message))) = (outcome, tenure.window.in_flight(tag))
+        else {
+            return;
+        };
+        match outcome {
+            Outcome::Confirmed => {}
+            Outcome::Refused => {
+                self.counters.nacked += 1;
+                tenure.window.send_again(tag, None);
+                self.link.refused(refusal(), self.now);
+                // With nothing in flight, a new link repeats nothing.
+                if self.link.only_refuses(self.now) && tenure.window.flying().messages == 0 {
+                    self.lose_link(refusal());
                 }
-                (Outcome::Unroutable, Some(record)) => {
-                    self.counters.unroutable += 1;
-                    if self.settings.on_unroutable != OnUnroutable::Ignore {
-                        self.events.push_back(Event::Unroutable(record.clone()));
-                    }
-                    (self.settings.on_unroutable == OnUnroutable::Hold).then(|| {
-                        Fault::transient("a message matches no queue, and is held")
-                            .with_fix("bind a queue to the exchange")
-                    })
-                }
-            };
-        if let Some(why) = refusal {
-            tenure.window.send_again(tag, None);
-            self.link.refused(why.clone(), self.now);
-            // With nothing in flight, a new link repeats nothing.
-            if outcome == Outcome::Refused
-                && self.link.only_refuses(self.now)
-                && tenure.window.flying().messages == 0
-            {
-                self.lose_link(why);
+                return;
             }
-        } else if let Some(settled) = tenure.window.settle(tag) {
+            Outcome::Unroutable => {
+                self.counters.unroutable += 1;
+                if self.settings.on_unroutable != OnUnroutable::Ignore {
+                    self.events.push_back(Event::Unroutable(record.clone()));
+                }
+                if self.settings.on_unroutable == OnUnroutable::Hold {
+                    let why =
+                        unroutable::held(message, self.link.receiver().destination.as_deref());
+                    tenure.window.hold_back(tag, why.clone());
+                    return self.link.refused(why, self.now);
+                }
+            }
+        }
+        if let Some(settled) = tenure.window.settle(tag) {
             self.link.confirmed();
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
@@ -162,12 +153,14 @@ impl Machine {
         // A lost link has been reported already.
         let stall = Stall::find(&tenure.window, &self.link, self.now)
             .filter(|stall| self.link.is_up() && !matches!(stall, Stall::LostLink(_)));
-        if stall != tenure.reported_stall {
-            self.events.extend(stall.clone().map(Stall::into_fault).map(Event::Error));
-            tenure.reported_stall = stall;
+        let stall = stall.map(Stall::into_fault);
+        let kind = stall.as_ref().map(Fault::summary);
+        if std::mem::replace(&mut tenure.reported_stall, kind) != kind {
+            self.events.extend(stall.map(Event::Error));
         }
         if tenure.reader.has_ended() && tenure.window.len() == 0 {
-            self.stop(None);
+            let halt = tenure.reader.halt().cloned();
+            self.stop(halt);
         } else if let Some(fault) =
             tenure.window.flying_since().and_then(|at| self.link.overdue(at, self.now))
         {
@@ -203,6 +196,12 @@ impl Machine {
             && window.len() < most.saturating_mul(SLOTS_PER_FLIGHT);
         (has_room || window.len() == 0).then_some(bytes)
     }
+}
+
+fn refusal() -> Fault {
+    Fault::transient("the broker refuses messages")
+        .with_fix("look for a full reject-publish queue; nothing is lost meanwhile")
+        .with_summary("the broker refuses messages; look for a full reject-publish queue")
 }
 
 fn halt_before(record: &RecordRef, fault: &Fault) -> Fault {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::DateTime;
 
+use super::link::PUBLISHER_FAILED;
 use super::stall::Stall;
 use super::{Life, Machine, Role, Tenure, Uptime};
 use crate::{Fault, Phase, Status};
@@ -32,28 +33,29 @@ impl Machine {
                 return (if halt.is_some() { Phase::Halted } else { Phase::Stopped }, halt.clone());
             }
         }
-        let store_fault = self.store_retry.fault().cloned();
+        let store_fault = summarized(self.store_retry.fault(), "cannot use the checkpoint's store");
         let tenure = match &self.role {
             Role::Owner(tenure) => tenure,
             Role::Candidate { owner: Some(_), .. } => return (Phase::Standby, None),
             _ => return (Phase::Connecting, store_fault),
         };
+        let source_fault = summarized(tenure.reader.retry().fault(), "cannot read from the source");
         let Some(saved_at) = tenure.checkpoint.saved_at() else {
-            return (Phase::Connecting, tenure.reader.retry().fault().cloned().or(store_fault));
+            return (Phase::Connecting, source_fault.or(store_fault));
         };
         if !tenure.reader.is_open() && !tenure.reader.has_ended() {
-            (Phase::Connecting, tenure.reader.retry().fault().cloned())
+            (Phase::Connecting, source_fault)
         } else if !self.link.is_up() {
-            (Phase::Connecting, self.link.fault().cloned())
+            (Phase::Connecting, summarized(self.link.fault(), PUBLISHER_FAILED))
         } else if now >= tenure.lease.ends_at() {
             (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
         } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
             (Phase::Stalled, store_fault)
         } else if let Some(stall) = Stall::find(&tenure.window, &self.link, now) {
             (Phase::Stalled, Some(stall.into_fault()))
-        } else if let Some(fault) = tenure.reader.retry().fault() {
+        } else if source_fault.is_some() {
             // Opening proves little. Only a read shows that the source works again.
-            (Phase::Connecting, Some(fault.clone()))
+            (Phase::Connecting, source_fault)
         } else if tenure.checkpoint.is_replaying() {
             (Phase::Replaying, None)
         } else {
@@ -80,7 +82,12 @@ impl Tenure {
     }
 }
 
+fn summarized(fault: Option<&Fault>, kind: &'static str) -> Option<Fault> {
+    fault.map(|fault| fault.clone().or_summary(kind))
+}
+
 fn lease_lapsed() -> Fault {
     Fault::transient("the lease could not be renewed in time, so publishing waits")
         .with_fix("check that the checkpoint's replica set has a primary and a majority")
+        .with_summary("the lease could not be renewed in time")
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::retry::Retry;
-use super::{Call, Uptime};
+use super::{Call, Receiver, Uptime};
 use crate::Fault;
 
 /// How long a confirm may take before the link is given up. A resource alarm looks the same as a
@@ -14,6 +14,9 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 /// first meets a quorum queue while the queue's leader is down refuses for as long as it lives.
 const REFUSAL_TIME: Duration = Duration::from_secs(30);
 
+/// The kind of a fault that the publisher has not named.
+pub(super) const PUBLISHER_FAILED: &str = "cannot publish to the broker";
+
 #[derive(Debug)]
 pub(super) struct Link {
     state: State,
@@ -21,7 +24,7 @@ pub(super) struct Link {
     /// When a link last failed, and why. A confirm does not clear it.
     last_loss: Option<(Uptime, Fault)>,
     patience: Duration,
-    size_limit: Option<usize>,
+    receiver: Receiver,
     /// Paces the attempts after a refusal.
     refusals: Retry,
     /// The first refusal on this link since its last confirm.
@@ -45,7 +48,7 @@ impl Link {
             retry: Retry::new(100, 5000, seed),
             last_loss: None,
             patience: FIRST_PATIENCE,
-            size_limit: None,
+            receiver: Receiver::default(),
             refusals: Retry::new(4, 1000, !seed),
             refusing_since: None,
             credit: usize::MAX,
@@ -68,9 +71,9 @@ impl Link {
         matches!(self.state, State::Up(_))
     }
 
-    pub(super) fn connected(&mut self, call: Call, size_limit: Option<usize>) {
+    pub(super) fn connected(&mut self, call: Call, receiver: Receiver) {
         self.state = State::Up(call);
-        self.size_limit = size_limit;
+        self.receiver = receiver;
         self.refusing_since = None;
     }
 
@@ -122,8 +125,8 @@ impl Link {
         if self.is_up() && now >= self.refusals.at() { self.credit } else { 0 }
     }
 
-    pub(super) fn size_limit(&self) -> Option<usize> {
-        self.size_limit
+    pub(super) fn receiver(&self) -> &Receiver {
+        &self.receiver
     }
 
     pub(super) fn deadlines(&self, flying_since: Option<Uptime>) -> [Option<Uptime>; 3] {

@@ -12,13 +12,15 @@ mod protocol;
 mod reader;
 mod retry;
 mod stall;
+mod unroutable;
 mod window;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use protocol::{
-    Action, Call, Fact, Item, Publish, SourceReply, SourceRequest, StoreReply, StoreRequest, Uptime,
+    Action, Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply,
+    StoreRequest, Uptime,
 };
 
 use self::checkpoint::Checkpoint;
@@ -78,7 +80,8 @@ struct Tenure {
     checkpoint: Checkpoint,
     /// The oldest record, while it waits to be quarantined, and the reason.
     poison: Option<(RecordRef, String)>,
-    reported_stall: Option<Stall>,
+    /// The kind of the present stall, once it has been reported.
+    reported_stall: Option<&'static str>,
     just_renewed: bool,
 }
 

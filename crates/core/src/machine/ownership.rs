@@ -7,7 +7,7 @@ use super::lease::Lease;
 use super::reader::Reader;
 use super::window::Window;
 use super::{Action, Call, DRAIN_TIME, Machine, Role, StoreReply, StoreRequest, Tenure, Uptime};
-use crate::{Event, Fault, FaultClass, Ownership, Progress, ResumeState};
+use crate::{Event, Fault, FaultClass, Ownership, ResumeState};
 
 /// A standby asks at least this often, which bounds the gap after a clean stop.
 const LONGEST_STANDBY_WAIT: Duration = Duration::from_millis(750);
@@ -113,12 +113,7 @@ impl Machine {
             Lease::Timed { epoch, .. } => epoch,
             Lease::Sole => state.as_ref().map_or(0, |state| state.version.epoch).saturating_add(1),
         };
-        if let Some(ResumeState { progress, .. }) = &state {
-            self.events.push_back(Event::Resumed(progress.clone()));
-            if matches!(progress, Progress::Lost { .. }) {
-                self.report_fallback(Fault::position_lost("the checkpoint holds no position"));
-            }
-        }
+        self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
         self.role = Role::Owner(Box::new(Tenure {
             lease,
             reader: Reader::new(state.clone(), &self.settings, self.seed, self.now),

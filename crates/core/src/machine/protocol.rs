@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Event, Fault, Message, Outcome, Ownership, Position, Record, RecordRef, Replay, ResumeState,
-    Scan, Tag,
+    Beginning, Event, Fault, Message, Outcome, Ownership, Position, Record, RecordRef, Replay,
+    ResumeState, Scan, Survey, Tag,
 };
 
 /// Time since any fixed moment, on a clock that never goes back.
@@ -31,8 +31,8 @@ pub enum Fact {
     Source(Call, Result<SourceReply, Fault>),
     /// The store answered.
     Store(Call, Result<StoreReply, Fault>),
-    /// The link is up, with the receiver's size limit if known; or it failed, at any later time.
-    Link(Call, Result<Option<usize>, Fault>),
+    /// The link is up; or it failed, at any later time.
+    Link(Call, Result<Receiver, Fault>),
     /// The receiver answered for these messages.
     Outcomes(Vec<(Tag, Outcome)>),
     /// The publisher found this message to be poison.
@@ -43,6 +43,15 @@ pub enum Fact {
     Broken(Fault),
     /// The feed is asked to stop.
     Stop,
+}
+
+/// What a publisher knows of the other end of its link.
+#[derive(Debug, Default)]
+pub struct Receiver {
+    /// The largest body that it takes.
+    pub size_limit: Option<usize>,
+    /// Where messages go.
+    pub destination: Option<String>,
 }
 
 /// Something to do outside.
@@ -77,8 +86,8 @@ pub struct Publish {
 /// A call of the [`Source`](crate::Source) port.
 #[derive(Clone, Debug)]
 pub enum SourceRequest {
-    /// `now`.
-    Now,
+    /// `now` or `survey`, as [`Beginning::survey`] chooses.
+    Survey(Beginning),
     /// `open`.
     Open(Position),
     /// `open_replay`.
@@ -90,8 +99,8 @@ pub enum SourceRequest {
 /// The answer to a [`SourceRequest`].
 #[derive(Debug)]
 pub enum SourceReply {
-    /// The present position.
-    Now(Position),
+    /// The present position, and what lies before it.
+    Surveyed(Survey),
     /// It is open, live or for a replay.
     Opened,
     /// What it read.

@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use bson::DateTime;
 use uuid::Uuid;
 
 use super::retry::Retry;
 use super::window::Window;
 use super::{Call, Item, SourceReply, SourceRequest, Uptime};
-use crate::{
-    ClusterTime, Event, Fault, FaultClass, Progress, ResumeState, Settings, Start, token_time,
-};
+use crate::{Beginning, Event, Fault, FaultClass, Progress, ResumeState, Settings, Survey};
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
 const SMALLEST_READ: usize = 32 << 10;
@@ -22,7 +19,7 @@ const LONGEST_STILLNESS: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Reader {
-    lookback: Duration,
+    settings: Settings,
     stage: Stage,
     open: bool,
     /// The call in progress, and the bytes that it may bring.
@@ -40,12 +37,14 @@ pub(super) struct Reader {
 
 #[derive(Debug)]
 enum Stage {
-    /// It needs the source's present position, to begin like this.
-    Beginning(Start),
+    /// It needs a survey of the source to choose where to begin. A fault says how it lost its
+    /// position.
+    Beginning(Beginning, Option<Fault>),
     /// It has read up to here. That is ahead of the checkpoint by the window's content, which is
     /// kept when the source is opened again.
     At(ResumeState),
-    Ended,
+    /// Nothing more will be read. With a fault, the feed halts once what it has read is delivered.
+    Ended(Option<Fault>),
 }
 
 impl Reader {
@@ -56,8 +55,9 @@ impl Reader {
         now: Uptime,
     ) -> Self {
         let mut reader = Self {
-            lookback: settings.replay_lookback,
-            stage: checkpoint.map_or(Stage::Beginning(settings.start), Stage::At),
+            settings: settings.clone(),
+            stage: checkpoint
+                .map_or(Stage::Beginning(Beginning::new_feed(settings.start), None), Stage::At),
             open: false,
             busy: None,
             appetite: SMALLEST_READ,
@@ -68,7 +68,7 @@ impl Reader {
             replayed_token: None,
         };
         if matches!(reader.stage, Stage::At(ResumeState { progress: Progress::Lost { .. }, .. })) {
-            reader.fall_back();
+            reader.fall_back(Fault::position_lost("the checkpoint holds no position"));
         }
         reader
     }
@@ -85,7 +85,7 @@ impl Reader {
         }
         let mut bytes = 0;
         let request = match &self.stage {
-            Stage::Ended => return None,
+            Stage::Ended(_) => return None,
             Stage::At(_) if self.open => {
                 bytes = room?.min(self.appetite).max(SMALLEST_READ);
                 SourceRequest::Read(bytes)
@@ -93,9 +93,9 @@ impl Reader {
             Stage::At(head) => match &head.progress {
                 Progress::Live(position) => SourceRequest::Open(position.clone()),
                 Progress::Replay(replay) => SourceRequest::OpenReplay(replay.clone()),
-                Progress::Lost { .. } => SourceRequest::Now,
+                Progress::Lost { .. } => return None,
             },
-            Stage::Beginning(_) => SourceRequest::Now,
+            Stage::Beginning(beginning, _) => SourceRequest::Survey(beginning.clone()),
         };
         let call = calls.advance();
         (self.busy, self.asked_at) = (Some((call, bytes)), now);
@@ -114,14 +114,7 @@ impl Reader {
         now: Uptime,
     ) -> Option<Event> {
         match reply {
-            SourceReply::Now(position) => {
-                if let Stage::Beginning(start) = self.stage {
-                    let head = ResumeState::new(Progress::starting(start, position));
-                    window.push_mark(head.clone());
-                    self.stage = Stage::At(head);
-                }
-                None
-            }
+            SourceReply::Surveyed(survey) => self.begin(survey, window, now),
             SourceReply::Opened => {
                 self.open = true;
                 None
@@ -139,8 +132,10 @@ impl Reader {
 
     pub(super) fn failed(&mut self, fault: Fault, now: Uptime) {
         self.open = false;
-        if fault.class() == FaultClass::PositionLost {
-            self.fall_back();
+        match fault.class() {
+            FaultClass::PositionLost => self.fall_back(fault.clone()),
+            FaultClass::Transient => {}
+            _ => self.stage = Stage::Ended(Some(fault.clone())),
         }
         self.retry.failed(fault, now);
     }
@@ -150,11 +145,19 @@ impl Reader {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        matches!(self.stage, Stage::Ended)
+        matches!(self.stage, Stage::Ended(_))
+    }
+
+    /// Why nothing more can be read, if the source has not simply ended.
+    pub(super) fn halt(&self) -> Option<&Fault> {
+        match &self.stage {
+            Stage::Ended(halt) => halt.as_ref(),
+            _ => None,
+        }
     }
 
     pub(super) fn has_position(&self) -> bool {
-        !matches!(self.stage, Stage::Beginning(_))
+        !matches!(self.stage, Stage::Beginning(..))
     }
 
     pub(super) fn reserved_bytes(&self) -> usize {
@@ -206,7 +209,7 @@ impl Reader {
                     return Some(Event::Replayed);
                 }
                 (Item::End, _) => {
-                    self.stage = Stage::Ended;
+                    self.stage = Stage::Ended(None);
                     self.open = false;
                     return None;
                 }
@@ -217,25 +220,27 @@ impl Reader {
         None
     }
 
-    fn fall_back(&mut self) {
+    fn fall_back(&mut self, why: Fault) {
         let Stage::At(head) = &self.stage else { return };
         self.still_since = None;
-        self.stage = Stage::Beginning(match &head.progress {
-            Progress::Live(position) => self.replay_floor(position.time, head),
-            Progress::Lost { time } => self.replay_floor(*time, head),
-            // The scan's own history is gone, so nothing that it has passed can be trusted.
-            Progress::Replay(replay) => replay.since.map_or(Start::Beginning, Start::Time),
-        });
+        let beginning = Beginning::after_loss(head, self.settings.replay_lookback);
+        self.stage = Stage::Beginning(beginning, Some(why));
     }
 
-    /// A token is made before its insert, and by another clock, so both times count and the scan
-    /// starts well before the earlier.
-    fn replay_floor(&self, time: ClusterTime, head: &ResumeState) -> Start {
-        let time = time.to_datetime();
-        let earlier = head.last_token.map_or(time, |token| token_time(token).min(time));
-        let lookback = i64::try_from(self.lookback.as_millis()).unwrap_or(i64::MAX);
-        Start::Time(DateTime::from_millis(
-            earlier.timestamp_millis().saturating_sub(lookback).max(0),
-        ))
+    fn begin(&mut self, survey: Survey, window: &mut Window, now: Uptime) -> Option<Event> {
+        let Stage::Beginning(beginning, loss) = &mut self.stage else { return None };
+        let loss = loss.take();
+        match beginning.decide(survey, &self.settings) {
+            Ok(progress) => {
+                let head = ResumeState::new(progress);
+                window.push_mark(head.clone());
+                self.stage = Stage::At(head);
+                loss.map(Event::Fallback)
+            }
+            Err(halt) => {
+                self.failed(halt, now);
+                loss.map(Event::Error)
+            }
+        }
     }
 }

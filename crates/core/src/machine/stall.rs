@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Uptime;
-use super::link::Link;
+use super::link::{Link, PUBLISHER_FAILED};
 use super::window::Window;
 use crate::Fault;
 
@@ -14,7 +14,7 @@ const STALL_TIME: Duration = Duration::from_secs(5);
 pub(super) enum Stall {
     /// A message on the present link has had no answer.
     Silence,
-    /// The broker answers, and does not take the message.
+    /// The broker answers, and does not take the message or has no queue for it.
     Refusal(Fault),
     /// The time went on an earlier link, which this fault ended.
     LostLink(Fault),
@@ -24,8 +24,13 @@ pub(super) enum Stall {
 
 impl Stall {
     pub(super) fn find(window: &Window, link: &Link, now: Uptime) -> Option<Self> {
+        let is_silent = window.flying_since().is_some_and(|sent| now >= sent + STALL_TIME);
+        // Unlike a full queue, a missing binding does not mend itself, so it is reported at once.
+        if let Some(fault) = window.held_back().filter(|_| !is_silent) {
+            return Some(Self::Refusal(fault.clone()));
+        }
         let since = window.trying_since().filter(|since| now >= *since + STALL_TIME)?;
-        Some(if window.flying_since().is_some_and(|sent| now >= sent + STALL_TIME) {
+        Some(if is_silent {
             Self::Silence
         } else if let Some(fault) = link.refusal() {
             Self::Refusal(fault.clone())
@@ -44,10 +49,13 @@ impl Stall {
     pub(super) fn into_fault(self) -> Fault {
         match self {
             Self::Silence => Fault::transient("the broker has stopped confirming messages")
-                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile"),
-            Self::Refusal(fault) | Self::LostLink(fault) => fault,
+                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile")
+                .with_summary("the broker has stopped confirming messages; look for a memory or disk alarm"),
+            Self::Refusal(fault) => fault,
+            Self::LostLink(fault) => fault.or_summary(PUBLISHER_FAILED),
             Self::Delay => Fault::transient(format!("a record is taking over {} s to settle", STALL_TIME.as_secs()))
-                .with_fix("look for a commit with very many events, or slow writes to the checkpoint's store"),
+                .with_fix("look for a commit with very many events, or slow writes to the checkpoint's store")
+                .with_summary("a record is slow to settle"),
         }
     }
 }

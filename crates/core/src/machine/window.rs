@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bson::DateTime;
 
 use super::Uptime;
-use crate::{Fault, Message, Ordering, Record, RecordRef, ResumeState, Tag};
+use crate::{Fault, Message, Ordering, Outcome, Record, RecordRef, ResumeState, Tag};
 
 /// What a message costs beyond its body: ids, headers and bookkeeping.
 const MESSAGE_OVERHEAD: usize = 512;
@@ -24,6 +24,8 @@ pub(super) struct Window {
     fresh: Place,
     /// Messages to send again, which go before any fresh one.
     again: BTreeSet<Place>,
+    /// Those that have matched no queue and not settled since, each with its report.
+    held_back: BTreeMap<Place, Fault>,
     flights: BTreeMap<Tag, Flight>,
     /// Hashed message ids and ordering keys, each held from a message's first attempt until it
     /// settles. A collision only makes a message wait.
@@ -83,6 +85,10 @@ struct Pending {
     poison: Option<Fault>,
     read_at: Uptime,
     first_sent: Option<Uptime>,
+    /// Its messages go one at a time with nothing else in flight, and settle together.
+    is_announcement: bool,
+    /// Whether a copy of the announcement has reached a queue.
+    is_routed: bool,
 }
 
 #[derive(Debug)]
@@ -106,6 +112,7 @@ impl Window {
             front: 0,
             fresh: Place::default(),
             again: BTreeSet::new(),
+            held_back: BTreeMap::new(),
             flights: BTreeMap::new(),
             locks: HashMap::default(),
             held: Load::default(),
@@ -142,6 +149,8 @@ impl Window {
             poison,
             read_at: now,
             first_sent: None,
+            is_announcement: record.is_announcement,
+            is_routed: false,
         }));
     }
 
@@ -170,17 +179,21 @@ impl Window {
         self.skip_to_fresh_message();
         let place = self.again.first().copied().unwrap_or(self.fresh);
         let Some(record) = self.record(place.slot) else { return Next::Wait };
-        if record.poison.is_some() || record.largest > size_limit {
-            if place.slot != self.front || !self.flights.is_empty() {
-                return Next::Wait;
-            }
+        let is_poison = record.poison.is_some() || record.largest > size_limit;
+        let goes_alone = is_poison
+            || record.is_announcement
+            || self.record(self.front).is_some_and(|oldest| oldest.is_announcement);
+        if goes_alone && (place.slot != self.front || !self.flights.is_empty()) {
+            return Next::Wait;
+        }
+        if is_poison {
             let fault =
                 record.poison.clone().unwrap_or_else(|| too_large(record.largest, size_limit));
             return Next::Poison(record.reference.clone(), fault);
         }
         let Some(Some(part)) = record.parts.get(place.part) else { return Next::Wait };
-        if part.locks.iter().any(|lock| self.locks.get(lock).is_some_and(|holder| *holder != place))
-        {
+        let is_taken = |lock| self.locks.get(lock).is_some_and(|holder| *holder != place);
+        if !record.is_announcement && part.locks.iter().any(is_taken) {
             return Next::Wait;
         }
         Next::Message { place, bytes: part.message.body.len() }
@@ -202,14 +215,32 @@ impl Window {
         Some(message)
     }
 
-    /// The record of a message in flight.
-    pub(super) fn reference(&self, tag: Tag) -> Option<&RecordRef> {
-        Some(&self.record(self.flights.get(&tag)?.place.slot)?.reference)
+    /// A message in flight, and its record.
+    pub(super) fn in_flight(&self, tag: Tag) -> Option<(&RecordRef, &Message)> {
+        let place = self.flights.get(&tag)?.place;
+        let record = self.record(place.slot)?;
+        Some((&record.reference, &record.parts.get(place.part)?.as_ref()?.message))
+    }
+
+    /// The outcome that counts for a message that the broker has taken. An announcement has one
+    /// outcome for all of its copies, and `None` until the last.
+    pub(super) fn combine_copies(&mut self, tag: Tag, outcome: Outcome) -> Option<Outcome> {
+        let place = self.flights.get(&tag)?.place;
+        let record = self.record_mut(place.slot)?;
+        if !record.is_announcement {
+            return Some(outcome);
+        }
+        record.is_routed |= outcome == Outcome::Confirmed;
+        if place.part + 1 == record.parts.len() {
+            return Some(if record.is_routed { Outcome::Confirmed } else { Outcome::Unroutable });
+        }
+        self.land(tag);
+        None
     }
 
     pub(super) fn settle(&mut self, tag: Tag) -> Option<Settled> {
         let place = self.land(tag)?;
-        self.drop_part(place);
+        self.copies(place).for_each(|copy| self.drop_part(copy));
         let record = self.record(place.slot)?;
         let read_at = record.read_at;
         let whole = record.open == 0;
@@ -223,6 +254,18 @@ impl Window {
         if let (Some(fault), Some(record)) = (poison, self.record_mut(place.slot)) {
             record.poison = Some(fault);
         }
+    }
+
+    /// Puts a message that matched no queue back in line: of an announcement, every copy.
+    pub(super) fn hold_back(&mut self, tag: Tag, why: Fault) {
+        let Some(place) = self.land(tag) else { return };
+        self.again.extend(self.copies(place));
+        self.held_back.insert(place, why);
+    }
+
+    /// The report of the oldest message that waits for a queue.
+    pub(super) fn held_back(&self) -> Option<&Fault> {
+        self.held_back.values().next()
     }
 
     /// Without an outcome, no message on a lost link counts as delivered.
@@ -287,6 +330,13 @@ impl Window {
         }
     }
 
+    /// The messages that settle together with the one at `place`, which is the last of them.
+    fn copies(&self, place: Place) -> impl Iterator<Item = Place> + use<> {
+        let is_announcement = self.record(place.slot).is_some_and(|record| record.is_announcement);
+        let first = if is_announcement { 0 } else { place.part };
+        (first..=place.part).map(move |part| Place { part, ..place })
+    }
+
     fn land(&mut self, tag: Tag) -> Option<Place> {
         let flight = self.flights.remove(&tag)?;
         self.flying_bytes -= flight.bytes;
@@ -294,6 +344,7 @@ impl Window {
     }
 
     fn drop_part(&mut self, place: Place) {
+        self.held_back.remove(&place);
         let Some(record) = self.record_mut(place.slot) else { return };
         let Some(part) = record.parts.get_mut(place.part).and_then(Option::take) else { return };
         record.open -= 1;

@@ -6,12 +6,12 @@ use dispatcher_core::{Event, OnPoison, OnUnroutable, Ordering, Phase, Settings, 
 
 use crate::sim::{Ailment, Flaw, Sim};
 
-fn seconds(count: u64) -> Duration {
+pub(crate) fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
 /// The first instance owns a live feed, and the second stands by.
-fn live(change: impl FnOnce(&mut Settings)) -> Sim {
+pub(crate) fn live(change: impl FnOnce(&mut Settings)) -> Sim {
     let mut sim = Sim::calm(change);
     sim.start(0);
     sim.run_until(|sim| sim.status(0).phase == Phase::Live);
@@ -20,7 +20,7 @@ fn live(change: impl FnOnce(&mut Settings)) -> Sim {
     sim
 }
 
-fn write(sim: &mut Sim, count: usize, streams: usize) {
+pub(crate) fn write(sim: &mut Sim, count: usize, streams: usize) {
     for n in 0..count {
         sim.write(n % streams, 1, None);
     }
@@ -151,15 +151,37 @@ fn a_stream_waits_for_its_confirm_unless_it_is_pipelined() {
 
 #[test]
 fn a_held_message_waits_for_a_queue() {
-    let mut sim = live(|settings| settings.on_unroutable = OnUnroutable::Hold);
+    let mut sim = live(|_| {});
     sim.broker.unbound = true;
     write(&mut sim, 3, 1);
-    sim.run_for(seconds(100));
-    assert_eq!(sim.status(0).phase, Phase::Stalled);
+    sim.run_until(|sim| sim.status(0).unroutable > 0);
+    for _ in 0..1000 {
+        assert_eq!(sim.status(0).phase, Phase::Stalled);
+        sim.run_for(Duration::from_millis(100));
+    }
+    assert!(has_reported(&sim, "it goes to the exchange \"x\" with the routing key"));
     assert!(sim.status(0).unroutable < 200, "it retries in a tight loop");
     sim.broker.unbound = false;
     sim.run_until(Sim::has_delivered);
     assert_eq!(sim.broker.commits(), [0, 1, 2]);
+}
+
+#[test]
+fn an_announcement_is_held_until_any_copy_reaches_a_queue_and_nothing_overtakes_it() {
+    for copy in 0..3 {
+        let mut sim = live(|_| {});
+        sim.broker.unbound = true;
+        sim.announce(3);
+        sim.write(0, 1, None);
+        sim.run_for(seconds(10));
+        assert_eq!(sim.status(0).phase, Phase::Stalled);
+
+        sim.broker.bound_copy = Some(copy);
+        sim.run_until(|sim| sim.status(0).published == 1);
+        sim.broker.unbound = false;
+        sim.run_until(Sim::has_delivered);
+        assert_eq!(sim.broker.received, [(0, copy), (1, 0)]);
+    }
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Scans of stored commits on a real server.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod recovery;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use bson::{Bson, DateTime, Document, doc};
+use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::{Entry, FaultClass, Point, Position, Replay, Source};
-use dispatcher_mongo_history::{HistorySource, Scanner, check_indexes};
+use dispatcher_mongo_history::{HistorySource, check_indexes};
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_testkit::source_contract::{documents, read_to_end};
 use dispatcher_testkit::{Commit, Mongo, MongoOptions, commits_collection, eventually};
@@ -40,13 +43,13 @@ impl Stored {
     }
 
     async fn scan(&self, replay: &Replay, max_bytes: usize) -> Vec<Entry> {
-        let mut scanner = Scanner::new(&self.link, &self.database, "commits");
-        scanner.open(replay).await.unwrap();
-        let mut entries = Vec::new();
-        while scanner.is_open() {
-            entries.extend(scanner.read(max_bytes).await.unwrap());
-        }
-        entries
+        let mut source = self.live();
+        source.open_replay(replay).await.unwrap();
+        read_to_end(&mut source, max_bytes).await
+    }
+
+    fn live(&self) -> ChangeStreamSource {
+        ChangeStreamSource::new(&self.link, &self.database, "commits")
     }
 
     fn source(&self) -> HistorySource {
@@ -187,10 +190,7 @@ async fn a_missing_index_is_named_with_its_command_and_never_built() {
     check_indexes(&stored.link, &stored.database, "commits").await.unwrap();
     stored.commits.drop_index("token_1").await.unwrap();
 
-    let fault = Scanner::new(&stored.link, &stored.database, "commits")
-        .open(&stored.replay(None).await)
-        .await
-        .unwrap_err();
+    let fault = stored.live().open_replay(&stored.replay(None).await).await.unwrap_err();
     assert_eq!(fault.class(), FaultClass::Fatal);
     assert!(
         fault.fix().unwrap().contains(r#"createIndex({ "token": 1 }, { sparse: true })"#),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
-use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source};
+use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source, Start};
 use dispatcher_runtime::Dispatcher;
 use dispatcher_runtime::encode::Changes;
 use dispatcher_store_mongo::MongoStore;
@@ -163,6 +163,8 @@ impl Feed {
                 .declare(false)
                 .connection_name(format!("queryd feed {}", self.database));
         let mut settings = Settings::default();
+        // A query reads its first result itself, and binds only what it watches.
+        settings.start = Start::Now;
         settings.on_unroutable = OnUnroutable::Ignore;
         settings.lease_ttl = self.setup.lease_ttl;
         Dispatcher::new(self.source(), publisher, self.store(), Changes::new())

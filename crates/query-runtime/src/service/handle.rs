@@ -73,6 +73,9 @@ impl Handle {
         let stall = is_stalled.then(|| {
             Fault::transient("the broker has stopped confirming replies")
                 .with_fix("check the broker for a memory or disk alarm")
+                .with_summary(
+                    "the broker has stopped confirming replies; look for a memory or disk alarm",
+                )
         });
         if let (Phase::Live, Some(why)) =
             (status.phase, stall.or(state.deaf.values().next().cloned()))

@@ -11,13 +11,14 @@ use tracing::error;
 use super::template::Values;
 use super::{Encoder, Template, names, poison};
 
-const OPERATIONS: [&str; 8] =
-    ["insert", "update", "replace", "delete", "drop", "rename", "dropDatabase", "resync"];
+const WRITES: [&str; 4] = ["insert", "update", "replace", "delete"];
+const ANNOUNCEMENTS: [&str; 4] = ["drop", "rename", "dropDatabase", "resync"];
 
 /// Publishes change stream events in relaxed Extended JSON, ordered by document.
 ///
-/// The routing key is `<database>.<collection>`, or `<database>` for a resync or a dropped
-/// database. A rename gives one message for each of its two namespaces.
+/// The routing key is `<database>.<collection>`. A resync or a dropped database goes to `<database>`,
+/// with a copy for each collection that it concerns, and a rename gives one message for each of its
+/// two namespaces. Any one of those that reaches a queue is a delivery.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
     routing_key: Option<Template>,
@@ -54,40 +55,62 @@ impl Changes {
         self
     }
 
-    fn messages(&self, change: &Change<'_>) -> Result<Vec<Message>, Fault> {
+    /// The messages, and whether they are an announcement.
+    fn messages(&self, change: &Change<'_>) -> Result<(Vec<Message>, bool), Fault> {
         change
             .fields
             .into_iter()
             .try_for_each(|field| field.map(drop))
             .map_err(poison::unwritable)?;
-        if !OPERATIONS.contains(&&*change.op) {
-            return Ok(Vec::new());
+        let Change { id, op, namespace, to, .. } = change;
+        let is_write = WRITES.contains(&&**op);
+        if !is_write && !ANNOUNCEMENTS.contains(&&**op) {
+            return Ok((Vec::new(), false));
         }
-        let Change { id, namespace, to, .. } = change;
-        match to {
-            None => Ok(vec![self.message(change, id.clone(), namespace, None)?]),
-            Some(to) => Ok(vec![
-                self.message(change, id.clone(), namespace, Some(("to", to)))?,
-                self.message(change, format!("{id}:to"), to, Some(("from", namespace)))?,
-            ]),
+        let body = |namespace, other| change.body(namespace, other).map_err(poison::unwritable);
+        let messages = match to {
+            _ if op == "resync" || op == "dropDatabase" => {
+                return Ok((self.copies(change, &body(namespace, None)?)?, true));
+            }
+            None => vec![self.message(op, id.clone(), namespace, body(namespace, None)?)?],
+            Some(to) => vec![
+                self.message(op, id.clone(), namespace, body(namespace, Some(("to", to)))?)?,
+                self.message(op, format!("{id}:to"), to, body(to, Some(("from", namespace)))?)?,
+            ],
+        };
+        let bytes = messages.iter().map(|message| message.body.len()).max().unwrap_or_default();
+        if self.max_message_size.is_some_and(|most| bytes > most) {
+            let Namespace { database, collection } = namespace;
+            error!(%database, %collection, bytes, "a change is too large, so a resync replaces it");
+            return self.messages(&change.resync());
         }
+        Ok((messages, !is_write))
+    }
+
+    /// One message for the database's key, and the same for each collection's.
+    fn copies(&self, change: &Change<'_>, body: &[u8]) -> Result<Vec<Message>, Fault> {
+        let Change { id, op, namespace, .. } = change;
+        let listed = match change.collections {
+            Some(Value::Array(names)) => Some(names.flatten().map(|(_, name)| names::text(name))),
+            _ => None,
+        };
+        let named = listed.into_iter().flatten().chain([namespace.collection.clone()]);
+        let copy = |collection| {
+            let namespace = Namespace { database: namespace.database.clone(), collection };
+            self.message(op, id.clone(), &namespace, body.to_vec())
+        };
+        // No queue can be bound to a key that is too long to send.
+        let others = named.filter(|name| !name.is_empty()).filter_map(|name| copy(name).ok());
+        Ok([copy("".into())?].into_iter().chain(others).collect())
     }
 
     fn message(
         &self,
-        change: &Change<'_>,
+        op: &str,
         id: String,
-        namespace: &Namespace<'_>,
-        other: Option<(&str, &Namespace<'_>)>,
+        Namespace { database, collection }: &Namespace<'_>,
+        body: Vec<u8>,
     ) -> Result<Message, Fault> {
-        let body = change.body(namespace, other).map_err(poison::unwritable)?;
-        let Namespace { database, collection } = namespace;
-        if change.op != "resync" && self.max_message_size.is_some_and(|most| body.len() > most) {
-            let bytes = body.len();
-            error!(%database, %collection, bytes, "a change is too large, so a resync replaces it");
-            let resync = change.resync();
-            return self.message(&resync, id, &resync.namespace, None);
-        }
         let mut message = Message::new(id, body);
         message.routing_key = match &self.routing_key {
             Some(template) => template.render(&Values {
@@ -102,7 +125,7 @@ impl Changes {
             message.routing_key.truncate(message.routing_key.trim_end_matches('.').len());
         }
         let headers: [(_, &str); 4] = [
-            ("op", &change.op),
+            ("op", op),
             ("database", database),
             ("collection", collection),
             ("tenant", &self.tenant),
@@ -118,6 +141,7 @@ impl Encoder for Changes {
     fn encode(&mut self, document: &RawDocument) -> Record {
         let change = Change::read(document);
         let messages = self.messages(&change);
+        let is_announcement = matches!(messages, Ok((_, true)));
         let Namespace { database, collection } = &change.namespace;
         let key = change.document_id.map(names::text).unwrap_or_default();
         let document_id = match document.get_document("documentKey") {
@@ -125,7 +149,10 @@ impl Encoder for Changes {
             Err(_) => Bson::Null,
         };
         let key = format!("{database}.{collection}/{key}");
-        Record::new(RecordRef::new(change.id, key, document_id), messages)
+        let messages = messages.map(|(messages, _)| messages);
+        let mut record = Record::new(RecordRef::new(change.id, key, document_id), messages);
+        record.is_announcement = is_announcement;
+        record
     }
 }
 
@@ -139,21 +166,25 @@ struct Change<'a> {
     document: Option<Value<'a>>,
     description: Option<Value<'a>>,
     cluster_time: Option<Value<'a>>,
+    /// The names of those that a change to the whole database concerns.
+    collections: Option<Value<'a>>,
 }
 
 impl<'a> Change<'a> {
     fn read(event: &'a RawDocument) -> Self {
         let fields = Fields::of(event);
-        let [token, op, namespace, to, key, document, description, cluster_time] = fields.pick([
-            "_id",
-            "operationType",
-            "ns",
-            "to",
-            "documentKey",
-            "fullDocument",
-            "updateDescription",
-            "clusterTime",
-        ]);
+        let [token, op, namespace, to, key, document, description, cluster_time, collections] =
+            fields.pick([
+                "_id",
+                "operationType",
+                "ns",
+                "to",
+                "documentKey",
+                "fullDocument",
+                "updateDescription",
+                "clusterTime",
+                "collections",
+            ]);
         let op = op.map(names::text).unwrap_or_default();
         // A token holds the document's key, which can be of any length. A resync's is not the
         // server's, so two databases may share it.
@@ -172,16 +203,16 @@ impl<'a> Change<'a> {
             document,
             description,
             cluster_time,
+            collections,
         }
     }
 
     /// What tells consumers that they have missed this change.
     fn resync(&self) -> Self {
-        let database = self.namespace.database.clone();
         Self {
             id: self.id.clone(),
             op: "resync".into(),
-            namespace: Namespace { database, collection: "".into() },
+            namespace: self.namespace.clone(),
             to: None,
             document_id: None,
             document: None,
@@ -218,6 +249,7 @@ impl<'a> Change<'a> {
     }
 }
 
+#[derive(Clone)]
 struct Namespace<'a> {
     database: Cow<'a, str>,
     /// Empty for a change to the whole database.

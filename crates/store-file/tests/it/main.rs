@@ -7,6 +7,7 @@ use dispatcher_core::{
     ClusterTime, FaultClass, Point, Position, Progress, ResumeState, Store, Version,
 };
 use dispatcher_store_file::FileStore;
+use dispatcher_testkit::store_contract::full_state;
 
 fn state(epoch: i64, revision: i64) -> ResumeState {
     let time = ClusterTime { seconds: 1_700_000_000, increment: 3 };
@@ -17,16 +18,18 @@ fn state(epoch: i64, revision: i64) -> ResumeState {
 }
 
 #[tokio::test]
-async fn a_file_of_format_1_opens_and_is_written_the_same() {
+async fn a_file_of_each_format_opens_and_the_last_is_written_the_same() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("feed.json");
-    let fixture = include_str!("format-1.json");
-    fs::write(&path, fixture).unwrap();
     let mut store = FileStore::new(&path, "shop.commits -> events");
-
+    fs::write(&path, include_str!("format-1.json")).unwrap();
     assert_eq!(store.load().await.unwrap(), Some(state(2, 9)));
+
+    let fixture = include_str!("format-2.json");
+    fs::write(&path, fixture).unwrap();
+    assert_eq!(store.load().await.unwrap(), Some(full_state(2, 9)));
     fs::remove_file(&path).unwrap();
-    store.save(&state(2, 9)).await.unwrap();
+    store.save(&full_state(2, 9)).await.unwrap();
     assert_eq!(fs::read_to_string(&path).unwrap(), fixture);
 }
 
@@ -67,7 +70,7 @@ async fn a_damaged_newer_or_foreign_file_is_refused_and_left_alone() {
     for (content, cause) in [
         (String::new(), "unreadable"),
         (fixture[..60].to_owned(), "unreadable"),
-        (fixture.replace("\"format\": 1", "\"format\": 2"), "format 2"),
+        (fixture.replace("\"format\": 1", "\"format\": 3"), "format 3"),
         (fixture.replace("shop.", "other."), "belongs to"),
     ] {
         let folder = tempfile::tempdir().unwrap();

@@ -1,6 +1,6 @@
 use bson::{Bson, Document, doc};
 use dispatcher_core::{FaultClass, Store};
-use dispatcher_testkit::store_contract::{LONG, own, state};
+use dispatcher_testkit::store_contract::{LONG, full_state, own, state};
 
 use crate::Site;
 
@@ -15,16 +15,20 @@ async fn put_fixture(site: &Site) {
 }
 
 #[tokio::test]
-async fn a_checkpoint_of_format_1_opens_and_is_written_the_same() {
+async fn a_checkpoint_of_each_format_opens_and_the_last_is_written_the_same() {
     let site = Site::new().await;
     put_fixture(&site).await;
-    let expected = site.document().await;
     assert_eq!(site.store().load().await.unwrap(), Some(state(1, 9)));
+
+    site.clear().await;
+    site.checkpoints().insert_one(fixture(include_str!("checkpoint-2.json"))).await.unwrap();
+    let expected = site.document().await;
+    assert_eq!(site.store().load().await.unwrap(), Some(full_state(1, 9)));
 
     site.clear().await;
     let mut store = site.store().owner("pod-1");
     own(&mut store, LONG).await;
-    store.save(&state(1, 9)).await.unwrap();
+    store.save(&full_state(1, 9)).await.unwrap();
     let lease = expected.get_document("dispatcherd").unwrap().get_document("lease").unwrap();
     site.set(doc! {
         "updatedAt": expected.get("updatedAt"),
@@ -73,8 +77,9 @@ async fn a_refused_checkpoint_is_left_untouched_until_it_is_reset() {
     for (on_ours, damage, cause) in [
         (true, doc! { "dispatcherd.feed.collection": "other" }, "from collection \"other\""),
         (true, doc! { "dispatcherd.feed.exchange": "other" }, "to exchange \"other\""),
-        (true, doc! { "dispatcherd.format": 2 }, "has format 2"),
-        (true, doc! { "dispatcherd.state.format": 2 }, "format 2"),
+        (true, doc! { "dispatcherd.format": 3 }, "has format 3"),
+        (true, doc! { "dispatcherd.state.format": 3 }, "format 3"),
+        (true, doc! { "dispatcherd.state.extensions.snapshot": {} }, "extension \"snapshot\""),
         (true, doc! { "dispatcherd.state.progress.phase": "new" }, "unreadable"),
         (true, doc! { "dispatcherd": "text" }, "unreadable"),
         (true, doc! { "dispatcherd": null }, "unreadable"),

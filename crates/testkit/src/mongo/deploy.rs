@@ -20,6 +20,7 @@ pub struct MongoOptions {
     auth: bool,
     tls: bool,
     client_certificates: bool,
+    spare_shard: bool,
     args: Vec<String>,
 }
 
@@ -57,6 +58,11 @@ impl MongoOptions {
     /// A router and two shards, `shard0` and `shard1`. It does not combine with logins.
     pub fn sharded(self) -> Self {
         Self { shape: Shape::Sharded, ..self }
+    }
+
+    /// The same, but `shard1` joins only on [`Mongo::add_spare_shard`].
+    pub fn spare_shard(self) -> Self {
+        Self { spare_shard: true, ..self.sharded() }
     }
 
     /// An oplog of 1 MB, for [`Mongo::roll_oplog`].
@@ -214,7 +220,7 @@ impl Plan {
         let seed = |index: usize| format!("{}/{}", sets[index].0, hosts(&members[index]));
         let router = self.server("mongos", vec![format!("--configdb={}", seed(0))]).await;
         let admin = self.admin(&router).await;
-        for shard in [1, 2] {
+        for shard in 1..if self.options.spare_shard { 2 } else { 3 } {
             let add = doc! { "addShard": seed(shard), "name": sets[shard].0 };
             eventually("a shard to join", async || admin.run_command(add.clone()).await).await;
         }

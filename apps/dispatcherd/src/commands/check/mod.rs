@@ -3,7 +3,7 @@
 mod mongodb;
 mod privileges;
 
-use dispatcher_core::Fault;
+use dispatcher_core::{Fault, OnUnroutable};
 use dispatcher_daemon::{Error, one_line, report};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
@@ -70,14 +70,26 @@ async fn rabbitmq(setup: &Setup) -> Result<Vec<Line>, Error> {
         let line = |verdict, detail| Line::new(verdict, "exchange", detail);
         let line = match (probe.map(|(_, presence)| presence), exchange.declare) {
             (Ok(Presence::Exists), _) => line(Verdict::Ok, format!("{name:?} exists")),
-            (Ok(Presence::Missing), Some(kind)) => {
+            (Ok(Presence::Unverified), _) => line(
+                Verdict::Warn,
+                format!("{name:?} exists, and its type cannot be verified"),
+            )
+            .with_fix(format!(
+                "make sure that it is {}, or give the user configure on it and leave declare_exchange on",
+                exchange.kind.to_declare()
+            )),
+            (Ok(Presence::Missing), true) => {
+                let kind = exchange.kind.to_declare();
                 line(Verdict::Warn, format!("{name:?} will be declared as {kind}, with no queue"))
-                    .with_fix("declare it and bind a queue first, or early commits reach nobody")
+                    .with_fix(match feed.settings.on_unroutable {
+                        OnUnroutable::Hold => "bind a queue to it; the feed holds its messages until then",
+                        _ => "declare it and bind a queue first, or early messages reach nobody",
+                    })
             }
-            (Ok(Presence::Missing), None) => line(Verdict::Fail, format!("{name:?} is missing"))
+            (Ok(Presence::Missing), false) => line(Verdict::Fail, format!("{name:?} is missing"))
                 .with_fix("create it, or set declare_exchange = true"),
-            (Ok(Presence::Unknown(why)), None) => Line::fault(Verdict::Skip, "exchange", &why),
-            (Ok(Presence::Unknown(why)) | Err(why), _) => {
+            (Ok(Presence::Unknown(why)), false) => Line::fault(Verdict::Skip, "exchange", &why),
+            (Ok(Presence::Unknown(why) | Presence::Unfit(why)) | Err(why), _) => {
                 Line::fault(Verdict::Fail, "exchange", &why)
             }
         };

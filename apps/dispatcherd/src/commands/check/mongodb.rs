@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bson::doc;
-use dispatcher_core::{Fault, OnPoison, Progress, Source};
+use dispatcher_core::{Beginning, CollectionId, Fault, OnPoison, Progress, Source, Start};
 use dispatcher_daemon::{Error, report};
 use dispatcher_mongo_link::MongoLink;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -12,7 +12,7 @@ use super::privileges::Privileges;
 use super::{Line, Verdict};
 use crate::adapters::{AnySource, AnyStore};
 use crate::commands::AT_ONCE;
-use crate::commands::backlog::{Backlog, behind, between};
+use crate::commands::backlog::{Backlog, behind, between, plan};
 use crate::commands::checkpoint::describe;
 use crate::config::{Checkpoint, Feed, Setup, WatchMode};
 
@@ -76,7 +76,8 @@ async fn check_feed(
     privileges: &Result<Privileges, Fault>,
 ) -> Result<Vec<Line>, Error> {
     let mut source = AnySource::new(link, feed)?;
-    let mut lines = vec![may_work(feed, privileges), can_watch(feed, &mut source).await];
+    let mut lines = vec![may_work(feed, privileges)];
+    lines.extend(can_watch(feed, &mut source).await);
     if let Some(collection) = feed.one_collection() {
         if let Some(warning) = link.missing_collection(&feed.database, collection).await {
             lines.push(Line::new(Verdict::Warn, "collection", warning));
@@ -122,11 +123,11 @@ fn may_work(feed: &Feed, privileges: &Result<Privileges, Fault>) -> Line {
     }
 }
 
-async fn can_watch(feed: &Feed, source: &mut AnySource) -> Line {
+async fn can_watch(feed: &Feed, source: &mut AnySource) -> Vec<Line> {
     let watch = async {
         let now = source.now().await?;
         source.open(&now).await?;
-        source.read(1).await
+        source.read(1).await.map(|_| now.history.collection)
     };
     let way = match feed.watch_mode {
         WatchMode::ChangeStream => "a change stream",
@@ -134,27 +135,51 @@ async fn can_watch(feed: &Feed, source: &mut AnySource) -> Line {
     };
     let detail = format!("reads {}.{} through {way}", feed.database, feed.collection);
     match watch.await {
-        Ok(_) => Line::new(Verdict::Ok, "source", detail),
-        Err(fault) => Line::fault(Verdict::Fail, "source", &fault),
+        Ok(CollectionId::Unknown) if !feed.publishes_changes() => vec![
+            Line::new(Verdict::Ok, "source", detail),
+            Line::new(
+                Verdict::Warn,
+                "collection id",
+                "the user may not read it, so until the feed has seen a commit, lost history halts it",
+            )
+            .with_fix(format!("grant the MongoDB user the action listCollections on {}", feed.database)),
+        ],
+        Ok(_) => vec![Line::new(Verdict::Ok, "source", detail)],
+        Err(fault) => vec![Line::fault(Verdict::Fail, "source", &fault)],
     }
 }
 
 async fn can_resume(feed: &Feed, source: &mut AnySource, store: &AnyStore) -> Result<Line, Fault> {
     let line = |verdict, detail: String| Line::new(verdict, "checkpoint", detail);
     let Some(state) = store.inspect().await?.state? else {
-        return Ok(match &feed.checkpoint {
-            Checkpoint::File(path) if !path.parent().is_some_and(|folder| folder.is_dir()) => {
-                line(Verdict::Fail, format!("the folder of {} is missing", path.display()))
-                    .with_fix("create it")
+        if let Checkpoint::File(path) = &feed.checkpoint
+            && !path.parent().is_some_and(|folder| folder.is_dir())
+        {
+            let detail = format!("the folder of {} is missing", path.display());
+            return Ok(line(Verdict::Fail, detail).with_fix("create it"));
+        }
+        let progress = plan(&Beginning::new_feed(feed.settings.start), feed, source).await?;
+        let begins = match (feed.settings.start, &progress) {
+            (Start::Now, _) => "now, as `start` says, and skips what is stored".to_owned(),
+            (Start::Auto, Progress::Live(_)) => "now, since nothing is stored".to_owned(),
+            (Start::Auto, _) if feed.publishes_changes() => {
+                "with a resync, since documents are stored".to_owned()
             }
-            place => line(Verdict::Ok, format!("{place} is new, so `start` applies")),
-        });
+            (Start::Auto, _) => "with all stored commits, since all are recent".to_owned(),
+            _ => format!("{}, as `start` says", describe(&progress)),
+        };
+        return Ok(line(
+            Verdict::Ok,
+            format!("{} is new, so the feed begins {begins}", feed.checkpoint),
+        ));
     };
-    if let Progress::Live(position) = &state.progress
-        && let Backlog::Lost(why) = behind(source, position).await?
-    {
-        return Ok(line(Verdict::Warn, format!("its position is lost: {why}"))
-            .with_fix("start the feed, which catches up by itself; consider a larger oplog"));
-    }
-    Ok(line(Verdict::Ok, format!("resumes {}", describe(&state.progress))))
+    Ok(match behind(feed, source, &state).await? {
+        Backlog::Lost(why) => {
+            let recovery =
+                if feed.publishes_changes() { "sends a resync" } else { "catches up by itself" };
+            line(Verdict::Warn, format!("its position is lost: {why}"))
+                .with_fix(format!("start the feed, which {recovery}; consider a larger oplog"))
+        }
+        _ => line(Verdict::Ok, format!("resumes {}", describe(&state.progress))),
+    })
 }

@@ -151,3 +151,47 @@ async fn insert_raw(feed: &Feed, bytes: Vec<u8>) {
     let reply = feed.database.run_raw_command(insert).await.unwrap();
     assert_eq!(reply.get_i32("n").ok(), Some(1), "{reply}");
 }
+
+#[tokio::test]
+async fn values_that_the_body_cannot_hold_travel_in_a_header() {
+    let (feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    let (daemon, amqp) = (feed.start().await, rabbit.client().await);
+    let pattern =
+        bson::Regex { pattern: bson::cstr!("^SKU-").into(), options: bson::cstr!("i").into() };
+    let payload = doc! {
+        "limits": [f64::INFINITY, f64::NEG_INFINITY, f64::NAN], "never": bson::DateTime::MAX,
+        "sku": pattern, "top": bson::Bson::MaxKey, "large": 9_007_199_254_740_993_i64,
+    };
+    let many = doc! { "samples": vec![f64::NAN; 500] };
+    let commit = |(n, payload)| dispatcher_testkit::Commit::new("s", n).payload(payload).build();
+    feed.commits.insert_many([(0, payload), (1, many)].map(commit)).await.unwrap();
+    let next = async || {
+        let message = amqp.next(&feed.queue).await;
+        (message.json(), message.headers()["exactValues"].as_str().unwrap().to_owned())
+    };
+
+    let (body, header) = next().await;
+    let expected = json!({
+        "/events/0/payload/limits/0": { "$numberDouble": "Infinity" },
+        "/events/0/payload/limits/1": { "$numberDouble": "-Infinity" },
+        "/events/0/payload/limits/2": { "$numberDouble": "NaN" },
+        "/events/0/payload/never": { "$date": { "$numberLong": "9223372036854775807" } },
+        "/events/0/payload/sku": { "$regularExpression": { "pattern": "^SKU-", "options": "i" } },
+        "/events/0/payload/top": { "$maxKey": 1 },
+    });
+    assert_eq!(header.parse::<Value>().unwrap(), expected);
+    let as_node_has_it = json!({
+        "limits": [null, null, null], "never": null, "sku": {}, "top": {},
+        "large": { "low": 1, "high": 2_097_152, "unsigned": false },
+    });
+    assert_eq!(body["events"][0]["payload"], as_node_has_it);
+
+    let (_, header) = next().await;
+    let summary: Value = header.parse().unwrap();
+    assert!(header.len() <= 1024, "{header}");
+    assert_eq!(
+        json!([summary["count"], summary["paths"][0]]),
+        json!([500, "/events/0/payload/samples/0"])
+    );
+    daemon.wait_for_output(r#"json = \"extended\""#).await;
+}

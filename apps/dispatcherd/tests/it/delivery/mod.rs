@@ -20,21 +20,30 @@ macro_rules! in_both_modes {
 }
 
 mod broker;
+mod changes;
 mod clusters;
 mod crashes;
+mod gaps;
 mod leases;
 mod messages;
 mod namespaces;
 mod node_checkpoint;
 mod poison;
 mod replay;
+mod restores;
+mod routing;
+mod start;
 mod transactions;
 
+use std::time::{Duration, SystemTime};
+
 use bson::{Document, doc};
-use dispatcher_testkit::{Amqp, Daemon, Feed, Mongo, Rabbit, eventually};
+use dispatcher_testkit::{Amqp, Daemon, Feed, Ledger, Mongo, MongoOptions, Rabbit, eventually};
 use mongodb::Collection;
 use mongodb::options::WriteConcern;
 use serde_json::json;
+
+use crate::program::run;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mode {
@@ -69,10 +78,33 @@ impl Mode {
         let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
         (self.feed(mongo, rabbit).await, rabbit)
     }
+
+    /// A new feed on a server of its own, whose oplog can be rolled.
+    async fn feed_with_small_oplog(self) -> (Mongo, Feed, &'static Rabbit) {
+        let (mongo, rabbit) =
+            tokio::join!(Mongo::start(MongoOptions::new().small_oplog()), Rabbit::shared());
+        let feed = self.feed(&mongo, rabbit).await;
+        (mongo, feed, rabbit)
+    }
 }
 
 /// Lets a test that kills a daemon wait less for the next one.
 const SHORT_LEASE: &str = "2s";
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// Asserts that `check` foresees a halt with these words, and that the daemon makes it every time.
+async fn assert_halts(feed: &Feed, texts: &[&str]) {
+    for command in [&["check"][..], &[], &[]] {
+        run(feed, command).await.assert(1, texts);
+    }
+}
+
+/// Records and stores `count` commits from a writer whose clock is `behind`.
+async fn write_backdated(feed: &Feed, ledger: &Ledger, count: usize, behind: Duration) {
+    let commit = |_| ledger.record(ledger.draft().at(SystemTime::now() - behind));
+    insert_many(feed, (0..count).map(commit).collect()).await;
+}
 
 async fn stop(daemon: &Daemon) {
     assert_eq!(daemon.terminate().await.code(), Some(0));

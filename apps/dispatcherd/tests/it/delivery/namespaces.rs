@@ -3,12 +3,14 @@
 use bson::doc;
 use dispatcher_testkit::{Feed, Ledger};
 
-use super::{Mode, insert_many, stop};
+use super::{Mode, assert_halts, stop};
+use crate::program::run;
 
 in_both_modes!(
     a_drop_is_logged_and_survived,
     a_rename_is_logged_and_survived,
     a_dropped_database_is_logged_and_survived,
+    a_collection_replaced_by_out_halts_the_feed_until_the_operator_chooses,
 );
 
 async fn a_drop_is_logged_and_survived(mode: Mode) {
@@ -43,15 +45,33 @@ async fn a_dropped_database_is_logged_and_survived(mode: Mode) {
     ledger.write(&feed.commits, 20).await;
     let daemon = feed.start().await;
     ledger.assert_delivered(&consumer).await;
+    assert!(daemon.output().contains("resumed"));
+}
 
-    // A stopped one cannot, so its next run is a first run, which `start` governs.
-    stop(&daemon).await;
-    feed.database.drop().await.unwrap();
-    dispatcher_testkit::commits_collection(&feed.database, feed.commits.name()).await;
-    insert_many(&feed, ledger.batch(20)).await;
-    let daemon = feed.clone().set("feed.start", "beginning").start().await;
+async fn a_collection_replaced_by_out_halts_the_feed_until_the_operator_chooses(mode: Mode) {
+    let (mongo, feed, rabbit) = mode.feed_with_small_oplog().await;
+    let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
+    let daemon = feed.start().await;
+    ledger.write(&feed.commits, 20).await;
+    let legacy: Vec<_> = (0..13).map(|_| ledger.draft()).collect();
+    let stored = legacy[..12].iter().map(|commit| commit.clone().build());
+    feed.database.collection("legacy").insert_many(stored).await.unwrap();
+
+    let pipeline = [doc! { "$unionWith": "legacy" }, doc! { "$out": feed.commits.name() }];
+    feed.commits.aggregate(pipeline).await.unwrap();
+    feed.commits.insert_one(legacy[12].clone().build()).await.unwrap();
+
+    assert_eq!(daemon.wait().await.code(), Some(1));
     ledger.assert_delivered(&consumer).await;
-    assert!(daemon.output().contains("started"));
+    let texts = ["a rename or $out replaced it", "checkpoint reset --to beginning"];
+    assert_halts(&feed, &texts).await;
+    mongo.roll_oplog().await;
+    assert_halts(&feed, &texts).await;
+
+    legacy.into_iter().for_each(|commit| drop(ledger.record(commit)));
+    run(&feed, &["checkpoint", "reset", "--to", "beginning"]).await.assert(0, &[]);
+    let _daemon = feed.start().await;
+    ledger.assert_delivered(&consumer).await;
 }
 
 /// Makes `change` between two runs of commits, first under a running daemon and then a stopped one.

@@ -1,4 +1,4 @@
-//! A commit that cannot be published, or that no queue wants, is singled out.
+//! A commit that cannot be published is singled out.
 
 use bson::{Document, doc};
 use dispatcher_testkit::{Commit, Feed, Ledger, Mongo, Rabbit, RabbitOptions, eventually};
@@ -9,8 +9,6 @@ in_both_modes!(
     a_commit_over_the_brokers_limit_is_singled_out,
     an_id_over_255_bytes_is_singled_out,
     a_commit_of_nearly_16_mib_is_delivered_or_quarantined,
-    an_unroutable_commit_is_counted_and_passed,
-    an_unroutable_commit_is_held_until_a_queue_is_bound,
 );
 
 async fn a_commit_over_the_brokers_limit_is_singled_out(mode: Mode) {
@@ -77,37 +75,4 @@ async fn assert_quarantined(feed: &Feed, poison: &Document) {
     eventually("a quarantine record", async || records.find_one(filter.clone()).await.unwrap())
         .await;
     assert_eq!(records.count_documents(doc! {}).await.unwrap(), 1);
-}
-
-async fn an_unroutable_commit_is_counted_and_passed(mode: Mode) {
-    let (feed, rabbit) = mode.shared_feed().await;
-    let amqp = rabbit.client().await;
-    amqp.delete_queue(&feed.queue).await;
-    let (ledger, daemon) = (Ledger::new(5), feed.start().await);
-
-    insert_many(&feed, (0..30).map(|_| ledger.draft().build()).collect()).await;
-
-    daemon.wait_for_metric("unroutable_total", 30.0).await;
-    let consumer = rabbit.consume(&amqp.tap(&feed.exchange, "headers").await);
-    ledger.write(&feed.commits, 5).await;
-    ledger.assert_delivered(&consumer).await;
-    assert_eq!(daemon.metric("unroutable_total").await, 30.0);
-    assert_eq!(daemon.output().matches("matched no queue").count(), 1);
-}
-
-async fn an_unroutable_commit_is_held_until_a_queue_is_bound(mode: Mode) {
-    let (mut feed, rabbit) = mode.shared_feed().await;
-    let amqp = rabbit.client().await;
-    amqp.delete_queue(&feed.queue).await;
-    let (ledger, daemon) = (Ledger::new(5), feed.set("feed.on_unroutable", "hold").start().await);
-    ledger.write(&feed.commits, 30).await;
-    daemon.wait_for_metric("unroutable_total", 1.0).await;
-    // What is held is not covered by the checkpoint.
-    stop(&daemon).await;
-    let daemon = feed.spawn();
-    daemon.wait_for_metric("unroutable_total", 1.0).await;
-
-    let consumer = rabbit.consume(&amqp.tap(&feed.exchange, "headers").await);
-
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
 }

@@ -7,7 +7,9 @@ use dispatcher_testkit::{
     Commit, Consumer, Daemon, Feed, Ledger, Mongo, MongoOptions, Rabbit, eventually,
 };
 
-use super::{Mode, SHORT_LEASE, insert_many, limit_queue, stop, wait_for_queued, wait_for_save};
+use super::{
+    HOUR, Mode, SHORT_LEASE, insert_many, limit_queue, stop, wait_for_queued, wait_for_save,
+};
 
 in_both_modes!(
     commits_with_late_and_disordered_tokens_survive_a_rolled_oplog,
@@ -20,17 +22,8 @@ in_both_modes!(
     a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls,
 );
 
-const HOUR: Duration = Duration::from_secs(3600);
-
-async fn feed_with_small_oplog(mode: Mode) -> (Mongo, Feed, &'static Rabbit) {
-    let (mongo, rabbit) =
-        tokio::join!(Mongo::start(MongoOptions::new().small_oplog()), Rabbit::shared());
-    let feed = mode.feed(&mongo, rabbit).await;
-    (mongo, feed, rabbit)
-}
-
 async fn commits_with_late_and_disordered_tokens_survive_a_rolled_oplog(mode: Mode) {
-    let (mongo, feed, rabbit) = feed_with_small_oplog(mode).await;
+    let (mongo, feed, rabbit) = mode.feed_with_small_oplog().await;
     let (ledger, consumer) = (Ledger::new(20), rabbit.consume(&feed.queue));
     let daemon = feed.start().await;
     ledger.write(&feed.commits, 20).await;
@@ -68,7 +61,7 @@ async fn replay_halfway(mongo: &Mongo, feed: &Feed, rabbit: &Rabbit, ledger: &Le
 }
 
 async fn a_kill_in_mid_replay_continues_the_scan(mode: Mode) {
-    let (mongo, mut feed, rabbit) = feed_with_small_oplog(mode).await;
+    let (mongo, mut feed, rabbit) = mode.feed_with_small_oplog().await;
     feed.set("lease.ttl", SHORT_LEASE);
     let ledger = Ledger::new(100);
     let daemon = replay_halfway(&mongo, &feed, rabbit, &ledger).await;
@@ -90,7 +83,7 @@ async fn a_kill_in_mid_replay_continues_the_scan(mode: Mode) {
 }
 
 async fn a_boundary_that_expires_during_the_replay_starts_another(mode: Mode) {
-    let (mongo, mut feed, rabbit) = feed_with_small_oplog(mode).await;
+    let (mongo, mut feed, rabbit) = mode.feed_with_small_oplog().await;
     // With a wide window the reader would finish its scan and go live.
     feed.set("feed.max_in_flight", 16).set("feed.max_in_flight_bytes", "16KiB");
     let ledger = Ledger::new(100);
@@ -104,7 +97,7 @@ async fn a_boundary_that_expires_during_the_replay_starts_another(mode: Mode) {
 }
 
 async fn a_running_reader_that_is_overtaken_replays(mode: Mode) {
-    let (mongo, mut feed, rabbit) = feed_with_small_oplog(mode).await;
+    let (mongo, mut feed, rabbit) = mode.feed_with_small_oplog().await;
     limit_queue(&feed, rabbit, 10).await;
     feed.set("feed.max_in_flight", 16).set("feed.max_in_flight_bytes", "64KiB");
     let (ledger, daemon) = (Ledger::new(20), feed.start().await);
@@ -173,7 +166,7 @@ async fn starting_at_a_time_sends_exactly_the_commits_since(mode: Mode) {
 }
 
 async fn a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls(mode: Mode) {
-    let (mongo, feed, rabbit) = feed_with_small_oplog(mode).await;
+    let (mongo, feed, rabbit) = mode.feed_with_small_oplog().await;
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     let daemon = feed.start().await;
     ledger.write(&feed.commits, 5).await;

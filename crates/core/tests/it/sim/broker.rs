@@ -22,6 +22,8 @@ pub(crate) struct Broker {
     /// It answers nothing, as under a resource alarm.
     pub(crate) blocked: bool,
     pub(crate) unbound: bool,
+    /// The one message of each commit that matches the queue even so.
+    pub(crate) bound_copy: Option<usize>,
     /// It answers for every commit but this one, as if its queue had no majority.
     pub(crate) deaf_to: Option<usize>,
     /// The links before this one refuse every message.
@@ -59,10 +61,11 @@ impl Broker {
         self.links.len() - 1
     }
 
-    pub(crate) fn judge(&self, link: usize, dice: &mut Dice) -> Outcome {
+    pub(crate) fn judge(&self, link: usize, message: &Message, dice: &mut Dice) -> Outcome {
+        let is_unbound = self.unbound && self.bound_copy != Some(id(message).1);
         if link < self.first_sound_link || dice.strikes(Mishap::Nack) {
             Outcome::Refused
-        } else if self.unbound || dice.strikes(Mishap::Return) {
+        } else if is_unbound || dice.strikes(Mishap::Return) {
             Outcome::Unroutable
         } else {
             Outcome::Confirmed

@@ -1,7 +1,7 @@
 //! What must hold at every step.
 
 use dispatcher_core::machine::{Publish, StoreRequest};
-use dispatcher_core::{Fault, FaultClass, OnUnroutable, Ordering, Phase, Progress, RecordRef};
+use dispatcher_core::{Fault, OnUnroutable, Ordering, Phase, Progress, RecordRef, Start};
 
 use super::broker::{self, Id};
 use super::{Mishap, Sim};
@@ -55,7 +55,10 @@ impl Sim {
     pub(super) fn check_store(&mut self) {
         let Some(state) = &self.store.state else { return };
         match &state.progress {
-            Progress::Live(start) => self.first.get_or_insert(start.time.increment as usize),
+            // Only an operator's choice excuses the commits before the first position.
+            Progress::Live(start) if self.settings.start == Start::Now => {
+                self.first.get_or_insert(start.time.increment as usize)
+            }
             _ => self.first.get_or_insert(0),
         };
         self.check_cover(&state.progress);
@@ -69,6 +72,11 @@ impl Sim {
         );
         assert!(instance.uptime(self.now) < publish.before, "published after its own deadline");
         let flying = &self.broker.links[link].flying;
+        let announces = |(id, _): &(Id, usize)| self.history.commits[id.0].is_announcement;
+        assert!(
+            flying.len() == 1 || !flying.values().any(announces),
+            "an announcement is not alone"
+        );
         let copies = flying.values().filter(|(id, _)| *id == broker::id(&publish.message)).count();
         assert_eq!(copies, 1, "two copies of an id are in flight");
         assert!(
@@ -103,7 +111,8 @@ impl Sim {
             );
         }
         assert!(
-            (0..part).all(|part| self.broker.taken.contains(&(commit, part))),
+            commits[commit].is_announcement
+                || (0..part).all(|part| self.broker.taken.contains(&(commit, part))),
             "the events of commit {commit} are out of order"
         );
     }
@@ -112,8 +121,7 @@ impl Sim {
         assert!(self.has_arrived(index(record)), "reported {} as dispatched too early", record.id);
     }
 
-    pub(super) fn check_halt(&self, fault: &Fault) {
-        assert_eq!(fault.class(), FaultClass::Poison, "halted: {fault}");
+    pub(super) fn check_poison(&self, fault: &Fault) {
         let mut poison =
             self.history.commits.iter().enumerate().filter(|(_, commit)| commit.flaw.is_some());
         assert!(
@@ -141,8 +149,13 @@ impl Sim {
     }
 
     fn has_arrived(&self, commit: usize) -> bool {
-        (0..self.history.commits[commit].parts)
-            .all(|part| self.broker.taken.contains(&(commit, part)))
+        let mut parts = 0..self.history.commits[commit].parts;
+        let is_taken = |part| self.broker.taken.contains(&(commit, part));
+        if self.history.commits[commit].is_announcement {
+            parts.any(is_taken)
+        } else {
+            parts.all(is_taken)
+        }
     }
 }
 

@@ -21,6 +21,7 @@ mishaps![
     SmallBudget,
     SourceError,
     LostHistory,
+    SlowClock,
     ConnectError,
     CutLink,
     SlowLink,
@@ -38,7 +39,10 @@ mishaps![
     StaleSave,
     Replay,
     ContinuedReplay,
+    BackdatedReplay,
     Halt,
+    HaltForStart,
+    HaltForReplay,
     Quarantine,
 ];
 

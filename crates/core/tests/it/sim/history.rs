@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use bson::{Bson, DateTime};
+use bson::{Bson, DateTime, rawdoc};
 use dispatcher_core::machine::{Item, SourceReply, SourceRequest};
 use dispatcher_core::{
-    ClusterTime, Fault, Message, Point, Position, Progress, Record, RecordRef, Replay, Scan,
-    ScanCursor, token_floor,
+    Beginning, ClusterTime, CollectionId, Coverage, DocumentId, Fault, Message, Point, Position,
+    Progress, RECENT, Record, RecordRef, Replay, Scan, ScanCursor, Stored, Survey, token_floor,
+    token_time,
 };
 use uuid::Uuid;
 
@@ -16,8 +17,10 @@ use super::dice::{Dice, Mishap};
 
 /// The time of day at which a run begins.
 pub(crate) const DAWN: Duration = Duration::from_secs(1_800_000_000);
-/// A token is made up to this long before its insert.
+/// A token is made up to this long before its insert, unless its writer's clock is slow.
 pub(crate) const TOKEN_AGE_MS: u64 = 3000;
+/// A slow clock is up to this far behind.
+pub(crate) const CLOCK_LAG_MS: u64 = 2 * RECENT.as_millis() as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
@@ -40,6 +43,8 @@ pub(crate) struct Commit {
     pub(crate) written: Duration,
     /// Whether it shares an oplog entry with the next, so that no position lies between them.
     pub(crate) joined: bool,
+    /// Whether its messages are copies of one announcement.
+    pub(crate) is_announcement: bool,
 }
 
 #[derive(Default)]
@@ -48,6 +53,10 @@ pub(crate) struct History {
     /// Earlier positions have fallen off.
     pub(crate) oldest: ClusterTime,
     pub(crate) ailment: Option<Ailment>,
+    /// Storage order proves nothing, as in a sharded collection.
+    pub(crate) is_unordered: bool,
+    /// Another collection has taken the name after this many commits.
+    pub(crate) replaced_at: Option<usize>,
 }
 
 /// Ways for a source to open well and give nothing.
@@ -67,6 +76,7 @@ pub(crate) enum Cursor {
         at: ClusterTime,
     },
     Replay(VecDeque<Item>),
+    Replaced,
 }
 
 pub(crate) fn token(made: Duration, index: usize) -> Uuid {
@@ -77,10 +87,22 @@ pub(crate) fn token(made: Duration, index: usize) -> Uuid {
 
 /// A position's increment is the number of commits before it.
 pub(crate) fn position(time: Duration, commits: usize) -> Position {
-    Position::new(
-        ClusterTime { seconds: (DAWN + time).as_secs() as u32, increment: commits as u32 },
-        Point::Before,
-    )
+    let time = ClusterTime { seconds: (DAWN + time).as_secs() as u32, increment: commits as u32 };
+    let mut position = Position::new(time, Point::Before);
+    if let Some(last) = commits.checked_sub(1) {
+        position
+            .history
+            .note_commit(DocumentId::of(&rawdoc! { "_id": last as i64 }).unwrap(), time);
+    }
+    position
+}
+
+fn index_of(id: &DocumentId) -> usize {
+    id.value().unwrap().as_i64().unwrap() as usize
+}
+
+fn replaced() -> Fault {
+    Fault::fatal("the collection was replaced")
 }
 
 impl History {
@@ -91,6 +113,7 @@ impl History {
             Progress::Replay(replay) => {
                 index >= replay.boundary.time.increment as usize
                     || self.commits[index].token >= replay.cursor_token()
+                    || self.is_backdated(index, replay)
             }
             other => panic!("saved {other:?}"),
         }
@@ -109,8 +132,11 @@ impl History {
         }
         let lost = || Err(Fault::position_lost("the history is gone"));
         match (request, before) {
-            (SourceRequest::Now, _) => {
-                return Ok(SourceReply::Now(position(now, self.commits.len())));
+            (SourceRequest::Survey(beginning), _) => {
+                return self.survey(&beginning, now).map(SourceReply::Surveyed);
+            }
+            (SourceRequest::Open(from), _) if from.history.collection == CollectionId::Replaced => {
+                return Err(replaced());
             }
             (SourceRequest::Open(from), _) if from.time < self.oldest => return lost(),
             (SourceRequest::Open(from), _) => {
@@ -122,7 +148,7 @@ impl History {
                 } else {
                     Mishap::Replay
                 });
-                *cursor = Cursor::Replay(self.scan(&replay));
+                *cursor = Cursor::Replay(self.scan(&replay, dice));
             }
             (SourceRequest::Read(_), Cursor::Closed) => {
                 panic!("read from a source that is not open")
@@ -134,14 +160,22 @@ impl History {
                 if self.ailment == Some(Ailment::StandsStill) =>
             {
                 *cursor = live;
-                return Ok(SourceReply::Read(vec![Item::Position(Position::new(
-                    at,
-                    Point::Before,
-                ))]));
+                let time = Duration::from_secs(at.seconds.into()) - DAWN;
+                let same = position(time, at.increment as usize);
+                return Ok(SourceReply::Read(vec![Item::Position(same)]));
             }
             (SourceRequest::Read(_), Cursor::Live { at, .. }) if at < self.oldest => return lost(),
+            (SourceRequest::Read(_), Cursor::Replaced) => return Err(replaced()),
+            (SourceRequest::Read(_), Cursor::Live { next, .. })
+                if self.replaced_at == Some(next) =>
+            {
+                let mut after = position(now, next);
+                (after.history.collection, *cursor) = (CollectionId::Replaced, Cursor::Replaced);
+                return Ok(SourceReply::Read(vec![Item::Position(after)]));
+            }
             (SourceRequest::Read(_), Cursor::Live { next, mut at }) => {
-                let end = self.commits.len().min(next + dice.rng.usize(1..12));
+                let end = self.replaced_at.unwrap_or(self.commits.len());
+                let end = end.min(next + dice.rng.usize(1..12));
                 let mut items = Vec::new();
                 for (index, commit) in self.commits.iter().enumerate().take(end).skip(next) {
                     items.push(self.record(index));
@@ -169,23 +203,54 @@ impl History {
         Ok(SourceReply::Opened)
     }
 
-    /// By token, with each commit's waiting predecessors ahead of it.
-    fn scan(&self, replay: &Replay) -> VecDeque<Item> {
+    fn survey(&self, beginning: &Beginning, now: Duration) -> Result<Survey, Fault> {
+        let mut survey = Survey::new(position(now, self.commits.len()));
+        let recent = DateTime::from_millis((DAWN + now - RECENT).as_millis() as i64);
+        survey.stored = match self.commits.iter().map(|commit| token_time(commit.token)).min() {
+            None => Stored::Nothing,
+            Some(oldest) if oldest < recent => Stored::Older,
+            Some(_) => Stored::Recent,
+        };
+        if let Beginning::Lost { gap, .. } = beginning {
+            survey.coverage = match gap.position.history.last_commit() {
+                _ if self.replaced_at.is_some() => return Err(replaced()),
+                None => Coverage::Everything,
+                Some(_) if self.is_unordered => Coverage::Unordered("it is sharded".into()),
+                Some(last) => Coverage::After(last.clone()),
+            };
+        }
+        Ok(survey)
+    }
+
+    /// Whether only the search by storage order finds this commit, and that has not ended.
+    fn is_backdated(&self, index: usize, replay: &Replay) -> bool {
+        replay.scan.is_none_or(|scan| scan.cursor == ScanCursor::Backdated)
+            && replay.after.as_ref().is_some_and(|after| index > index_of(after))
+            && self.commits[index].token < replay.cursor_token()
+    }
+
+    /// The backdated commits and then the rest by token, each with its waiting predecessors ahead
+    /// of it.
+    fn scan(&self, replay: &Replay, dice: &mut Dice) -> VecDeque<Item> {
         let stored = &self.commits[..replay.boundary.time.increment as usize];
-        let mut waiting: BTreeSet<usize> = (0..stored.len())
-            .filter(|index| stored[*index].token >= replay.cursor_token())
-            .collect();
+        let progress = Progress::Replay(replay.clone());
+        let mut waiting: BTreeSet<usize> =
+            (0..stored.len()).filter(|index| self.is_owed(*index, &progress)).collect();
+        let cursor = |index: usize| match self.is_backdated(index, replay) {
+            true => ScanCursor::Backdated,
+            false => ScanCursor::Token { token: stored[index].token },
+        };
         let mut turns = Vec::from_iter(waiting.clone());
-        turns.sort_by_key(|index| stored[*index].token);
+        turns.sort_by_key(|index| cursor(*index));
         let mut items = VecDeque::new();
         for turn in turns {
             let due =
                 waiting.extract_if(..=turn, |index| stored[*index].stream == stored[turn].stream);
             items.extend(due.map(|index| self.record(index)));
-            items.push_back(Item::Scanned(Scan::new(
-                None,
-                ScanCursor::Token { token: stored[turn].token },
-            )));
+            items.push_back(Item::Scanned(Scan::new(None, cursor(turn))));
+            if cursor(turn) == ScanCursor::Backdated {
+                dice.fired.insert(Mishap::BackdatedReplay);
+            }
         }
         items.push_back(Item::End);
         items
@@ -215,6 +280,7 @@ impl History {
             messages,
         );
         record.token = Some(commit.token);
+        record.is_announcement = commit.is_announcement;
         Item::Record(record)
     }
 }

@@ -7,6 +7,7 @@ mod broker;
 mod checks;
 mod dice;
 mod history;
+mod operator;
 mod ports;
 mod store;
 mod storm;
@@ -16,13 +17,13 @@ use std::time::Duration;
 
 use bson::DateTime;
 use dispatcher_core::machine::{Action, Call, Fact, Machine, Publish, SourceRequest, StoreRequest};
-use dispatcher_core::{Event, OnPoison, Settings, Status};
+use dispatcher_core::{Event, Fault, Settings, Status};
 
 use self::broker::Broker;
 use self::dice::Dice;
 pub(crate) use self::dice::Mishap;
 pub(crate) use self::history::{Ailment, Flaw};
-use self::history::{Commit, Cursor, DAWN, History, TOKEN_AGE_MS};
+use self::history::{CLOCK_LAG_MS, Commit, Cursor, DAWN, History, TOKEN_AGE_MS};
 use self::store::{Caller, Store};
 
 const MOST_STEPS: usize = 300_000;
@@ -36,7 +37,11 @@ pub(crate) struct Sim {
     pub(crate) broker: Broker,
     /// What the instances have reported, but for each delivery.
     pub(crate) events: Vec<Event>,
-    settings: Settings,
+    pub(crate) settings: Settings,
+    /// The halts that the operator has not answered.
+    pub(crate) halts: Vec<Fault>,
+    /// Whether an operator answers each halt.
+    has_operator: bool,
     /// The first commit that must arrive, once the feed has a starting position.
     first: Option<usize>,
     seats: [Option<Instance>; 2],
@@ -90,6 +95,8 @@ impl Sim {
             broker: Broker::default(),
             events: Vec::new(),
             settings,
+            halts: Vec::new(),
+            has_operator: false,
             first: None,
             seats: [None, None],
             processes: 0,
@@ -104,10 +111,30 @@ impl Sim {
     }
 
     pub(crate) fn write(&mut self, stream: usize, parts: usize, flaw: Option<Flaw>) {
-        let token = history::token(
-            DAWN + self.now - self.dice.millis(TOKEN_AGE_MS),
-            self.history.commits.len(),
-        );
+        let most = if self.dice.strikes(Mishap::SlowClock) { CLOCK_LAG_MS } else { TOKEN_AGE_MS };
+        let age = self.dice.millis(most);
+        self.write_aged(stream, parts, flaw, age);
+    }
+
+    /// An announcement with this many copies.
+    pub(crate) fn announce(&mut self, copies: usize) {
+        self.write(usize::MAX, copies, None);
+        self.history.commits.last_mut().unwrap().is_announcement = true;
+    }
+
+    pub(crate) fn lose_history(&mut self) {
+        self.history.oldest = history::position(self.now, self.history.commits.len()).time;
+    }
+
+    /// A commit whose token is `age` older than its insert.
+    pub(crate) fn write_aged(
+        &mut self,
+        stream: usize,
+        parts: usize,
+        flaw: Option<Flaw>,
+        age: Duration,
+    ) {
+        let token = history::token(DAWN + self.now - age, self.history.commits.len());
         self.history.commits.push(Commit {
             stream,
             parts,
@@ -115,6 +142,7 @@ impl Sim {
             token,
             written: self.now,
             joined: false,
+            is_announcement: false,
         });
         // A waiting read returns at once.
         let waiting: Vec<_> = self
@@ -275,13 +303,10 @@ impl Sim {
             Action::Report(Event::Dispatched(record)) => self.check_dispatched(&record),
             Action::Report(event) => self.events.push(event),
             Action::Exit(result) => {
-                if let Err(fault) = result {
-                    self.check_halt(&fault);
-                    self.dice.fired.insert(Mishap::Halt);
-                    // The operator's answer to a halt.
-                    self.settings.on_poison = OnPoison::Quarantine;
-                }
                 self.crash(seat);
+                if let Err(fault) = result {
+                    self.answer_halt(fault);
+                }
             }
         }
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use dispatcher_core::machine::{Call, Fact, Publish, SourceRequest, StoreReply, StoreRequest};
+use dispatcher_core::machine::{
+    Call, Fact, Publish, Receiver, SourceRequest, StoreReply, StoreRequest,
+};
 use dispatcher_core::{Fault, OnUnroutable, Outcome, Ownership};
 
 use super::broker::{self, SIZE_LIMIT};
@@ -75,11 +77,11 @@ impl Sim {
         if let Some(old) = instance.link.replace(link) {
             self.broker.links[old].up = false;
         }
-        let limit = instance.knows_size_limit.then_some(SIZE_LIMIT);
+        let size_limit = instance.knows_size_limit.then_some(SIZE_LIMIT);
         let result = if self.dice.strikes(Mishap::ConnectError) {
             Err(Fault::transient("refused"))
         } else {
-            Ok(limit)
+            Ok(Receiver { size_limit, destination: Some("the exchange \"x\"".into()) })
         };
         self.send(Step::TellOnLink(link, Fact::Link(call, result)));
     }
@@ -123,8 +125,10 @@ impl Sim {
             }
             return self.fail_link(index);
         }
-        let (id, outcome) =
-            (broker::id(&publish.message), self.broker.judge(index, &mut self.dice));
+        let (id, outcome) = (
+            broker::id(&publish.message),
+            self.broker.judge(index, &publish.message, &mut self.dice),
+        );
         if outcome == Outcome::Confirmed {
             self.check_order(id);
             self.broker.received.push(id);

@@ -6,7 +6,7 @@ use dispatcher_core::machine::Fact;
 use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Start};
 
 use super::dice::Dice;
-use super::history::{self, TOKEN_AGE_MS};
+use super::history::TOKEN_AGE_MS;
 use super::{Flaw, Mishap, Sim, Step};
 
 const ROUNDS: usize = 60;
@@ -18,7 +18,7 @@ impl Sim {
         let mut dice = Dice::new(seed);
         dice.load();
         let mut sim = Self::calm(|settings| {
-            settings.start = dice.pick(&[Start::Now, Start::Beginning]);
+            settings.start = dice.pick(&[Start::Auto, Start::Auto, Start::Now, Start::Beginning]);
             settings.ordering =
                 dice.pick(&[Ordering::Stream, Ordering::Stream, Ordering::Pipelined]);
             settings.max_in_flight = dice.pick(&[1, 3, 16, 1024]).try_into().unwrap();
@@ -30,7 +30,8 @@ impl Sim {
             settings.on_poison = dice.pick(&[OnPoison::Halt, OnPoison::Quarantine]);
         });
         sim.store.plain = dice.rng.u8(..8) == 0;
-        sim.dice = dice;
+        sim.history.is_unordered = dice.rng.u8(..4) == 0;
+        (sim.dice, sim.has_operator) = (dice, true);
         sim
     }
 
@@ -44,7 +45,7 @@ impl Sim {
                 self.disturb(seat);
             }
             if self.dice.strikes(Mishap::LostHistory) {
-                self.history.oldest = history::position(self.now, self.history.commits.len()).time;
+                self.lose_history();
             }
             let most = self.dice.pick(&[3, 20, 200, 2500]);
             let time = self.dice.millis(most);
@@ -64,6 +65,10 @@ impl Sim {
         for n in 0..self.dice.pick(&[0, 0, 1, 1, 2, 6]) {
             if let Some(last) = self.history.commits.last_mut().filter(|_| n > 0) {
                 last.joined = self.dice.rng.bool();
+            }
+            if self.dice.rng.u8(..20) == 0 {
+                self.announce(3);
+                continue;
             }
             let flaw = (self.dice.rng.u8(..60) == 0).then(|| self.dice.pick(&Flaw::ALL));
             let parts = self.dice.pick(&[0, 1, 1, 1, 1, 3]).max(usize::from(flaw.is_some()));

@@ -99,16 +99,36 @@ fn a_resync_or_a_dropped_database_has_the_databases_key() {
 }
 
 #[test]
+fn a_resync_or_a_dropped_database_has_a_copy_for_each_collection() {
+    for op in ["resync", "dropDatabase"] {
+        let event = change(op, doc! { "ns": { "db": "shop" }, "collections": ["a", "b"] });
+        let copies = record(Changes::new(), event).messages.unwrap();
+        assert_eq!(
+            Vec::from_iter(copies.iter().map(|copy| &*copy.routing_key)),
+            ["shop", "shop.a", "shop.b"]
+        );
+        assert_eq!(super::header(&copies[2], "collection"), Some(&text("b")));
+        assert!(
+            copies.iter().all(|copy| (&copy.id, &copy.body) == (&copies[0].id, &copies[0].body))
+        );
+    }
+}
+
+#[test]
 fn a_change_over_the_size_limit_becomes_a_resync() {
     let event =
         change("insert", doc! { "documentKey": { "_id": 1 }, "fullDocument": { "_id": 1 } });
     let whole = only_message(Changes::new(), event.clone());
-    let under = |limit| only_message(Changes::new().max_message_size(limit), event.clone());
+    let under = |limit| record(Changes::new().max_message_size(limit), event.clone());
 
-    assert_eq!(under(whole.body.len()), whole);
+    assert_eq!(under(whole.body.len()).messages.unwrap(), std::slice::from_ref(&whole));
     let resync = under(whole.body.len() - 1);
-    assert_eq!(timeless(&resync), json!({ "op": "resync", "database": "shop" }));
-    assert_eq!((&*resync.routing_key, &resync.id), ("shop", &whole.id));
+    assert!(resync.is_announcement);
+    let copies: [Message; 2] = resync.messages.unwrap().try_into().unwrap();
+    for (copy, key) in copies.iter().zip(["shop", "shop.orders"]) {
+        let expected = json!({ "op": "resync", "database": "shop", "collection": "orders" });
+        assert_eq!((timeless(copy), &*copy.routing_key, &copy.id), (expected, key, &whole.id));
+    }
 }
 
 #[test]

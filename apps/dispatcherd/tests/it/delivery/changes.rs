@@ -1,0 +1,131 @@
+//! A feed of changes tells every consumer of what it could not send.
+
+use bson::{Document, doc};
+use dispatcher_testkit::{Amqp, Feed, Rabbit, unique};
+use serde_json::json;
+
+use super::{Mode, stop};
+
+/// Makes `feed` one of changes to `collection`, on a topic exchange with no queue.
+async fn of_changes(feed: &mut Feed, rabbit: &Rabbit, collection: &str) -> Amqp {
+    let (amqp, exchange) = (rabbit.client().await, unique("changes"));
+    amqp.declare_exchange(&exchange, "topic").await;
+    feed.set("feed.publish", "changes").set("feed.collection", collection);
+    feed.set("feed.exchange", &*exchange);
+    feed.exchange = exchange;
+    amqp
+}
+
+/// A new queue that is bound to the key of one collection alone.
+async fn queue_of(amqp: &Amqp, feed: &Feed, collection: &str) -> String {
+    let queue = unique(collection);
+    amqp.declare_queue(&queue).await;
+    amqp.bind(&queue, &feed.exchange, &format!("{}.{collection}", feed.database.name())).await;
+    queue
+}
+
+async fn insert(feed: &Feed, collection: &str, count: usize) {
+    feed.database.collection(collection).insert_many(vec![Document::new(); count]).await.unwrap();
+}
+
+async fn assert_next(amqp: &Amqp, queue: &str, operations: &[&str]) {
+    for operation in operations {
+        assert_eq!(amqp.next(queue).await.json()["op"], *operation);
+    }
+}
+
+#[tokio::test]
+async fn changes_that_match_no_queue_are_held() {
+    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    let amqp = of_changes(&mut feed, rabbit, "orders").await;
+    let daemon = feed.start().await;
+    insert(&feed, "orders", 5).await;
+
+    daemon.wait_until_unready("matches no queue").await;
+
+    assert_next(&amqp, &queue_of(&amqp, &feed, "orders").await, &["insert"; 5]).await;
+}
+
+#[tokio::test]
+async fn lost_history_is_announced_to_each_collections_queue() {
+    for watched in ["orders", "*"] {
+        let (mongo, mut feed, rabbit) = Mode::ChangeStream.feed_with_small_oplog().await;
+        let amqp = of_changes(&mut feed, rabbit, watched).await;
+        feed.database.create_collection("dropped").await.unwrap();
+        let queues =
+            [queue_of(&amqp, &feed, "orders").await, queue_of(&amqp, &feed, "dropped").await];
+        stop(&feed.start().await).await;
+        insert(&feed, "orders", 5).await;
+        feed.database.collection::<Document>("dropped").drop().await.unwrap();
+        mongo.roll_oplog().await;
+
+        let daemon = feed.start().await;
+        insert(&feed, "orders", 1).await;
+
+        assert_next(&amqp, &queues[0], &["resync", "insert"]).await;
+        assert_eq!(amqp.count(&queues[1]).await, u32::from(watched == "*"));
+        assert_eq!(daemon.metric("unroutable_total").await, 0.0);
+    }
+}
+
+#[tokio::test]
+async fn a_change_that_is_too_large_is_announced_to_its_collections_queue() {
+    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    let amqp = of_changes(&mut feed, rabbit, "*").await;
+    let queue = queue_of(&amqp, &feed, "orders").await;
+    let _daemon = feed.set("feed.max_message_size", "1KiB").start().await;
+
+    feed.database.collection("orders").insert_one(doc! { "text": "x".repeat(2000) }).await.unwrap();
+    insert(&feed, "orders", 1).await;
+
+    assert_next(&amqp, &queue, &["resync", "insert"]).await;
+}
+
+#[tokio::test]
+async fn a_database_dropped_under_a_stopped_feed_gives_a_resync_which_waits_for_a_queue() {
+    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    let amqp = of_changes(&mut feed, rabbit, "orders").await;
+    stop(&feed.start().await).await;
+    feed.database.drop().await.unwrap();
+    insert(&feed, "orders", 5).await;
+
+    let daemon = feed.spawn();
+    daemon.wait_until_unready("matches no queue").await;
+    insert(&feed, "orders", 1).await;
+
+    assert_next(&amqp, &queue_of(&amqp, &feed, "orders").await, &["resync", "insert"]).await;
+}
+
+#[tokio::test]
+async fn a_rename_and_a_dropped_database_reach_a_collections_queue_and_hold_nothing_up() {
+    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    feed.commits.drop().await.unwrap();
+    let amqp = of_changes(&mut feed, rabbit, "*").await;
+    let queue = queue_of(&amqp, &feed, "orders").await;
+    feed.database.create_collection("staging").await.unwrap();
+    let _daemon = feed.start().await;
+    let [from, to] = ["staging", "orders"].map(|name| format!("{}.{name}", feed.database.name()));
+
+    let admin = feed.database.client().database("admin");
+    admin.run_command(doc! { "renameCollection": from, "to": to }).await.unwrap();
+    feed.database.drop().await.unwrap();
+    insert(&feed, "orders", 1).await;
+
+    assert_next(&amqp, &queue, &["rename", "drop", "dropDatabase", "insert"]).await;
+}
+
+#[tokio::test]
+async fn a_resync_reaches_a_queue_that_is_bound_to_a_collections_header() {
+    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
+    let (amqp, queue) = (rabbit.client().await, unique("orders"));
+    amqp.declare_queue(&queue).await;
+    let mut binding = amqprs::channel::QueueBindArguments::new(&queue, &feed.exchange, "");
+    binding.arguments(Amqp::table(&json!({ "collection": "orders" })));
+    amqp.channel().queue_bind(binding).await.unwrap();
+    insert(&feed, "orders", 1).await;
+
+    feed.set("feed.publish", "changes").set("feed.collection", "*");
+    let _daemon = feed.set("feed.exchange_type", "headers").start().await;
+
+    assert_next(&amqp, &queue, &["resync"]).await;
+}

@@ -1,0 +1,151 @@
+//! Following a change stream from a position that is proved to be of this history.
+
+use std::time::{Duration, Instant};
+
+use bson::{Document, Timestamp, doc};
+use dispatcher_core::{Entry, Fault, Point, Position, Source};
+use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
+
+use crate::shards::Shards;
+use crate::token;
+use crate::watch::Watch;
+
+const IDLE_WAIT: Duration = Duration::from_secs(1);
+/// How often a running feed looks for new shards, and for data that has moved to one.
+const SHARDS_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) struct Stream {
+    pub(crate) link: MongoLink,
+    pub(crate) watch: Watch,
+    cursor: Cursor,
+    shards: Shards,
+    shards_seen_at: Instant,
+    /// Whether an event has come since then.
+    has_had_event: bool,
+    /// All before this has been given.
+    position: Option<Position>,
+}
+
+impl Stream {
+    pub(crate) fn new(link: &MongoLink, watch: Watch) -> Self {
+        let cursor =
+            Cursor::new(link, &watch.database, format!("read the change stream of {watch}"));
+        Self {
+            link: link.clone(),
+            shards: Shards::new(link, cursor.sibling()),
+            cursor: cursor.following(watch.namespace()),
+            watch,
+            shards_seen_at: Instant::now(),
+            has_had_event: false,
+            position: None,
+        }
+    }
+
+    async fn reset(&mut self) -> Result<Deployment, Fault> {
+        self.cursor.close();
+        self.position = None;
+        let deployment = self.link.deployment().await?;
+        self.link.require_identity(&deployment).await?;
+        Ok(deployment)
+    }
+
+    async fn start(&mut self, start: Document) -> Result<Batch, Fault> {
+        let batch = self.cursor.open(self.watch.command(start)).await;
+        batch.map_err(|error| self.fault(error))
+    }
+
+    fn fault(&self, error: LinkError) -> Fault {
+        match error.code() {
+            // History lost, token not found, token invalid, cursor overtaken, token unparsable.
+            Some(286 | 280 | 260 | 136 | 9 | 50811) => Fault::position_lost(error.to_string()),
+            // An event is larger than its document. The scan reads the document alone.
+            Some(10334) => Fault::position_lost(format!(
+                "a change event of {} is too large to read",
+                self.watch
+            )),
+            _ => self.watch.needing_privileges(error),
+        }
+    }
+}
+
+impl Source for Stream {
+    async fn now(&mut self) -> Result<Position, Fault> {
+        let deployment = self.reset().await?;
+        let mut position = Position::new(deployment.time, Point::Before);
+        position.origin = Some(deployment.origin);
+        if deployment.sharded {
+            position.history.shards = Some(self.shards.verify(&self.watch, None).await?);
+        }
+        // The Node tool can resume from a token, and not from a time.
+        let token = self.start(Document::new()).await?.resume_token;
+        self.cursor.close();
+        token.into_iter().for_each(|data| token::advance(&mut position, data));
+        Ok(position)
+    }
+
+    async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        let deployment = self.reset().await?;
+        deployment.recognize(from)?;
+        self.start(start_after(from)).await?;
+        let mut position = from.clone();
+        // The server accepts any early position while an oplog still begins with its set's birth.
+        if deployment.sharded {
+            let known = from.history.shards.as_deref();
+            position.history.shards = Some(self.shards.verify(&self.watch, known).await?);
+            self.shards_seen_at = Instant::now();
+        } else {
+            self.link.check_oplog_reaches(from.time).await?;
+        }
+        position.origin = Some(deployment.origin);
+        self.position = Some(position);
+        Ok(())
+    }
+
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        let position = self.position.take();
+        let mut position =
+            position.ok_or_else(|| Fault::transient("the change stream is not open"))?;
+        if let Some(known) = &position.history.shards
+            && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
+        {
+            let has_had_event = std::mem::take(&mut self.has_had_event);
+            position.history.shards =
+                Some(self.shards.update(&self.watch, known, has_had_event).await?);
+            self.shards_seen_at = Instant::now();
+        }
+        // A drop or a rename ends the stream, and a new one starts after it.
+        if !self.cursor.is_open() {
+            self.start(start_after(&position)).await?;
+        }
+        let batch =
+            self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(|error| self.fault(error))?;
+        self.has_had_event |= !batch.documents.is_empty();
+        let mut entries = Vec::with_capacity(2 * batch.documents.len() + 1);
+        for event in batch.documents {
+            let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
+            let data = data.map_err(|why| LinkError::unreadable("read a change event", &why))?;
+            token::advance(&mut position, data.to_owned());
+            entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
+            entries.push(Entry::Position(position.clone()));
+        }
+        if let Some(data) = batch.resume_token.filter(|_| self.cursor.is_open()) {
+            let mut idle = position.clone();
+            token::advance(&mut idle, data);
+            // One that stands still is given too: it is the only sign of a shard without a majority.
+            if idle.time >= position.time && (entries.is_empty() || idle != position) {
+                position = idle;
+                entries.push(Entry::Position(position.clone()));
+            }
+        }
+        self.position = Some(position);
+        Ok(entries)
+    }
+}
+
+fn start_after(position: &Position) -> Document {
+    match &position.point {
+        Point::Token { data } => doc! { "startAfter": { "_data": data } },
+        _ => doc! { "startAtOperationTime": Timestamp::from(position.time) },
+    }
+}

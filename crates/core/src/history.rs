@@ -1,0 +1,167 @@
+//! What a position knows about the data that it belongs to.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::ClusterTime;
+
+/// How many delivered commits a position remembers, one for each minute that had any.
+const REMEMBERED_COMMITS: usize = 4;
+/// A longer `_id` is not remembered, since every save would repeat it.
+const MAX_REMEMBERED_ID_BYTES: usize = 1024;
+
+/// The collection and the shards that a [`Position`](crate::Position) belongs to, and the commits
+/// that it follows. A source fills it in, and uses it to prove that nothing was missed. By default
+/// nothing is known.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct History {
+    /// Which collection had the feed's name.
+    pub collection: CollectionId,
+    /// The last commits before the position, newest first. It is empty if there were none. The
+    /// older ones stand in when the newest has been deleted or rolled back.
+    pub commits: Option<Arc<[LastCommit]>>,
+    /// The newest commit that the operator chose to start after. Recovery goes no further back in
+    /// storage order.
+    pub skipped_through: Option<DocumentId>,
+    /// The shards, on a sharded cluster.
+    pub shards: Option<Arc<[Shard]>>,
+    /// The collections whose consumers a feed of a whole database has to tell of a resync.
+    pub collections: Option<Arc<BTreeSet<String>>>,
+}
+
+impl History {
+    /// Notes that the commit with this `_id` was inserted at `time`.
+    pub fn note_commit(&mut self, id: DocumentId, time: ClusterTime) {
+        if id.size() > MAX_REMEMBERED_ID_BYTES {
+            return;
+        }
+        let minute = time.seconds / 60;
+        let earlier = self.commits.as_deref().unwrap_or_default();
+        let earlier = earlier.iter().filter(|commit| commit.minute != minute).cloned();
+        let commits = std::iter::once(LastCommit { id, minute }).chain(earlier);
+        self.commits = Some(commits.take(REMEMBERED_COMMITS).collect());
+    }
+
+    /// The `_id` of the last commit before the position.
+    pub fn last_commit(&self) -> Option<&DocumentId> {
+        Some(&self.commits.as_deref()?.first()?.id)
+    }
+}
+
+/// Tells a collection from another one of the same name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum CollectionId {
+    /// The server did not say.
+    #[default]
+    Unknown,
+    /// No collection had the name.
+    Missing,
+    /// The server's id for the collection.
+    Known {
+        /// It survives a rename and a restore from files.
+        #[serde(with = "uuid::serde::hyphenated")]
+        uuid: Uuid,
+    },
+    /// Another collection was renamed to the name, with commits that the feed has not seen. A feed
+    /// does not go on from such a position.
+    Replaced,
+}
+
+/// A commit that a position follows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LastCommit {
+    /// Its `_id`.
+    pub id: DocumentId,
+    /// When it was inserted, in minutes since the Unix epoch by the server's clock.
+    pub minute: u32,
+}
+
+/// One shard of a cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Shard {
+    /// Its name in the cluster.
+    pub name: String,
+    /// Whether it held any of the feed's data.
+    pub has_data: bool,
+    /// A time that its oplog had an event at, or had rolled past. An oplog that was started anew by
+    /// a restore has done neither.
+    pub oplog_mark: Option<ClusterTime>,
+}
+
+impl Shard {
+    /// Joins the parts.
+    pub fn new(name: String, has_data: bool, oplog_mark: Option<ClusterTime>) -> Self {
+        Self { name, has_data, oplog_mark }
+    }
+}
+
+/// A stored document's `_id`, of any BSON type. Its serde form is the document `{_id}` as BSON in
+/// hex, which keeps the type in every store.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct DocumentId(Arc<[u8]>);
+
+impl DocumentId {
+    /// The `_id` of `document`, if it has a readable one.
+    pub fn of(document: &RawDocument) -> Option<Self> {
+        let id = RawBson::from(document.get("_id").ok()??);
+        Some(Self(rawdoc! { "_id": id }.as_bytes().into()))
+    }
+
+    /// The value.
+    pub fn value(&self) -> Option<RawBsonRef<'_>> {
+        RawDocument::from_bytes(&self.0).ok()?.get("_id").ok()?
+    }
+
+    /// The bytes that it takes.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl From<DocumentId> for String {
+    fn from(id: DocumentId) -> Self {
+        hex::encode(id.0)
+    }
+}
+
+impl TryFrom<String> for DocumentId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let document =
+            hex::decode(text).ok().and_then(|bytes| RawDocumentBuf::from_bytes(bytes).ok());
+        document.and_then(|document| Self::of(&document)).ok_or("a commit's _id is not BSON in hex")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_commit_of_each_of_the_last_active_minutes_is_remembered() {
+        let mut history = History::default();
+        for (id, seconds) in [(1, 0), (2, 60), (3, 61), (4, 600), (5, 6000), (6, 9000), (7, 9001)] {
+            let id = DocumentId::of(&rawdoc! { "_id": id }).unwrap();
+            history.note_commit(id, ClusterTime { seconds, increment: 0 });
+        }
+        let long = DocumentId::of(&rawdoc! { "_id": "x".repeat(2000) }).unwrap();
+        history.note_commit(long, ClusterTime { seconds: 9002, increment: 0 });
+
+        let commits = history.commits.unwrap();
+        let ids = commits.iter().map(|commit| commit.id.value().unwrap().as_i32().unwrap());
+        assert_eq!(Vec::from_iter(ids), [7, 5, 4, 3]);
+    }
+}

@@ -1,0 +1,191 @@
+//! Where a feed begins when it has no checkpoint, or a position that is lost.
+//!
+//! The source reports what it can prove, and the rules here choose between a replay and a halt.
+
+use std::time::Duration;
+
+use bson::DateTime;
+use uuid::Uuid;
+
+use crate::{
+    DocumentId, Fault, Point, Position, Progress, Replay, ResumeState, Settings, Source, Start,
+    token_time,
+};
+
+/// Commits of this age or less are sent without asking the operator.
+pub const RECENT: Duration = Duration::from_secs(3600);
+
+/// Why a feed has to choose where to begin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Beginning {
+    /// It has no checkpoint, and no choice from the operator.
+    New,
+    /// The operator has chosen.
+    Chosen(Start),
+    /// The live history no longer has its position.
+    Lost {
+        /// What is known of that position.
+        gap: Box<Gap>,
+        /// Where the window by the writers' clocks begins.
+        since: DateTime,
+    },
+}
+
+/// The point from which a feed has missed the live history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// Everything before this was delivered.
+    pub position: Position,
+    /// The last delivered commit's token, which finds that commit for an older checkpoint.
+    pub last_token: Option<Uuid>,
+}
+
+/// The answer to [`Source::survey`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The present position.
+    pub now: Position,
+    /// What is stored. It is read for a new feed, and with [`Coverage::Unordered`].
+    pub stored: Stored,
+    /// Which replay covers the gap, if there is one.
+    pub coverage: Coverage,
+}
+
+/// What a source has stored, that following it from the present would skip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stored {
+    /// Nothing.
+    Nothing,
+    /// So little that a replay of everything needs no consent: commits no older than [`RECENT`].
+    Recent,
+    /// More than that.
+    Older,
+}
+
+/// Which replay is sure to send all that a feed has missed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Coverage {
+    /// One of the window by time.
+    Window,
+    /// One of that window, and of all that is stored after this delivered commit.
+    After(DocumentId),
+    /// One of everything, since nothing was stored at the lost position.
+    Everything,
+    /// Only one of everything, since the missed commits cannot be told from the rest. It says why.
+    Unordered(String),
+    /// None, since the collection may not be the one that the position belongs to. It says why.
+    Unidentified(String),
+}
+
+impl Gap {
+    /// Joins the parts.
+    pub fn new(position: Position, last_token: Option<Uuid>) -> Self {
+        Self { position, last_token }
+    }
+}
+
+impl Survey {
+    /// A source that has stored nothing, and whose replay of a window is complete.
+    pub fn new(now: Position) -> Self {
+        Self { now, stored: Stored::Nothing, coverage: Coverage::Window }
+    }
+}
+
+impl Beginning {
+    /// For a feed with no checkpoint.
+    pub fn new_feed(start: Start) -> Self {
+        if start == Start::Auto { Self::New } else { Self::Chosen(start) }
+    }
+
+    /// For a feed that cannot go on from `state`.
+    pub fn after_loss(state: &ResumeState, lookback: Duration) -> Self {
+        let position = match &state.progress {
+            Progress::Live(position) => position.clone(),
+            Progress::Lost { time } => Position::new(*time, Point::Before),
+            Progress::Replay(replay) => return Self::repeating(replay),
+        };
+        // A token is made before its insert, and by another clock, so both times count and the
+        // window opens well before the earlier.
+        let time = position.time.to_datetime();
+        let earlier = state.last_token.map_or(time, |token| token_time(token).min(time));
+        let since =
+            earlier.saturating_add_millis(-i64::try_from(lookback.as_millis()).unwrap_or(i64::MAX));
+        let since = since.max(DateTime::from_millis(0));
+        Self::Lost { gap: Box::new(Gap::new(position, state.last_token)), since }
+    }
+
+    /// Asks the source what [`decide`](Self::decide) needs to know. It changes nothing.
+    pub async fn survey(&self, source: &mut impl Source) -> Result<Survey, Fault> {
+        match self {
+            Self::New => source.survey(None).await,
+            Self::Chosen(_) => source.now().await.map(Survey::new),
+            Self::Lost { gap, .. } => source.survey(Some(gap)).await,
+        }
+    }
+
+    /// Where the feed begins, or the halt that gives the operator the choices.
+    pub fn decide(&self, survey: Survey, settings: &Settings) -> Result<Progress, Fault> {
+        let Survey { mut now, stored, coverage } = survey;
+        let (gap, since) = match (self, stored) {
+            (Self::Chosen(start), _) => return Ok(Progress::starting(*start, now)),
+            (Self::New, Stored::Nothing) => return Ok(Progress::Live(now)),
+            (Self::New, Stored::Recent) => return Ok(Progress::Replay(Replay::new(now, None))),
+            (Self::New, Stored::Older) => return Err(start_needed()),
+            (Self::Lost { gap, since }, _) => (gap, *since),
+        };
+        now.history.skipped_through.clone_from(&gap.position.history.skipped_through);
+        let mut replay = Replay::new(now, Some(since));
+        match coverage {
+            Coverage::Window => {}
+            Coverage::After(commit) => replay.after = Some(commit),
+            Coverage::Everything => replay.since = None,
+            _ if settings.accept_replay_window => {}
+            Coverage::Unordered(_) if stored != Stored::Older => replay.since = None,
+            Coverage::Unordered(why) | Coverage::Unidentified(why) => {
+                return Err(replay_unproven(gap, &why));
+            }
+        }
+        Ok(Progress::Replay(replay))
+    }
+
+    /// The scan's own history is gone, so nothing that it has passed can be trusted.
+    fn repeating(replay: &Replay) -> Self {
+        let Some(since) = replay.since else { return Self::Chosen(Start::Beginning) };
+        let Some(after) = replay.after.clone() else { return Self::Chosen(Start::Time(since)) };
+        let mut position = replay.boundary.clone();
+        position.time = crate::ClusterTime::of_datetime(since);
+        position.history.commits = None;
+        position.history.note_commit(after, position.time);
+        Self::Lost { gap: Box::new(Gap::new(position, None)), since }
+    }
+}
+
+fn start_needed() -> Fault {
+    Fault::fatal(
+        "the feed has no checkpoint, and its collection holds commits that are over an hour old \
+         or have no time",
+    )
+    .with_fix(
+        "set start = \"beginning\" to send them all, start = \"now\" to skip them, or start to a \
+         time; the flag is --start",
+    )
+    .with_summary("it has no checkpoint, and needs the setting start")
+}
+
+fn replay_unproven(gap: &Gap, why: &str) -> Fault {
+    let time = gap.position.time.to_datetime().try_to_rfc3339_string().unwrap_or_default();
+    Fault::fatal(format!(
+        "the position at {time} is lost, and a replay from there cannot be shown to be complete: \
+         {why}"
+    ))
+    .with_fix(
+        "to send everything, run `dispatcherd checkpoint reset --to beginning`; to accept a window \
+         by the writers' clocks, set replay_lookback, such as \"5m\"",
+    )
+    .with_summary("its position is lost, and a replay cannot be shown to be complete")
+}

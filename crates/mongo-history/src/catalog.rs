@@ -1,0 +1,187 @@
+//! What the server says about the collection itself: its id, its layout and its indexes.
+//!
+//! All but the id of a collection that has not been seen before needs only the action `find`.
+
+use bson::{Bson, Document, doc};
+use dispatcher_core::{CollectionId, Fault};
+use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
+use uuid::Uuid;
+
+use crate::collection::Index;
+
+const BAD_VALUE: i32 = 2;
+const COLLECTION_UUID_MISMATCH: i32 = 361;
+
+/// Checks that the collection has tapeworm's indexes that a replay needs, and that each lists every
+/// commit. They are never built for you, since that can take hours on a large collection.
+///
+/// # Errors
+///
+/// A fatal fault that gives the command for a missing or unfit index, or the failure to ask.
+pub async fn check_indexes(
+    link: &MongoLink,
+    database: &str,
+    collection: &str,
+) -> Result<(), Fault> {
+    Catalog::new(link.clone(), database, collection).check_indexes().await
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Catalog {
+    pub(crate) link: MongoLink,
+    pub(crate) database: String,
+    pub(crate) name: String,
+}
+
+impl Catalog {
+    pub(crate) fn new(link: MongoLink, database: &str, name: &str) -> Self {
+        Self { link, database: database.to_owned(), name: name.to_owned() }
+    }
+
+    /// `Unknown` for a user who may not list the collections.
+    pub(crate) async fn id(&self) -> Result<CollectionId, Fault> {
+        let listed = match self.list(doc! { "name": &self.name }).await {
+            Err(error) if error.is_refusal() => return Ok(CollectionId::Unknown),
+            listed => listed?,
+        };
+        let Some(listed) = listed else { return Ok(CollectionId::Missing) };
+        Ok(match listed.get_document("info").ok().and_then(|info| info.get("uuid")) {
+            Some(Bson::Binary(id)) => Uuid::from_slice(&id.bytes)
+                .map_or(CollectionId::Unknown, |uuid| CollectionId::Known { uuid }),
+            _ => CollectionId::Unknown,
+        })
+    }
+
+    /// Whether the collection that has the name now is the one with this id.
+    pub(crate) async fn has_id(&self, uuid: Uuid) -> Result<bool, Fault> {
+        match self.id().await? {
+            CollectionId::Unknown => {}
+            present => return Ok(present == CollectionId::Known { uuid }),
+        }
+        let find = doc! {
+            "find": &self.name, "collectionUUID": bson::Uuid::from(uuid),
+            "projection": { "_id": 1 }, "limit": 1, "singleBatch": true,
+        };
+        match self.link.probe(&format!("identify {self}"), &self.database, find).await {
+            Ok(_) => Ok(true),
+            Err(error) if error.code() == Some(COLLECTION_UUID_MISMATCH) => Ok(false),
+            Err(error) => Err(self.needing_find(error)),
+        }
+    }
+
+    /// Halts if `id` is known, and is not that of the collection that has the name now.
+    pub(crate) async fn require_id(&self, id: CollectionId) -> Result<(), Fault> {
+        match id {
+            CollectionId::Known { uuid } if !self.has_id(uuid).await? => {
+                Err(self.replaced_since(uuid).await?)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The name that the collection with this id has now, if it exists and the user may know.
+    pub(crate) async fn name_of(&self, uuid: Uuid) -> Result<Option<String>, Fault> {
+        match self.list(doc! { "info.uuid": bson::Uuid::from(uuid) }).await {
+            Err(error) if error.is_refusal() => Ok(None),
+            listed => Ok(listed?.and_then(|listed| Some(listed.get_str("name").ok()?.to_owned()))),
+        }
+    }
+
+    /// The halt of a feed whose collection is not the one that it was reading.
+    pub(crate) fn replaced(&self, how: &str) -> Fault {
+        Fault::fatal(format!("{self} is not the collection that the position belongs to: {how}"))
+            .with_fix(
+                "run `dispatcherd checkpoint reset --to beginning` to send all that it holds, or \
+                 `--to now` to skip that; `dispatcherd replay --collection NAME` sends the commits \
+                 of another collection",
+            )
+            .with_summary("its collection was replaced")
+    }
+
+    /// The same halt, for a collection that no longer has this id.
+    pub(crate) async fn replaced_since(&self, uuid: Uuid) -> Result<Fault, Fault> {
+        Ok(self.replaced(&match self.name_of(uuid).await? {
+            Some(name) => format!("that one was renamed to {name:?}, and may hold unsent commits"),
+            None => "that one was dropped, renamed or replaced, and may have held unsent commits"
+                .to_owned(),
+        }))
+    }
+
+    pub(crate) async fn is_sharded(&self) -> Result<bool, Fault> {
+        let plan = self.explain(Document::new()).await.map_err(|error| self.needing_find(error))?;
+        Ok(!plan.stages("SHARDING_FILTER").is_empty())
+    }
+
+    pub(crate) async fn check_indexes(&self) -> Result<(), Fault> {
+        for index in [Index::Token, Index::Date, Index::Stream] {
+            self.check_index(index).await?;
+        }
+        Ok(())
+    }
+
+    /// A hint makes the server use an index even if it leaves out commits that the query matches.
+    pub(crate) async fn check_index(&self, index: Index) -> Result<(), Fault> {
+        let plan = self.explain(doc! { "hint": index.keys() }).await;
+        let plan = plan.map_err(|error| self.fault(index, error))?;
+        // The others are only asked for commits that have their keys.
+        let may_be_sparse = !matches!(index, Index::Date);
+        for scan in plan.stages("IXSCAN") {
+            let is = |flag| scan.get_bool(flag).unwrap_or(false);
+            if is("isPartial") {
+                return Err(self.unfit(index, scan, "partial"));
+            } else if is("isSparse") && !may_be_sparse {
+                return Err(self.unfit(index, scan, "sparse"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Classifies the failure of a query that hinted at `index`.
+    pub(crate) fn fault(&self, index: Index, error: LinkError) -> Fault {
+        if error.code() != Some(BAD_VALUE) || !error.cause().contains("hint") {
+            return self.needing_find(error);
+        }
+        Fault::fatal(format!("cannot scan {self}: it has no index {}", index.keys()))
+            .with_fix(format!("run {} in mongosh", self.create_command(index)))
+            .with_summary("its collection lacks an index that a replay needs")
+    }
+
+    pub(crate) fn needing_find(&self, error: LinkError) -> Fault {
+        error.needing(&format!("the action find on {self}")).into()
+    }
+
+    fn unfit(&self, index: Index, scan: &Document, kind: &str) -> Fault {
+        let name = scan.get_str("indexName").unwrap_or_default();
+        let (collection, create) = (self.in_mongosh(), self.create_command(index));
+        Fault::fatal(format!(
+            "cannot scan {self}: its index {name:?} is {kind}, so a replay would leave commits out"
+        ))
+        .with_fix(format!("run {collection}.dropIndex({name:?}) and then {create} in mongosh"))
+        .with_summary("an index of its collection is unfit for a replay")
+    }
+
+    fn create_command(&self, index: Index) -> String {
+        format!("{}.createIndex({}{})", self.in_mongosh(), index.keys(), index.options())
+    }
+
+    fn in_mongosh(&self) -> String {
+        format!("db.getSiblingDB({:?}).getCollection({:?})", self.database, self.name)
+    }
+
+    async fn explain(&self, options: Document) -> Result<Plan, LinkError> {
+        let mut find = doc! { "find": &self.name };
+        find.extend(options);
+        self.link.explain(&format!("examine {self}"), &self.database, find).await
+    }
+
+    async fn list(&self, filter: Document) -> Result<Option<Document>, LinkError> {
+        let list = doc! { "listCollections": 1, "filter": filter };
+        self.link.first_of(&format!("identify {self}"), &self.database, list).await
+    }
+}
+
+impl std::fmt::Display for Catalog {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.database, self.name)
+    }
+}

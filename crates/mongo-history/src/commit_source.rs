@@ -1,0 +1,172 @@
+//! A live source of commits, joined with the stored commits that stand in for lost history.
+
+use dispatcher_core::{
+    CollectionId, DocumentId, Entry, Fault, Gap, History, Position, Replay, Source, Survey,
+};
+use dispatcher_mongo_link::MongoLink;
+
+use crate::catalog::Catalog;
+use crate::collection::View;
+use crate::deletions::Deletions;
+use crate::scanner::Scanner;
+use crate::{commit, survey};
+
+/// Adds surveys and replays to `L`, which only follows the live history.
+///
+/// `L` keeps [`History::collection`] up to date in its positions, and this keeps the last commits.
+#[derive(Debug)]
+pub struct CommitSource<L> {
+    live: L,
+    scanner: Scanner,
+    /// As of the last position that was given.
+    history: History,
+    /// The last commit that was given, until a position follows it.
+    last_commit: Option<DocumentId>,
+    replay: Option<(Position, Deletions)>,
+    has_looked_for_collection: bool,
+}
+
+impl<L: Source> CommitSource<L> {
+    /// `live` must follow the same collection.
+    pub fn new(live: L, link: &MongoLink, database: &str, collection: &str) -> Self {
+        Self {
+            live,
+            scanner: Scanner::new(Catalog::new(link.clone(), database, collection)),
+            history: History::default(),
+            last_commit: None,
+            replay: None,
+            has_looked_for_collection: false,
+        }
+    }
+
+    fn catalog(&self) -> &Catalog {
+        &self.scanner.commits.catalog
+    }
+
+    fn reset(&mut self) {
+        self.scanner.close();
+        (self.last_commit, self.replay) = (None, None);
+    }
+
+    fn refuse_replaced(&self, history: &History) -> Result<(), Fault> {
+        if history.collection != CollectionId::Replaced {
+            return Ok(());
+        }
+        Err(self
+            .catalog()
+            .replaced("a rename or $out replaced it with one whose commits the feed has not seen"))
+    }
+
+    async fn read_live(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        self.refuse_replaced(&self.history)?;
+        let mut entries = self.live.read(max_bytes).await?;
+        let mut count = 0;
+        for entry in &mut entries {
+            count += 1;
+            match entry {
+                Entry::Document(commit) => self.last_commit = DocumentId::of(commit),
+                Entry::Position(position) => self.note_position(position),
+                _ => {}
+            }
+            // That position is saved, so that the halt outlasts the event's place in the oplog.
+            if self.history.collection == CollectionId::Replaced {
+                break;
+            }
+        }
+        entries.truncate(count);
+        Ok(entries)
+    }
+
+    fn note_position(&mut self, position: &mut Position) {
+        let history = &mut self.history;
+        history.collection = position.history.collection;
+        if history.collection == CollectionId::Missing {
+            (history.commits, history.skipped_through) = (Some([].into()), None);
+        } else if let Some(id) = self.last_commit.take() {
+            history.note_commit(id, position.time);
+        }
+        position.history.commits.clone_from(&history.commits);
+        position.history.skipped_through.clone_from(&history.skipped_through);
+    }
+
+    async fn read_stored(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        let mut entries = self.scanner.read(max_bytes).await?;
+        let Some((boundary, mut deletions)) = self.replay.take() else { return Ok(entries) };
+        let is_deletion =
+            |entry: &Entry| matches!(entry, Entry::Document(commit) if commit::is_deletion(commit));
+        match self.scanner.commits.view {
+            View::Snapshot(time) if time > boundary.time => {
+                deletions.learn(&mut self.live, time).await?
+            }
+            View::After(_) if !deletions.has_begun() || entries.iter().any(is_deletion) => {
+                let now = self.catalog().link.deployment().await?.time;
+                deletions.learn(&mut self.live, now).await?;
+            }
+            _ => {}
+        }
+        deletions.remove_from(&mut entries);
+        // The scan of a collection that has gone ends like any other.
+        if !self.scanner.is_open() {
+            self.catalog().require_id(boundary.history.collection).await?;
+        }
+        self.replay = Some((boundary, deletions));
+        Ok(entries)
+    }
+}
+
+impl<L: Source> Source for CommitSource<L> {
+    async fn now(&mut self) -> Result<Position, Fault> {
+        self.reset();
+        let history = survey::history(&self.scanner.commits).await?;
+        let mut now = self.live.now().await?;
+        (now.history.collection, now.history.commits) = (history.collection, history.commits);
+        Ok(now)
+    }
+
+    async fn survey(&mut self, gap: Option<&Gap>) -> Result<Survey, Fault> {
+        gap.map_or(Ok(()), |gap| self.refuse_replaced(&gap.position.history))?;
+        let now = self.now().await?;
+        survey::survey(&self.scanner.commits, now, gap).await
+    }
+
+    async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        self.reset();
+        self.refuse_replaced(&from.history)?;
+        let mut from = from.clone();
+        // If it has been replaced since, the live history will say so.
+        if from.history.collection == CollectionId::Unknown
+            && let known @ CollectionId::Known { .. } = self.catalog().id().await?
+        {
+            from.history.collection = known;
+        }
+        self.live.open(&from).await?;
+        self.history = from.history;
+        if !std::mem::replace(&mut self.has_looked_for_collection, true) {
+            let Catalog { link, database, name } = self.catalog();
+            link.missing_collection(database, name)
+                .await
+                .inspect(|warning| tracing::warn!("{warning}"));
+        }
+        Ok(())
+    }
+
+    async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
+        self.reset();
+        let boundary = &replay.boundary;
+        let deployment = self.catalog().link.deployment().await?;
+        deployment.recognize(boundary)?;
+        self.catalog().require_id(boundary.history.collection).await?;
+        // A boundary can be a step ahead of the clock, where no read is allowed yet.
+        self.scanner.open_replay(replay, boundary.time.min(deployment.time)).await?;
+        self.replay = Some((boundary.clone(), Deletions::since(boundary)));
+        Ok(())
+    }
+
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        if self.replay.is_some() {
+            self.read_stored(max_bytes).await
+        } else {
+            self.read_live(max_bytes).await
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What the stored commits can prove about those that a feed has not sent.
+
+use bson::{Document, doc};
+use dispatcher_core::{
+    CollectionId, Coverage, DocumentId, Fault, Gap, History, Position, RECENT, Stored, Survey,
+};
+
+use crate::collection::{Collection, Index, View};
+use crate::{commit, span};
+
+/// The collection's id and its newest commit. Taken before a position is, they are true of it, or
+/// err towards a longer replay or a halt.
+pub(crate) async fn history(commits: &Collection) -> Result<History, Fault> {
+    let mut history = History::default();
+    history.collection = commits.catalog.id().await?;
+    let (mut latest, find) = (commits.at(View::Latest), doc! { "projection": { "_id": 1 } });
+    match latest.first(&mut commits.query(), Index::Newest, find).await? {
+        None => history.commits = Some([].into()),
+        Some(newest) => {
+            DocumentId::of(&newest)
+                .into_iter()
+                .for_each(|id| history.note_commit(id, Default::default()));
+        }
+    }
+    Ok(history)
+}
+
+/// See [`Source::survey`](dispatcher_core::Source::survey).
+pub(crate) async fn survey(
+    commits: &Collection,
+    now: Position,
+    gap: Option<&Gap>,
+) -> Result<Survey, Fault> {
+    let deployment = commits.catalog.link.deployment().await?;
+    let mut commits = commits.at(View::After(now.time.min(deployment.time)));
+    let mut survey = Survey::new(now);
+    if let Some(gap) = gap {
+        let is_restored = deployment.recognize(&gap.position).is_err();
+        survey.coverage = coverage(&mut commits, gap, is_restored).await?;
+        // A user who may not list the collections knows the id only from the feed's own events.
+        if let (CollectionId::Unknown, CollectionId::Known { uuid }) =
+            (survey.now.history.collection, gap.position.history.collection)
+            && commits.catalog.has_id(uuid).await?
+        {
+            survey.now.history.collection = CollectionId::Known { uuid };
+        }
+    }
+    if gap.is_none() || matches!(survey.coverage, Coverage::Unordered(_)) {
+        let recent =
+            deployment.time.to_datetime().saturating_add_millis(-(RECENT.as_millis() as i64));
+        survey.stored = if !has_any(&mut commits, Document::new()).await? {
+            Stored::Nothing
+        } else if has_any(&mut commits, span::older_than(recent)).await? {
+            Stored::Older
+        } else {
+            Stored::Recent
+        };
+    }
+    Ok(survey)
+}
+
+/// An old commit, if there is any, is nearly always the first.
+async fn has_any(commits: &mut Collection, filter: Document) -> Result<bool, Fault> {
+    let find = doc! { "filter": filter, "projection": { "_id": 1 } };
+    Ok(commits.first(&mut commits.query(), Index::Oldest, find).await?.is_some())
+}
+
+async fn coverage(
+    commits: &mut Collection,
+    gap: &Gap,
+    is_restored: bool,
+) -> Result<Coverage, Fault> {
+    let (catalog, history) = (commits.catalog.clone(), &gap.position.history);
+    let was_empty = history.commits.as_deref().is_some_and(<[_]>::is_empty);
+    match history.collection {
+        CollectionId::Missing => Ok(Coverage::Everything),
+        CollectionId::Known { uuid } if catalog.has_id(uuid).await? => {
+            if was_empty {
+                Ok(Coverage::Everything)
+            } else {
+                by_storage_order(commits, gap).await
+            }
+        }
+        CollectionId::Known { uuid } if !is_restored || catalog.name_of(uuid).await?.is_some() => {
+            Err(catalog.replaced_since(uuid).await?)
+        }
+        _ if is_restored && was_empty => Ok(Coverage::Everything),
+        CollectionId::Known { .. } => Ok(Coverage::Unordered(format!(
+            "{catalog} was restored from a dump, which does not keep the order of its commits"
+        ))),
+        _ if history.commits.is_some() => Ok(Coverage::Unidentified(format!(
+            "the id of {catalog} was not known, so it may have been replaced (to have it known from \
+             now on, grant the MongoDB user the action listCollections on the database)"
+        ))),
+        // A checkpoint of format 1, or of the Node tool. Its last commit is all that it knows.
+        _ => Ok(match by_storage_order(commits, gap).await? {
+            Coverage::Unordered(why) => Coverage::Unidentified(why),
+            _ if is_restored => Coverage::Unidentified(format!(
+                "{catalog} was restored, and the checkpoint does not say which collection it was"
+            )),
+            coverage => coverage,
+        }),
+    }
+}
+
+async fn by_storage_order(commits: &mut Collection, gap: &Gap) -> Result<Coverage, Fault> {
+    let catalog = commits.catalog.clone();
+    let unordered = |why| Ok(Coverage::Unordered(format!("{catalog} {why}")));
+    if catalog.is_sharded().await? {
+        return unordered("is sharded, so its commits are not stored in one order");
+    }
+    let lookups: Vec<_> = match &gap.position.history.commits {
+        Some(known) => (known.iter().filter_map(|commit| commit::queryable(&commit.id)))
+            .map(|id| (Index::Id, doc! { "_id": { "$eq": id } }))
+            .collect(),
+        None => Vec::from_iter(
+            gap.last_token.map(|token| (Index::Token, span::with_token(token, token))),
+        ),
+    };
+    if lookups.is_empty() {
+        return unordered("has no commit that the checkpoint names as delivered");
+    }
+    for (index, filter) in lookups {
+        let find = doc! { "filter": filter, "projection": { "_id": 1 }, "showRecordId": true };
+        let Some(found) = commits.first(&mut commits.query(), index, find).await? else { continue };
+        // Only an ordinary collection numbers its records as they come.
+        if found.get_i64("$recordId").is_err() {
+            return unordered("is clustered, so its commits are stored in the order of their _id");
+        }
+        if let Some(id) = DocumentId::of(&found) {
+            return Ok(Coverage::After(id));
+        }
+    }
+    unordered("no longer holds the last commit that was delivered")
+}

@@ -1,0 +1,65 @@
+//! Query plans. They show a user who may only read what the catalog shows to an administrator.
+
+use bson::{Bson, Document, doc};
+
+use crate::{LinkError, MongoLink};
+
+const NAMESPACE_NOT_FOUND: i32 = 26;
+
+/// The reply to `explain`. Its layout differs by version and behind `mongos`, so it is searched.
+#[derive(Debug, Default)]
+pub struct Plan(Document);
+
+#[doc(hidden)]
+impl MongoLink {
+    /// Plans a `find` or an `aggregate`, and does not run it.
+    pub async fn explain(
+        &self,
+        action: &str,
+        database: &str,
+        command: Document,
+    ) -> Result<Plan, LinkError> {
+        let explain = doc! { "explain": command, "verbosity": "queryPlanner" };
+        match self.probe(action, database, explain).await {
+            // Before 8.0, a router has no plan for a database that does not exist.
+            Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Ok(Plan::default()),
+            reply => reply.map(Plan),
+        }
+    }
+}
+
+impl Plan {
+    /// Every stage of this name, such as `IXSCAN`.
+    pub fn stages(&self, name: &str) -> Vec<&Document> {
+        documents(&self.0, |part| part.get_str("stage").is_ok_and(|stage| stage == name))
+    }
+
+    /// The shards that an `aggregate` would run on.
+    pub fn shards(&self) -> Vec<String> {
+        self.0.get_document("shards").into_iter().flat_map(Document::keys).cloned().collect()
+    }
+
+    /// The shards on which a `find` would read a collection that exists.
+    pub fn shards_with_data(&self) -> Vec<String> {
+        let has_data = |shard: &&Document| {
+            documents(shard, |part| part.get_str("stage").is_ok_and(|stage| stage == "EOF"))
+                .is_empty()
+        };
+        let shards = documents(&self.0, |part| part.contains_key("shardName"));
+        let names = shards.into_iter().filter(has_data).map(|shard| shard.get_str("shardName"));
+        names.flatten().map(str::to_owned).collect()
+    }
+}
+
+/// The documents that pass `test`, at any depth.
+fn documents(root: &Document, test: impl Fn(&Document) -> bool) -> Vec<&Document> {
+    let (mut found, mut unvisited) = (Vec::new(), vec![root]);
+    while let Some(document) = unvisited.pop() {
+        found.extend(test(document).then_some(document));
+        for value in document.values() {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            unvisited.extend(items.iter().filter_map(Bson::as_document));
+        }
+    }
+    found
+}
