@@ -78,6 +78,12 @@ impl Feed {
         self
     }
 
+    /// The same feed, for another build of dispatcherd.
+    #[must_use]
+    pub fn run_by(&self, program: &Path) -> Self {
+        Self { program: program.to_owned(), ..self.clone() }
+    }
+
     /// Replaces the queue with an empty one that has these arguments.
     pub async fn redeclare_queue(&self, rabbit: &Rabbit, arguments: Value) {
         let amqp = rabbit.client().await;

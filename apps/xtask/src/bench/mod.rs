@@ -34,6 +34,9 @@ pub(crate) struct Args {
     /// Draws the dispatcher's `drain` scenario into this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Another build of dispatcherd, such as the last release, to take turns with this one
+    #[arg(long, value_name = "PROGRAM")]
+    against: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -8,7 +8,7 @@ use dispatcher_testkit::{Daemon, Feed, Ledger, PATIENCE};
 use mongodb::options::WriteConcern;
 use serde_json::json;
 
-use super::{MODES, Rig, megabytes};
+use super::{Build, MODES, Rig, megabytes};
 
 pub(super) struct Backlog<'a> {
     rig: &'a Rig<'a>,
@@ -16,8 +16,8 @@ pub(super) struct Backlog<'a> {
     pub(super) count: usize,
     shape: Shape,
     ledger: Ledger,
-    /// For each watch mode, its checkpoint from before the first commit.
-    checkpoints: Vec<(&'static str, Document)>,
+    /// For each build and watch mode, its checkpoint from before the first commit.
+    checkpoints: Vec<((Build, &'static str), Document)>,
 }
 
 #[derive(Clone, Copy)]
@@ -50,11 +50,12 @@ impl Shape {
 
 impl<'a> Backlog<'a> {
     pub(super) async fn new(rig: &'a Rig<'a>, shape: Shape, count: usize) -> Result<Self> {
-        let mut feed = rig.feed().await;
+        let feed = rig.feed().await;
         let mut checkpoints = Vec::new();
-        for mode in MODES {
-            stop(&feed.set("feed.watch_mode", mode).start().await).await?;
-            checkpoints.push((mode, feed.checkpoint().await));
+        for (build, mode) in rig.builds().iter().flat_map(|build| MODES.map(|mode| (*build, mode)))
+        {
+            stop(&rig.run_by(&feed, build).set("feed.watch_mode", mode).start().await).await?;
+            checkpoints.push(((build, mode), feed.checkpoint().await));
             feed.checkpoints().delete_many(doc! {}).await?;
         }
         let ledger = Ledger::new(shape.streams);
@@ -91,13 +92,13 @@ impl<'a> Backlog<'a> {
     }
 
     /// Starts dispatcherd behind the backlog, and times it from its first confirm to its last.
-    pub(super) async fn drain(&self, way: Way) -> Result<Sample> {
+    pub(super) async fn drain(&self, build: Build, way: Way) -> Result<Sample> {
         self.empty_queue().await;
-        let mut feed = self.feed.clone();
+        let mut feed = self.rig.run_by(&self.feed, build);
         feed.checkpoints().delete_many(doc! {}).await?;
         match way {
             Way::Live(mode, ordering) => {
-                let saved = self.checkpoints.iter().filter(|(of, _)| *of == mode);
+                let saved = self.checkpoints.iter().filter(|(of, _)| *of == (build, mode));
                 feed.checkpoints().insert_many(saved.map(|(_, checkpoint)| checkpoint)).await?;
                 feed.set("feed.watch_mode", mode).set("feed.ordering", ordering)
             }

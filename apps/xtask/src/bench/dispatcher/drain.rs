@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::backlog::{Backlog, Sample, Shape, Way};
-use super::{MODES, Rig, baseline, chart, figure};
+use super::{Build, MODES, Rig, baseline, chart, figure};
 use crate::bench::{Table, grouped, median};
 
 #[derive(Clone, Copy)]
@@ -11,6 +11,8 @@ enum Case {
     Serial,
     Bare,
     Ours(Way),
+    /// The same, by the build of `--against`.
+    Other(Way),
 }
 
 pub(super) async fn classic(rig: &Rig<'_>) -> Result<()> {
@@ -70,9 +72,14 @@ async fn compare(
     count: usize,
     cases: &[Case],
 ) -> Result<Vec<f64>> {
+    let others = cases.iter().filter_map(|case| match case {
+        Case::Ours(way) if rig.builds().contains(&Build::Other) => Some(Case::Other(*way)),
+        _ => None,
+    });
+    let cases = &Vec::from_iter(cases.iter().copied().chain(others));
     let backlog = Backlog::new(rig, shape, count).await?;
     // This warms both servers, and gives the baselines their message.
-    backlog.drain(Way::Live(MODES[1], "pipelined")).await?;
+    backlog.drain(Build::This, Way::Live(MODES[1], "pipelined")).await?;
     let message = rig.rabbit.client().await.next(&backlog.feed.queue).await;
 
     // The cases take turns, so that a slow spell of the machine falls on all of them.
@@ -81,7 +88,8 @@ async fn compare(
         for (case, samples) in cases.iter().zip(&mut samples) {
             let uri = rig.rabbit.uri();
             samples.push(match case {
-                Case::Ours(way) => backlog.drain(*way).await?,
+                Case::Ours(way) => backlog.drain(Build::This, *way).await?,
+                Case::Other(way) => backlog.drain(Build::Other, *way).await?,
                 Case::Bare => {
                     backlog.empty_queue().await;
                     let sample = baseline::bare(uri, message.clone(), count).await?;
@@ -156,6 +164,7 @@ impl Case {
         match self {
             Self::Serial => "serial baseline".into(),
             Self::Bare => "bare publisher".into(),
+            Self::Other(way) => Build::Other.label(&Self::Ours(way).label()),
             Self::Ours(Way::Live(mode, "stream")) => format!("dispatcherd, {mode}"),
             Self::Ours(Way::Live(mode, ordering)) => format!("dispatcherd, {mode}, {ordering}"),
             Self::Ours(Way::Replay("stream")) => "dispatcherd, replay".into(),

@@ -45,10 +45,12 @@ pub(super) async fn busy(rig: &Rig<'_>) -> Result<()> {
 }
 
 async fn compare(rig: &Rig<'_>, pace: Pace) -> Result<()> {
-    let mut timings = MODES.map(|_| Vec::new());
+    let cases =
+        Vec::from_iter(rig.builds().iter().flat_map(|build| MODES.map(|mode| (*build, mode))));
+    let mut timings = Vec::from_iter(cases.iter().map(|_| Vec::new()));
     for _ in 0..rig.args.runs() {
-        for (mode, timings) in MODES.into_iter().zip(&mut timings) {
-            let mut feed = rig.feed().await;
+        for (&(build, mode), timings) in cases.iter().zip(&mut timings) {
+            let mut feed = rig.run_by(&rig.feed().await, build);
             let daemon = feed.set("feed.watch_mode", mode).start().await;
             timings.push(measure(rig, &feed, pace).await?);
             stop(&daemon).await?;
@@ -63,10 +65,10 @@ async fn compare(rig: &Rig<'_>, pace: Pace) -> Result<()> {
     );
     let columns = ["Watch mode", "Commits/s", "Insert ms", "Median ms", "× insert", "p99 ms"];
     let mut table = Table::new(title, &columns);
-    for (mode, timings) in MODES.into_iter().zip(timings) {
+    for ((build, mode), timings) in cases.into_iter().zip(timings) {
         let of = |figure: fn(&Timing) -> f64| median(timings.iter().map(figure));
         table.row([
-            mode.to_owned(),
+            build.label(mode),
             grouped(of(|timing| timing.per_second)),
             figure(of(|timing| timing.insert), 2),
             figure(of(|timing| timing.median), 2),

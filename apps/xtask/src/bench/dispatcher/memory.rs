@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::backlog::{Backlog, Shape, Way};
 use super::drain::middle;
-use super::{MODES, Rig, figure};
+use super::{Build, MODES, Rig, figure};
 use crate::bench::{Table, grouped};
 
 pub(super) async fn backlog(rig: &Rig<'_>) -> Result<()> {
@@ -26,7 +26,7 @@ async fn tenfold(rig: &Rig<'_>, what: &str, count: usize, ways: &[(&str, Way)]) 
         for (name, way) in ways {
             let mut samples = Vec::new();
             for _ in 0..rig.args.runs() {
-                samples.push(backlog.drain(*way).await?);
+                samples.push(backlog.drain(Build::This, *way).await?);
             }
             let sample = middle(&samples);
             let (rate, peak) = (grouped(sample.per_second), figure(sample.peak_megabytes, 1));

@@ -69,7 +69,30 @@ fn mongo_options() -> MongoOptions {
     MongoOptions::new().arg("--setParameter=internalInsertMaxBatchSize=1").arg("--oplogSize=4096")
 }
 
+/// Which dispatcherd is measured.
+#[derive(Clone, Copy, PartialEq)]
+enum Build {
+    This,
+    /// That of `--against`.
+    Other,
+}
+
+impl Build {
+    fn label(self, name: &str) -> String {
+        if self == Self::This { name.to_owned() } else { format!("{name} (other build)") }
+    }
+}
+
 impl Rig<'_> {
+    fn builds(&self) -> &'static [Build] {
+        if self.args.against.is_some() { &[Build::This, Build::Other] } else { &[Build::This] }
+    }
+
+    fn run_by(&self, feed: &Feed, build: Build) -> Feed {
+        let other = self.args.against.as_ref().filter(|_| build == Build::Other);
+        feed.run_by(other.unwrap_or(&self.dispatcherd))
+    }
+
     async fn feed(&self) -> Feed {
         let mut feed = Feed::create(&self.dispatcherd, self.mongo, self.rabbit).await;
         if self.tls {
