@@ -1,16 +1,16 @@
-//! Proof that each shard's oplog is the one that a position was read from.
+//! Proof that a cluster still has the shards, and the shards the oplogs, that a position was read
+//! from.
 //!
 //! A removed shard takes its oplog with it, and a restored one starts a new oplog, and in neither
-//! case need the server say so. A router shows no shard's replica set id. It does let a change
-//! stream be sent to one shard, which either still has an event that it had before, or has rolled
-//! past that event. An oplog that has rolled is one that the server checks by itself.
+//! case need the server say so: it checks a position only against an oplog that has rolled. A router
+//! shows no shard's replica set id, but it does let a change stream be sent to one shard.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::{Timestamp, doc};
-use dispatcher_core::{ClusterTime, Fault, Shard};
+use bson::{Bson, Document, Timestamp, doc};
+use dispatcher_core::{ClusterTime, Fault, Position, Shard};
 use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
 
 use crate::watch::Watch;
@@ -20,7 +20,9 @@ const HISTORY_LOST: i32 = 286;
 const EARLIEST: ClusterTime = ClusterTime { seconds: 1, increment: 0 };
 /// The wait begins once the shard has searched to the end of its oplog.
 const WAIT: Duration = Duration::from_millis(100);
-const ACTION: &str = "list the shards";
+/// From MongoDB 8.0, a change stream fails if a shard that it needs has been removed.
+const WIRE_VERSION_8: i32 = 25;
+const ACTION: &str = "examine the shards";
 
 #[derive(Debug)]
 pub(crate) struct Shards {
@@ -29,13 +31,11 @@ pub(crate) struct Shards {
 }
 
 /// What a shard's oplog has first, from some time on.
+#[derive(PartialEq)]
 enum First {
     /// It no longer reaches back to that time.
     Rolled,
-    Event {
-        time: ClusterTime,
-        is_creation: bool,
-    },
+    Event(ClusterTime),
     Nothing,
 }
 
@@ -44,30 +44,49 @@ impl Shards {
         Self { link: link.clone(), cursor }
     }
 
-    /// The shards as they are now, or proof that those `known` to a position have changed.
+    /// The present shards, with the marks that are `known`; or proof that one has been removed.
+    pub(crate) async fn list(&self, watch: &Watch, known: &[Shard]) -> Result<Vec<Shard>, Fault> {
+        let plan = self.link.explain(ACTION, &watch.database, watch.command(doc! {})).await;
+        let names = plan.map_err(|error| watch.needing_privileges(error))?.shards();
+        let mut shards = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(Shard::new));
+        if shards.is_empty() {
+            return Err(Fault::transient(format!("cannot {ACTION}: the router names none")));
+        }
+        self.add_topology_times(&mut shards).await?;
+        let mut has_lost_another = false;
+        for known in known {
+            let name = &known.name;
+            let shard = shards.iter_mut().find(|shard| shard.name == *name);
+            let shard = shard.ok_or_else(|| {
+                Fault::position_lost(format!("the shard {name:?} has been removed"))
+            })?;
+            shard.oplog_mark = known.oplog_mark;
+            has_lost_another |=
+                shard.topology_time.zip(known.topology_time).is_some_and(|(now, then)| now != then);
+        }
+        if has_lost_another {
+            return Err(Fault::position_lost(
+                "a shard has been added and removed since the position",
+            ));
+        }
+        Ok(shards)
+    }
+
+    /// The same, once each oplog that matters is shown to reach back to `position`.
     pub(crate) async fn verify(
         &mut self,
         watch: &Watch,
-        known: Option<&[Shard]>,
+        position: &Position,
     ) -> Result<Arc<[Shard]>, Fault> {
+        let known = position.history.shards.as_deref();
         let mut shards = self.list(watch, known.unwrap_or_default()).await?;
+        let with_data = self.with_data(watch, shards.len()).await?;
         for shard in &mut shards {
-            let is_intact = match shard.oplog_mark {
-                Some(mark) => match self.first(watch, &shard.name, mark).await? {
-                    First::Rolled => true,
-                    First::Event { time, .. } => time == mark,
-                    First::Nothing => false,
-                },
-                None if !shard.has_data => true,
-                // Data that has come to the shard since the position must have come by its oplog.
-                None => {
-                    self.mark(watch, shard).await?
-                        || known.is_none_or(|known| had_data(known, shard))
-                }
-            };
-            if !is_intact {
+            let is_new = known.is_some_and(|known| known.iter().all(|old| old.name != shard.name));
+            let matters = shard.oplog_mark.is_some() || with_data.contains(&shard.name);
+            if matters && !self.reaches(watch, shard, position.time, is_new).await? {
                 return Err(Fault::position_lost(format!(
-                    "the shard {:?} has another oplog than it had at the position, as after a restore",
+                    "the oplog of the shard {:?} began after the position, as after a restore",
                     shard.name
                 )));
             }
@@ -75,62 +94,69 @@ impl Shards {
         Ok(shards.into())
     }
 
-    /// The same for a stream that has been open all along, and so needs no proof. An oplog that had
-    /// no event is searched again only if the stream has had one.
-    pub(crate) async fn update(
+    /// It leaves a mark on `shard` where it can, which spares the next time a search of the oplog.
+    async fn reaches(
         &mut self,
         watch: &Watch,
-        known: &[Shard],
-        has_had_event: bool,
-    ) -> Result<Arc<[Shard]>, Fault> {
-        let mut shards = self.list(watch, known).await?;
-        for shard in shards.iter_mut().filter(|shard| shard.has_data && shard.oplog_mark.is_none())
+        shard: &mut Shard,
+        time: ClusterTime,
+        is_new: bool,
+    ) -> Result<bool, Fault> {
+        if let Some(mark) = shard.oplog_mark {
+            let first = self.first(watch, &shard.name, mark).await?;
+            if first == First::Rolled || first == First::Event(mark) {
+                return Ok(true);
+            }
+        }
+        shard.oplog_mark = match self.first(watch, &shard.name, EARLIEST).await? {
+            First::Rolled => return Ok(true),
+            First::Event(first) => Some(first),
+            First::Nothing => None,
+        };
+        if is_new || shard.oplog_mark.is_some_and(|first| first <= time) {
+            return Ok(true);
+        }
+        // Other entries than the feed's own events can only be counted. Those that are written
+        // between the two counts err towards a lost position.
+        let all = self.count(watch, &shard.name, EARLIEST).await?;
+        let next = ClusterTime { increment: time.increment.saturating_add(1), ..time };
+        Ok(all > self.count(watch, &shard.name, next).await?)
+    }
+
+    async fn add_topology_times(&self, shards: &mut [Shard]) -> Result<(), Fault> {
+        let hello = self.link.probe(ACTION, "admin", doc! { "isMaster": 1 }).await?;
+        if hello.get_i32("maxWireVersion").is_ok_and(|version| version >= WIRE_VERSION_8) {
+            return Ok(());
+        }
+        let reply = self.link.probe(ACTION, "admin", doc! { "listShards": 1 }).await;
+        let reply = reply.map_err(|error| {
+            error.needing("the action listShards on the cluster, which shows a removed shard before MongoDB 8.0")
+        })?;
+        for listed in reply.get_array("shards").into_iter().flatten().filter_map(Bson::as_document)
         {
-            if has_had_event || !had_data(known, shard) {
-                self.mark(watch, shard).await?;
+            if let Some(shard) = shards
+                .iter_mut()
+                .find(|shard| listed.get_str("_id").is_ok_and(|name| name == shard.name))
+            {
+                shard.topology_time = listed.get_timestamp("topologyTime").ok().map(Into::into);
             }
         }
-        Ok(shards.into())
+        Ok(())
     }
 
-    /// The present shards, with the marks that are `known`.
-    async fn list(&self, watch: &Watch, known: &[Shard]) -> Result<Vec<Shard>, Fault> {
-        let explain = async |command| {
-            let plan = self.link.explain(ACTION, &watch.database, command).await;
-            plan.map_err(|error| watch.needing_privileges(error))
-        };
-        let names = BTreeSet::from_iter(explain(watch.command(doc! {})).await?.shards());
-        if names.is_empty() {
-            return Err(Fault::transient(format!("cannot {ACTION}: the router names none")));
-        }
-        if let Some(Shard { name, .. }) = known.iter().find(|shard| !names.contains(&shard.name)) {
-            return Err(Fault::position_lost(format!("the shard {name:?} has been removed")));
-        }
-        let mut with_data = BTreeSet::new();
+    /// The names of the shards that hold any of the watched data, of which there are `most`.
+    async fn with_data(&self, watch: &Watch, most: usize) -> Result<BTreeSet<String>, Fault> {
+        let mut names = BTreeSet::new();
         for collection in watch.collections(&self.link).await? {
-            if with_data != names {
-                with_data.extend(explain(doc! { "find": collection }).await?.shards_with_data());
+            if names.len() < most {
+                let plan =
+                    self.link.explain(ACTION, &watch.database, doc! { "find": collection }).await;
+                names.extend(
+                    plan.map_err(|error| watch.needing_privileges(error))?.shards_with_data(),
+                );
             }
         }
-        let shard = |name: String| {
-            let mark =
-                known.iter().find(|shard| shard.name == name).and_then(|shard| shard.oplog_mark);
-            let has_data = with_data.contains(&name);
-            Shard::new(name, has_data, mark)
-        };
-        Ok(names.into_iter().map(shard).collect())
-    }
-
-    /// Gives `shard` a mark if its oplog has one. Says whether that oplog has rolled, or goes back
-    /// to when the data came to the shard.
-    async fn mark(&mut self, watch: &Watch, shard: &mut Shard) -> Result<bool, Fault> {
-        let is_whole;
-        (shard.oplog_mark, is_whole) = match self.first(watch, &shard.name, EARLIEST).await? {
-            First::Rolled => (Some(EARLIEST), true),
-            First::Event { time, is_creation } => (Some(time), is_creation),
-            First::Nothing => (None, false),
-        };
-        Ok(is_whole)
+        Ok(names)
     }
 
     async fn first(
@@ -139,19 +165,7 @@ impl Shards {
         shard: &str,
         from: ClusterTime,
     ) -> Result<First, Fault> {
-        // These options add the event that creates a collection, also for a chunk that moves in.
-        let start = doc! {
-            "startAtOperationTime": Timestamp::from(from),
-            "showExpandedEvents": true,
-            "showSystemEvents": true,
-        };
-        let command = doc! {
-            "aggregate": watch.target(),
-            "pipeline": [{ "$changeStream": start }, { "$project": { "operationType": 1, "clusterTime": 1 } }],
-            "cursor": { "batchSize": 0 },
-            "$_passthroughToShard": { "shard": shard },
-        };
-        let batch = match self.cursor.open(command).await {
+        let batch = match self.cursor.open(stream_of(watch, shard, from)).await {
             Ok(_) => self.cursor.more(1, Some(WAIT)).await,
             failed => failed,
         };
@@ -162,13 +176,31 @@ impl Shards {
         };
         let Some(event) = events.first() else { return Ok(First::Nothing) };
         let time = event.get_timestamp("clusterTime");
-        Ok(First::Event {
-            time: time.map_err(|why| LinkError::unreadable("read a change event", &why))?.into(),
-            is_creation: event.get_str("operationType").is_ok_and(|kind| kind == "create"),
-        })
+        Ok(First::Event(
+            time.map_err(|why| LinkError::unreadable("read a change event", &why))?.into(),
+        ))
+    }
+
+    /// How many entries of any kind the shard's oplog has from this time on.
+    async fn count(&self, watch: &Watch, shard: &str, from: ClusterTime) -> Result<i64, Fault> {
+        let count =
+            self.link.count_examined(ACTION, &watch.database, stream_of(watch, shard, from)).await;
+        count.map_err(|error| watch.needing_privileges(error))
     }
 }
 
-fn had_data(known: &[Shard], shard: &Shard) -> bool {
-    known.iter().any(|known| known.name == shard.name && known.has_data)
+/// A change stream of one shard alone.
+fn stream_of(watch: &Watch, shard: &str, from: ClusterTime) -> Document {
+    // These options add the event that creates a collection, also for a chunk that moves in.
+    let start = doc! {
+        "startAtOperationTime": Timestamp::from(from),
+        "showExpandedEvents": true,
+        "showSystemEvents": true,
+    };
+    doc! {
+        "aggregate": watch.target(),
+        "pipeline": [{ "$changeStream": start }, { "$project": { "clusterTime": 1 } }],
+        "cursor": { "batchSize": 0 },
+        "$_passthroughToShard": { "shard": shard },
+    }
 }

@@ -11,7 +11,7 @@ use crate::token;
 use crate::watch::Watch;
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
-/// How often a running feed looks for new shards, and for data that has moved to one.
+/// How often a running feed looks for shards that have been added.
 const SHARDS_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
@@ -21,8 +21,6 @@ pub(crate) struct Stream {
     cursor: Cursor,
     shards: Shards,
     shards_seen_at: Instant,
-    /// Whether an event has come since then.
-    has_had_event: bool,
     /// All before this has been given.
     position: Option<Position>,
 }
@@ -37,7 +35,6 @@ impl Stream {
             cursor: cursor.following(watch.namespace()),
             watch,
             shards_seen_at: Instant::now(),
-            has_had_event: false,
             position: None,
         }
     }
@@ -75,7 +72,7 @@ impl Source for Stream {
         let mut position = Position::new(deployment.time, Point::Before);
         position.origin = Some(deployment.origin);
         if deployment.sharded {
-            position.history.shards = Some(self.shards.verify(&self.watch, None).await?);
+            position.history.shards = Some(self.shards.list(&self.watch, &[]).await?.into());
         }
         // The Node tool can resume from a token, and not from a time.
         let token = self.start(Document::new()).await?.resume_token;
@@ -91,8 +88,7 @@ impl Source for Stream {
         let mut position = from.clone();
         // The server accepts any early position while an oplog still begins with its set's birth.
         if deployment.sharded {
-            let known = from.history.shards.as_deref();
-            position.history.shards = Some(self.shards.verify(&self.watch, known).await?);
+            position.history.shards = Some(self.shards.verify(&self.watch, from).await?);
             self.shards_seen_at = Instant::now();
         } else {
             self.link.check_oplog_reaches(from.time).await?;
@@ -109,9 +105,7 @@ impl Source for Stream {
         if let Some(known) = &position.history.shards
             && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
         {
-            let has_had_event = std::mem::take(&mut self.has_had_event);
-            position.history.shards =
-                Some(self.shards.update(&self.watch, known, has_had_event).await?);
+            position.history.shards = Some(self.shards.list(&self.watch, known).await?.into());
             self.shards_seen_at = Instant::now();
         }
         // A drop or a rename ends the stream, and a new one starts after it.
@@ -120,7 +114,6 @@ impl Source for Stream {
         }
         let batch =
             self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(|error| self.fault(error))?;
-        self.has_had_event |= !batch.documents.is_empty();
         let mut entries = Vec::with_capacity(2 * batch.documents.len() + 1);
         for event in batch.documents {
             let data = event.get_document("_id").and_then(|token| token.get_str("_data"));

@@ -43,7 +43,7 @@ impl Watch {
         if let Some(collection) = &self.collection {
             return Ok(vec![collection.clone()]);
         }
-        let names = link.collection_names(&self.database, doc! { "type": "collection" }).await;
+        let names = link.collection_names(&self.database).await;
         let mut names = names.map_err(|error| self.needing_privileges(error))?;
         names.retain(|name| !name.starts_with("system.") && !self.excluded.contains(name));
         Ok(names)

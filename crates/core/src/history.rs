@@ -92,17 +92,16 @@ pub struct LastCommit {
 pub struct Shard {
     /// Its name in the cluster.
     pub name: String,
-    /// Whether it held any of the feed's data.
-    pub has_data: bool,
-    /// A time that its oplog had an event at, or had rolled past. An oplog that was started anew by
-    /// a restore has done neither.
+    /// A time that its oplog had an event at. An oplog that was started anew by a restore lacks it.
     pub oplog_mark: Option<ClusterTime>,
+    /// The time that the cluster has noted beside it, which changes when another shard is removed.
+    pub topology_time: Option<ClusterTime>,
 }
 
 impl Shard {
-    /// Joins the parts.
-    pub fn new(name: String, has_data: bool, oplog_mark: Option<ClusterTime>) -> Self {
-        Self { name, has_data, oplog_mark }
+    /// A shard of which only the name is known.
+    pub fn new(name: String) -> Self {
+        Self { name, oplog_mark: None, topology_time: None }
     }
 }
 

@@ -79,8 +79,18 @@ impl Catalog {
         }
     }
 
+    /// Halts if the collection with this id is there under another name. Unlike a missing id, that
+    /// is no trace of a restore from a dump.
+    pub(crate) async fn refuse_renamed(&self, id: CollectionId) -> Result<(), Fault> {
+        let CollectionId::Known { uuid } = id else { return Ok(()) };
+        match self.name_of(uuid).await? {
+            Some(name) if name != self.name => Err(self.replaced_since(uuid).await?),
+            _ => Ok(()),
+        }
+    }
+
     /// The name that the collection with this id has now, if it exists and the user may know.
-    pub(crate) async fn name_of(&self, uuid: Uuid) -> Result<Option<String>, Fault> {
+    async fn name_of(&self, uuid: Uuid) -> Result<Option<String>, Fault> {
         match self.list(doc! { "info.uuid": bson::Uuid::from(uuid) }).await {
             Err(error) if error.is_refusal() => Ok(None),
             listed => Ok(listed?.and_then(|listed| Some(listed.get_str("name").ok()?.to_owned()))),

@@ -105,12 +105,32 @@ impl<L: Source> CommitSource<L> {
             _ => {}
         }
         deletions.remove_from(&mut entries);
-        // The scan of a collection that has gone ends like any other.
-        if !self.scanner.is_open() {
-            self.catalog().require_id(boundary.history.collection).await?;
+        if self.scanner.is_open() {
+            self.replay = Some((boundary, deletions));
+        } else {
+            self.require_same_collection(&boundary, deletions).await?;
         }
-        self.replay = Some((boundary, deletions));
         Ok(entries)
+    }
+
+    /// The scan of a collection that has gone ends like any other. Without the collection's id, the
+    /// live history tells.
+    async fn require_same_collection(
+        &mut self,
+        boundary: &Position,
+        mut deletions: Deletions,
+    ) -> Result<(), Fault> {
+        let catalog = self.catalog().clone();
+        if boundary.history.collection != CollectionId::Unknown {
+            return catalog.require_id(boundary.history.collection).await;
+        }
+        deletions.learn(&mut self.live, catalog.link.deployment().await?.time).await?;
+        if deletions.has_collection_gone {
+            return Err(
+                catalog.replaced("that one was dropped, renamed or replaced during its replay")
+            );
+        }
+        Ok(())
     }
 }
 
@@ -154,7 +174,11 @@ impl<L: Source> Source for CommitSource<L> {
         self.reset();
         let boundary = &replay.boundary;
         let deployment = self.catalog().link.deployment().await?;
-        deployment.recognize(boundary)?;
+        if let Err(loss) = deployment.recognize(boundary) {
+            // The next replay has a boundary of its own, which knows nothing of this collection.
+            self.catalog().refuse_renamed(boundary.history.collection).await?;
+            return Err(loss);
+        }
         self.catalog().require_id(boundary.history.collection).await?;
         // A boundary can be a step ahead of the clock, where no read is allowed yet.
         self.scanner.open_replay(replay, boundary.time.min(deployment.time)).await?;

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use bson::{Bson, RawDocument};
-use dispatcher_core::{ClusterTime, Entry, Fault, FaultClass, Position, Source};
+use dispatcher_core::{ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source};
 
 use crate::commit;
 
@@ -25,6 +25,8 @@ pub(crate) struct Deletions {
     known_until: Option<ClusterTime>,
     streams: HashSet<String>,
     bytes: usize,
+    /// Whether the collection itself has been dropped, renamed or replaced.
+    pub(crate) has_collection_gone: bool,
 }
 
 impl Deletions {
@@ -34,6 +36,7 @@ impl Deletions {
             known_until: Some(boundary.time),
             streams: HashSet::new(),
             bytes: 0,
+            has_collection_gone: false,
         }
     }
 
@@ -79,7 +82,13 @@ impl Deletions {
         }
         for entry in live.read(READ_BYTES).await? {
             match entry {
-                Entry::Position(position) => self.known_until = Some(position.time),
+                Entry::Position(position) => {
+                    self.known_until = Some(position.time);
+                    self.has_collection_gone |= matches!(
+                        position.history.collection,
+                        CollectionId::Missing | CollectionId::Replaced
+                    );
+                }
                 Entry::Document(commit) if commit::is_deletion(&commit) => {
                     let Some(id) = stream(&commit) else { continue };
                     self.bytes += id.len() + ENTRY_BYTES;

@@ -72,6 +72,7 @@ async fn coverage(
 ) -> Result<Coverage, Fault> {
     let (catalog, history) = (commits.catalog.clone(), &gap.position.history);
     let was_empty = history.commits.as_deref().is_some_and(<[_]>::is_empty);
+    catalog.refuse_renamed(history.collection).await?;
     match history.collection {
         CollectionId::Missing => Ok(Coverage::Everything),
         CollectionId::Known { uuid } if catalog.has_id(uuid).await? => {
@@ -81,9 +82,7 @@ async fn coverage(
                 by_storage_order(commits, gap).await
             }
         }
-        CollectionId::Known { uuid } if !is_restored || catalog.name_of(uuid).await?.is_some() => {
-            Err(catalog.replaced_since(uuid).await?)
-        }
+        CollectionId::Known { uuid } if !is_restored => Err(catalog.replaced_since(uuid).await?),
         _ if is_restored && was_empty => Ok(Coverage::Everything),
         CollectionId::Known { .. } => Ok(Coverage::Unordered(format!(
             "{catalog} was restored from a dump, which does not keep the order of its commits"

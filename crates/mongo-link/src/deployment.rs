@@ -9,7 +9,7 @@ use dispatcher_core::{ClusterTime, Fault, Position};
 use mongodb::Client;
 use mongodb::options::ReadPreference;
 
-use crate::{LinkError, MongoLink};
+use crate::{Cursor, LinkError, MongoLink};
 
 const PROBE_TIME: Duration = Duration::from_secs(10);
 const MOST_SUGGESTIONS: usize = 3;
@@ -137,23 +137,25 @@ impl MongoLink {
         }
     }
 
-    /// The collections and views that the user has any privilege on. `filter` can match their
-    /// `name` and `type`.
-    pub async fn collection_names(
-        &self,
-        database: &str,
-        filter: Document,
-    ) -> Result<Vec<String>, LinkError> {
-        let list = async |client: Client| {
-            let database = client.database(database);
-            database.list_collection_names().filter(filter).authorized_collections(true).await
-        };
-        self.call("list the collections", PROBE_TIME, list).await
+    /// The collections that the user has any privilege on, without the views.
+    pub async fn collection_names(&self, database: &str) -> Result<Vec<String>, LinkError> {
+        let mut cursor = Cursor::new(self, database, "list the collections".to_owned());
+        // Only in this form does it need no privilege of its own.
+        let list = doc! { "listCollections": 1, "nameOnly": true, "authorizedCollections": true };
+        let mut listed = cursor.open(list).await?.documents;
+        while cursor.is_open() {
+            listed.extend(cursor.more(usize::MAX, None).await?.documents);
+        }
+        listed.retain(|entry| entry.get_str("type").is_ok_and(|kind| kind == "collection"));
+        Ok(listed.iter().filter_map(|entry| Some(entry.get_str("name").ok()?.to_owned())).collect())
     }
 
     /// A warning with similar names, if the collection is known not to exist.
     pub async fn missing_collection(&self, database: &str, collection: &str) -> Option<String> {
-        let mut names = self.collection_names(database, Document::new()).await.ok()?;
+        let list = async |client: Client| {
+            client.database(database).list_collection_names().authorized_collections(true).await
+        };
+        let mut names = self.call("list the collections", PROBE_TIME, list).await.ok()?;
         if names.iter().any(|name| name == collection) {
             return None;
         }

@@ -1,10 +1,15 @@
 //! Query plans. They show a user who may only read what the catalog shows to an administrator.
 
+use std::time::Duration;
+
 use bson::{Bson, Document, doc};
+use mongodb::options::ReadPreference;
 
 use crate::{LinkError, MongoLink};
 
 const NAMESPACE_NOT_FOUND: i32 = 26;
+/// Enough to read a whole oplog.
+const RUN_TIME: Duration = Duration::from_secs(1800);
 
 /// The reply to `explain`. Its layout differs by version and behind `mongos`, so it is searched.
 #[derive(Debug, Default)]
@@ -25,6 +30,25 @@ impl MongoLink {
             Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Ok(Plan::default()),
             reply => reply.map(Plan),
         }
+    }
+
+    /// Runs a `find` or an `aggregate` to its end, and gives how many documents it looked at.
+    pub async fn count_examined(
+        &self,
+        action: &str,
+        database: &str,
+        command: Document,
+    ) -> Result<i64, LinkError> {
+        let explain = doc! { "explain": command, "verbosity": "executionStats" };
+        let run = self.call(action, RUN_TIME, async |client| {
+            let database = client.database(database);
+            database.run_command(explain).selection_criteria(ReadPreference::Primary.into()).await
+        });
+        let reply = run.await?;
+        let counts = documents(&reply, |_| true)
+            .into_iter()
+            .filter_map(|part| part.get("totalDocsExamined"));
+        Ok(counts.filter_map(|count| count.as_i64().or(count.as_i32().map(i64::from))).sum())
     }
 }
 

@@ -220,7 +220,9 @@ impl<S: Store> Worker for Keeping<S> {
         let done = |()| StoreReply::Done;
         let reply = match request {
             StoreRequest::Acquire(ttl) => self.0.acquire(ttl).await.map(StoreReply::Acquired),
-            StoreRequest::Load => self.0.load().await.map(StoreReply::Loaded),
+            StoreRequest::Load => {
+                self.0.load().await.map(|state| StoreReply::Loaded(state.map(Box::new)))
+            }
             StoreRequest::Renew(ttl) => self.0.renew(ttl).await.map(done),
             StoreRequest::Save(state) => self.0.save(&state).await.map(done),
             StoreRequest::Quarantine(record, reason) => {

@@ -195,7 +195,9 @@ pub fn full_state(epoch: i64, revision: i64) -> ResumeState {
     history.collection = CollectionId::Known { uuid: Uuid::from_u128(17) };
     history.note_commit(id(3).expect("an id"), time);
     history.skipped_through = id(1);
-    history.shards = Some([Shard::new("shard0".into(), true, Some(time))].into());
+    let mut shard = Shard::new("shard0".into());
+    (shard.oplog_mark, shard.topology_time) = (Some(time), Some(time));
+    history.shards = Some([shard].into());
     history.collections = Some(std::collections::BTreeSet::from(["orders".to_owned()]).into());
     let mut replay = Replay::new(boundary, Some(DateTime::from_millis(1_699_999_000_000)));
     (replay.after, replay.scan) = (id(2), Some(Scan::new(None, ScanCursor::Backdated)));

@@ -117,7 +117,8 @@ async fn a_feed_of_events_declares_a_topic_and_routes_by_type() {
 async fn the_routing_key_and_the_json_style_shape_the_message() {
     let (mut feed, rabbit) = shared_feed().await;
     feed.set("feed.routing_key", "{tenant}.{aggregateType}.{streamId}").set("feed.tenant", "acme");
-    let _daemon = feed.set("feed.json", "extended").start().await;
+    let _daemon =
+        feed.set("feed.json", "extended").set("feed.exchange_type", "headers").start().await;
 
     feed.commits.insert_one(Commit::new(42, 0).build()).await.unwrap();
 
@@ -131,6 +132,7 @@ async fn a_feed_of_a_whole_database_leaves_out_every_checkpoint() {
     let (mut feed, rabbit) = shared_feed().await;
     let (other, amqp) = (unique("other"), rabbit.client().await);
     feed.set("feeds.all.publish", "changes").set("feeds.all.collection", "*");
+    feed.set("feeds.all.exchange_type", "headers");
     feed.set("feeds.commits.resume_collection", "state").set("feeds.commits.exchange", other);
     let _daemon = feed.start().await;
     let orders = feed.database.collection("orders");
@@ -148,12 +150,14 @@ async fn a_feed_of_a_whole_database_leaves_out_every_checkpoint() {
 async fn a_feed_of_changes_sends_a_resync_for_one_that_is_too_large_and_goes_on() {
     let (mut feed, rabbit) = shared_feed().await;
     feed.set("feed.publish", "changes").set("feed.max_message_size", "4KiB");
+    feed.set("feed.exchange_type", "headers");
     let (daemon, amqp) = (feed.start().await, rabbit.client().await);
 
     let large = Commit::new("s", 0).set("text", "x".repeat(5000)).build();
     feed.commits.insert_many([large, Commit::new("s", 1).build()]).await.unwrap();
 
-    for op in ["resync", "insert"] {
+    // This queue takes both copies: the database's and the collection's.
+    for op in ["resync", "resync", "insert"] {
         assert_eq!(amqp.next(&feed.queue).await.json()["op"], op);
     }
     daemon.wait_for_output("a change is too large").await;

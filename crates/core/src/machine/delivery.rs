@@ -44,7 +44,7 @@ impl Machine {
             Next::Poison(record, fault) => {
                 match self.settings.on_poison {
                     OnPoison::Quarantine => {
-                        tenure.poison = Some((record, fault.message().to_owned()))
+                        tenure.poison = Some((*record, fault.message().to_owned()))
                     }
                     OnPoison::Halt => self.stop(Some(halt_before(&record, &fault))),
                 }

@@ -35,7 +35,7 @@ impl Machine {
                 self.store_retry.succeeded();
                 match reply {
                     StoreReply::Acquired(ownership) => self.on_acquired(ownership, asked_at),
-                    StoreReply::Loaded(state) => self.on_loaded(state),
+                    StoreReply::Loaded(state) => self.on_loaded(state.map(|state| *state)),
                     StoreReply::Done => self.on_done(request, asked_at),
                 }
             }

@@ -143,7 +143,7 @@ pub enum StoreReply {
     /// Who owns the feed.
     Acquired(Ownership),
     /// The checkpoint.
-    Loaded(Option<ResumeState>),
+    Loaded(Option<Box<ResumeState>>),
     /// Any other request succeeded.
     Done,
 }

@@ -51,7 +51,7 @@ pub(super) enum Next {
         bytes: usize,
     },
     /// The oldest record is poison, and nothing is in flight.
-    Poison(RecordRef, Fault),
+    Poison(Box<RecordRef>, Fault),
 }
 
 /// A message that has settled.
@@ -189,7 +189,7 @@ impl Window {
         if is_poison {
             let fault =
                 record.poison.clone().unwrap_or_else(|| too_large(record.largest, size_limit));
-            return Next::Poison(record.reference.clone(), fault);
+            return Next::Poison(Box::new(record.reference.clone()), fault);
         }
         let Some(Some(part)) = record.parts.get(place.part) else { return Next::Wait };
         let is_taken = |lock| self.locks.get(lock).is_some_and(|holder| *holder != place);

@@ -135,6 +135,7 @@ async fn the_projector_binds_to_an_exchange_of_any_type_or_makes_it() {
         (feed.exchange, feed.queue) = (unique("commits"), unique("totals"));
         let exchange = feed.exchange.clone();
         feed.set("feed.exchange", exchange).set("feed.routing_key", "{eventType}");
+        feed.set("feed.exchange_type", kind.unwrap_or("headers"));
         if let Some(kind) = kind {
             rabbit.client().await.declare_exchange(&feed.exchange, kind).await;
         }

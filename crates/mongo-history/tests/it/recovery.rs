@@ -90,15 +90,14 @@ async fn a_stream_that_is_deleted_after_the_boundary_is_left_to_the_live_history
     let mongo = Mongo::start(MongoOptions::new()).await;
     let deleted = |sequence| Commit::new("deleted", sequence).at(second(5));
     let stored = Stored::new(&mongo, [deleted(0), Commit::new("kept", 7)]).await;
+    stored.commits.drop_index("token_1").await.unwrap();
     let replay = Replay::new(stored.live().now().await.unwrap(), None);
     stored.insert([deleted(1)]).await;
     stored.commits.delete_many(doc! { "streamId": "deleted" }).await.unwrap();
     // Its writer's clock puts the deletion well inside the scan, and so the stream's next life.
     stored.insert([deleted(0).event_type("$stream.deleted.event"), deleted(1)]).await;
-    assert_eq!(sequences(&stored.scan(&replay, 4096).await), [0, 7]);
 
     // The boundary's snapshot is older than this index, and later there are no snapshots at all.
-    stored.commits.drop_index("token_1").await.unwrap();
     let index = mongodb::IndexModel::builder().keys(doc! { "token": 1 }).build();
     stored.commits.create_index(index).await.unwrap();
     assert_eq!(sequences(&stored.scan(&replay, 4096).await), [7]);

@@ -220,7 +220,7 @@ impl Plan {
         let seed = |index: usize| format!("{}/{}", sets[index].0, hosts(&members[index]));
         let router = self.server("mongos", vec![format!("--configdb={}", seed(0))]).await;
         let admin = self.admin(&router).await;
-        for shard in 1..if self.options.spare_shard { 2 } else { 3 } {
+        for shard in [1, 2].into_iter().take(if self.options.spare_shard { 1 } else { 2 }) {
             let add = doc! { "addShard": seed(shard), "name": sets[shard].0 };
             eventually("a shard to join", async || admin.run_command(add.clone()).await).await;
         }

@@ -40,6 +40,7 @@ async fn a_kill_before_the_first_commit_loses_nothing(mode: Mode) {
     feed.set("lease.ttl", SHORT_LEASE);
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     // It is from before the first start, and so must never be sent.
+    feed.set("feed.start", "now");
     insert_many(&feed, vec![ledger.draft().build()]).await;
 
     feed.start().await.kill().await;

@@ -76,7 +76,9 @@ async fn every_bson_type_arrives_as_node_writes_it(mode: Mode) {
         let comma = if json == "{}" { "" } else { "," };
         assert_eq!(delivery.text(), format!(r#"{{"_id":"{name}"{comma}{}"#, &json[1..]));
         assert_eq!(delivery.id(), name);
-        assert_eq!(delivery.headers(), json!({ "collection": "tw_master_commits" }));
+        let mut headers = delivery.headers();
+        headers.as_object_mut().unwrap().remove("exactValues");
+        assert_eq!(headers, json!({ "collection": "tw_master_commits" }));
     }
 }
 

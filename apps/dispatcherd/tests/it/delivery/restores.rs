@@ -132,12 +132,57 @@ async fn a_narrow_user_knows_the_collection_from_its_first_commit_and_halts_befo
 async fn a_restored_shard_is_replayed() {
     let (mongo, feed, consumer) = sharded_feed(MongoOptions::new().spare_shard()).await;
     let ledger = Ledger::new(3);
-    idle_and_stop(&feed).await;
+    // The second time, the shard's oplog has no event of the feed to be recognised by.
+    for _ in 0..2 {
+        idle_and_stop(&feed).await;
+        ledger.write(&feed.commits, 10).await;
+        mongo.restore("shard0").await;
+
+        let daemon = feed.start().await;
+        ledger.assert_delivered(&consumer).await;
+        assert_eq!(daemon.metric("replays_total").await, 1.0);
+        stop(&daemon).await;
+    }
+    for _ in 0..2 {
+        catch_up(&feed, &ledger, &consumer, 0.0).await;
+    }
+}
+
+/// Before 8.0 the server does not report this loss.
+#[tokio::test]
+async fn the_commits_of_a_shard_that_came_and_went_under_a_stopped_feed_are_replayed() {
+    let (mongo, feed, consumer) = sharded_feed(MongoOptions::new().spare_shard()).await;
+    let ledger = Ledger::new(3);
+    stop(&feed.start().await).await;
+    mongo.add_spare_shard().await;
+    move_commits(&mongo, &feed, "shard1").await;
     ledger.write(&feed.commits, 10).await;
-    mongo.restore("shard0").await;
+    move_commits(&mongo, &feed, "shard0").await;
+    mongo.remove_shard("shard1").await;
 
     catch_up(&feed, &ledger, &consumer, 1.0).await;
-    catch_up(&feed, &ledger, &consumer, 0.0).await;
+}
+
+#[tokio::test]
+async fn a_collection_that_is_archived_during_its_replay_halts_the_feed_whatever_the_user_may_ask()
+{
+    let (mongo, mut feed, _) = feed_of_a_narrow_user(MongoOptions::new()).await;
+    let narrow = mongo.uri_as("narrow", "secret");
+    for (uri, archive) in [(narrow, "first"), (mongo.uri(), "second")] {
+        Ledger::new(12).write(&feed.commits, 12).await;
+        run(feed.set("mongodb.uri", uri), &["checkpoint", "reset", "--to=beginning"])
+            .await
+            .assert(0, &[]);
+        let (from, to) = (feed.commits.namespace(), format!("{}.{archive}", feed.database.name()));
+        mongo.admin(doc! { "renameCollection": from.to_string(), "to": to }).await;
+        commits_collection(&feed.database, feed.commits.name()).await;
+
+        for _ in 0..2 {
+            run(&feed, &[]).await.assert(1, &["not the collection that the position belongs to"]);
+        }
+    }
+    mongo.restore("rs").await;
+    assert_halts(&feed, &["renamed to \"second\""]).await;
 }
 
 #[tokio::test]
@@ -162,7 +207,7 @@ async fn an_added_shard_changes_nothing_and_a_removed_one_halts_a_sharded_collec
     catch_up(&feed, &ledger, &consumer, 0.0).await;
 }
 
-/// From 8.0 the server reports this loss itself, and the feed must find it before that.
+/// Before 8.0 the server does not report this loss.
 #[tokio::test]
 async fn the_commits_of_a_removed_shard_are_replayed() {
     let (mongo, feed, consumer) = sharded_feed(MongoOptions::new().sharded()).await;
@@ -173,7 +218,7 @@ async fn the_commits_of_a_removed_shard_are_replayed() {
     move_commits(&mongo, &feed, home).await;
     mongo.remove_shard(away).await;
 
-    run(&feed, &["check"]).await.assert(0, &[&format!("the shard {away:?} has been removed")]);
+    run(&feed, &["check"]).await.assert(0, &["its position is lost", "removed"]);
     catch_up(&feed, &ledger, &consumer, 1.0).await;
 }
 

@@ -55,7 +55,7 @@ impl Store {
                     (Some(caller.process), self.epoch + 1, now + *ttl);
                 return Ok(StoreReply::Acquired(Ownership::Leased { epoch: self.epoch }));
             }
-            StoreRequest::Load => return Ok(StoreReply::Loaded(self.state.clone())),
+            StoreRequest::Load => return Ok(StoreReply::Loaded(self.state.clone().map(Box::new))),
             StoreRequest::Release if is_deposed => {}
             StoreRequest::Release => self.expires = now,
             StoreRequest::Renew(_) | StoreRequest::Save(_) if is_deposed => {
