@@ -51,6 +51,7 @@ services:
       interval: 5s
       start_period: 60s
 
+  # It holds the commits until a queue is bound to the exchange, as at http://localhost:15672.
   dispatcherd:
     <<: *daemon
     build: { context: .., dockerfile: deploy/Dockerfile, target: dispatcherd }
