@@ -27,8 +27,10 @@ pub enum Beginning {
     Lost {
         /// What is known of that position.
         gap: Box<Gap>,
-        /// Where the window by the writers' clocks begins.
+        /// Where the window opens, if storage order finds the commits from before it.
         since: DateTime,
+        /// Where it opens if the writers' clocks are all that there is to go by.
+        since_unproven: DateTime,
     },
 }
 
@@ -109,14 +111,16 @@ impl Beginning {
             Progress::Lost { time } => Position::new(*time, Point::Before),
             Progress::Replay(replay) => return Self::repeating(replay),
         };
-        // A token is made before its insert, and by another clock, so both times count and the
-        // window opens well before the earlier.
+        let lookback = i64::try_from(lookback.as_millis()).unwrap_or(i64::MAX);
+        let before =
+            |time: DateTime| time.saturating_add_millis(-lookback).max(DateTime::from_millis(0));
+        // A token is made before its insert, and by another clock, so both times count.
         let time = position.time.to_datetime();
         let earlier = state.last_token.map_or(time, |token| token_time(token).min(time));
-        let since =
-            earlier.saturating_add_millis(-i64::try_from(lookback.as_millis()).unwrap_or(i64::MAX));
-        let since = since.max(DateTime::from_millis(0));
-        Self::Lost { gap: Box::new(Gap::new(position, state.last_token)), since }
+        // With no position, the Node tool may have been catching up in the order of tokens.
+        let since = if matches!(state.progress, Progress::Live(_)) { time } else { earlier };
+        let gap = Box::new(Gap::new(position, state.last_token));
+        Self::Lost { gap, since: before(since), since_unproven: before(earlier) }
     }
 
     /// Asks the source what [`decide`](Self::decide) needs to know. It changes nothing.
@@ -131,18 +135,18 @@ impl Beginning {
     /// Where the feed begins, or the halt that gives the operator the choices.
     pub fn decide(&self, survey: Survey, settings: &Settings) -> Result<Progress, Fault> {
         let Survey { mut now, stored, coverage } = survey;
-        let (gap, since) = match (self, stored) {
+        let (gap, since, since_unproven) = match (self, stored) {
             (Self::Chosen(start), _) => return Ok(Progress::starting(*start, now)),
             (Self::New, Stored::Nothing) => return Ok(Progress::Live(now)),
             (Self::New, Stored::Recent) => return Ok(Progress::Replay(Replay::new(now, None))),
             (Self::New, Stored::Older) => return Err(start_needed()),
-            (Self::Lost { gap, since }, _) => (gap, *since),
+            (Self::Lost { gap, since, since_unproven }, _) => (gap, *since, *since_unproven),
         };
         now.history.skipped_through.clone_from(&gap.position.history.skipped_through);
-        let mut replay = Replay::new(now, Some(since));
+        let mut replay = Replay::new(now, Some(since_unproven));
         match coverage {
             Coverage::Window => {}
-            Coverage::After(commit) => replay.after = Some(commit),
+            Coverage::After(commit) => (replay.since, replay.after) = (Some(since), Some(commit)),
             Coverage::Everything => replay.since = None,
             _ if settings.accept_replay_window => {}
             Coverage::Unordered(_) if stored != Stored::Older => replay.since = None,
@@ -161,7 +165,7 @@ impl Beginning {
         position.time = crate::ClusterTime::of_datetime(since);
         position.history.commits = None;
         position.history.note_commit(after, position.time);
-        Self::Lost { gap: Box::new(Gap::new(position, None)), since }
+        Self::Lost { gap: Box::new(Gap::new(position, None)), since, since_unproven: since }
     }
 }
 

@@ -63,12 +63,13 @@ async fn a_replay_costs_what_was_missed_and_sends_nothing_that_start_skipped() {
     insert_many(&feed, (0..20).map(old).map(Commit::build).collect()).await;
     stop(&feed.set("feed.start", "now").start().await).await;
 
-    for (missed, most_repeated) in [(2500, 0), (10, 1000 + 50)] {
+    for (missed, most_repeated) in [(2500, 0), (10, 1000)] {
         write_backdated(&feed, &ledger, missed, 50 * HOUR).await;
         mongo.roll_oplog().await;
         let daemon = feed.start().await;
         ledger.assert_delivered(&consumer).await;
-        ledger.write(&feed.commits, 1).await;
+        // The last delivered commit's own time must not drag the next window back.
+        write_backdated(&feed, &ledger, 1, 200 * HOUR).await;
         let audit = ledger.assert_delivered(&consumer).await;
         assert!(audit.duplicated <= most_repeated, "{audit}");
         assert_eq!(daemon.metric("replays_total").await, 1.0);
