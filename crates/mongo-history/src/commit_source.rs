@@ -60,11 +60,15 @@ impl<L: Source> CommitSource<L> {
     async fn read_live(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         self.refuse_replaced(&self.history)?;
         let mut entries = self.live.read(max_bytes).await?;
+        // An earlier commit serves a position as well, so noting one for each read is enough.
+        let last = entries.iter().rposition(|entry| matches!(entry, Entry::Document(_)));
         let mut count = 0;
-        for entry in &mut entries {
+        for (index, entry) in entries.iter_mut().enumerate() {
             count += 1;
             match entry {
-                Entry::Document(commit) => self.last_commit = DocumentId::of(commit),
+                Entry::Document(commit) if Some(index) == last => {
+                    self.last_commit = DocumentId::of(commit);
+                }
                 Entry::Position(position) => self.note_position(position),
                 _ => {}
             }
