@@ -7,7 +7,7 @@ use dispatcher_mongo_link::MongoLink;
 
 use crate::catalog::Catalog;
 use crate::collection::View;
-use crate::deletions::Deletions;
+use crate::later_writes::LaterWrites;
 use crate::scanner::Scanner;
 use crate::{commit, survey};
 
@@ -22,7 +22,7 @@ pub struct CommitSource<L> {
     history: History,
     /// The last commit that was given, until a position follows it.
     last_commit: Option<DocumentId>,
-    replay: Option<(Position, Deletions)>,
+    replay: Option<(Position, LaterWrites)>,
     has_looked_for_collection: bool,
 }
 
@@ -95,25 +95,31 @@ impl<L: Source> CommitSource<L> {
 
     async fn read_stored(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let mut entries = self.scanner.read(max_bytes).await?;
-        let Some((boundary, mut deletions)) = self.replay.take() else { return Ok(entries) };
+        let Some((boundary, mut later)) = self.replay.take() else { return Ok(entries) };
+        let Some(walk) = &mut self.scanner.walk else {
+            self.require_same_collection(&boundary, later).await?;
+            return Ok(entries);
+        };
         let is_deletion =
             |entry: &Entry| matches!(entry, Entry::Document(commit) if commit::is_deletion(commit));
         match self.scanner.commits.view {
             View::Snapshot(time) if time > boundary.time => {
-                deletions.learn(&mut self.live, time).await?
+                later.learn(&mut self.live, time, Some(walk.extent())).await?;
             }
-            View::After(_) if !deletions.has_begun() || entries.iter().any(is_deletion) => {
-                let now = self.catalog().link.deployment().await?.time;
-                deletions.learn(&mut self.live, now).await?;
+            // Catching up with the live history can take seconds, so it is not done for every page.
+            View::After(_)
+                if !later.has_begun()
+                    || walk.must_look_back()
+                    || entries.iter().any(is_deletion) =>
+            {
+                let now = self.scanner.commits.catalog.link.deployment().await?.time;
+                later.learn(&mut self.live, now, Some(walk.extent().to_end())).await?;
             }
             _ => {}
         }
-        deletions.remove_from(&mut entries);
-        if self.scanner.is_open() {
-            self.replay = Some((boundary, deletions));
-        } else {
-            self.require_same_collection(&boundary, deletions).await?;
-        }
+        walk.fetched.retain(|commit| !later.covers(&commit.document));
+        entries.retain(|entry| !matches!(entry, Entry::Document(commit) if later.covers(commit)));
+        self.replay = Some((boundary, later));
         Ok(entries)
     }
 
@@ -122,14 +128,14 @@ impl<L: Source> CommitSource<L> {
     async fn require_same_collection(
         &mut self,
         boundary: &Position,
-        mut deletions: Deletions,
+        mut later: LaterWrites,
     ) -> Result<(), Fault> {
         let catalog = self.catalog().clone();
         if boundary.history.collection != CollectionId::Unknown {
             return catalog.require_id(boundary.history.collection).await;
         }
-        deletions.learn(&mut self.live, catalog.link.deployment().await?.time).await?;
-        if deletions.has_collection_gone {
+        later.learn(&mut self.live, catalog.link.deployment().await?.time, None).await?;
+        if later.has_collection_gone {
             return Err(
                 catalog.replaced("that one was dropped, renamed or replaced during its replay")
             );
@@ -186,7 +192,7 @@ impl<L: Source> Source for CommitSource<L> {
         self.catalog().require_id(boundary.history.collection).await?;
         // A boundary can be a step ahead of the clock, where no read is allowed yet.
         self.scanner.open_replay(replay, boundary.time.min(deployment.time)).await?;
-        self.replay = Some((boundary.clone(), Deletions::since(boundary)));
+        self.replay = Some((boundary.clone(), LaterWrites::since(boundary)));
         Ok(())
     }
 

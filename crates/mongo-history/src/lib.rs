@@ -20,7 +20,7 @@ mod catalog;
 mod collection;
 mod commit;
 mod commit_source;
-mod deletions;
+mod later_writes;
 mod order;
 mod scanner;
 mod source;

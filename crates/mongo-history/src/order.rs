@@ -53,6 +53,17 @@ impl Order {
         }
     }
 
+    /// Whether each commit of `page` is its stream's first, or follows one that is known to go out
+    /// before it.
+    pub(crate) fn is_settled(&self, page: &[Listed]) -> bool {
+        let mut last = HashMap::new();
+        page.iter().filter_map(|commit| commit.place.as_ref()).all(|place| {
+            let key = self.key(&place.stream);
+            let previous = last.insert(key, place.sequence).unwrap_or_else(|| self.cleared(key));
+            previous >= place.sequence - 1
+        })
+    }
+
     /// Learns in one query, for the streams that `page` meets first, whether the scan has passed
     /// their previous commit. It nearly always has.
     pub(crate) async fn prepare(

@@ -17,7 +17,8 @@ use crate::walk::Walk;
 #[derive(Debug)]
 pub(crate) struct Scanner {
     pub(crate) commits: Collection,
-    walk: Option<Box<Walk>>,
+    /// `None` unless it is open.
+    pub(crate) walk: Option<Box<Walk>>,
     /// Whether the view is a new snapshot that has given nothing yet.
     is_view_untried: bool,
 }
@@ -58,10 +59,6 @@ impl Scanner {
         };
         self.walk = Some(Box::new(Walk::new(&self.commits, scope, scan)));
         Ok(())
-    }
-
-    pub(crate) fn is_open(&self) -> bool {
-        self.walk.is_some()
     }
 
     pub(crate) fn close(&mut self) {

@@ -1,7 +1,7 @@
 //! The times that a scan covers, as filters.
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{ScanCursor, token_floor, token_time};
+use dispatcher_core::{Scan, ScanCursor, token_floor, token_time};
 use uuid::Uuid;
 
 /// Both ends are inclusive. A commit's time is its token's, or else its `createDateTime`.
@@ -50,6 +50,25 @@ impl Span {
             kinds.push(undated());
         }
         doc! { "$or": kinds }
+    }
+}
+
+/// How far a scan has come through its span.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub(crate) span: Span,
+    pub(crate) scan: Scan,
+}
+
+impl Extent {
+    /// The same scan, once it has ended.
+    pub(crate) fn to_end(mut self) -> Self {
+        self.scan.cursor = ScanCursor::Token { token: self.scan.ceiling.unwrap_or_default() };
+        self
+    }
+
+    pub(crate) fn has_reached(self, rank: ScanCursor) -> bool {
+        rank <= self.scan.cursor || self.span.begins_after(rank)
     }
 }
 

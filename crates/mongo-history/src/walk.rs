@@ -10,7 +10,7 @@ use crate::backdated::Backdated;
 use crate::collection::{Collection, Index, Query};
 use crate::commit::Listed;
 use crate::order::{Order, Scope};
-use crate::span;
+use crate::span::{self, Extent};
 
 /// Commits without tokens are sifted out of this many at a time, so that no query runs for long.
 const DATE_STRIDE: i32 = 20_000;
@@ -23,6 +23,8 @@ pub(crate) struct Walk {
     query: Query,
     /// Where the next query starts, once the present one has ended; `None` is the end.
     next: Option<ScanCursor>,
+    /// The next page. A read ends once it has fetched one, so that its caller can take commits out.
+    pub(crate) fetched: Vec<Listed>,
     page: VecDeque<Listed>,
     order: Order,
     /// Commits that must go out before the first of `page`.
@@ -38,6 +40,7 @@ impl Walk {
             scan,
             query: commits.query(),
             next: Some(scan.cursor),
+            fetched: Vec::new(),
             page: VecDeque::new(),
             order: Order::new(commits),
             pull: commits.query(),
@@ -51,13 +54,25 @@ impl Walk {
         Self::new(commits, self.scope, scan)
     }
 
+    pub(crate) fn extent(&self) -> Extent {
+        Extent { span: self.scope.span, scan: self.scan }
+    }
+
+    /// Whether the order of the fetched page rests on commits that the scan takes to be behind it.
+    pub(crate) fn must_look_back(&self) -> bool {
+        !self.order.is_settled(&self.fetched)
+    }
+
     pub(crate) async fn read(
         &mut self,
         commits: &mut Collection,
         max_bytes: usize,
     ) -> Result<Vec<Entry>, Fault> {
         let mut entries = Vec::new();
-        if self.page.is_empty() {
+        if !self.fetched.is_empty() {
+            self.order.prepare(commits, &self.scope, &self.fetched).await?;
+            self.page = std::mem::take(&mut self.fetched).into();
+        } else if self.page.is_empty() {
             let page = match self.next {
                 _ if self.query.is_open() => commits.more(&mut self.query, max_bytes).await?,
                 None => return Ok(vec![Entry::End]),
@@ -66,12 +81,10 @@ impl Walk {
                     self.start_query(commits, cursor).await?
                 }
             };
-            let mut page: Vec<_> = page.into_iter().map(Listed::new).collect();
+            self.fetched = page.into_iter().map(Listed::new).collect();
             if self.scan.cursor == ScanCursor::Backdated {
-                page.iter_mut().for_each(|commit| commit.rank = ScanCursor::Backdated);
+                self.fetched.iter_mut().for_each(|commit| commit.rank = ScanCursor::Backdated);
             }
-            self.order.prepare(commits, &self.scope, &page).await?;
-            self.page = page.into();
         }
         let mut bytes = 0;
         while let Some(commit) = self.page.front().filter(|_| bytes < max_bytes) {

@@ -36,10 +36,10 @@ impl Stored {
     }
 
     async fn replay(&self, since: Option<SystemTime>) -> Replay {
-        Replay::new(
-            Position::new(self.link.deployment().await.unwrap().time, Point::Before),
-            since.map(DateTime::from),
-        )
+        let mut boundary = Position::new(self.link.deployment().await.unwrap().time, Point::Before);
+        // Without the collection's id, each scan would end by waiting for an idle server's next write.
+        boundary.history = self.live().now().await.unwrap().history;
+        Replay::new(boundary, since.map(DateTime::from))
     }
 
     async fn scan(&self, replay: &Replay, max_bytes: usize) -> Vec<Entry> {

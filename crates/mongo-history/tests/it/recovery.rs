@@ -1,7 +1,9 @@
 //! What a scan adds to its window after lost history, and what it leaves to the live history.
 
 use bson::{Bson, DateTime, RawDocumentBuf, doc};
-use dispatcher_core::{Coverage, DocumentId, Entry, FaultClass, Gap, Replay, Source};
+use dispatcher_core::{
+    Coverage, DocumentId, Entry, FaultClass, Gap, Replay, Scan, ScanCursor, Source, token_floor,
+};
 use dispatcher_testkit::source_contract::read_documents;
 use dispatcher_testkit::{Commit, Mongo, MongoOptions};
 
@@ -114,4 +116,36 @@ async fn a_stream_that_is_deleted_after_the_boundary_is_left_to_the_live_history
     let mut live = stored.live();
     live.open(&replay.boundary).await.unwrap();
     assert_eq!(sequences(&read_documents(&mut live, 3).await), [1, 0, 1]);
+}
+
+#[tokio::test]
+async fn a_commit_that_is_dated_behind_the_scan_after_the_boundary_is_not_overtaken() {
+    let mongo = Mongo::start(MongoOptions::new()).await;
+    let commit = |sequence, time| Commit::new("s", sequence).at(second(time));
+    // The scan meets these two in the wrong order, and after commit 3.
+    let stored = Stored::new(&mongo, [commit(0, 50), commit(1, 40)]).await;
+    stored.commits.drop_index("token_1").await.unwrap();
+    let mut replay = Replay::new(stored.live().now().await.unwrap(), None);
+    let token = |time| token_floor(second(time).into());
+    replay.scan = Some(Scan::new(Some(token(60)), ScanCursor::Token { token: token(20) }));
+    stored.insert([commit(2, 10), commit(3, 30)]).await;
+
+    // The boundary's snapshot is older than this index, and later there are no snapshots at all.
+    let index = mongodb::IndexModel::builder().keys(doc! { "token": 1 }).build();
+    stored.commits.create_index(index).await.unwrap();
+    assert_eq!(sequences(&stored.scan(&replay, 4096).await), [0, 1]);
+    mongo.admin(doc! { "setParameter": 1, "minSnapshotHistoryWindowInSeconds": 0 }).await;
+    let writes = async {
+        loop {
+            stored.commits.update_many(doc! {}, doc! { "$inc": { "touched": 1 } }).await.unwrap();
+        }
+    };
+    let scanned: Vec<Entry> =
+        tokio::select! { scanned = stored.scan(&replay, 1) => scanned, never = writes => never };
+    assert_eq!(sequences(&scanned)[..2], [0, 1]);
+    assert!(sequences(&scanned).iter().all(|sequence| *sequence < 2));
+
+    let mut live = stored.live();
+    live.open(&replay.boundary).await.unwrap();
+    assert_eq!(sequences(&read_documents(&mut live, 2).await), [2, 3]);
 }
