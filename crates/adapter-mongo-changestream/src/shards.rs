@@ -53,6 +53,10 @@ impl Shards {
             return Err(Fault::transient(format!("cannot {ACTION}: the router names none")));
         }
         self.add_topology_times(&mut shards).await?;
+        if !known.is_empty() && shards.len() > known.len() {
+            let now = self.link.deployment().await?.time;
+            shards.iter_mut().for_each(|shard| shard.first_seen = Some(now));
+        }
         let mut has_lost_another = false;
         for known in known {
             let name = &known.name;
@@ -60,7 +64,7 @@ impl Shards {
             let shard = shard.ok_or_else(|| {
                 Fault::position_lost(format!("the shard {name:?} has been removed"))
             })?;
-            shard.oplog_mark = known.oplog_mark;
+            (shard.oplog_mark, shard.first_seen) = (known.oplog_mark, known.first_seen);
             has_lost_another |=
                 shard.topology_time.zip(known.topology_time).is_some_and(|(now, then)| now != then);
         }
@@ -82,9 +86,8 @@ impl Shards {
         let mut shards = self.list(watch, known.unwrap_or_default()).await?;
         let with_data = self.with_data(watch, shards.len()).await?;
         for shard in &mut shards {
-            let is_new = known.is_some_and(|known| known.iter().all(|old| old.name != shard.name));
             let matters = shard.oplog_mark.is_some() || with_data.contains(&shard.name);
-            if matters && !self.reaches(watch, shard, position.time, is_new).await? {
+            if matters && !self.reaches(watch, shard, position.time).await? {
                 return Err(Fault::position_lost(format!(
                     "the oplog of the shard {:?} began after the position, as after a restore",
                     shard.name
@@ -100,8 +103,10 @@ impl Shards {
         watch: &Watch,
         shard: &mut Shard,
         time: ClusterTime,
-        is_new: bool,
     ) -> Result<bool, Fault> {
+        // A feed that is behind lists a new shard in positions that are older than the shard.
+        let is_new =
+            shard.oplog_mark.is_none() && shard.first_seen.is_some_and(|seen| time <= seen);
         if let Some(mark) = shard.oplog_mark {
             let first = self.first(watch, &shard.name, mark).await?;
             if first == First::Rolled || first == First::Event(mark) {

@@ -96,12 +96,14 @@ pub struct Shard {
     pub oplog_mark: Option<ClusterTime>,
     /// The time that the cluster has noted beside it, which changes when another shard is removed.
     pub topology_time: Option<ClusterTime>,
+    /// When the feed found that it had been added. Its oplog need not reach back any further.
+    pub first_seen: Option<ClusterTime>,
 }
 
 impl Shard {
     /// A shard of which only the name is known.
     pub fn new(name: String) -> Self {
-        Self { name, oplog_mark: None, topology_time: None }
+        Self { name, oplog_mark: None, topology_time: None, first_seen: None }
     }
 }
 

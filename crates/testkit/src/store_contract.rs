@@ -196,7 +196,8 @@ pub fn full_state(epoch: i64, revision: i64) -> ResumeState {
     history.note_commit(id(3).expect("an id"), time);
     history.skipped_through = id(1);
     let mut shard = Shard::new("shard0".into());
-    (shard.oplog_mark, shard.topology_time) = (Some(time), Some(time));
+    (shard.oplog_mark, shard.topology_time, shard.first_seen) =
+        (Some(time), Some(time), Some(time));
     history.shards = Some([shard].into());
     history.collections = Some(std::collections::BTreeSet::from(["orders".to_owned()]).into());
     let mut replay = Replay::new(boundary, Some(DateTime::from_millis(1_699_999_000_000)));

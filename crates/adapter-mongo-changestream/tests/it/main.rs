@@ -5,7 +5,7 @@ use bson::{Document, doc};
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::{Entry, Replay, Source};
 use dispatcher_testkit::source_contract::{documents, read_documents, read_to_end};
-use dispatcher_testkit::{Mongo, source_contract};
+use dispatcher_testkit::{Mongo, MongoOptions, eventually, source_contract};
 
 source_contract!(|client, database: &str, collection: &str| ChangeStreamSource::new(
     client, database, collection
@@ -50,4 +50,35 @@ async fn a_replay_of_changes_is_one_resync() {
     let replay = Replay::new(source.now().await.unwrap(), None);
     source.open_replay(&replay).await.unwrap();
     assert_eq!(operations(&read_to_end(&mut source, 1024).await), ["resync"]);
+}
+
+#[tokio::test]
+async fn a_shard_that_is_added_while_a_source_is_behind_is_not_taken_for_a_restored_one() {
+    let options = MongoOptions::new().spare_shard();
+    let mongo = Mongo::start(options.arg("--setParameter=periodicNoopIntervalSecs=1")).await;
+    let database = mongo.database("behind").await;
+    let commits = database.collection::<Document>("commits");
+    let mut source = ChangeStreamSource::new(database.client().clone(), database.name(), "commits");
+    let start = source.now().await.unwrap();
+    commits.insert_one(doc! { "_id": 1 }).await.unwrap();
+    let written = source.now().await.unwrap().time;
+    eventually("a later second", async || {
+        source.now().await.unwrap().time.seconds > written.seconds
+    })
+    .await;
+    mongo.add_spare_shard().await;
+
+    source.open(&start).await.unwrap();
+    let entries = read_documents(&mut source, 1).await;
+    let first = entries.iter().position(|entry| matches!(entry, Entry::Document(_))).unwrap();
+    let Entry::Position(behind) = &entries[first + 1] else { panic!("no position follows") };
+    assert_eq!(behind.history.shards.as_deref().unwrap().len(), 2);
+    let name = commits.namespace().to_string();
+    mongo.admin(doc! { "shardCollection": &name, "key": { "_id": 1 } }).await;
+    mongo.admin(doc! { "moveChunk": name, "find": { "_id": 1 }, "to": "shard1" }).await;
+    commits.insert_one(doc! { "_id": 2 }).await.unwrap();
+
+    source.open(behind).await.unwrap();
+    let entries = read_documents(&mut source, 1).await;
+    assert_eq!(documents(&entries).next().unwrap().get_i32("_id").unwrap(), 2);
 }

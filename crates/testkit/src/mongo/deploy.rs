@@ -55,7 +55,7 @@ impl MongoOptions {
         Self { shape: Shape::Arbiter, ..self }
     }
 
-    /// A router and two shards, `shard0` and `shard1`. It does not combine with logins.
+    /// A router and two shards, `shard0` and `shard1`.
     pub fn sharded(self) -> Self {
         Self { shape: Shape::Sharded, ..self }
     }
@@ -76,7 +76,7 @@ impl MongoOptions {
         self.arg("--setParameter=enableTestCommands=1")
     }
 
-    /// Requires a login. [`Mongo::uri`] has that of a root user.
+    /// Requires a login. [`Mongo::uri`] has that of a root user, whom a shard itself does not know.
     pub fn auth(self) -> Self {
         Self { auth: true, ..self }
     }
@@ -98,7 +98,6 @@ impl MongoOptions {
     }
 
     pub(super) async fn deploy(self) -> Mongo {
-        assert!(!(self.auth && self.shape == Shape::Sharded), "a sharded cluster has no logins");
         let authority = self.tls.then(Authority::generate);
         let plan = Plan::new(self, authority.as_ref());
         let (servers, set) = match plan.options.shape {
@@ -215,8 +214,13 @@ impl Plan {
 
     async fn sharded(&self) -> Vec<Server> {
         let sets = [("config", "--configsvr"), ("shard0", "--shardsvr"), ("shard1", "--shardsvr")];
-        let members =
-            join_all(sets.map(|(name, role)| self.replica_set(name, 1, Some(role)))).await;
+        let start = async |(name, role): (&str, &str)| {
+            if self.options.spare_shard && name == "shard1" {
+                return vec![self.mongod(&[format!("--replSet={name}"), role.to_owned()]).await];
+            }
+            self.replica_set(name, 1, Some(role)).await
+        };
+        let members = join_all(sets.map(start)).await;
         let seed = |index: usize| format!("{}/{}", sets[index].0, hosts(&members[index]));
         let router = self.server("mongos", vec![format!("--configdb={}", seed(0))]).await;
         let admin = self.admin(&router).await;

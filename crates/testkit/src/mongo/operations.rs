@@ -22,22 +22,18 @@ impl Mongo {
         alone.end(Signal::SIGTERM).await;
 
         member.start().await;
+        self.initiate(name).await;
         let admin = self.admin_of(member).await;
-        let host = format!("127.0.0.1:{}", member.port);
-        let initiate =
-            doc! { "replSetInitiate": { "_id": name, "members": [{ "_id": 0, "host": host }] } };
-        eventually("a new replica set", async || admin.run_command(initiate.clone()).await).await;
-        eventually("a primary", async || {
-            let hello = admin.run_command(doc! { "hello": 1 }).await.ok()?;
-            let is_ready =
-                hello.get_bool("isWritablePrimary").ok()? && hello.contains_key("$clusterTime");
-            is_ready.then_some(())
+        eventually("a cluster time", async || {
+            admin.run_command(doc! { "hello": 1 }).await.ok()?.get("$clusterTime").map(drop)
         })
         .await;
     }
 
-    /// Adds `shard1` to a cluster with [`spare_shard`](super::MongoOptions::spare_shard).
+    /// Starts `shard1`'s replica set and adds it to a cluster with
+    /// [`spare_shard`](super::MongoOptions::spare_shard).
     pub async fn add_spare_shard(&self) {
+        self.initiate("shard1").await;
         let seed = format!("shard1/127.0.0.1:{}", self.member_of("shard1").port);
         self.admin(doc! { "addShard": seed, "name": "shard1" }).await;
     }
@@ -61,6 +57,20 @@ impl Mongo {
             } else {
                 Err(reply)
             }
+        })
+        .await;
+    }
+
+    async fn initiate(&self, name: &str) {
+        let member = self.member_of(name);
+        let admin = self.admin_of(member).await;
+        let host = format!("127.0.0.1:{}", member.port);
+        let initiate =
+            doc! { "replSetInitiate": { "_id": name, "members": [{ "_id": 0, "host": host }] } };
+        eventually("a new replica set", async || admin.run_command(initiate.clone()).await).await;
+        eventually("a primary", async || {
+            let hello = admin.run_command(doc! { "hello": 1 }).await.ok()?;
+            hello.get_bool("isWritablePrimary").ok()?.then_some(())
         })
         .await;
     }
