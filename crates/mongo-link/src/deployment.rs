@@ -13,6 +13,8 @@ use crate::{Cursor, LinkError, MongoLink};
 
 const PROBE_TIME: Duration = Duration::from_secs(10);
 const MOST_SUGGESTIONS: usize = 3;
+/// A bad value, a parse failure, invalid options, a field outside the stable API, an unknown field.
+const UNSUPPORTED_FIELD: [i32; 5] = [2, 9, 72, 323, 40415];
 
 /// A replica set or a sharded cluster, at one moment.
 #[derive(Clone, Debug)]
@@ -176,8 +178,10 @@ impl MongoLink {
         // Any user's reply carries the replication metadata on request, but a proxy may drop it.
         let ping = doc! { "ping": 1, "$replData": 1 };
         let reply = match self.probe(action, "admin", ping).await {
-            Err(error) if error.code().is_some() => Document::new(),
-            reply => reply?,
+            Err(error) if error.code().is_some_and(|code| UNSUPPORTED_FIELD.contains(&code)) => {
+                Document::new()
+            }
+            reply => unless_refused(reply)?.unwrap_or_default(),
         };
         let id = |holder: &Document| holder.get_object_id("replicaSetId").ok();
         if let Some(id) = reply.get_document("$replData").ok().and_then(id) {

@@ -45,11 +45,14 @@ async fn catch_up(feed: &Feed, ledger: &Ledger, consumer: &Consumer, replays: f6
     stop(&daemon).await;
 }
 
-async fn sharded_feed(options: MongoOptions) -> (Mongo, Feed, Consumer) {
+fn with_short_delays(options: MongoOptions) -> MongoOptions {
     // A change is passed on once every shard has reached its time, and an idle one does so by no-ops.
     let options = options.arg("--setParameter=periodicNoopIntervalSecs=1");
-    let options = options.arg("--setParameter=orphanCleanupDelaySecs=0");
-    let (mongo, rabbit) = tokio::join!(Mongo::start(options), Rabbit::shared());
+    options.arg("--setParameter=orphanCleanupDelaySecs=0")
+}
+
+async fn sharded_feed(options: MongoOptions) -> (Mongo, Feed, Consumer) {
+    let (mongo, rabbit) = tokio::join!(Mongo::start(with_short_delays(options)), Rabbit::shared());
     let feed = Mode::ChangeStream.feed(&mongo, rabbit).await;
     let consumer = rabbit.consume(&feed.queue);
     (mongo, feed, consumer)
@@ -108,6 +111,20 @@ async fn a_server_that_hides_the_sets_id_halts_the_feed_until_one_action_is_gran
 }
 
 #[tokio::test]
+async fn a_primary_that_steps_down_while_it_is_asked_for_the_sets_id_is_asked_again() {
+    let (mongo, feed, _) = feed_of_a_narrow_user(MongoOptions::new().test_commands()).await;
+    let stepdown = doc! { "failCommands": ["ping"], "errorCode": 11602 };
+    let fail = |mode| doc! { "configureFailPoint": "failCommand", "mode": mode, "data": &stepdown };
+    mongo.admin(fail("alwaysOn")).await;
+    let daemon = feed.spawn();
+    daemon.wait_for_output("cannot read the replica set's state").await;
+
+    mongo.admin(fail("off")).await;
+
+    daemon.wait_until_ready().await;
+}
+
+#[tokio::test]
 async fn a_narrow_user_knows_the_collection_from_its_first_commit_and_halts_before_that() {
     let (mongo, feed, consumer) = feed_of_a_narrow_user(MongoOptions::new().small_oplog()).await;
     let ledger = Ledger::new(3);
@@ -126,6 +143,23 @@ async fn a_narrow_user_knows_the_collection_from_its_first_commit_and_halts_befo
     commits_collection(&feed.database, feed.commits.name()).await;
     mongo.roll_oplog().await;
     assert_halts(&feed, &["not the collection that the position belongs to"]).await;
+}
+
+#[tokio::test]
+async fn a_narrow_user_behind_a_router_needs_one_more_action_only_before_version_8() {
+    let options = with_short_delays(MongoOptions::new().sharded());
+    let (mongo, feed, consumer) = feed_of_a_narrow_user(options).await;
+    let build = mongo.admin(doc! { "buildInfo": 1 }).await;
+    if build.get_array("versionArray").unwrap()[0].as_i32().unwrap() < 8 {
+        assert_halts(&feed, &["listShards"]).await;
+        let privilege = doc! { "resource": { "cluster": true }, "actions": ["listShards"] };
+        mongo.admin(doc! { "grantPrivilegesToRole": "narrow", "privileges": [privilege] }).await;
+    }
+    let ledger = Ledger::new(3);
+    idle_and_stop(&feed).await;
+    ledger.write(&feed.commits, 10).await;
+
+    catch_up(&feed, &ledger, &consumer, 0.0).await;
 }
 
 #[tokio::test]
