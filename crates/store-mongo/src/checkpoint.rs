@@ -24,7 +24,8 @@ pub(crate) struct Feed {
 /// Why a document cannot be used.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
-    OtherFeed(Feed),
+    /// With the time up to which that feed has delivered.
+    OtherFeed(Feed, Option<DateTime>),
     Newer(i64),
     Unreadable(String),
 }
@@ -52,7 +53,7 @@ impl Stored {
             .map_err(|error| Refusal::Unreadable(error.to_string()))?;
         match ours.feed {
             Some(theirs) if feed.is_some_and(|feed| *feed != theirs) => {
-                Err(Refusal::OtherFeed(theirs))
+                Err(Refusal::OtherFeed(theirs, ours.state.and_then(|state| state.progress.time())))
             }
             _ => node::adopt(&self.document, ours.state),
         }
@@ -94,15 +95,22 @@ impl Refusal {
     pub(crate) fn into_fault(self, place: impl std::fmt::Display) -> Fault {
         let reset = "run `dispatcherd checkpoint reset --to <time>` to replace it";
         let (why, fix) = match self {
-            Self::OtherFeed(Feed { collection, exchange }) => (
-                format!(
-                    "belongs to the feed from collection {collection:?} to exchange {exchange:?}"
-                ),
-                format!(
-                    "give this feed a checkpoint_key of its own and a start from before that feed \
-                     stopped, or {reset}"
-                ),
-            ),
+            Self::OtherFeed(Feed { collection, exchange }, time) => {
+                // That feed may have held its messages for long before it stopped.
+                let time = time.and_then(|time| time.try_to_rfc3339_string().ok());
+                let or_time = time.map_or_else(String::new, |time| {
+                    format!(", or a time well before that feed's position, which is {time}")
+                });
+                (
+                    format!(
+                        "belongs to the feed from collection {collection:?} to exchange {exchange:?}"
+                    ),
+                    format!(
+                        "give this feed a checkpoint_key of its own, or {reset}; to skip no commit, \
+                         start at \"beginning\"{or_time}"
+                    ),
+                )
+            }
             Self::Newer(format) => (
                 format!("has format {format}, and this release reads formats 1 and {FORMAT}"),
                 format!("run the newer release that wrote it, or {reset}"),

@@ -47,7 +47,11 @@ async fn a_new_checkpoint_key_for_a_new_exchange_keeps_the_backlog() {
     stop(&feed.start().await).await;
     ledger.write(&feed.commits, 12).await;
     let queue = rabbit.client().await.tap(&exchange, "headers").await;
-    run(feed.set("feed.exchange", exchange), &[]).await.assert(1, &["checkpoint_key of its own"]);
+    let saved = serde_json::to_value(feed.checkpoint().await).unwrap();
+    let seconds = saved["dispatcherd"]["state"]["progress"]["time"]["seconds"].as_i64().unwrap();
+    let position = bson::DateTime::from_millis(seconds * 1000).try_to_rfc3339_string().unwrap();
+    let advice = ["checkpoint_key of its own", &position];
+    run(feed.set("feed.exchange", exchange), &[]).await.assert(1, &advice);
 
     let _daemon = feed.set("feed.checkpoint_key", "v2").start().await;
     ledger.write(&feed.commits, 1).await;
