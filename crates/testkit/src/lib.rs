@@ -53,7 +53,7 @@ pub use memory_store::MemoryStore;
 pub use mongo::{MONGODB_URI_VARIABLE, Mongo, MongoOptions};
 pub use mutate::Mutator;
 pub use names::{free_port, unique};
-pub use node::{Node, node};
+pub use node::{Node, node, tapeworm};
 pub use process::{Process, Signal};
 pub use proxy::{Proxy, ProxyCounts};
 pub use publisher_contract::{check_publisher, outcomes_of};

@@ -1,4 +1,4 @@
-//! Node.js with pinned npm packages, for the interop tests.
+//! Node.js with pinned npm packages, for the interop tests and the demo.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,6 +27,11 @@ pub async fn node(packages: &[&str]) -> Node {
     let cached = move || cache::folder(&format!("npm-{}", digest.simple()), Path::exists, install);
     let folder = tokio::task::spawn_blocking(cached).await.expect("an npm install");
     Node { folder: folder.expect("an npm install") }
+}
+
+/// Node.js with the event store tapeworm, its MongoDB store and the driver.
+pub async fn tapeworm() -> Node {
+    node(&["tapeworm@0.5.0", "tapeworm_persistence_store_mongodb@3.1.0", "mongodb@6.22.0"]).await
 }
 
 impl Node {

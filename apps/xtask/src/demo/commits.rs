@@ -3,27 +3,28 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use bson::doc;
-use dispatcher_testkit::{Commit, Delivery, Feed, Ledger};
+use dispatcher_testkit::{Commit, Delivery, Feed, Ledger, tapeworm};
 
 use super::{Stage, heading};
 
 pub(super) async fn play(stage: &Stage) -> Result<Feed> {
-    heading("dispatcherd publishes each commit as it is written");
+    heading("dispatcherd publishes each commit as tapeworm writes it");
     let mut feed = stage.feed("shop").await;
     feed.set("lease.ttl", "2s");
     let consumer = stage.rabbit.consume(&feed.queue);
     let daemon = feed.start().await;
     let ledger = Ledger::new(20);
     let story = [
-        ("order.created", doc! { "customer": 7 }),
-        ("order.line.added", doc! { "sku": "A-1", "price": 19.95 }),
-        ("order.paid", doc! { "total": 19.95 }),
+        ("order.created", r#"{"customer":7}"#),
+        ("order.line.added", r#"{"sku":"A-1","price":19.95}"#),
+        ("order.paid", r#"{"total":19.95}"#),
     ];
+    let (tapeworm, uri, stream) = (tapeworm().await, stage.mongo.uri(), "order-1042");
     for (sequence, (kind, payload)) in (0..).zip(story) {
-        let commit = Commit::new("order-1042", sequence).event_type(kind).payload(payload);
-        ledger.insert(&feed.commits, commit).await;
-        println!("wrote     order-1042 #{sequence} {kind}");
+        let expected = ledger.record(Commit::new(stream, sequence));
+        let args = [&uri, feed.database.name(), stream, expected.get_str("id")?, kind, payload];
+        tapeworm.run(include_str!("commit.js"), &args).await;
+        println!("wrote     {stream} #{sequence} {kind}");
         let received = consumer.wait_for(ledger.written()).await;
         println!("received  {}", describe(&received[received.len() - 1]));
     }

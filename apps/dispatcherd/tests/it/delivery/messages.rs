@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bson::{RawArrayBuf, RawDocumentBuf, doc, rawdoc};
-use dispatcher_testkit::{Feed, Ledger, node};
+use dispatcher_testkit::{Feed, Ledger, tapeworm};
 use serde_json::{Value, json};
 
 use super::{Mode, stop};
@@ -16,11 +16,8 @@ in_both_modes!(
     an_existing_fanout_exchange_is_used_as_it_is,
 );
 
-const PACKAGES: [&str; 3] =
-    ["tapeworm@0.5.0", "tapeworm_persistence_store_mongodb@3.1.0", "mongodb@6.22.0"];
-
 async fn commits_of_the_real_tapeworm_arrive_as_node_reads_them(mode: Mode) {
-    let node = node(&PACKAGES).await;
+    let node = tapeworm().await;
     let (mut feed, rabbit) = mode.shared_feed().await;
     feed.set("feed.tenant", "007");
     // tapeworm creates the collection itself, under the running daemon.
