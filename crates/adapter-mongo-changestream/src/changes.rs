@@ -56,10 +56,9 @@ impl ChangeSource {
     async fn has_documents(&self) -> Result<bool, Fault> {
         let Stream { link, watch, .. } = &self.stream;
         for name in watch.collections(link).await? {
-            let find =
-                doc! { "find": &name, "projection": { "_id": 1 }, "limit": 1, "singleBatch": true };
+            let find = doc! { "find": &name, "projection": { "_id": 1 } };
             let found = link
-                .first_of(&format!("read {}.{name}", watch.database), &watch.database, find)
+                .find_one(&format!("read {}.{name}", watch.database), &watch.database, find)
                 .await;
             if found.map_err(|error| watch.needing_privileges(error))?.is_some() {
                 return Ok(true);

@@ -3,7 +3,7 @@
 //! All but the id of a collection that has not been seen before needs only the action `find`.
 
 use bson::{Bson, Document, doc};
-use dispatcher_core::{CollectionId, Fault};
+use dispatcher_core::{ClusterTime, CollectionId, Fault};
 use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use uuid::Uuid;
 
@@ -36,6 +36,10 @@ pub(crate) struct Catalog {
 impl Catalog {
     pub(crate) fn new(link: MongoLink, database: &str, name: &str) -> Self {
         Self { link, database: database.to_owned(), name: name.to_owned() }
+    }
+
+    pub(crate) async fn cluster_time(&self) -> Result<ClusterTime, Fault> {
+        Ok(self.link.deployment().await?.time)
     }
 
     /// `Unknown` for a user who may not list the collections.

@@ -112,7 +112,7 @@ impl<L: Source> CommitSource<L> {
                     || walk.must_look_back()
                     || entries.iter().any(is_deletion) =>
             {
-                let now = self.scanner.commits.catalog.link.deployment().await?.time;
+                let now = self.scanner.commits.catalog.cluster_time().await?;
                 later.learn(&mut self.live, now, Some(walk.extent().to_end())).await?;
             }
             _ => {}
@@ -134,7 +134,7 @@ impl<L: Source> CommitSource<L> {
         if boundary.history.collection != CollectionId::Unknown {
             return catalog.require_id(boundary.history.collection).await;
         }
-        later.learn(&mut self.live, catalog.link.deployment().await?.time, None).await?;
+        later.learn(&mut self.live, catalog.cluster_time().await?, None).await?;
         if later.has_collection_gone {
             return Err(
                 catalog.replaced("that one was dropped, renamed or replaced during its replay")

@@ -84,7 +84,7 @@ impl Scanner {
 
     /// Where a snapshot does not last for one step of the scan, it reads the latest data instead.
     async fn renew_view(&mut self) -> Result<(), Fault> {
-        let now = self.commits.catalog.link.deployment().await?.time;
+        let now = self.commits.catalog.cluster_time().await?;
         let has_failed = std::mem::replace(&mut self.is_view_untried, true);
         self.commits.view = if has_failed { View::After(now) } else { View::Snapshot(now) };
         Ok(())

@@ -100,7 +100,7 @@ impl HistorySource {
 
 impl Source for HistorySource {
     async fn now(&mut self) -> Result<Position, Fault> {
-        Ok(Position::new(self.scanner.commits.catalog.link.deployment().await?.time, Point::Before))
+        Ok(Position::new(self.scanner.commits.catalog.cluster_time().await?, Point::Before))
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {

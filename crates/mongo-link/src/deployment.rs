@@ -90,7 +90,7 @@ impl MongoLink {
         let time = time.map_err(|why| LinkError::unreadable(action, &why))?.into();
         let id = if sharded {
             let version =
-                unless_refused(self.first(action, "config", doc! { "find": "version" }).await)?;
+                unless_refused(self.find_one(action, "config", doc! { "find": "version" }).await)?;
             version.flatten().and_then(|version| version.get_object_id("clusterId").ok())
         } else {
             self.replica_set_id(action).await?
@@ -122,7 +122,7 @@ impl MongoLink {
         let action = crate::oplog::ACTION;
         let find =
             doc! { "find": "oplog.rs", "sort": { "$natural": 1 }, "projection": { "ts": 1 } };
-        let entry = self.first(action, "local", find).await;
+        let entry = self.find_one(action, "local", find).await;
         let entry = entry
             .map_err(|error| error.needing("the action find on local.oplog.rs"))?
             .unwrap_or_default();
@@ -194,7 +194,8 @@ impl MongoLink {
         }))
     }
 
-    async fn first(
+    /// The first result of a `find` command.
+    pub async fn find_one(
         &self,
         action: &str,
         database: &str,
@@ -223,6 +224,16 @@ impl MongoLink {
         database: &str,
         command: Document,
     ) -> Result<Document, LinkError> {
+        self.run_on_primary(action, PROBE_TIME, database, command).await
+    }
+
+    pub(crate) async fn run_on_primary(
+        &self,
+        action: &str,
+        limit: Duration,
+        database: &str,
+        command: Document,
+    ) -> Result<Document, LinkError> {
         let run = async |client: Client| {
             client
                 .database(database)
@@ -230,7 +241,7 @@ impl MongoLink {
                 .selection_criteria(ReadPreference::Primary.into())
                 .await
         };
-        self.call(action, PROBE_TIME, run).await
+        self.call(action, limit, run).await
     }
 }
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use bson::{Bson, Document, doc};
-use mongodb::options::ReadPreference;
 
 use crate::{LinkError, MongoLink};
 
@@ -40,11 +39,7 @@ impl MongoLink {
         command: Document,
     ) -> Result<i64, LinkError> {
         let explain = doc! { "explain": command, "verbosity": "executionStats" };
-        let run = self.call(action, RUN_TIME, async |client| {
-            let database = client.database(database);
-            database.run_command(explain).selection_criteria(ReadPreference::Primary.into()).await
-        });
-        let reply = run.await?;
+        let reply = self.run_on_primary(action, RUN_TIME, database, explain).await?;
         let counts = documents(&reply, |_| true)
             .into_iter()
             .filter_map(|part| part.get("totalDocsExamined"));
@@ -55,7 +50,7 @@ impl MongoLink {
 impl Plan {
     /// Every stage of this name, such as `IXSCAN`.
     pub fn stages(&self, name: &str) -> Vec<&Document> {
-        documents(&self.0, |part| part.get_str("stage").is_ok_and(|stage| stage == name))
+        stages(&self.0, name)
     }
 
     /// The shards that an `aggregate` would run on.
@@ -65,14 +60,15 @@ impl Plan {
 
     /// The shards on which a `find` would read a collection that exists.
     pub fn shards_with_data(&self) -> Vec<String> {
-        let has_data = |shard: &&Document| {
-            documents(shard, |part| part.get_str("stage").is_ok_and(|stage| stage == "EOF"))
-                .is_empty()
-        };
+        let has_data = |shard: &&Document| stages(shard, "EOF").is_empty();
         let shards = documents(&self.0, |part| part.contains_key("shardName"));
         let names = shards.into_iter().filter(has_data).map(|shard| shard.get_str("shardName"));
         names.flatten().map(str::to_owned).collect()
     }
+}
+
+fn stages<'a>(plan: &'a Document, name: &str) -> Vec<&'a Document> {
+    documents(plan, |part| part.get_str("stage").is_ok_and(|stage| stage == name))
 }
 
 /// The documents that pass `test`, at any depth.

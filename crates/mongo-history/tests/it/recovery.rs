@@ -21,6 +21,17 @@ impl Stored {
             DocumentId::of(&RawDocumentBuf::try_from(&doc! { "_id": id.into() }).unwrap());
         replay
     }
+
+    /// Scans while the server keeps no history, and writes discard each snapshot at once.
+    async fn scan_without_snapshots(&self, mongo: &Mongo, replay: &Replay) -> Vec<Entry> {
+        mongo.admin(doc! { "setParameter": 1, "minSnapshotHistoryWindowInSeconds": 0 }).await;
+        let writes = async {
+            loop {
+                self.commits.update_many(doc! {}, doc! { "$inc": { "touched": 1 } }).await.unwrap();
+            }
+        };
+        tokio::select! { scanned = self.scan(replay, 1) => scanned, never = writes => never }
+    }
 }
 
 fn tiny(stream: i32, sequence: i32) -> Commit {
@@ -103,14 +114,7 @@ async fn a_stream_that_is_deleted_after_the_boundary_is_left_to_the_live_history
     let index = mongodb::IndexModel::builder().keys(doc! { "token": 1 }).build();
     stored.commits.create_index(index).await.unwrap();
     assert_eq!(sequences(&stored.scan(&replay, 4096).await), [7]);
-    mongo.admin(doc! { "setParameter": 1, "minSnapshotHistoryWindowInSeconds": 0 }).await;
-    let writes = async {
-        loop {
-            stored.commits.update_many(doc! {}, doc! { "$inc": { "touched": 1 } }).await.unwrap();
-        }
-    };
-    let scanned: Vec<Entry> =
-        tokio::select! { scanned = stored.scan(&replay, 1) => scanned, never = writes => never };
+    let scanned = stored.scan_without_snapshots(&mongo, &replay).await;
     assert_eq!(sequences(&scanned), [7]);
 
     let mut live = stored.live();
@@ -134,14 +138,7 @@ async fn a_commit_that_is_dated_behind_the_scan_after_the_boundary_is_not_overta
     let index = mongodb::IndexModel::builder().keys(doc! { "token": 1 }).build();
     stored.commits.create_index(index).await.unwrap();
     assert_eq!(sequences(&stored.scan(&replay, 4096).await), [0, 1]);
-    mongo.admin(doc! { "setParameter": 1, "minSnapshotHistoryWindowInSeconds": 0 }).await;
-    let writes = async {
-        loop {
-            stored.commits.update_many(doc! {}, doc! { "$inc": { "touched": 1 } }).await.unwrap();
-        }
-    };
-    let scanned: Vec<Entry> =
-        tokio::select! { scanned = stored.scan(&replay, 1) => scanned, never = writes => never };
+    let scanned = stored.scan_without_snapshots(&mongo, &replay).await;
     assert_eq!(sequences(&scanned)[..2], [0, 1]);
     assert!(sequences(&scanned).iter().all(|sequence| *sequence < 2));
 

@@ -52,8 +52,7 @@ impl<'a> Backlog<'a> {
     pub(super) async fn new(rig: &'a Rig<'a>, shape: Shape, count: usize) -> Result<Self> {
         let feed = rig.feed().await;
         let mut checkpoints = Vec::new();
-        for (build, mode) in rig.builds().iter().flat_map(|build| MODES.map(|mode| (*build, mode)))
-        {
+        for (build, mode) in rig.builds_and_modes() {
             stop(&rig.run_by(&feed, build).set("feed.watch_mode", mode).start().await).await?;
             checkpoints.push(((build, mode), feed.checkpoint().await));
             feed.checkpoints().delete_many(doc! {}).await?;

@@ -11,7 +11,7 @@ use mongodb::options::WriteConcern;
 use tokio::task::JoinSet;
 
 use super::backlog::stop;
-use super::{MODES, Rig, figure};
+use super::{Rig, figure};
 use crate::bench::{Table, grouped, median, percentile};
 
 /// The most inserts that wait at once. A machine that cannot keep the pace shows a lower rate.
@@ -45,8 +45,7 @@ pub(super) async fn busy(rig: &Rig<'_>) -> Result<()> {
 }
 
 async fn compare(rig: &Rig<'_>, pace: Pace) -> Result<()> {
-    let cases =
-        Vec::from_iter(rig.builds().iter().flat_map(|build| MODES.map(|mode| (*build, mode))));
+    let cases = rig.builds_and_modes();
     let mut timings = Vec::from_iter(cases.iter().map(|_| Vec::new()));
     for _ in 0..rig.args.runs() {
         for (&(build, mode), timings) in cases.iter().zip(&mut timings) {

@@ -88,6 +88,11 @@ impl Rig<'_> {
         if self.args.against.is_some() { &[Build::This, Build::Other] } else { &[Build::This] }
     }
 
+    /// Each build in each watch mode.
+    fn builds_and_modes(&self) -> Vec<(Build, &'static str)> {
+        self.builds().iter().flat_map(|build| MODES.map(|mode| (*build, mode))).collect()
+    }
+
     fn run_by(&self, feed: &Feed, build: Build) -> Feed {
         let other = self.args.against.as_ref().filter(|_| build == Build::Other);
         feed.run_by(other.unwrap_or(&self.dispatcherd))
