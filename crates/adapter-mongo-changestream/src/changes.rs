@@ -15,7 +15,7 @@ const MOST_NAMES: usize = 1000;
 #[derive(Debug)]
 pub(crate) struct ChangeSource {
     pub(crate) stream: Stream,
-    /// Until it is read.
+    /// The `resync` event that the next read returns.
     resync: Option<RawDocumentBuf>,
     /// For a whole database, its collections. A dropped one stays, since a queue that is bound to
     /// its key must still hear of a `dropDatabase`, or of a resync that hides the drop.
@@ -29,7 +29,7 @@ impl ChangeSource {
     }
 
     /// For a whole database: the collections that exist, and those that `position` knows.
-    async fn concerned(
+    async fn affected_collections(
         &self,
         position: Option<&Position>,
     ) -> Result<Option<BTreeSet<String>>, Fault> {
@@ -46,8 +46,8 @@ impl ChangeSource {
         &self,
         position: Option<&Position>,
     ) -> Result<Option<Arc<BTreeSet<String>>>, Fault> {
-        let names = match self.concerned(position).await? {
-            Some(names) if names.len() >= MOST_NAMES => self.concerned(None).await?,
+        let names = match self.affected_collections(position).await? {
+            Some(names) if names.len() >= MOST_NAMES => self.affected_collections(None).await?,
             names => names,
         };
         Ok(names.map(|names| Arc::new(names.into_iter().take(MOST_NAMES).collect())))
@@ -130,7 +130,7 @@ impl Source for ChangeSource {
             "ns": namespace,
             "clusterTime": Timestamp::from(replay.boundary.time),
         };
-        if let Some(names) = self.concerned(Some(&replay.boundary)).await? {
+        if let Some(names) = self.affected_collections(Some(&replay.boundary)).await? {
             list_collections(&mut resync, &names);
         }
         warn!("earlier changes to {watch} cannot be sent, so consumers are told to resync");

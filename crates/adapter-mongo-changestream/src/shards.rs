@@ -32,10 +32,10 @@ pub(crate) struct Shards {
 
 /// What a shard's oplog has first, from some time on.
 #[derive(PartialEq)]
-enum First {
-    /// It no longer reaches back to that time.
+enum FirstEvent {
+    /// The oplog no longer reaches back to that time.
     Rolled,
-    Event(ClusterTime),
+    At(ClusterTime),
     Nothing,
 }
 
@@ -44,7 +44,8 @@ impl Shards {
         Self { link: link.clone(), cursor }
     }
 
-    /// The present shards, with the marks that are `known`; or proof that one has been removed.
+    /// The present shards, each with what `known` records of it. Fails with a lost position if a
+    /// shard has been removed.
     pub(crate) async fn list(&self, watch: &Watch, known: &[Shard]) -> Result<Vec<Shard>, Fault> {
         let plan = self.link.explain(ACTION, &watch.database, watch.command(doc! {})).await;
         let names = plan.map_err(|error| watch.needing_privileges(error))?.shards();
@@ -76,7 +77,8 @@ impl Shards {
         Ok(shards)
     }
 
-    /// The same, once each oplog that matters is shown to reach back to `position`.
+    /// Lists the shards, and fails with a lost position unless the oplog of each shard that has or
+    /// had watched data reaches back to `position`.
     pub(crate) async fn verify(
         &mut self,
         watch: &Watch,
@@ -97,7 +99,8 @@ impl Shards {
         Ok(shards.into())
     }
 
-    /// It leaves a mark on `shard` where it can, which spares the next time a search of the oplog.
+    /// Whether the shard's oplog reaches back to `time`. Sets `shard.oplog_mark` where possible, so
+    /// that the next check need not search the oplog.
     async fn reaches(
         &mut self,
         watch: &Watch,
@@ -108,15 +111,15 @@ impl Shards {
         let is_new =
             shard.oplog_mark.is_none() && shard.first_seen.is_some_and(|seen| time <= seen);
         if let Some(mark) = shard.oplog_mark {
-            let first = self.first(watch, &shard.name, mark).await?;
-            if first == First::Rolled || first == First::Event(mark) {
+            let first = self.first_event(watch, &shard.name, mark).await?;
+            if first == FirstEvent::Rolled || first == FirstEvent::At(mark) {
                 return Ok(true);
             }
         }
-        shard.oplog_mark = match self.first(watch, &shard.name, EARLIEST).await? {
-            First::Rolled => return Ok(true),
-            First::Event(first) => Some(first),
-            First::Nothing => None,
+        shard.oplog_mark = match self.first_event(watch, &shard.name, EARLIEST).await? {
+            FirstEvent::Rolled => return Ok(true),
+            FirstEvent::At(first) => Some(first),
+            FirstEvent::Nothing => None,
         };
         if is_new || shard.oplog_mark.is_some_and(|first| first <= time) {
             return Ok(true);
@@ -149,7 +152,7 @@ impl Shards {
         Ok(())
     }
 
-    /// The names of the shards that hold any of the watched data, of which there are `most`.
+    /// The names of the shards that hold any of the watched data. The search ends at `most` names.
     async fn with_data(&self, watch: &Watch, most: usize) -> Result<BTreeSet<String>, Fault> {
         let mut names = BTreeSet::new();
         for collection in watch.collections(&self.link).await? {
@@ -164,24 +167,24 @@ impl Shards {
         Ok(names)
     }
 
-    async fn first(
+    async fn first_event(
         &mut self,
         watch: &Watch,
         shard: &str,
         from: ClusterTime,
-    ) -> Result<First, Fault> {
+    ) -> Result<FirstEvent, Fault> {
         let batch = match self.cursor.open(stream_of(watch, shard, from)).await {
             Ok(_) => self.cursor.more(1, Some(WAIT)).await,
             failed => failed,
         };
         self.cursor.close();
         let events = match batch {
-            Err(error) if error.code() == Some(HISTORY_LOST) => return Ok(First::Rolled),
+            Err(error) if error.code() == Some(HISTORY_LOST) => return Ok(FirstEvent::Rolled),
             batch => batch.map_err(|error| watch.needing_privileges(error))?.documents,
         };
-        let Some(event) = events.first() else { return Ok(First::Nothing) };
+        let Some(event) = events.first() else { return Ok(FirstEvent::Nothing) };
         let time = event.get_timestamp("clusterTime");
-        Ok(First::Event(
+        Ok(FirstEvent::At(
             time.map_err(|why| LinkError::unreadable("read a change event", &why))?.into(),
         ))
     }

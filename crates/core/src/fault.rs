@@ -72,7 +72,7 @@ impl Fault {
         self
     }
 
-    /// The same, unless the kind is already named.
+    /// Like [`with_summary`](Self::with_summary), but keeps a summary that is already set.
     #[must_use]
     pub fn or_summary(mut self, summary: &'static str) -> Self {
         self.summary.get_or_insert(summary);

@@ -94,9 +94,9 @@ pub struct Shard {
     pub name: String,
     /// A time that its oplog had an event at. An oplog that was started anew by a restore lacks it.
     pub oplog_mark: Option<ClusterTime>,
-    /// The time that the cluster has noted beside it, which changes when another shard is removed.
+    /// The shard's `topologyTime` in `listShards`, which changes when another shard is removed.
     pub topology_time: Option<ClusterTime>,
-    /// When the feed found that it had been added. Its oplog need not reach back any further.
+    /// When the feed first listed an added shard. The shard's oplog need not reach back any further.
     pub first_seen: Option<ClusterTime>,
 }
 

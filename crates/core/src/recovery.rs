@@ -29,7 +29,7 @@ pub enum Beginning {
         gap: Box<Gap>,
         /// Where the window opens, if storage order finds the commits from before it.
         since: DateTime,
-        /// Where it opens if the writers' clocks are all that there is to go by.
+        /// Where the window opens if the writers' clocks are all that there is to go by.
         since_unproven: DateTime,
     },
 }
@@ -64,7 +64,7 @@ pub enum Stored {
     Nothing,
     /// So little that a replay of everything needs no consent: commits no older than [`RECENT`].
     Recent,
-    /// More than that.
+    /// At least one commit that is older than [`RECENT`], or has no time.
     Older,
 }
 
@@ -72,15 +72,17 @@ pub enum Stored {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Coverage {
-    /// One of the window by time.
+    /// A replay of the window by time.
     Window,
-    /// One of that window, and of all that is stored after this delivered commit.
+    /// A replay of that window, and of all that is stored after this delivered commit.
     After(DocumentId),
-    /// One of everything, since nothing was stored at the lost position.
+    /// A replay of everything, since nothing was stored at the lost position.
     Everything,
-    /// Only one of everything, since the missed commits cannot be told from the rest. It says why.
+    /// Only a replay of everything, since the missed commits cannot be told from the rest. The text
+    /// gives the reason.
     Unordered(String),
-    /// None, since the collection may not be the one that the position belongs to. It says why.
+    /// No replay, since the collection may not be the one that the position belongs to. The text
+    /// gives the reason.
     Unidentified(String),
 }
 

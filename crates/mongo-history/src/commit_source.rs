@@ -104,7 +104,7 @@ impl<L: Source> CommitSource<L> {
             |entry: &Entry| matches!(entry, Entry::Document(commit) if commit::is_deletion(commit));
         match self.scanner.commits.view {
             View::Snapshot(time) if time > boundary.time => {
-                later.learn(&mut self.live, time, Some(walk.extent())).await?;
+                later.catch_up(&mut self.live, time, Some(walk.progress())).await?;
             }
             // Catching up with the live history can take seconds, so it is not done for every page.
             View::After(_)
@@ -113,12 +113,13 @@ impl<L: Source> CommitSource<L> {
                     || entries.iter().any(is_deletion) =>
             {
                 let now = self.scanner.commits.catalog.cluster_time().await?;
-                later.learn(&mut self.live, now, Some(walk.extent().to_end())).await?;
+                later.catch_up(&mut self.live, now, Some(walk.progress().to_end())).await?;
             }
             _ => {}
         }
-        walk.fetched.retain(|commit| !later.covers(&commit.document));
-        entries.retain(|entry| !matches!(entry, Entry::Document(commit) if later.covers(commit)));
+        walk.fetched.retain(|commit| !later.is_deferred(&commit.document));
+        entries
+            .retain(|entry| !matches!(entry, Entry::Document(commit) if later.is_deferred(commit)));
         self.replay = Some((boundary, later));
         Ok(entries)
     }
@@ -134,7 +135,7 @@ impl<L: Source> CommitSource<L> {
         if boundary.history.collection != CollectionId::Unknown {
             return catalog.require_id(boundary.history.collection).await;
         }
-        later.learn(&mut self.live, catalog.cluster_time().await?, None).await?;
+        later.catch_up(&mut self.live, catalog.cluster_time().await?, None).await?;
         if later.has_collection_gone {
             return Err(
                 catalog.replaced("that one was dropped, renamed or replaced during its replay")

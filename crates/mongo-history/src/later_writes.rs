@@ -11,7 +11,7 @@ use bson::{Bson, RawDocument};
 use dispatcher_core::{ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source};
 
 use crate::commit::{self, Place};
-use crate::span::Extent;
+use crate::span::ScanProgress;
 
 const READ_BYTES: usize = 256 << 10;
 /// The most that the streams' ids may take, with `ENTRY_BYTES` for each.
@@ -49,11 +49,11 @@ impl LaterWrites {
     }
 
     /// Reads the live history on, until it is past `time`. `scan` is `None` once the scan has ended.
-    pub(crate) async fn learn(
+    pub(crate) async fn catch_up(
         &mut self,
         live: &mut impl Source,
         time: ClusterTime,
-        scan: Option<Extent>,
+        scan: Option<ScanProgress>,
     ) -> Result<(), Fault> {
         while self.known_until.is_some_and(|known| known <= time) {
             match self.read(live).await {
@@ -70,7 +70,7 @@ impl LaterWrites {
     }
 
     /// Whether the scan leaves this commit to the live history.
-    pub(crate) fn covers(&self, commit: &RawDocument) -> bool {
+    pub(crate) fn is_deferred(&self, commit: &RawDocument) -> bool {
         !self.streams.is_empty()
             && commit::place(commit).is_some_and(|Place { stream, sequence }| {
                 self.streams.get(&key(stream)).is_some_and(|lowest| sequence >= *lowest)
@@ -84,7 +84,7 @@ impl LaterWrites {
         live.read(READ_BYTES).await
     }
 
-    fn note(&mut self, entries: &[Entry], time: ClusterTime, scan: Option<Extent>) {
+    fn note(&mut self, entries: &[Entry], time: ClusterTime, scan: Option<ScanProgress>) {
         // The scan can pass any commit that is too new for its snapshot.
         let is_visible = matches!(entries.last(), Some(Entry::Position(last)) if last.time <= time);
         let scan = scan.map(|scan| if is_visible { scan } else { scan.to_end() });
@@ -100,9 +100,9 @@ impl LaterWrites {
                 Entry::Document(commit) => {
                     let Some((place, scan)) = commit::place(commit).zip(scan) else { continue };
                     if commit::is_deletion(commit) {
-                        self.leave(place.stream, 0);
+                        self.defer(place.stream, 0);
                     } else if scan.has_reached(commit::rank(commit)) {
-                        self.leave(place.stream, place.sequence);
+                        self.defer(place.stream, place.sequence);
                     }
                 }
                 _ => {}
@@ -110,7 +110,7 @@ impl LaterWrites {
         }
     }
 
-    fn leave(&mut self, stream: Bson, from: i64) {
+    fn defer(&mut self, stream: Bson, from: i64) {
         let lowest = self.streams.entry(key(stream)).or_insert_with_key(|key| {
             self.bytes += key.len() + ENTRY_BYTES;
             from

@@ -53,9 +53,9 @@ impl Order {
         }
     }
 
-    /// Whether each commit of `page` is its stream's first, or follows one that is known to go out
-    /// before it.
-    pub(crate) fn is_settled(&self, page: &[Listed]) -> bool {
+    /// Whether each commit of `page` is its stream's first, or follows a commit that has been sent
+    /// or comes earlier in `page`.
+    pub(crate) fn knows_predecessors(&self, page: &[Listed]) -> bool {
         let mut last = HashMap::new();
         page.iter().filter_map(|commit| commit.place.as_ref()).all(|place| {
             let key = self.key(&place.stream);

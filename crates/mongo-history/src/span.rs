@@ -55,12 +55,12 @@ impl Span {
 
 /// How far a scan has come through its span.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Extent {
+pub(crate) struct ScanProgress {
     pub(crate) span: Span,
     pub(crate) scan: Scan,
 }
 
-impl Extent {
+impl ScanProgress {
     /// The same scan, once it has ended.
     pub(crate) fn to_end(mut self) -> Self {
         self.scan.cursor = ScanCursor::Token { token: self.scan.ceiling.unwrap_or_default() };

@@ -10,7 +10,7 @@ use crate::backdated::Backdated;
 use crate::collection::{Collection, Index, Query};
 use crate::commit::Listed;
 use crate::order::{Order, Scope};
-use crate::span::{self, Extent};
+use crate::span::{self, ScanProgress};
 
 /// Commits without tokens are sifted out of this many at a time, so that no query runs for long.
 const DATE_STRIDE: i32 = 20_000;
@@ -54,13 +54,13 @@ impl Walk {
         Self::new(commits, self.scope, scan)
     }
 
-    pub(crate) fn extent(&self) -> Extent {
-        Extent { span: self.scope.span, scan: self.scan }
+    pub(crate) fn progress(&self) -> ScanProgress {
+        ScanProgress { span: self.scope.span, scan: self.scan }
     }
 
-    /// Whether the order of the fetched page rests on commits that the scan takes to be behind it.
+    /// Whether a commit of the fetched page needs a query for its predecessors.
     pub(crate) fn must_look_back(&self) -> bool {
-        !self.order.is_settled(&self.fetched)
+        !self.order.knows_predecessors(&self.fetched)
     }
 
     pub(crate) async fn read(

@@ -59,7 +59,7 @@ impl Writer<'_> {
     #[inline]
     fn value(&mut self, value: Value<'_>) -> Result<(), Error> {
         match (value, self.style) {
-            (Value::Text(text), _) => self.is_lossy |= !self.out.text(text),
+            (Value::Text(text), _) => self.is_lossy |= !self.out.checked_string(text),
             (Value::Int32(number), _) => self.out.integer(number),
             (Value::Bool(flag), _) => self.out.raw(if flag { "true" } else { "false" }),
             (Value::Null, _) => self.out.raw("null"),

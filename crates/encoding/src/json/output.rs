@@ -16,8 +16,8 @@ pub(crate) trait Output {
     fn integer(&mut self, number: impl itoa::Integer);
     /// A quoted string, with the escapes of `JSON.stringify` and U+FFFD for invalid UTF-8.
     fn string(&mut self, text: impl AsRef<[u8]>);
-    /// The same. Says whether the bytes were valid UTF-8.
-    fn text(&mut self, text: &[u8]) -> bool;
+    /// Writes as [`string`](Self::string) does, and says whether the bytes were valid UTF-8.
+    fn checked_string(&mut self, text: &[u8]) -> bool;
     fn hex(&mut self, bytes: &[u8]);
     fn base64(&mut self, bytes: &[u8]);
     fn uuid(&mut self, uuid: Uuid);
@@ -44,11 +44,11 @@ impl Output for Vec<u8> {
 
     #[inline]
     fn string(&mut self, text: impl AsRef<[u8]>) {
-        self.text(text.as_ref());
+        self.checked_string(text.as_ref());
     }
 
     #[inline]
-    fn text(&mut self, text: &[u8]) -> bool {
+    fn checked_string(&mut self, text: &[u8]) -> bool {
         let mut is_valid = true;
         self.push(b'"');
         if !any(text, |byte| needs_escape(byte) | !byte.is_ascii()) {
