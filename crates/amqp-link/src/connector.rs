@@ -12,9 +12,9 @@ use amqprs::{
     connection::{Connection, OpenConnectionArguments},
     security::SecurityCredentials,
 };
-use tokio::time::timeout;
+use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, tls};
+use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, relay, tls};
 
 const LOGIN_FIX: &str = "check user, password and vhost";
 
@@ -29,6 +29,7 @@ pub struct Connector {
     tls: Option<Tls>,
     heartbeat: Option<Duration>,
     timeout: Duration,
+    repairs: bool,
 }
 
 impl Connector {
@@ -86,6 +87,14 @@ impl Connector {
         self.open_with(name, None).await
     }
 
+    /// Opens a connection that survives a message whose routing key or properties are not UTF-8.
+    /// Such a message arrives repaired, with the header [`crate::ORIGINAL_PROPERTIES`]. Each frame
+    /// is copied once more than with [`Self::open`].
+    #[doc(hidden)]
+    pub async fn open_repairing(&self, name: &str) -> Result<Link, Error> {
+        Self { repairs: true, ..self.clone() }.open(name).await
+    }
+
     pub(crate) async fn open_with(
         &self,
         name: &str,
@@ -120,6 +129,7 @@ impl Connector {
             tls: None,
             heartbeat: None,
             timeout: Duration::from_secs(15),
+            repairs: false,
         }
     }
 
@@ -165,9 +175,9 @@ impl Connector {
         if endpoint.external {
             arguments.credentials(SecurityCredentials::new_external());
         }
-        if endpoint.secure {
+        if endpoint.secure && !self.repairs {
             self.tls.clone().unwrap_or_default().apply(host, &mut arguments)?;
-        } else if self.tls.is_some() {
+        } else if !endpoint.secure && self.tls.is_some() {
             return Err(Error::config(format!("TLS is configured, but {endpoint} is plaintext"))
                 .with_fix("start the URI with amqps://"));
         }
@@ -196,21 +206,50 @@ impl Connector {
         name: &str,
         on_confirm: &Option<Arc<dyn OnConfirm>>,
     ) -> Result<Link, Error> {
-        let (owned, name) = (endpoint.clone(), name.to_owned());
-        let mut arguments = self.blocking(move |this| this.arguments(&owned, &name)).await?;
+        let (owned, owned_name) = (endpoint.clone(), name.to_owned());
+        let mut arguments = self.blocking(move |this| this.arguments(&owned, &owned_name)).await?;
         let mut failure = unreachable("the host name has no address");
         for address in addresses {
             arguments.host(&match address {
                 SocketAddr::V4(address) => address.ip().to_string(),
                 SocketAddr::V6(address) => format!("[{}]", address.ip()),
             });
-            match self.log_in(arguments.clone(), endpoint, on_confirm.clone()).await {
+            let mut arguments = arguments.clone();
+            let attempt = async {
+                if self.repairs {
+                    let secret = uuid::Uuid::new_v4().simple().to_string();
+                    arguments.connection_name(&format!("{name} {secret}"));
+                    let relay = self.start_relay(address, endpoint, secret).await?;
+                    arguments.host(&relay.ip().to_string()).port(relay.port());
+                }
+                self.log_in(arguments, endpoint, on_confirm.clone()).await
+            };
+            match attempt.await {
                 Ok(link) => return Ok(link),
                 Err(error) if failure.kind() == ErrorKind::Unreachable => failure = error,
                 Err(_) => {}
             }
         }
         Err(failure)
+    }
+
+    async fn start_relay(
+        &self,
+        address: SocketAddr,
+        endpoint: &Endpoint,
+        secret: String,
+    ) -> Result<SocketAddr, Error> {
+        let connect = async {
+            let socket = TcpStream::connect(address).await.map_err(unreachable)?;
+            socket.set_nodelay(true).map_err(unreachable)?;
+            let tls = self.tls.clone().unwrap_or_default();
+            match endpoint.secure {
+                true => tls.connect(endpoint.host.clone(), socket).await,
+                false => Ok(Box::new(socket) as _),
+            }
+        };
+        let broker = timeout(self.timeout, connect).await.map_err(|_| no_answer(self.timeout))??;
+        relay::start(broker, secret, self.timeout).await.map_err(unreachable)
     }
 
     async fn log_in(
@@ -228,7 +267,7 @@ impl Connector {
         // In a task of its own, because amqprs panics when some of these steps are cancelled.
         match tokio::spawn(timeout(limit, handshake)).await {
             Ok(Ok(result)) => result,
-            Ok(Err(_)) => Err(Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))),
+            Ok(Err(_)) => Err(no_answer(limit)),
             Err(_) => Err(unreachable("the handshake was not completed")),
         }
     }
@@ -259,6 +298,10 @@ fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Error {
 
 fn unreachable(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Unreachable, cause.to_string())
+}
+
+fn no_answer(limit: Duration) -> Error {
+    Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))
 }
 
 fn no_uri() -> Error {

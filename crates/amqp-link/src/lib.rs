@@ -22,6 +22,8 @@ mod ledger;
 mod limits;
 mod link;
 mod listener;
+mod relay;
+mod repair;
 mod tls;
 
 pub use connector::Connector;
@@ -34,4 +36,5 @@ pub use {
     limits::{header_frame_size, set_header, short},
     link::Link,
     listener::Liveness,
+    repair::ORIGINAL_PROPERTIES,
 };

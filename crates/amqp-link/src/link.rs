@@ -25,6 +25,7 @@ pub struct Link {
     pub(crate) limit: Duration,
     pub(crate) secure: bool,
     peer: String,
+    user: Option<String>,
 }
 
 impl Link {
@@ -41,7 +42,13 @@ impl Link {
         channel.register_callback(for_channel).await.map_err(|_| lost())?;
         let (channel, connection) = (InRuntime::new(channel), InRuntime::new(connection));
         let (secure, peer) = (endpoint.secure, endpoint.to_string());
-        Ok(Self { channel, connection, liveness, limit, secure, peer })
+        let user = (!endpoint.external).then(|| endpoint.user.clone());
+        Ok(Self { channel, connection, liveness, limit, secure, peer, user })
+    }
+
+    /// The user name that it logged in with, unless it logged in with a certificate.
+    pub fn user(&self) -> Option<&str> {
+        self.user.as_deref()
     }
 
     /// The URI that answered, without its password.

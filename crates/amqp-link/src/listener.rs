@@ -91,8 +91,10 @@ impl ChannelCallback for ChannelListener {
         Err(DriverError::ChannelUseError(String::new()))
     }
 
-    /// Having this callback at all is what makes amqprs close the consumer's receiver.
+    /// The consumer's receiver closes too, but a busy consumer reads that only after its backlog.
     async fn cancel(&mut self, _: &Channel, _: Cancel) -> Result<(), DriverError> {
+        let cause = "the broker cancelled the consumer, as it does when the queue is deleted";
+        self.liveness.end(Error::new(ErrorKind::Lost, cause));
         Ok(())
     }
 

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use amqprs::connection::OpenConnectionArguments;
+use tokio::net::TcpStream;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, relay::Stream};
 
 /// The PEM files for `amqps://`. Each connection reads them anew, so they can be rotated.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,6 +50,29 @@ impl Tls {
         let connector: tokio_rustls::TlsConnector = connector;
         to.tls_adaptor(amqprs::tls::TlsAdaptor::new(connector, host.to_owned()));
         Ok(())
+    }
+
+    #[cfg(not(feature = "tls"))]
+    pub(crate) async fn connect(self, _: String, _: TcpStream) -> Result<Box<dyn Stream>, Error> {
+        Err(left_out())
+    }
+
+    /// Makes the handshake on a socket that amqprs does not own.
+    #[cfg(feature = "tls")]
+    pub(crate) async fn connect(
+        self,
+        host: String,
+        socket: TcpStream,
+    ) -> Result<Box<dyn Stream>, Error> {
+        let failed = |cause: &dyn std::fmt::Display| {
+            let cause = cause.to_string();
+            failure(&cause).unwrap_or_else(|| Error::new(ErrorKind::Unreachable, cause))
+        };
+        let config = tokio::task::spawn_blocking(move || config::build(&self)).await;
+        let config = std::sync::Arc::new(config.map_err(|cause| failed(&cause))??);
+        let host = host.try_into().map_err(|cause| failed(&cause))?;
+        let stream = tokio_rustls::TlsConnector::from(config).connect(host, socket).await;
+        Ok(Box::new(stream.map_err(|cause| failed(&cause))?))
     }
 }
 
