@@ -14,7 +14,9 @@ use amqprs::{
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, relay, tls};
+use crate::{
+    Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, relay, tls,
+};
 
 const LOGIN_FIX: &str = "check user, password and vhost";
 
@@ -248,7 +250,8 @@ impl Connector {
                 false => Ok(Box::new(socket) as _),
             }
         };
-        let broker = timeout(self.timeout, connect).await.map_err(|_| no_answer(self.timeout))??;
+        let broker =
+            timeout(self.timeout, connect).await.map_err(|_| no_answer(self.timeout))??;
         relay::start(broker, secret, self.timeout).await.map_err(unreachable)
     }
 

@@ -156,6 +156,11 @@ impl Link {
         self.liveness.end(lost());
     }
 
+    /// Marks the link as ended, for a reason of its user's. It still has to be closed.
+    pub fn end(&self, reason: String) {
+        self.liveness.end(Error::new(ErrorKind::Lost, reason));
+    }
+
     pub(crate) fn time_out(&self) -> Error {
         let message = format!("the broker did not answer in {:?}", self.limit);
         let error = Error::new(ErrorKind::Timeout, message)

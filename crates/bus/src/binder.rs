@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use dispatcher_amqp_link::Link;
+use tokio::sync::RwLock;
 
 use crate::{
     Binding, Connector, Error, Route, Topology, lock,
-    route::{Bind, Target},
+    route::{AdminLink, Bind, Target},
 };
 
 /// Declares two routes and binds them, as a configuration program with wider permissions would.
@@ -27,13 +27,15 @@ pub struct Binder {
     connector: Connector,
     name: String,
     made: Arc<Mutex<Vec<Inflow>>>,
+    /// Keeps a subscription from restoring a binding while it is being removed.
+    changes: Arc<RwLock<()>>,
 }
 
 /// A binding, with what its source declares.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Inflow {
-    source: Topology,
-    bind: Bind,
+    pub(crate) source: Topology,
+    pub(crate) bind: Bind,
 }
 
 impl Binder {
@@ -52,9 +54,9 @@ impl Binder {
     ) -> Result<(), Error> {
         let to = to.topology();
         let inflow = Inflow::new(from, target(&to)?, binding.into())?;
-        let link = self.open().await?;
-        to.shared().declare(&link).await?;
-        inflow.declare(&link).await?;
+        let mut link = self.admin_link();
+        to.shared().declare(&mut link).await?;
+        inflow.declare(&mut link).await?;
         link.close().await;
         self.remember(inflow);
         Ok(())
@@ -68,20 +70,24 @@ impl Binder {
         binding: impl Into<Binding>,
     ) -> Result<(), Error> {
         let Inflow { bind, .. } = Inflow::new(from, target(&to.topology())?, binding.into())?;
+        let _no_restore = self.changes.write().await;
         lock(&self.made).retain(|made| made.bind != bind);
-        let link = self.open().await?;
-        bind.remove(&link).await?;
+        let mut link = self.admin_link();
+        bind.remove(link.get().await?).await?;
         link.close().await;
         Ok(())
     }
 
     pub(crate) fn named(connector: Connector, name: String) -> Self {
-        Self { connector, name, made: Arc::default() }
+        Self { connector, name, made: Arc::default(), changes: Arc::default() }
     }
 
-    /// A connection for requests that may be refused, since a refusal ends it.
-    pub(crate) async fn open(&self) -> Result<Link, Error> {
-        Ok(self.connector.open(&self.name).await?)
+    pub(crate) fn admin_link(&self) -> AdminLink {
+        AdminLink::new(self.connector.clone(), self.name.clone())
+    }
+
+    pub(crate) fn changes(&self) -> &RwLock<()> {
+        &self.changes
     }
 
     pub(crate) fn remember(&self, inflow: Inflow) {
@@ -99,17 +105,14 @@ impl Binder {
 
     /// Declares what a publisher needs, with the bindings that went if `exchange` was deleted.
     pub(crate) async fn restore(&self, topology: &Topology, exchange: &str) -> Result<(), Error> {
-        let mut link = self.open().await?;
-        topology.declare(&link).await?;
+        let mut link = self.admin_link();
+        topology.declare(&mut link).await?;
         for Inflow { bind, .. } in self.made_where(|bind| bind.source == exchange) {
-            match bind.add(&link).await {
+            match bind.add(link.get().await?).await {
                 Ok(()) => {}
                 Err(error) if error.is_transient() => return Err(error),
                 // The queue has gone, and its consumer binds again when it brings it back.
-                Err(error) => {
-                    tracing::warn!(%error, "a binding was not restored");
-                    link = self.open().await?;
-                }
+                Err(error) => tracing::warn!(%error, "a binding was not restored"),
             }
         }
         link.close().await;
@@ -128,9 +131,9 @@ impl Inflow {
         Ok(Self { source, bind })
     }
 
-    pub(crate) async fn declare(&self, link: &Link) -> Result<(), Error> {
+    pub(crate) async fn declare(&self, link: &mut AdminLink) -> Result<(), Error> {
         self.source.declare(link).await?;
-        self.bind.add(link).await
+        self.bind.add(link.get().await?).await
     }
 }
 

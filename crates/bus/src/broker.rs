@@ -10,13 +10,14 @@ use tokio_util::{
 
 use crate::{
     Binder, Connector, Error, ErrorKind, FailedMessages, Publisher, Route, RoutePattern,
+    consume::readers::Readers,
     publish::{Courier, Outbox, Parcel},
     route,
 };
 
 /// One application's place on the bus. Clones share it.
 ///
-/// It keeps one connection for publishing and one for each subscription, so that a blocked
+/// It keeps one connection for publishing and two for each subscription, so that a blocked
 /// publisher holds up no ack, and it brings each back after a loss. It shuts down by itself when
 /// it and all its publishers and subscriptions have been dropped.
 #[derive(Clone)]
@@ -49,6 +50,7 @@ pub(crate) struct Core {
     pub(crate) drain_timeout: Duration,
     pub(crate) outbox: Arc<Outbox>,
     pub(crate) binder: Binder,
+    pub(crate) readers: Readers,
     pub(crate) subscriptions: TaskTracker,
     publishes: TaskTracker,
     pub(crate) stopping: CancellationToken,
@@ -82,15 +84,15 @@ impl Broker {
         &self.core.binder
     }
 
-    /// The failure queue of a worker route, which may be another application's.
+    /// The failure queue of a route, which may be another application's.
     pub fn failed(&self, route: &Route) -> FailedMessages {
         FailedMessages::new(self.clone(), route.topology())
     }
 
     /// Drops the messages that wait in a route's queue, and says how many there were.
     pub async fn purge(&self, route: &Route) -> Result<u32, Error> {
-        let link = self.core.binder.open().await?;
-        let purged = route::purge(&link, route.topology().inbox()?).await?;
+        let mut link = self.core.binder.admin_link();
+        let purged = route::purge(link.get().await?, route.topology().inbox()?).await?;
         link.close().await;
         Ok(purged)
     }
@@ -140,6 +142,7 @@ impl BrokerBuilder {
             drain_timeout,
             outbox,
             binder,
+            readers: Readers::default(),
             subscriptions: TaskTracker::new(),
             publishes: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -170,7 +173,16 @@ impl Core {
 
     /// Publishes within the time limit.
     pub(crate) async fn publish(&self, parcel: Parcel) -> Result<(), Error> {
-        if let Ok(answer) = timeout(self.publish_timeout, self.outbox.send(parcel)).await {
+        self.in_time(self.outbox.send(parcel)).await
+    }
+
+    /// Publishes a copy of a received message within the time limit.
+    pub(crate) async fn publish_copy(&self, parcel: Parcel) -> Result<(), Error> {
+        self.in_time(self.outbox.send_copy(parcel)).await
+    }
+
+    async fn in_time(&self, send: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+        if let Ok(answer) = timeout(self.publish_timeout, send).await {
             return answer;
         }
         let late = format!("the broker did not confirm the message in {:?}", self.publish_timeout);

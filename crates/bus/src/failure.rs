@@ -2,7 +2,7 @@
 
 use std::{any::Any, error::Error, fmt};
 
-use crate::{BoxError, EventKind};
+use crate::{BoxError, EventKind, redact};
 
 /// Why a message was not handled, and what should become of it.
 ///
@@ -23,6 +23,7 @@ pub struct Failure {
     /// The event that reports it if it is final.
     pub(crate) kind: EventKind,
     error: BoxError,
+    reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +56,13 @@ impl Failure {
         Self::new(Action::Reject, "rejected".into())
     }
 
+    /// Sets the text for the log and the failure queue, for an error whose own text quotes the
+    /// payload. [`Self::downcast_ref`] still finds the error.
+    #[must_use]
+    pub fn with_reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
+    }
+
     /// Whether the message gets no further attempt.
     pub fn is_permanent(&self) -> bool {
         matches!(self.action, Action::Fail | Action::Reject)
@@ -75,20 +83,18 @@ impl Failure {
         Self { kind, ..self }
     }
 
-    /// The text, in at most `limit` bytes.
-    pub(crate) fn reason(&self, limit: usize) -> String {
-        let mut text = self.to_string();
-        if text.len() > limit {
-            let mark = if limit >= '…'.len_utf8() { "…" } else { "" };
-            text.truncate(text.floor_char_boundary(limit - mark.len()));
-            text.push_str(mark);
+    /// A failure's text, in at most `limit` bytes.
+    pub(crate) fn cut(text: &str, limit: usize) -> String {
+        if text.len() <= limit {
+            return text.to_owned();
         }
-        text
+        let mark = if limit >= '…'.len_utf8() { "…" } else { "" };
+        [&text[..text.floor_char_boundary(limit - mark.len())], mark].concat()
     }
 
     /// What has not come out of a handler is the middleware's.
     fn new(action: Action, error: BoxError) -> Self {
-        Self { action, kind: EventKind::UnhandledMiddlewareError, error }
+        Self { action, kind: EventKind::UnhandledMiddlewareError, error, reason: None }
     }
 
     fn chain(&self) -> impl Iterator<Item = &(dyn Error + 'static)> {
@@ -103,14 +109,20 @@ impl<E: Into<BoxError>> From<E> for Failure {
     }
 }
 
-/// The error, and each source that it does not quote.
+/// The error, and each source that it does not quote. A JSON error is given without its value.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(reason) = &self.reason {
+            return f.write_str(reason);
+        }
         let mut text = self.error.to_string();
         for source in self.chain().skip(1).map(ToString::to_string) {
             if !text.contains(&source) {
                 text = format!("{text}: {source}");
             }
+        }
+        if let Some(error) = self.downcast_ref::<serde_json::Error>() {
+            text = text.replace(&error.to_string(), &redact::describe(error));
         }
         f.write_str(&text)
     }

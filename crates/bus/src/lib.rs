@@ -57,6 +57,7 @@ mod failure;
 mod message;
 mod properties;
 mod publish;
+mod redact;
 mod redial;
 mod route;
 mod serializer;

@@ -1,11 +1,18 @@
 //! A message as handlers and middleware see it.
 
-use std::{any::Any, fmt, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Failure, Properties};
+use crate::{Failure, Properties, redact};
 
 /// A received message. Cloning it is cheap.
 #[derive(Clone)]
@@ -29,6 +36,19 @@ pub(crate) struct Received {
     pub(crate) body: Vec<u8>,
     /// The body as JSON, where the serializer had to change it.
     pub(crate) json: Option<String>,
+    /// The payload, before any middleware has changed it.
+    pub(crate) data: Arc<str>,
+    /// The sender that a copy's header names.
+    pub(crate) claimed_sender: Option<String>,
+    /// Whether some of its properties were not UTF-8, and have been changed.
+    pub(crate) was_repaired: bool,
+    pub(crate) has_reached_handler: AtomicBool,
+}
+
+impl Received {
+    pub(crate) fn sender(&self) -> Option<&str> {
+        self.claimed_sender.as_deref().or(self.properties.user_id.as_deref())
+    }
 }
 
 impl Message {
@@ -50,6 +70,11 @@ impl Message {
     /// The payload. One that is not a `T` is a permanent failure.
     pub fn data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
         parse("data", self.data.as_bytes())
+    }
+
+    /// The payload as it arrived, whatever [`Self::set_data`] has made of it since.
+    pub fn original_data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
+        parse("data", self.received.data.as_bytes())
     }
 
     /// The whole decoded body, such as the commit that an event came in.
@@ -80,6 +105,18 @@ impl Message {
     /// The routing key that it was first published with.
     pub fn routing_key(&self) -> &str {
         &self.received.routing_key
+    }
+
+    /// The `user_id` that it was first published with, at any attempt. Any publisher can forge
+    /// this, so authorize by [`Properties::user_id`], which is set only where it has been checked.
+    pub fn claimed_sender(&self) -> Option<&str> {
+        self.received.sender()
+    }
+
+    /// Whether a handler has been started for this delivery. After `next.run` it tells middleware
+    /// of a commit whose events were all passed over, or that later middleware acked.
+    pub fn has_reached_handler(&self) -> bool {
+        self.received.has_reached_handler.load(Relaxed)
     }
 
     /// Whether the broker has handed this copy out before.
@@ -122,7 +159,7 @@ impl Message {
 }
 
 fn parse<'a, T: Deserialize<'a>>(what: &str, json: &'a [u8]) -> Result<T, Failure> {
-    serde_json::from_slice(json).map_err(|cause| {
+    redact::from_json(json).map_err(|cause| {
         Failure::permanent(format!("the {what} is not a {}: {cause}", std::any::type_name::<T>()))
     })
 }

@@ -24,13 +24,15 @@ pub struct Properties {
     pub correlation_id: Option<String>,
     /// Where a reply should go.
     pub reply_to: Option<String>,
-    /// The sender's login, which the broker checks. A retried or redriven message has none.
+    /// The sender's login, which the broker has checked. A retried or redriven message keeps it if
+    /// the copy was made under the login that now reads it; see
+    /// [`Message::claimed_sender`](crate::Message::claimed_sender).
     pub user_id: Option<String>,
     /// The sending application.
     pub app_id: Option<String>,
     /// When it was sent, in whole seconds.
     pub timestamp: Option<SystemTime>,
-    /// How long it may wait in a queue.
+    /// How long it may wait in a queue. A retry that comes later than that is not handled.
     pub expiration: Option<Duration>,
     /// Its place in a priority queue.
     pub priority: Option<u8>,
@@ -95,9 +97,27 @@ impl Properties {
         Ok(wire)
     }
 
+    /// How many earlier deliveries a quorum queue has counted.
+    pub(crate) fn deliveries(&self) -> Option<u64> {
+        self.headers.get("x-delivery-count")?.as_u64()
+    }
+
+    /// By default a quorum queue drops or dead-letters a message after 20 deliveries.
+    pub(crate) fn is_near_delivery_limit(&self) -> bool {
+        self.deliveries() >= Some(10)
+    }
+
     pub(crate) fn text_header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.as_str()
     }
+}
+
+/// The same properties, with the headers in their exact types.
+pub(crate) fn without_user_id(wire: &BasicProperties) -> Result<BasicProperties, Error> {
+    let mut changed =
+        Properties { user_id: None, headers: Map::new(), ..Properties::read(wire) }.write()?;
+    changed.with_headers(wire.headers().cloned().unwrap_or_default());
+    Ok(changed)
 }
 
 pub(crate) fn since_epoch(time: SystemTime) -> Duration {

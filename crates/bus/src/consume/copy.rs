@@ -1,14 +1,13 @@
-//! The headers of a message in a retry or failure queue, in format 1.
+//! The headers of a message in a retry, held or failure queue, in format 2.
 
 use std::time::{Duration, SystemTime};
 
 use amqprs::{BasicProperties, FieldTable, FieldValue};
-use dispatcher_amqp_link::{header_frame_size, set_header};
+use dispatcher_amqp_link::{ORIGINAL_PROPERTIES, header_frame_size, set_header};
 use serde_json::Value;
 
-use crate::{
-    Error, FailedMessage, Failure, Message, Properties, message::Received, properties::since_epoch,
-};
+use super::held::Position;
+use crate::{Error, Failure, Properties, message::Received, properties::since_epoch};
 
 const FORMAT: &str = "bus-format";
 /// The queue that the other headers are about. An application may pass them on to another.
@@ -16,129 +15,189 @@ const QUEUE: &str = "bus-queue";
 const ATTEMPTS: &str = "bus-attempts";
 const REASON: &str = "bus-reason";
 const FAILED_AT: &str = "bus-failed-at";
+const EXPIRES_AT: &str = "bus-expires-at";
 const EXCHANGE: &str = "bus-exchange";
 const ROUTING_KEY: &str = "bus-routing-key";
 const USER_ID: &str = "bus-user-id";
+const KEY: &str = "bus-key";
+const SEQUENCE: &str = "bus-sequence";
+/// Marks a [`Marker`].
+const MARKER: &str = "bus-marker";
 
 const REASON_BYTES: usize = 4096;
 /// Left free in the frame for what the broker adds when it dead-letters.
 const HEADROOM: usize = 2048;
 
 /// What earlier attempts have written on a message.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct History {
     pub(crate) attempts: u32,
     pub(crate) reason: Option<String>,
     pub(crate) failed_at: Option<SystemTime>,
+    pub(crate) expires_at: Option<SystemTime>,
+    pub(crate) position: Option<Position>,
 }
 
-/// Reads a delivery from `queue` or its failure queue, with its first exchange and key put back.
-pub(crate) fn read(
-    queue: &str,
-    (exchange, routing_key): (&str, &str),
-    wire: &BasicProperties,
-    body: Vec<u8>,
-) -> (Received, History) {
-    let properties = Properties::read(wire);
-    let ours = properties.text_header(QUEUE) == Some(queue);
-    let header = |name| properties.headers.get(name).filter(|_| ours);
-    let text = |name| header(name).and_then(Value::as_str);
-    let number = |name| header(name).and_then(Value::as_u64);
-    let history = History {
-        attempts: number(ATTEMPTS).map_or(0, |count| count.try_into().unwrap_or(u32::MAX)),
-        reason: text(REASON).map(str::to_owned),
-        failed_at: number(FAILED_AT)
-            .and_then(|millis| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))),
-    };
-    let exchange = text(EXCHANGE).unwrap_or(exchange).to_owned();
-    let routing_key = text(ROUTING_KEY).unwrap_or(routing_key).to_owned();
-    (Received { exchange, routing_key, properties, body, ..Received::default() }, history)
+/// A message with no body, which the bus sends to its own subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Marker {
+    /// In the held queue: the message at this position went to the failure queue at this time.
+    Failed(Position, SystemTime),
+    /// In the held queue: the subscription that sent this position has read all that was before.
+    End(Position),
+    /// In the route's queue: the failure queue was purged at this time.
+    Purged(SystemTime),
 }
 
-/// The properties of the copy that follows a failed attempt.
-pub(super) fn failed(
-    queue: &str,
-    original: &BasicProperties,
-    message: &Message,
-    failure: &Failure,
-    frame_max: usize,
-) -> Result<BasicProperties, Error> {
-    let (mut properties, mut headers) = fresh(queue, original, &message.received)?;
-    set_attempts(&mut headers, message.attempt, Some(SystemTime::now()))?;
-    properties.with_headers(headers.clone());
-    let room = frame_max.saturating_sub(header_frame_size(&properties) + HEADROOM);
-    set_header(&mut headers, REASON, failure.reason(room.min(REASON_BYTES)).into())?;
-    properties.with_headers(headers);
-    Ok(properties)
+/// Reads and writes the copies of one route.
+pub(crate) struct Copier {
+    pub(crate) queue: String,
+    /// The broker checks a copy's `user_id`, so one with our own login is known to be ours.
+    pub(crate) login: Option<String>,
+    pub(crate) frame_max: usize,
 }
 
-/// The properties of a copy that starts again from its first attempt.
-pub(crate) fn redriven(
-    queue: &str,
-    original: &BasicProperties,
-    received: &Received,
-) -> Result<BasicProperties, Error> {
-    let (mut properties, headers) = fresh(queue, original, received)?;
-    properties.with_headers(headers);
-    Ok(properties)
-}
-
-/// Gives the properties of a [`redriven`] copy their history back, for one that stays failed.
-pub(crate) fn renewed(
-    mut properties: BasicProperties,
-    message: &FailedMessage,
-) -> Result<BasicProperties, Error> {
-    let mut headers = properties.headers().cloned().unwrap_or_default();
-    set_attempts(&mut headers, message.attempts, message.failed_at)?;
-    set_header(&mut headers, REASON, message.reason.as_str().into())?;
-    properties.with_headers(headers);
-    Ok(properties)
-}
-
-fn set_attempts(
-    headers: &mut FieldTable,
-    count: u32,
-    last: Option<SystemTime>,
-) -> Result<(), Error> {
-    set_header(headers, ATTEMPTS, FieldValue::l(count.into()))?;
-    if let Some(last) = last {
-        let millis = i64::try_from(since_epoch(last).as_millis()).unwrap_or(i64::MAX);
-        set_header(headers, FAILED_AT, FieldValue::l(millis))?;
+impl Copier {
+    /// Reads a delivery, with its first exchange, key and sender put back.
+    pub(crate) fn read(
+        &self,
+        (exchange, routing_key): (&str, &str),
+        wire: &BasicProperties,
+        body: Vec<u8>,
+    ) -> (Received, History) {
+        let mut properties = Properties::read(wire);
+        let is_copy = properties.text_header(QUEUE) == Some(&self.queue);
+        let text = |name| properties.text_header(name).filter(|_| is_copy);
+        let mut history = if is_copy { History::read(&properties) } else { History::default() };
+        // The broker does not say how long it has held a message, so its time counts from now.
+        if let Some(expiration) = properties.expiration {
+            history.expires_at = SystemTime::now().checked_add(expiration);
+        }
+        let exchange = text(EXCHANGE).unwrap_or(exchange).to_owned();
+        let routing_key = text(ROUTING_KEY).unwrap_or(routing_key).to_owned();
+        let was_repaired = !is_copy && properties.headers.contains_key(ORIGINAL_PROPERTIES);
+        let claimed_sender = text(USER_ID).map(str::to_owned);
+        if claimed_sender.is_some() {
+            let is_ours = self.login.is_some() && properties.user_id == self.login;
+            properties.user_id = claimed_sender.clone().filter(|_| is_ours);
+        }
+        let received = Received { exchange, routing_key, properties, body, ..Received::default() };
+        (Received { claimed_sender, was_repaired, ..received }, history)
     }
-    Ok(())
+
+    /// The properties of a copy with this history.
+    pub(crate) fn write(
+        &self,
+        original: &BasicProperties,
+        received: &Received,
+        history: &History,
+    ) -> Result<BasicProperties, Error> {
+        let (mut properties, mut headers) = plain(original);
+        if received.properties.user_id.is_some() {
+            properties.user_id.clone_from(&self.login);
+        }
+        // The held queue must keep its order.
+        properties.priority.take_if(|_| history.position.is_some());
+        let mut properties = properties.write()?;
+
+        self.stamp(&mut headers, history)?;
+        set_header(&mut headers, EXCHANGE, received.exchange.as_str().into())?;
+        set_header(&mut headers, ROUTING_KEY, received.routing_key.as_str().into())?;
+        if let Some(sender) = received.sender() {
+            set_header(&mut headers, USER_ID, sender.into())?;
+        }
+        if let Some(reason) = &history.reason {
+            properties.with_headers(headers.clone());
+            let room = self.frame_max.saturating_sub(header_frame_size(&properties) + HEADROOM);
+            set_header(&mut headers, REASON, Failure::cut(reason, room.min(REASON_BYTES)).into())?;
+        }
+        properties.with_headers(headers);
+        Ok(properties)
+    }
+
+    pub(crate) fn write_marker(&self, marker: Marker) -> Result<BasicProperties, Error> {
+        let (name, position, failed_at) = match marker {
+            Marker::Failed(position, time) => ("failed", Some(position), Some(time)),
+            Marker::End(position) => ("end", Some(position), None),
+            Marker::Purged(time) => ("purged", None, Some(time)),
+        };
+        let mut headers = FieldTable::new();
+        self.stamp(&mut headers, &History { position, failed_at, ..History::default() })?;
+        set_header(&mut headers, MARKER, name.into())?;
+        Ok(BasicProperties::default().with_persistence(true).with_headers(headers).finish())
+    }
+
+    fn stamp(&self, headers: &mut FieldTable, history: &History) -> Result<(), Error> {
+        let millis = |time| u64::try_from(since_epoch(time).as_millis()).unwrap_or(u64::MAX);
+        for (name, number) in [
+            (FORMAT, Some(2)),
+            (ATTEMPTS, Some(history.attempts.into()).filter(|&count| count > 0)),
+            (FAILED_AT, history.failed_at.map(millis)),
+            (EXPIRES_AT, history.expires_at.map(millis)),
+            (SEQUENCE, history.position.map(|position| position.sequence)),
+        ] {
+            if let Some(number) = number {
+                set_header(headers, name, FieldValue::l(number.try_into().unwrap_or(i64::MAX)))?;
+            }
+        }
+        if let Some(position) = history.position {
+            set_header(headers, KEY, position.key.to_string().into())?;
+        }
+        Ok(set_header(headers, QUEUE, self.queue.as_str().into())?)
+    }
 }
 
-fn fresh(
-    queue: &str,
-    original: &BasicProperties,
-    received: &Received,
-) -> Result<(BasicProperties, FieldTable), Error> {
+impl History {
+    fn read(properties: &Properties) -> Self {
+        let number = |name| properties.headers.get(name).and_then(Value::as_u64);
+        let time = |name| SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(number(name)?));
+        let key = properties.text_header(KEY).and_then(|key| key.parse().ok());
+        Self {
+            attempts: number(ATTEMPTS).map_or(0, |count| count.try_into().unwrap_or(u32::MAX)),
+            reason: properties.text_header(REASON).map(str::to_owned),
+            failed_at: time(FAILED_AT),
+            expires_at: time(EXPIRES_AT),
+            position: key.zip(number(SEQUENCE)).map(|(key, sequence)| Position { key, sequence }),
+        }
+    }
+}
+
+impl Marker {
+    /// No copy has the header, so no sender's message can pass for a marker in the held queue.
+    pub(super) fn read(properties: &Properties, history: &History) -> Option<Self> {
+        match properties.text_header(MARKER)? {
+            "failed" => Some(Self::Failed(history.position?, history.failed_at?)),
+            "end" => Some(Self::End(history.position?)),
+            "purged" => Some(Self::Purged(history.failed_at?)),
+            _ => None,
+        }
+    }
+}
+
+/// The properties of a copy whose own headers leave no room for ours.
+pub(super) fn without_history(original: &BasicProperties) -> Result<BasicProperties, Error> {
+    let (properties, headers) = plain(original);
+    Ok(properties.write()?.with_headers(headers).finish())
+}
+
+/// What every copy keeps. The headers stay apart, since JSON does not keep their exact types.
+fn plain(original: &BasicProperties) -> (Properties, FieldTable) {
     let mut kept = Properties::read(original);
     // The broker would refuse another user's id, and an expiry would empty the failure queue.
-    let user = kept.user_id.take();
-    (kept.expiration, kept.transient) = (None, false);
-    // Copied below as they are, since JSON does not keep their exact types.
+    (kept.user_id, kept.expiration, kept.transient) = (None, None, false);
     kept.headers.clear();
-
     let mut headers = FieldTable::new();
     for (name, value) in original.headers().map(FieldTable::as_ref).into_iter().flatten() {
         if !is_spent(name.as_ref()) {
             headers.insert(name.clone(), value.clone());
         }
     }
-    set_header(&mut headers, FORMAT, FieldValue::l(1))?;
-    set_header(&mut headers, QUEUE, queue.into())?;
-    set_header(&mut headers, EXCHANGE, received.exchange.as_str().into())?;
-    set_header(&mut headers, ROUTING_KEY, received.routing_key.as_str().into())?;
-    if let Some(user) = user {
-        set_header(&mut headers, USER_ID, user.into())?;
-    }
-    Ok((kept.write()?, headers))
+    (kept, headers)
 }
 
 /// An old `x-death` would make the broker drop the copy as a cycle, and `CC` would route it.
 fn is_spent(header: &str) -> bool {
-    [ATTEMPTS, REASON, FAILED_AT, "CC", "x-death", "x-delivery-count", "x-acquired-count"]
-        .contains(&header)
+    [ATTEMPTS, REASON, FAILED_AT, EXPIRES_AT, USER_ID, KEY, SEQUENCE, MARKER].contains(&header)
+        || ["CC", "x-death", "x-delivery-count", "x-acquired-count"].contains(&header)
         || ["x-first-death-", "x-last-death-"].iter().any(|start| header.starts_with(start))
 }

@@ -1,14 +1,21 @@
 //! Receiving messages and handling them.
 
 mod acks;
+mod attach;
 pub(crate) mod copy;
 mod event;
+mod held;
+mod held_reader;
 mod job;
 mod lanes;
 mod middleware;
+mod monitor;
 mod options;
 pub(crate) mod pipeline;
+pub(crate) mod readers;
 mod retry;
+mod scheduler;
+mod session;
 mod subscription;
 mod supervisor;
 mod types;

@@ -18,7 +18,7 @@ pub(super) struct Intake {
     pub(super) concurrency: u16,
     pub(super) prefetch: u16,
     pub(super) exclusive: bool,
-    pub(super) priority: Option<i32>,
+    pub(super) priority: i32,
 }
 
 impl Options {
@@ -30,7 +30,7 @@ impl Options {
             concurrency: 64,
             prefetch: 500,
             exclusive: false,
-            priority: None,
+            priority: 0,
         };
         let stages = Stages {
             envelope: Box::new(Magicbus),
@@ -104,8 +104,8 @@ macro_rules! receiving_methods {
         /// Runs the messages of one key one at a time, in the queue's order. Retries then wait in
         /// place, and hold up their key alone. A message with no key runs whenever it can.
         ///
-        /// The order holds while the queue has one active consumer, and passes over a message that
-        /// has failed for good.
+        /// One copy of the service consumes, and the others stand by. After a message has failed
+        /// for good, its key's later messages wait until it is redriven or purged.
         pub fn order_by(
             mut self,
             key: impl Fn(&Message) -> Option<String> + Send + Sync + 'static,
@@ -128,7 +128,7 @@ macro_rules! receiving_methods {
 
         /// The broker prefers the consumers of a queue that have a higher priority.
         pub fn priority(mut self, priority: i32) -> Self {
-            self.options.intake.priority = Some(priority);
+            self.options.intake.priority = priority;
             self
         }
 

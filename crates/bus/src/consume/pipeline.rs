@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,7 +19,7 @@ use crate::{
 /// How much of a failure's text, or of a sender's name for something, goes into one log line.
 const LOGGED_BYTES: usize = 1024;
 
-type Handler = Box<dyn Fn(Message) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
+type Run = Box<dyn Fn(Message) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
 type Observer = Box<dyn Fn(&Event<'_>) + Send + Sync>;
 type KeyOf = Box<dyn Fn(&Message) -> Option<String> + Send + Sync>;
 
@@ -48,6 +48,11 @@ pub(super) enum Handlers {
     ByType(Vec<Entry>),
 }
 
+pub(super) struct Handler {
+    data_type: &'static str,
+    run: Run,
+}
+
 pub(super) struct Entry {
     pub(super) types: Types,
     pub(super) handler: Handler,
@@ -67,13 +72,15 @@ where
     F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), Failure>> + Send + 'static,
 {
-    Box::new(move |message| {
+    let run: Run = Box::new(move |message| {
+        message.received.has_reached_handler.store(true, Relaxed);
         let handler = handler.clone();
         Box::pin(async move {
             let handled = guarded(async { handler(message.data()?, message).await }).await;
             handled.map_err(|failure| failure.reported_as(EventKind::UnhandledError))
         })
-    })
+    });
+    Handler { data_type: std::any::type_name::<T>(), run }
 }
 
 impl Pipeline {
@@ -98,6 +105,17 @@ impl Pipeline {
         }
     }
 
+    /// Each handler's message types and data type.
+    pub(super) fn describe_handlers(&self) -> Vec<String> {
+        match &self.handlers {
+            Handlers::One(handler) => vec![handler.data_type.to_owned()],
+            Handlers::ByType(entries) => entries
+                .iter()
+                .map(|it| format!("{:?} {}", it.types, it.handler.data_type))
+                .collect(),
+        }
+    }
+
     /// The message, and why it cannot be handled if it is undecodable.
     pub(crate) fn decode(
         &self,
@@ -109,6 +127,7 @@ impl Pipeline {
             Err(failure) => (("null".into(), Arc::default(), None), Some(failure)),
         };
         let (data, types, key) = opened;
+        received.data = Arc::clone(&data);
         let (received, values) = (Arc::new(received), Vec::new());
         let mut message =
             Message { received, data, types, key: None, attempt, event_index: None, values };
@@ -119,6 +138,10 @@ impl Pipeline {
             _ => key.filter(|_| self.is_ordered()),
         };
         message.key = key.map(Arc::from);
+        if message.received.was_repaired {
+            let cause = "its routing key, a header or another property is not UTF-8";
+            failure = Some(Failure::permanent(cause).reported_as(EventKind::UnhandledError));
+        }
         (message, failure)
     }
 
@@ -142,7 +165,8 @@ impl Pipeline {
         };
         let cut = |text: &str| text[..text.floor_char_boundary(LOGGED_BYTES)].to_owned();
         let (id, message_type) = (message.id().map(cut), message.message_type().map(cut));
-        let (event, attempt, reason) = (kind.name(), message.attempt, error.reason(LOGGED_BYTES));
+        let (event, attempt, reason) =
+            (kind.name(), message.attempt, Failure::cut(&error.to_string(), LOGGED_BYTES));
         if kind == EventKind::Retry {
             tracing::warn!(event, queue, id, message_type, attempt, reason, "a message is retried");
         } else {
@@ -156,7 +180,7 @@ impl Pipeline {
 
     pub(super) async fn dispatch(&self, message: Message) -> Result<(), Failure> {
         let entries = match &self.handlers {
-            Handlers::One(handler) => return handler(message).await,
+            Handlers::One(handler) => return (handler.run)(message).await,
             Handlers::ByType(entries) => entries,
         };
         let data = message.data.clone();
@@ -165,12 +189,19 @@ impl Pipeline {
                 let cause = format!("no handler takes the types {:?}", message.types);
                 return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
             };
-            return (entry.handler)(message).await;
+            return (entry.handler.run)(message).await;
         };
+        // An event with no type cannot be told from one that a handler wants.
+        let is_unreadable =
+            |types: &[String]| types.is_empty() && self.find(entries, types).is_none();
+        if let Some(index) = events.iter().position(|event| is_unreadable(&event.types)) {
+            let cause = format!("the event at index {index} has no `type` that can be read");
+            return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
+        }
         for (index, event) in events.into_iter().enumerate() {
             if let Some(entry) = self.find(entries, &event.types) {
                 let (data, types) = (event.data.into(), event.types.into());
-                (entry.handler)(Message {
+                (entry.handler.run)(Message {
                     data,
                     types,
                     event_index: Some(index),
@@ -209,7 +240,9 @@ async fn guarded(work: impl Future<Output = Result<(), Failure>>) -> Result<(), 
 fn attempt_to<T>(decode: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Failure> {
     let failure = match catch_unwind(AssertUnwindSafe(decode)) {
         Ok(Ok(value)) => return Ok(value),
-        Ok(Err(cause)) => Failure::permanent(format!("the body cannot be decoded: {cause}")),
+        Ok(Err(cause)) => {
+            Failure::permanent(format!("the body cannot be decoded: {}", Failure::permanent(cause)))
+        }
         Err(panic) => Failure::panic(&*panic),
     };
     Err(failure.reported_as(EventKind::UnhandledError))

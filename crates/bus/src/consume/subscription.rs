@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     options::Intake,
     pipeline::Pipeline,
+    readers::Reader,
     supervisor::{Status, Supervisor},
 };
 use crate::{Broker, Error, FailedMessages, Route};
@@ -34,12 +35,18 @@ impl Subscription {
         self.broker.failed(&self.route)
     }
 
-    /// Whether it is attached to its queue now.
+    /// Whether it has no [outage](Self::outage).
     pub fn is_consuming(&self) -> bool {
         self.outage().is_none()
     }
 
-    /// Why it is not consuming.
+    /// Whether it is ordered, and waits for the queue's present consumer to end.
+    pub fn is_standby(&self) -> bool {
+        self.status.borrow().is_standby
+    }
+
+    /// Why it may be missing messages: a lost connection, or a deleted queue or exchange. A copy
+    /// that stands by has no outage.
     pub fn outage(&self) -> Option<Error> {
         self.status.borrow().outage.clone()
     }
@@ -72,6 +79,11 @@ impl Subscription {
         }
         let (route, stopping) =
             (core.route(&intake.route, intake.pattern.clone()), core.stopping.child_token());
+        let reader = core.readers.add(Reader {
+            queue: route.topology().inbox()?.to_owned(),
+            handlers: pipeline.describe_handlers(),
+            bindings: intake.binds.iter().map(|bind| format!("{bind:?}")).collect(),
+        })?;
         let mut supervisor =
             Supervisor::new(core.clone(), route.clone(), intake, pipeline, stopping.clone())?;
         let attached = stopping.run_until_cancelled(supervisor.attach()).await;
@@ -79,7 +91,8 @@ impl Subscription {
         let status = supervisor.status();
         tokio::spawn(async move {
             supervisor.run(attached).await;
-            drop(running);
+            // `stop` returns once the supervisor is dropped, and the queue must be free by then.
+            drop((reader, supervisor, running));
         });
         Ok(Self { broker: broker.clone(), route, stopping, status, resumptions_seen: 0 })
     }

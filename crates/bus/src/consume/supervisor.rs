@@ -1,44 +1,41 @@
 //! The task that keeps a subscription attached to its queue.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use amqprs::{
-    FieldValue,
-    channel::{BasicConsumeArguments, BasicQosArguments, ConsumerMessage},
-};
-use dispatcher_amqp_link::{Link, set_header};
+use amqprs::channel::ConsumerMessage;
+use dispatcher_amqp_link::Link;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     acks::{self, Settlement},
-    copy,
-    job::{Job, Session},
-    lanes::Lanes,
+    attach,
+    copy::Copier,
+    held_reader::HeldReader,
+    monitor::{CHECK_INTERVAL, Monitor},
     options::Intake,
     pipeline::Pipeline,
+    scheduler::Scheduler,
+    session::{Delivery, Session},
 };
 use crate::{
-    Error, ErrorKind, LinkError, LinkErrorKind, Route, Topology,
+    Error, LinkError, LinkErrorKind, Route, Topology,
     binder::Inflow,
     broker::Core,
-    lock,
     redial::Redial,
     route::{Target, consumers},
 };
 
-/// After this many short-lived connections in a row, a message is the likely cause.
-const SUSPICIOUS_LOSSES: u32 = 3;
+/// How often a copy that stands by looks whether the queue is free.
+const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Status {
     pub(super) outage: Option<Error>,
+    pub(super) is_standby: bool,
     pub(super) resumptions: u64,
 }
 
@@ -49,18 +46,36 @@ pub(super) struct Supervisor {
     pipeline: Arc<Pipeline>,
     status: watch::Sender<Status>,
     slots: Arc<Semaphore>,
-    lanes: Arc<Mutex<Lanes<Job>>>,
-    jobs: TaskTracker,
+    scheduler: Scheduler,
     stopping: CancellationToken,
-    aborting: CancellationToken,
     redial: Redial,
+    /// Whether the last connection may have been ended by a message that amqprs cannot read.
+    needs_repairing_link: bool,
 }
 
+/// A route that has been declared and bound.
 pub(super) struct Attached {
+    plan: Plan,
+    monitor: Monitor,
+    /// `None` while it stands by.
+    active: Option<Active>,
+}
+
+/// The route's topology, with the queues that this subscription adds.
+struct Plan {
+    topology: Topology,
+    queue: String,
+    parks: bool,
+    /// Whether it has a held queue, and is the queue's only consumer.
+    holds: bool,
+}
+
+struct Active {
     link: Link,
     session: Arc<Session>,
-    /// The prefetch bounds it.
     deliveries: mpsc::UnboundedReceiver<ConsumerMessage>,
+    /// With the held queue's first message.
+    held: Option<(HeldReader, Option<Delivery>)>,
     settlements: mpsc::Receiver<(u64, Settlement)>,
 }
 
@@ -82,11 +97,10 @@ impl Supervisor {
             intake,
             pipeline,
             status: watch::Sender::default(),
-            lanes: Arc::new(Mutex::new(Lanes::new())),
-            jobs: TaskTracker::new(),
+            scheduler: Scheduler::new(),
             stopping,
-            aborting: CancellationToken::new(),
             redial: Redial::new(),
+            needs_repairing_link: false,
         })
     }
 
@@ -94,77 +108,87 @@ impl Supervisor {
         self.status.subscribe()
     }
 
-    /// Connects, declares and consumes. A refusal costs only this new connection.
+    /// Declares, binds, and consumes unless it has to stand by.
     pub(super) async fn attach(&mut self) -> Result<Attached, Error> {
+        let plan = self.plan()?;
+        let mut monitor = self.declare(&plan).await?;
+        // After a loss, the consumer that is in the way may be our own dead connection.
+        let is_resuming = self.status.borrow().outage.is_some();
+        let heartbeats = if is_resuming { 4 } else { 0 };
+        let deadline = Instant::now() + heartbeats * monitor.link.get().await?.heartbeat();
+        loop {
+            let active = self.activate(&plan, &mut monitor).await?;
+            if active.is_some() || Instant::now() >= deadline {
+                self.status.send_modify(|status| status.is_standby = active.is_none());
+                return Ok(Attached { plan, monitor, active });
+            }
+            sleep(STANDBY_INTERVAL).await;
+        }
+    }
+
+    pub(super) async fn run(&mut self, mut attached: Attached) {
+        let stopping = self.stopping.clone();
+        loop {
+            let Attached { plan, mut monitor, active } = attached;
+            let active = match active {
+                Some(active) => Some(Ok(active)),
+                None => stopping.run_until_cancelled(self.stand_by(&plan, &mut monitor)).await,
+            };
+            let ending = match active {
+                Some(Ok(active)) => self.serve(&plan, &mut monitor, active).await,
+                other => other.and_then(Result::err),
+            };
+            let Some(error) = ending else { break monitor.link.close().await };
+            self.report_outage(&plan.queue, error);
+            drop(monitor);
+            match stopping.run_until_cancelled(self.resume(&plan.queue)).await {
+                Some(next) => attached = next,
+                None => break,
+            }
+        }
+        self.scheduler.drain(self.core.drain_timeout).await;
+        self.status.send_modify(|status| status.outage = Some(Error::closed()));
+    }
+
+    fn plan(&self) -> Result<Plan, Error> {
         let mut topology = self.route.topology();
         let (queue, retry) = (topology.inbox()?.to_owned(), self.pipeline.stages.retry);
-        let parks = topology.can_park() && !self.pipeline.is_ordered() && retry.after(1).is_some();
+        let is_ordered = self.pipeline.is_ordered();
+        // Only a message in a failure queue of ours can be redriven to its place in the order.
+        if is_ordered || !topology.is_dead_lettering() {
+            topology = topology.with_failure_queue();
+        }
+        let parks = topology.can_park() && !is_ordered && retry.after(1).is_some();
         if parks {
             topology = topology.with_retries(&retry.delays());
         } else if !topology.no_ack {
             retry.check_hold()?;
         }
-        let link = self.core.connector.open(&format!("{queue} (consuming)")).await?;
-        topology.declare(&link).await?;
-        self.bind(&link, &topology, &queue).await?;
-        let resuming = self.status.borrow().outage.is_some();
-        if resuming && self.pipeline.is_ordered() && !topology.has_single_consumer() {
-            Self::outwait_old_connection(&link, &queue).await?;
+        let holds = is_ordered && !topology.is_private();
+        if holds {
+            topology = topology.with_held_queue();
         }
-
-        let qos = BasicQosArguments::new(0, self.intake.prefetch, false);
-        let mut consume = BasicConsumeArguments::new(&queue, "");
-        consume.exclusive = self.intake.exclusive;
-        if let Some(priority) = self.intake.priority {
-            set_header(&mut consume.arguments, "x-priority", FieldValue::I(priority))?;
-        }
-        let consuming = link.call(format!("consume from {queue:?}"), async move |channel| {
-            channel.basic_qos(qos).await?;
-            channel.basic_consume_rx(consume).await
-        });
-        self.redial.connected();
-        let (_, deliveries) = consuming.await.map_err(|error| self.note_loss(error))?;
-
-        let (sender, settlements) = mpsc::channel(self.intake.prefetch.into());
-        let session = Arc::new(Session {
-            core: self.core.clone(),
-            pipeline: self.pipeline.clone(),
-            slots: self.slots.clone(),
-            stopping: self.stopping.clone(),
-            liveness: link.liveness().clone(),
-            settlements: sender,
-            queue,
-            topology: Arc::new(topology.shared()),
-            parks,
-            frame_max: link.frame_max(),
-        });
-        Ok(Attached { link, session, deliveries, settlements })
+        Ok(Plan { topology, queue, parks, holds })
     }
 
-    pub(super) async fn run(mut self, mut attached: Attached) {
-        let stopping = self.stopping.clone();
-        loop {
-            let queue = attached.session.queue.clone();
-            let Some(ending) = self.serve(attached).await else { break };
-            match stopping.run_until_cancelled(self.resume(&queue, ending)).await {
-                Some(next) => attached = next,
-                None => break,
-            }
-        }
-        self.drain().await;
-        self.status.send_modify(|status| status.outage = Some(Error::closed()));
-    }
-
-    async fn bind(&mut self, link: &Link, topology: &Topology, queue: &str) -> Result<(), Error> {
+    /// Declares all that any connection may declare.
+    async fn declare(&mut self, Plan { topology, queue, .. }: &Plan) -> Result<Monitor, Error> {
         let binder = &self.core.binder;
+        let mut link = binder.admin_link();
+        topology.shared().declare(&mut link).await?;
         for inflow in binder.inflows(topology) {
-            inflow.declare(link).await?;
+            inflow.declare(&mut link).await?;
         }
-        let mut own = Vec::new();
+        let (mut private, mut own) = (topology.private().binds, Vec::new());
         for (from, binding) in &self.intake.binds {
-            let inflow = Inflow::new(from, Target::Queue(queue.to_owned()), binding.clone())?;
-            inflow.declare(link).await?;
-            own.push(inflow);
+            let inflow = Inflow::new(from, Target::Queue(queue.clone()), binding.clone())?;
+            if topology.is_private() {
+                inflow.source.declare(&mut link).await?;
+                private.push(inflow.bind);
+            } else {
+                inflow.declare(&mut link).await?;
+                own.push(inflow);
+            }
         }
         // The binder keeps them from now on, so that a publisher can restore one and `unbind` is
         // for good. Those of a private queue are made anew with each queue.
@@ -172,47 +196,112 @@ impl Supervisor {
             own.into_iter().for_each(|inflow| binder.remember(inflow));
             self.intake.binds.clear();
         }
-        Ok(())
+        Ok(Monitor::new(link, binder.clone(), topology.clone(), private))
     }
 
-    /// Until the broker notices that a connection has died, it keeps that connection's messages
-    /// for it, and would hand a new one the messages behind them.
-    async fn outwait_old_connection(link: &Link, queue: &str) -> Result<(), Error> {
-        let deadline = Instant::now() + 4 * link.heartbeat();
-        while consumers(link, queue).await? > 0 && Instant::now() < deadline {
-            sleep(Duration::from_millis(200)).await;
+    /// Starts to consume, unless it is ordered and the queue has another consumer.
+    async fn activate(
+        &mut self,
+        plan: &Plan,
+        monitor: &mut Monitor,
+    ) -> Result<Option<Active>, Error> {
+        if plan.holds && attach::has_consumer(monitor.link.get().await?, &plan.topology).await? {
+            return Ok(None);
         }
-        Ok(())
+        loop {
+            let (connector, name) = (&self.core.connector, format!("{} (consuming)", plan.queue));
+            let is_repairing = std::mem::take(&mut self.needs_repairing_link);
+            let link = match is_repairing {
+                true => connector.open_repairing(&name).await?,
+                false => connector.open(&name).await?,
+            };
+            plan.topology.private().declare_queues(&link).await?;
+            monitor.bind_private(&link).await?;
+            if plan.holds && !attach::take_lock(&link, &plan.topology).await? {
+                link.close().await;
+                self.needs_repairing_link = is_repairing;
+                return Ok(None);
+            }
+            self.redial.connected();
+            match self.consume(plan, link).await {
+                Ok(active) => return Ok(Some(active)),
+                Err(error) => {
+                    self.note_loss(&error);
+                    if is_repairing || !self.needs_repairing_link {
+                        return Err(attach::explain(error, &plan.queue));
+                    }
+                }
+            }
+        }
     }
 
-    async fn resume(&mut self, queue: &str, mut error: Error) -> Attached {
+    async fn consume(&self, plan: &Plan, link: Link) -> Result<Active, LinkError> {
+        let Plan { topology, queue, parks, holds } = plan;
+        let (sender, settlements) = mpsc::channel(self.intake.prefetch.into());
+        let login = link.user().map(str::to_owned);
+        let session = Arc::new(Session {
+            core: self.core.clone(),
+            pipeline: self.pipeline.clone(),
+            slots: self.slots.clone(),
+            stopping: self.stopping.clone(),
+            liveness: link.liveness().clone(),
+            settlements: sender,
+            copier: Copier { queue: queue.clone(), login, frame_max: link.frame_max() },
+            topology: Arc::new(topology.shared()),
+            parks: *parks,
+            holds: *holds,
+            held: Default::default(),
+            held_changed: Default::default(),
+        });
+        let mut held = None;
+        if *holds {
+            let first = attach::first_message(&link, &topology.held_queue()).await?;
+            let deliveries = attach::consume(&link, &topology.held_queue(), &self.intake).await?;
+            held = Some((HeldReader::new(session.clone(), deliveries), first));
+        }
+        let deliveries = attach::consume(&link, queue, &self.intake).await?;
+        Ok(Active { link, session, deliveries, held, settlements })
+    }
+
+    async fn stand_by(&mut self, plan: &Plan, monitor: &mut Monitor) -> Result<Active, Error> {
+        let queue = &plan.queue;
+        tracing::info!(queue, "standing by, since an ordered queue can have only one consumer");
+        let mut next_check = Instant::now() + CHECK_INTERVAL;
         loop {
-            tracing::warn!(queue, %error, fix = error.fix(), "subscribing again");
-            self.status.send_modify(|status| status.outage = Some(error));
+            sleep(STANDBY_INTERVAL).await;
+            if let Some(active) = self.activate(plan, monitor).await? {
+                tracing::info!(queue, "took over the queue");
+                self.status.send_modify(|status| status.is_standby = false);
+                return Ok(active);
+            }
+            if Instant::now() >= next_check {
+                self.restore(queue, monitor).await;
+                next_check = Instant::now() + CHECK_INTERVAL;
+            }
+        }
+    }
+
+    async fn resume(&mut self, queue: &str) -> Attached {
+        loop {
             self.redial.wait().await;
             match self.attach().await {
                 Ok(attached) => {
-                    tracing::info!(queue, "subscribed again");
-                    self.status.send_modify(|status| {
-                        *status = Status { outage: None, resumptions: status.resumptions + 1 };
-                    });
+                    self.report_recovery(queue);
                     return attached;
                 }
-                Err(next) => error = next,
+                Err(error) => self.report_outage(queue, error),
             }
         }
     }
 
     /// Consumes until a stop, or until a loss, which it returns.
-    async fn serve(&mut self, attached: Attached) -> Option<Error> {
-        let Attached { link, session, mut deliveries, settlements } = attached;
+    async fn serve(&mut self, plan: &Plan, monitor: &mut Monitor, active: Active) -> Option<Error> {
+        let Active { link, session, deliveries, held, settlements } = active;
         let finished = CancellationToken::new();
         let receive = async {
-            while let Some(Some(delivery)) = session.unless_over(deliveries.recv()).await {
-                self.admit(&session, delivery).await;
-            }
+            self.receive(&session, &link, deliveries, held).await;
             if self.stopping.is_cancelled() {
-                self.drain().await;
+                self.scheduler.drain(self.core.drain_timeout).await;
             }
             finished.cancel();
         };
@@ -223,70 +312,86 @@ impl Supervisor {
                 _ = link.liveness().ended() => {}
             }
         };
-        tokio::join!(receive, settle);
-
-        let ending = match self.stopping.is_cancelled() {
-            true => None,
-            false => Some(self.why_ended(&link).await),
+        let watch = async {
+            if let Some(error) = session.unless_over(self.watch(plan, monitor, &link)).await {
+                link.end(error);
+            }
         };
+        tokio::join!(receive, settle, watch);
+
         link.close().await;
-        lock(&self.lanes).drop_waiting();
-        ending
+        self.scheduler.drop_waiting();
+        if self.stopping.is_cancelled() {
+            return None;
+        }
+        let error = link.liveness().ended().await;
+        self.note_loss(&error);
+        Some(error.into())
     }
 
-    /// Starts a delivery or lines it up behind its key. Waiting here for a slot keeps the queue's
-    /// order among the messages that start.
-    async fn admit(&self, session: &Arc<Session>, delivery: ConsumerMessage) -> Option<()> {
-        let (deliver, original) = (delivery.deliver?, delivery.basic_properties?);
-        let address = (&**deliver.exchange(), &**deliver.routing_key());
-        let (mut received, history) =
-            copy::read(&session.queue, address, &original, delivery.content?);
-        received.redelivered = deliver.redelivered();
-        let (message, undecodable) =
-            self.pipeline.decode(received, history.attempts.saturating_add(1));
-        let (key, tag) = (message.key.clone(), deliver.delivery_tag());
-        let mut job = Job { session: session.clone(), tag, message, undecodable, original };
-        if let Some(key) = &key {
-            job = lock(&self.lanes).enter(key.clone(), job)?;
+    async fn receive(
+        &self,
+        session: &Arc<Session>,
+        link: &Link,
+        mut deliveries: mpsc::UnboundedReceiver<ConsumerMessage>,
+        mut held: Option<(HeldReader, Option<Delivery>)>,
+    ) -> Option<()> {
+        if let Some((reader, first)) = &mut held {
+            reader.load(&self.scheduler, first.take()).await?;
         }
-        // With none the session is over, and the job ends at once and frees its key.
-        let slot = session.slot().await;
-        let lane = key.map(|key| (key, self.lanes.clone()));
-        let work = async move {
-            job.run(slot).await;
-            while let Some(job) = lane.as_ref().and_then(|(key, lanes)| lock(lanes).next(key)) {
-                job.run(None).await;
+        let from_queue = async {
+            while let Some(Some(message)) = session.unless_over(deliveries.recv()).await {
+                if let Some(delivery) = Delivery::new(message) {
+                    self.scheduler.receive(session, delivery).await;
+                }
             }
         };
-        self.jobs.spawn(self.aborting.clone().run_until_cancelled_owned(work));
-        Some(())
+        let from_held_queue = async {
+            link.end(held?.0.run(&self.scheduler).await?);
+            Some(())
+        };
+        tokio::join!(from_queue, from_held_queue).1
     }
 
-    async fn drain(&self) {
-        if self.jobs.close() && timeout(self.core.drain_timeout, self.jobs.wait()).await.is_err() {
-            tracing::warn!(handlers = self.jobs.len(), "cancelling handlers that did not finish");
-            self.aborting.cancel();
-        }
-    }
-
-    /// A cancel and a dying channel both close the receiver. A request tells them apart.
-    async fn why_ended(&mut self, link: &Link) -> Error {
-        let qos = BasicQosArguments::new(0, 1, false);
-        match link.call("consume", async move |channel| channel.basic_qos(qos).await).await {
-            Err(error) => self.note_loss(error),
-            Ok(()) => {
-                self.redial.lost();
-                Error::new(ErrorKind::Connection, "the broker cancelled the consumer")
+    /// Keeps the topology in place. It returns only when the connection has to be made anew.
+    async fn watch(&self, plan: &Plan, monitor: &mut Monitor, link: &Link) -> String {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            self.restore(&plan.queue, monitor).await;
+            if let Err(error) = monitor.bind_private(link).await {
+                return error.to_string();
+            }
+            let count = async { consumers(monitor.link.get().await?, &plan.queue).await };
+            if plan.holds && count.await.is_ok_and(|count| count > 1) {
+                return "a consumer that does not stand by has joined the ordered queue".to_owned();
             }
         }
     }
 
-    fn note_loss(&mut self, error: LinkError) -> Error {
-        if self.redial.lost() < SUSPICIOUS_LOSSES || error.kind() != LinkErrorKind::Lost {
-            return error.into();
+    /// A loss stays on show until the next check, so that a health probe can see it.
+    async fn restore(&self, queue: &str, monitor: &mut Monitor) {
+        match monitor.restore().await {
+            Err(error) => self.report_outage(queue, error),
+            Ok(()) if self.status.borrow().outage.is_some() => self.report_recovery(queue),
+            Ok(()) => {}
         }
-        Error::from(error).with_fix(
-            "if the network is sound, look for a message with a header that is not UTF-8, and remove it from the queue",
-        )
+    }
+
+    fn report_outage(&self, queue: &str, error: Error) {
+        tracing::warn!(queue, %error, fix = error.fix(), "subscribing again");
+        self.status.send_modify(|status| status.outage = Some(error));
+    }
+
+    fn report_recovery(&self, queue: &str) {
+        tracing::info!(queue, "subscribed again");
+        self.status.send_modify(|status| {
+            status.outage = None;
+            status.resumptions += 1;
+        });
+    }
+
+    /// A message that amqprs cannot read ends each connection soon after it is made.
+    fn note_loss(&mut self, error: &LinkError) {
+        self.needs_repairing_link = self.redial.lost() > 0 && error.kind() == LinkErrorKind::Lost;
     }
 }

@@ -60,7 +60,10 @@ impl Envelope for CloudEvents {
         }
         properties.message_id = Some(format!("{} {}", event.source.replace(' ', "%20"), event.id));
         let data: Cow<'a, str> = match (event.data, event.data_base64) {
-            (None, Some(binary)) => serde_json::to_string(&STANDARD.decode(binary)?)?.into(),
+            (None, Some(binary)) => {
+                let bytes = STANDARD.decode(binary).map_err(|_| "`data_base64` is not Base64")?;
+                serde_json::to_string(&bytes)?.into()
+            }
             (data, _) => data.map_or("null", RawValue::get).into(),
         };
         Ok(Contents::new(data, [event.r#type]))

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{Contents, Envelope, object};
-use crate::{BoxError, Exchange, Outgoing, Properties, Route, Topology};
+use crate::{BoxError, Exchange, Outgoing, Properties, Route, Topology, redact};
 
 /// MassTransit's JSON envelope. A type is `Namespace:Type`, with or without `urn:message:`.
 ///
@@ -85,7 +85,7 @@ struct Members<'a>(HashMap<String, &'a RawValue>);
 impl<'a> Members<'a> {
     fn get<T: Deserialize<'a>>(&self, name: &str) -> Result<Option<T>, BoxError> {
         let found = self.0.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-        serde_json::from_str(found.map_or("null", |(_, &value)| value.get()))
+        redact::from_json(found.map_or("null", |(_, &value)| value.get()).as_bytes())
             .map_err(|cause| format!("not a MassTransit envelope: `{name}`: {cause}").into())
     }
 

@@ -11,7 +11,7 @@ use dispatcher_encoding::envelope::MAGICBUS_CONTENT_TYPE;
 pub use masstransit::MassTransit;
 pub use tapeworm::Tapeworm;
 
-use crate::{BoxError, Outgoing, Properties};
+use crate::{BoxError, Outgoing, Properties, redact};
 
 /// A framework's way to carry a payload and name its type. The default is [`Magicbus`].
 pub trait Envelope: Send + Sync + 'static {
@@ -27,7 +27,8 @@ pub trait Envelope: Send + Sync + 'static {
     ) -> Result<Contents<'a>, BoxError>;
 
     /// The events in a payload that holds several. A subscriber handles them in order, and passes
-    /// over those that have no handler.
+    /// over those whose type has no handler. An event with no type fails the message, unless a
+    /// handler takes any type.
     fn events<'a>(&self, data: &'a str) -> Result<Option<Vec<Contents<'a>>>, BoxError> {
         let _ = data;
         Ok(None)
@@ -87,5 +88,5 @@ fn object<'a, T: serde::Deserialize<'a>>(what: &str, json: &'a str) -> Result<T,
     if !json.trim_start().starts_with('{') {
         return Err(format!("not {what}: it is not a JSON object").into());
     }
-    serde_json::from_str(json).map_err(|cause| format!("not {what}: {cause}").into())
+    redact::from_json(json.as_bytes()).map_err(|cause| format!("not {what}: {cause}").into())
 }

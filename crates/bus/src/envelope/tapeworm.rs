@@ -10,7 +10,8 @@ use crate::{BoxError, Outgoing, Properties};
 ///
 /// A [`Consumer`](crate::Consumer) gets the whole commit. A [`Subscriber`](crate::Subscriber) gets
 /// each whole event in turn, by its `type`, and reads the commit with
-/// [`Message::envelope`](crate::Message::envelope). Events with no handler are passed over.
+/// [`Message::envelope`](crate::Message::envelope). Events whose type has no handler are passed
+/// over, and a commit whose events or their types cannot be read goes to the failure queue.
 /// Middleware runs once for a commit, it is acked once, and a retry starts at its first event.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tapeworm;
@@ -22,7 +23,7 @@ struct Commit<'a> {
     #[serde(borrow, rename = "streamId")]
     stream_id: Option<&'a RawValue>,
     #[serde(borrow)]
-    events: Option<Vec<&'a RawValue>>,
+    events: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -48,14 +49,16 @@ impl Envelope for Tapeworm {
         if properties.message_id.is_none() {
             properties.message_id = commit.id.map(text).filter(|id| !id.is_empty());
         }
-        let mut contents = Contents::new(json, commit.events().filter_map(event_type));
+        // Unreadable events fail the commit later, when its stream is known and can be held.
+        let events = commit.events().unwrap_or_default();
+        let mut contents = Contents::new(json, events.into_iter().filter_map(event_type));
         contents.ordering_key = commit.stream_id.map(text);
         Ok(contents)
     }
 
     fn events<'a>(&self, data: &'a str) -> Result<Option<Vec<Contents<'a>>>, BoxError> {
-        let commit = Commit::read(data)?;
-        Ok(Some(commit.events().map(|event| Contents::new(event, event_type(event))).collect()))
+        let events = Commit::read(data)?.events().ok_or("the commit has no array `events`")?;
+        Ok(Some(events.into_iter().map(|event| Contents::new(event, event_type(event))).collect()))
     }
 
     fn is_ordered(&self) -> bool {
@@ -73,8 +76,9 @@ impl<'a> Commit<'a> {
         Ok(commit)
     }
 
-    fn events(&self) -> impl Iterator<Item = &'a str> {
-        self.events.iter().flatten().map(|&event| event.get())
+    fn events(&self) -> Option<Vec<&'a str>> {
+        let events: Vec<&RawValue> = serde_json::from_str(self.events?.get()).ok()?;
+        Some(events.into_iter().map(RawValue::get).collect())
     }
 }
 

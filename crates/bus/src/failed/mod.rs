@@ -2,14 +2,20 @@
 
 mod pass;
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
+use amqprs::BasicProperties;
 use dispatcher_amqp_link::Link;
 
 use self::pass::{Pass, Taken};
-use crate::{Broker, Error, Properties, Topology, route::purge};
+use crate::{
+    Broker, Error, LinkErrorKind, Properties, Topology,
+    consume::copy::{Copier, Marker},
+    publish::Parcel,
+    route::{DUE, purge},
+};
 
-/// The failure queue of a worker route.
+/// The failure queue of a route.
 ///
 /// ```no_run
 /// # async fn example(broker: dispatcher_bus::Broker) -> Result<(), dispatcher_bus::Error> {
@@ -74,7 +80,8 @@ impl FailedMessages {
 
     /// Moves the messages that are there now back to the route's queue, and to no other, with all
     /// their attempts ahead of them. It says how many it moved. After an error none is lost.
-    /// One that is too large to copy is logged and stays.
+    /// One that is too large to copy is logged and stays. The messages that wait behind an ordered
+    /// one follow it by themselves.
     pub async fn redrive(&self) -> Result<u32, Error> {
         self.redrive_if(|_| true).await
     }
@@ -99,32 +106,72 @@ impl FailedMessages {
         outcome.and(pass.finish().await).map(|()| moved)
     }
 
-    /// Drops every message, and says how many there were.
+    /// Drops every message, and says how many there were. The ordering keys that wait for a failed
+    /// message go on without it, also if another tool has removed that message.
     pub async fn purge(&self) -> Result<u32, Error> {
         let (link, _) = self.open().await?;
+        let time = SystemTime::now();
         let purged = purge(&link, self.queue()?).await?;
+        match link.find_queue(&self.topology.held_queue()).await {
+            // The route is not ordered.
+            Err(error) if error.kind() == LinkErrorKind::Refused(404) => {}
+            found => {
+                found?;
+                let marker = self.copier(&link)?.write_marker(Marker::Purged(time))?;
+                self.publish(self.topology.inbox()?, DUE, marker, Vec::new()).await?;
+            }
+        }
         link.close().await;
         Ok(purged)
     }
 
     pub(crate) fn new(broker: Broker, topology: Topology) -> Self {
-        Self { broker, topology }
+        Self { broker, topology: topology.with_failure_queue() }
     }
 
     fn queue(&self) -> Result<&str, Error> {
         self.topology.failed.as_deref().ok_or_else(|| {
-            Error::config("the route has no failure queue").with_fix("use a worker's route")
+            Error::config("the route has no failure queue")
+                .with_fix("use a worker's route, or a durable queue")
         })
     }
 
     /// A vhost's default queue type can make it one, which only its deliveries show.
     fn is_quorum(&self, taken: &Taken) -> bool {
-        self.topology.is_quorum() || taken.deliveries().is_some()
+        let Topology { is_worker, .. } = self.topology;
+        !is_worker || self.topology.is_quorum() || taken.message.properties.deliveries().is_some()
+    }
+
+    fn copier(&self, link: &Link) -> Result<Copier, Error> {
+        let (queue, login) = (self.topology.inbox()?.to_owned(), link.user().map(str::to_owned));
+        Ok(Copier { queue, login, frame_max: link.frame_max() })
+    }
+
+    /// Publishes to one of the route's queues alone.
+    async fn publish(
+        &self,
+        queue: &str,
+        key: &str,
+        properties: BasicProperties,
+        body: Vec<u8>,
+    ) -> Result<(), Error> {
+        let _running = self.broker.core.admit()?;
+        let parcel = Parcel {
+            exchange: self.topology.retry_exchange(),
+            routing_key: key.to_owned(),
+            mandatory: true,
+            properties,
+            body,
+            topology: Arc::new(self.topology.way_to(queue, key)),
+            has_queue: true,
+        };
+        self.broker.core.publish_copy(parcel).await
     }
 
     async fn open(&self) -> Result<(Link, u32), Error> {
         let queue = self.queue()?;
-        let link = self.broker.core.binder.open().await?;
+        // The broker can dead-letter a message that amqprs cannot read.
+        let link = self.broker.core.connector.open_repairing(&format!("{queue} (reading)")).await?;
         let count = link.find_queue(queue).await?;
         Ok((link, count))
     }

@@ -1,6 +1,6 @@
 //! One pass through a failure queue, which leaves what stays whole and in its order.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use amqprs::{
     BasicProperties,
@@ -12,15 +12,11 @@ use tokio::time::{Instant, sleep};
 use super::{FailedMessage, FailedMessages};
 use crate::{
     Error, ErrorKind,
-    consume::copy,
+    consume::copy::{Copier, History},
     message::Received,
-    publish::Parcel,
     route::{DUE, FAILED},
 };
 
-/// A quorum queue counts each look at a message as a delivery, and by default drops it at the
-/// twentieth. One that has had this many is replaced by a copy, whose count starts again.
-const WORN: u64 = 10;
 /// A quorum queue shuffles what a closed channel held, and any returns beyond 32 outstanding.
 const RETURNS_AT_ONCE: usize = 16;
 /// Returned messages may never show in the count: someone else can take or purge them.
@@ -30,6 +26,7 @@ pub(super) struct Pass<'a> {
     of: &'a FailedMessages,
     /// Whatever is taken on it and not acked goes back when it closes.
     link: Link,
+    copier: Copier,
     /// How many of the messages that were there at the start are still to be taken. `None` while
     /// that is in doubt: the broker gives 0 for a quorum queue that is slow or has no leader.
     untaken: Option<u32>,
@@ -41,8 +38,10 @@ pub(super) struct Pass<'a> {
 pub(super) struct Taken {
     pub(super) message: FailedMessage,
     tag: u64,
-    /// The properties for a copy, or why its headers allow none.
-    copy: Result<BasicProperties, Error>,
+    original: BasicProperties,
+    /// All but the body, which `message` has.
+    received: Received,
+    history: History,
 }
 
 enum Renewal {
@@ -55,14 +54,21 @@ impl<'a> Pass<'a> {
     pub(super) async fn start(of: &'a FailedMessages) -> Result<Self, Error> {
         let (link, count) = of.open().await?;
         let untaken = (count > 0).then_some(count);
-        Ok(Self { of, link, untaken, staying: Vec::new(), renewal: Renewal::NotNeeded })
+        Ok(Self {
+            of,
+            copier: of.copier(&link)?,
+            link,
+            untaken,
+            staying: Vec::new(),
+            renewal: Renewal::NotNeeded,
+        })
     }
 
     pub(super) async fn take(&mut self) -> Result<Option<Taken>, Error> {
         if self.untaken == Some(0) {
             return Ok(None);
         }
-        let (queue, inbox) = (self.of.queue()?, self.of.topology.inbox()?);
+        let queue = self.of.queue()?;
         let get = BasicGetArguments::new(queue);
         let got =
             self.link.call("read a failed message", async |channel| channel.basic_get(get).await);
@@ -71,30 +77,37 @@ impl<'a> Pass<'a> {
             Some(untaken) => untaken - 1,
             None => self.link.find_queue(queue).await?,
         });
-        let (received, history) =
-            copy::read(inbox, (got.exchange(), got.routing_key()), &wire, body);
-        let copy = copy::redriven(inbox, &wire, &received);
-        let Received { routing_key, properties, body, .. } = received;
+        let (mut received, mut history) =
+            self.copier.read((got.exchange(), got.routing_key()), &wire, body);
         // Our copies have no `x-death`, so one that does was moved by the broker after them.
-        let death = properties.headers.get("x-death").and_then(|all| all[0]["reason"].as_str());
-        let reason = death.map(str::to_owned).or(history.reason).unwrap_or_default();
-        let (attempts, failed_at) = (history.attempts, history.failed_at);
-        let message = FailedMessage { reason, attempts, failed_at, routing_key, properties, body };
-        Ok(Some(Taken { message, tag: got.delivery_tag(), copy }))
+        let death = received.properties.headers.get("x-death");
+        let death = death.and_then(|all| all[0]["reason"].as_str());
+        history.reason = death.map(str::to_owned).or(history.reason);
+        let message = FailedMessage {
+            reason: history.reason.clone().unwrap_or_default(),
+            attempts: history.attempts,
+            failed_at: history.failed_at,
+            routing_key: received.routing_key.clone(),
+            properties: received.properties.clone(),
+            body: std::mem::take(&mut received.body),
+        };
+        Ok(Some(Taken { message, tag: got.delivery_tag(), original: wire, received, history }))
     }
 
     /// Moves a message to the route's queue. `false` if it is too large to copy, and stays.
     pub(super) async fn redrive(&mut self, taken: Taken) -> Result<bool, Error> {
         let tag = taken.tag;
-        let moved = self.send(taken, self.of.topology.inbox()?, DUE).await;
+        let history = History { position: taken.history.position, ..History::default() };
+        let moved = self.send(Taken { history, ..taken }, self.of.topology.inbox()?, DUE).await;
         self.staying.extend((!matches!(moved, Ok(true))).then_some(tag));
         moved
     }
 
-    /// Leaves a message in the queue. Those behind a worn one are renewed too, to keep their order.
+    /// Leaves a message in the queue. One near the delivery limit is replaced by a copy, whose
+    /// count starts again, and so are the later ones, to keep their order.
     pub(super) async fn leave(&mut self, taken: Taken) -> Result<(), Error> {
         let is_due = match self.renewal {
-            Renewal::NotNeeded => taken.deliveries() >= Some(WORN),
+            Renewal::NotNeeded => taken.message.properties.is_near_delivery_limit(),
             Renewal::Begun => true,
             Renewal::Impossible => false,
         };
@@ -137,9 +150,8 @@ impl<'a> Pass<'a> {
     }
 
     async fn renew(&mut self, taken: Taken) -> Result<bool, Error> {
-        let (queue, copy) = (self.of.queue()?, taken.copy);
-        let copy = copy.and_then(|bare| copy::renewed(bare, &taken.message));
-        match self.send(Taken { copy, ..taken }, queue, FAILED).await {
+        let queue = self.of.queue()?;
+        match self.send(taken, queue, FAILED).await {
             Ok(true) => return Ok(true),
             Ok(false) => {}
             Err(error) => {
@@ -153,18 +165,8 @@ impl<'a> Pass<'a> {
 
     /// Acks the message once `queue` has its copy. `false` if it is too large to copy.
     async fn send(&self, taken: Taken, queue: &str, key: &str) -> Result<bool, Error> {
-        let FailedMessages { broker, topology } = self.of;
-        let _running = broker.core.admit()?;
-        let parcel = Parcel {
-            exchange: topology.retry_exchange(),
-            routing_key: key.to_owned(),
-            mandatory: true,
-            properties: taken.copy?,
-            body: taken.message.body,
-            topology: Arc::new(topology.way_to(queue, key)),
-            has_queue: true,
-        };
-        match broker.core.publish(parcel).await {
+        let copy = self.copier.write(&taken.original, &taken.received, &taken.history)?;
+        match self.of.publish(queue, key, copy, taken.message.body).await {
             Err(error) if error.kind() == ErrorKind::Invalid => {
                 tracing::error!(queue = self.of.queue()?, %error, "a message cannot be copied");
                 return Ok(false);
@@ -174,12 +176,5 @@ impl<'a> Pass<'a> {
         let ack = BasicAckArguments::new(taken.tag, false);
         self.link.call("ack", async move |channel| channel.basic_ack(ack).await).await?;
         Ok(true)
-    }
-}
-
-impl Taken {
-    /// How many earlier deliveries a quorum queue has counted.
-    pub(super) fn deliveries(&self) -> Option<u64> {
-        self.message.properties.headers.get("x-delivery-count")?.as_u64()
     }
 }

@@ -56,7 +56,7 @@ impl Outgoing {
 
     pub(crate) fn new(sender: Arc<Sender>, json: String) -> Self {
         let (properties, routing_key) = Default::default();
-        Self { json, properties, routing_key, mandatory: false, fanout: None, sender }
+        Self { json, properties, routing_key, mandatory: true, fanout: None, sender }
     }
 
     /// Fills in what the caller has left out, and applies the envelope.
@@ -105,7 +105,12 @@ impl Publishing {
         self.change(|message| message.routing_key = key.into())
     }
 
-    /// Makes it an error if no queue gets the message.
+    /// Lets the broker drop the message if no queue gets it. That is the default for an event.
+    pub fn allow_unroutable(self) -> Self {
+        self.change(|message| message.mandatory = false)
+    }
+
+    /// Makes it an error if no queue gets the message. That is the default for a command.
     pub fn mandatory(self) -> Self {
         self.change(|message| message.mandatory = true)
     }

@@ -71,10 +71,11 @@ impl Publisher {
 
     /// Publishes an event. Its name is its type and its routing key. For no data, pass `&()`.
     pub fn publish(&self, event: &str, data: &(impl Serialize + ?Sized)) -> Publishing {
-        self.send(data).message_type(event)
+        self.send(data).message_type(event).allow_unroutable()
     }
 
     /// Sends a command, with no type until it is given one by [`Publishing::message_type`].
+    /// If no queue takes it, the call fails with [`Unroutable`](crate::ErrorKind::Unroutable).
     pub fn send(&self, message: &(impl Serialize + ?Sized)) -> Publishing {
         let json = serde_json::to_string(message).map_err(Error::invalid);
         Publishing::new(self.clone(), json.map(|json| Outgoing::new(self.0.sender.clone(), json)))

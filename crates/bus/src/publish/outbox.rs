@@ -11,7 +11,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Error, ErrorKind, Topology, lock};
+use crate::{Error, ErrorKind, Topology, lock, properties::without_user_id};
 
 /// A call takes its place when it is first polled, which a channel or a semaphore would not
 /// promise, and leaves when it is dropped. So the line holds only what callers hold anyway.
@@ -26,6 +26,8 @@ struct Line {
     waiting: BTreeMap<u64, Arc<Request>>,
     places: u64,
     outage: Option<Error>,
+    /// A login that the broker did not accept as the `user_id` of a copy.
+    refused_user_id: Option<String>,
 }
 
 /// A message that is ready for the wire.
@@ -70,6 +72,21 @@ impl Outbox {
             }
             (answer, _) => answer,
         }
+    }
+
+    /// Sends a copy, without its `user_id` if the broker knows this connection by another name, as
+    /// it does after a change of login or with a token.
+    pub(crate) async fn send_copy(&self, parcel: Parcel) -> Result<(), Error> {
+        let Some(user_id) = parcel.properties.user_id() else { return self.send(parcel).await };
+        if lock(&self.line).refused_user_id.as_ref() != Some(user_id) {
+            match self.send(parcel.clone()).await {
+                Err(error) if error.to_string().contains("PRECONDITION_FAILED - user_id") => {
+                    lock(&self.line).refused_user_id = Some(user_id.clone());
+                }
+                answer => return answer,
+            }
+        }
+        self.send(Parcel { properties: without_user_id(&parcel.properties)?, ..parcel }).await
     }
 
     /// The oldest request. It is cancel-safe.

@@ -35,7 +35,20 @@ impl Binding {
     ) -> Self {
         let mut arguments = Map::from_iter([("x-match".to_owned(), rule.into())]);
         arguments.extend(headers.into_iter().map(|(name, value)| (name.into(), value.into())));
+        // With the plain rule, RabbitMQ ignores the headers that start with `x-`.
+        if arguments.keys().skip(1).any(|name| name.starts_with("x-")) {
+            arguments.insert("x-match".to_owned(), format!("{rule}-with-x").into());
+        }
         Self { key: String::new(), arguments }
+    }
+
+    /// The binding that version 0.1.0 made in its place. It lets other messages through, and stays
+    /// on the broker until it is removed.
+    pub(super) fn ignoring_x_headers(&self) -> Option<Self> {
+        let rule = self.arguments.get("x-match")?.as_str()?.strip_suffix("-with-x")?;
+        let mut binding = self.clone();
+        binding.arguments.insert("x-match".to_owned(), rule.into());
+        Some(binding)
     }
 }
 

@@ -6,21 +6,62 @@ use amqprs::channel::{
 };
 use dispatcher_amqp_link::{Link, short};
 
-use super::{Bind, Exchange, Queue, Target, Topology};
+use super::{AdminLink, Bind, Exchange, Queue, Target, Topology};
 use crate::{Error, LinkError, LinkErrorKind, properties::table};
 
+/// The reply code for a queue that exists with other arguments.
+const DIFFERENT: u16 = 406;
+/// The reply code for an exclusive queue of another connection.
+const LOCKED: u16 = 405;
+
 impl Topology {
-    pub(crate) async fn declare(&self, link: &Link) -> Result<(), Error> {
+    pub(crate) async fn declare(&self, link: &mut AdminLink) -> Result<(), Error> {
         for exchange in &self.exchanges {
-            exchange.declare(link).await?;
+            exchange.declare(link.get().await?).await?;
         }
+        for queue in &self.queues {
+            if self.is_worker && self.failed.as_ref() == Some(&queue.name) {
+                self.declare_failure_queue(queue, link).await?;
+            } else {
+                queue.declare(link.get().await?).await?;
+            }
+        }
+        for bind in &self.binds {
+            bind.add(link.get().await?).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn declare_queues(&self, link: &Link) -> Result<(), Error> {
         for queue in &self.queues {
             queue.declare(link).await?;
         }
-        for bind in &self.binds {
-            bind.add(link).await?;
-        }
         Ok(())
+    }
+
+    /// Lifts the delivery limit if the vhost's default type makes it a quorum queue. The worker's
+    /// queue, which has been declared already, shows that type.
+    async fn declare_failure_queue(
+        &self,
+        failed: &Queue,
+        link: &mut AdminLink,
+    ) -> Result<(), Error> {
+        let untyped = self.own_queue().filter(|_| self.queue_argument("x-queue-type").is_none());
+        let Some(work) = untyped else { return failed.declare(link.get().await?).await };
+        let classic = work.clone().argument("x-queue-type", "classic");
+        if !classic.declare_unless(DIFFERENT, link.get().await?).await? {
+            let lifted = failed.clone().without_delivery_limit();
+            if lifted.declare_unless(DIFFERENT, link.get().await?).await? {
+                return Ok(());
+            }
+            let (queue, fix) = (&failed.name, "give it a policy whose delivery-limit is -1");
+            tracing::warn!(
+                queue,
+                fix,
+                "other tools' looks count towards this queue's delivery limit"
+            );
+        }
+        failed.declare(link.get().await?).await
     }
 }
 
@@ -38,6 +79,20 @@ impl Exchange {
 }
 
 impl Queue {
+    /// Whether this connection now owns the exclusive queue. If not, it has ended.
+    pub(crate) async fn declare_unless_locked(&self, link: &Link) -> Result<bool, Error> {
+        self.declare_unless(LOCKED, link).await
+    }
+
+    async fn declare_unless(&self, code: u16, link: &Link) -> Result<bool, Error> {
+        let is_expected =
+            || link.liveness().failure().map(LinkError::kind) == Some(LinkErrorKind::Refused(code));
+        match self.declare(link).await {
+            Err(_) if is_expected() => Ok(false),
+            declared => declared.map(|()| true),
+        }
+    }
+
     async fn declare(&self, link: &Link) -> Result<(), Error> {
         let name = usable("queue name", &self.name)?;
         if self.existing {
@@ -55,7 +110,11 @@ impl Queue {
 
 impl Bind {
     pub(crate) async fn add(&self, link: &Link) -> Result<(), Error> {
-        self.change(link, true).await
+        self.change(link, true).await?;
+        match self.binding.ignoring_x_headers() {
+            Some(binding) => Self { binding, ..self.clone() }.change(link, false).await,
+            None => Ok(()),
+        }
     }
 
     pub(crate) async fn remove(&self, link: &Link) -> Result<(), Error> {
@@ -128,6 +187,9 @@ fn explain(error: LinkError) -> Error {
         LinkErrorKind::Refused(404) => "create it first, or check its name and the vhost",
         LinkErrorKind::Refused(406) if error.message().contains("inequivalent") => {
             "give the route the options that it was first declared with, or delete it on the broker"
+        }
+        LinkErrorKind::Refused(403) if error.message().contains(".failures'") => {
+            "let the user configure, write and read the names that start with the queue's, or use ExistingPattern::dead_letter_only"
         }
         _ => return error.into(),
     };

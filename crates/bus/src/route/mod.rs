@@ -1,5 +1,7 @@
 //! Which exchanges and queues a route stands for.
 
+mod admin_link;
+mod auxiliary;
 mod binding;
 mod declare;
 mod patterns;
@@ -7,11 +9,12 @@ mod topology;
 
 use std::{fmt, sync::Arc};
 
+pub(crate) use admin_link::AdminLink;
+pub(crate) use auxiliary::{DUE, FAILED, HELD};
 pub use binding::Binding;
 pub(crate) use binding::{Bind, Target};
 pub(crate) use declare::{consumers, purge};
 pub use patterns::{ExistingPattern, ListenerPattern, PublisherPattern, WorkerPattern};
-pub(crate) use topology::{DUE, FAILED};
 pub use topology::{Exchange, Queue, Topology};
 
 /// Says what a route declares, and where it publishes or consumes.

@@ -81,7 +81,7 @@ impl WorkerPattern {
         Self { no_ack, ..self }
     }
 
-    /// Uses quorum queues throughout, between which the broker loses no message.
+    /// Makes the queue and its failure queue quorum queues, which a cluster replicates.
     ///
     /// The delivery limit is lifted unless an `argument` sets `x-delivery-limit`, because every
     /// reconnect counts against all the prefetched messages, tried or not.
@@ -90,8 +90,8 @@ impl WorkerPattern {
         Self { queue: self.queue.quorum().at_least_once(), ..self }
     }
 
-    /// The broker delivers to one consumer at a time, and the others stand by. This keeps the
-    /// order when several copies of the application run.
+    /// The broker delivers to one consumer at a time. Copies of an ordered subscriber take turns
+    /// without it.
     pub fn single_active_consumer(self) -> Self {
         self.argument("x-single-active-consumer", true)
     }
@@ -110,17 +110,16 @@ impl RoutePattern for WorkerPattern {
         let mut failures =
             Queue::new(&failed).durable(durable).auto_delete(auto_delete).exclusive(exclusive);
         if self.queue.is_quorum() {
-            // Listing counts as a delivery, and by default the twentieth drops the message.
-            failures = failures.quorum().argument("x-delivery-limit", i32::MAX);
+            failures = failures.quorum().without_delivery_limit();
         }
         let work = Queue { name: name.to_owned(), ..self.queue.clone() };
         let topology = Topology::new()
             .exchange(Exchange::new(&failed, "fanout").durable(durable).auto_delete(auto_delete))
+            .queue(work.argument("x-dead-letter-exchange", &*failed))
             .queue(failures)
             .bind(&failed, &failed, "")
-            .queue(work.argument("x-dead-letter-exchange", &*failed))
             .consume_from(name);
-        Topology { failed: Some(failed), no_ack: self.no_ack, ..topology }
+        Topology { failed: Some(failed), is_worker: true, no_ack: self.no_ack, ..topology }
     }
 }
 
@@ -177,10 +176,17 @@ impl ExistingPattern {
         Self(Topology::new().exchange(Exchange::existing(&name)).publish_to(name))
     }
 
-    /// A queue with any arguments.
+    /// A classic or quorum queue with any arguments. A message that fails for good is copied to
+    /// `<queue>.failures`, which a subscription declares, and is then rejected.
     pub fn queue(name: impl Into<String>) -> Self {
         let name = name.into();
         Self(Topology::new().queue(Queue::existing(&name)).consume_from(name))
+    }
+
+    /// Declares no failure queue for an unordered subscription. A message that fails for good is
+    /// only rejected, which drops it unless the queue has a dead-letter exchange.
+    pub fn dead_letter_only(self) -> Self {
+        Self(Topology { dead_letters: true, ..self.0 })
     }
 }
 

@@ -1,20 +1,13 @@
 //! Exchanges, queues and bindings as plain data.
 
-use std::time::Duration;
-
 use serde_json::{Map, Value};
 
 use super::{Bind, Binding, RoutePattern, Target};
 use crate::Error;
 
-/// The key that leads from a worker's retry exchange back to its queue.
-pub(crate) const DUE: &str = "due";
-/// The key that leads from there to its failure queue.
-pub(crate) const FAILED: &str = "failed";
-
 /// What a route declares, and where it publishes or consumes. It is itself a [`RoutePattern`],
-/// for names of your own. For a failure queue and retry queues beside such a queue, use
-/// [`WorkerPattern::queue`](crate::WorkerPattern::queue).
+/// for names of your own. A durable queue with no `x-dead-letter-exchange` gets the failure queue
+/// `<queue>.failures`. For retry queues, use [`WorkerPattern::queue`](crate::WorkerPattern::queue).
 ///
 /// ```
 /// use dispatcher_bus::{Exchange, Queue, Topology};
@@ -30,12 +23,16 @@ pub(crate) const FAILED: &str = "failed";
 pub struct Topology {
     pub(super) exchanges: Vec<Exchange>,
     pub(super) queues: Vec<Queue>,
-    pub(super) binds: Vec<Bind>,
+    pub(crate) binds: Vec<Bind>,
     pub(crate) publish_to: Option<String>,
     pub(crate) consume_from: Option<String>,
     pub(crate) no_ack: bool,
     /// The name of both the failure exchange and its queue.
     pub(crate) failed: Option<String>,
+    /// Whether the queue dead-letters to `failed`.
+    pub(crate) is_worker: bool,
+    /// Whether an existing queue is said to have a dead-letter exchange.
+    pub(super) dead_letters: bool,
 }
 
 /// An exchange to declare.
@@ -129,9 +126,8 @@ impl Topology {
         self.own_queue().is_some_and(Queue::is_quorum)
     }
 
-    pub(crate) fn has_single_consumer(&self) -> bool {
-        let flag = self.own_queue().and_then(|it| it.arguments.get("x-single-active-consumer"));
-        flag.is_some_and(|flag| flag == true)
+    pub(crate) fn queue_argument(&self, name: &str) -> Option<&Value> {
+        self.own_queue()?.arguments.get(name)
     }
 
     /// The part that any connection may declare.
@@ -145,46 +141,16 @@ impl Topology {
         shared
     }
 
-    /// Whether retries can wait in queues. Beside a queue that goes away, they would be left over.
-    pub(crate) fn can_park(&self) -> bool {
-        let lasts = |queue: &Queue| queue.durable && !queue.auto_delete && !queue.exclusive;
-        self.failed.is_some() && !self.no_ack && self.own_queue().is_some_and(lasts)
+    /// The part that only the consuming connection may declare.
+    pub(crate) fn private(&self) -> Self {
+        let shared = self.shared();
+        let mut private = Self { exchanges: Vec::new(), ..self.clone() };
+        private.queues.retain(|queue| queue.exclusive);
+        private.binds.retain(|bind| !shared.binds.contains(bind));
+        private
     }
 
-    pub(crate) fn retry_exchange(&self) -> String {
-        format!("{}.retry", self.consume_from.as_deref().unwrap_or_default())
-    }
-
-    /// A way to one of the route's queues alone, which holds whatever that queue's arguments are.
-    /// An exchange of the route's own, unlike the default one, needs no right to other queues.
-    pub(crate) fn way_to(&self, queue: &str, key: &str) -> Self {
-        let name = self.retry_exchange();
-        Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, key)
-    }
-
-    /// Adds the way back, and a queue that waits out each of the delays.
-    pub(crate) fn with_retries(mut self, delays: &[Duration]) -> Self {
-        let way_back = self.way_to(self.consume_from.as_deref().unwrap_or_default(), DUE);
-        let (name, quorum) = (self.retry_exchange(), self.is_quorum());
-        self.exchanges.extend(way_back.exchanges);
-        self.binds.extend(way_back.binds);
-        for delay in delays {
-            let millis = u64::try_from(delay.as_millis()).unwrap_or(u64::MAX);
-            let mut queue = Queue::new(format!("{name}.{millis}"))
-                .argument("x-message-ttl", millis)
-                .argument("x-dead-letter-exchange", &*name)
-                .argument("x-dead-letter-routing-key", DUE);
-            queue = match quorum {
-                true => queue.quorum().at_least_once(),
-                // Named, since a vhost's default could be quorum, with none of its safeguards.
-                false => queue.argument("x-queue-type", "classic"),
-            };
-            self = self.bind(&name, &queue.name, millis.to_string()).queue(queue);
-        }
-        self
-    }
-
-    fn own_queue(&self) -> Option<&Queue> {
+    pub(super) fn own_queue(&self) -> Option<&Queue> {
         self.queues.iter().find(|queue| Some(&queue.name) == self.consume_from.as_ref())
     }
 }
@@ -270,6 +236,11 @@ impl Queue {
 
     pub(super) fn is_quorum(&self) -> bool {
         self.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum")
+    }
+
+    /// Each look at a message counts as a delivery, and by default the twentieth drops it.
+    pub(super) fn without_delivery_limit(self) -> Self {
+        self.argument("x-delivery-limit", i32::MAX)
     }
 
     /// The broker then keeps a dead-lettered message until its target has confirmed it.

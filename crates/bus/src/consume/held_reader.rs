@@ -1,0 +1,185 @@
+//! Reads the held queue: starts the messages whose turn has come, and moves the others to its back.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use amqprs::channel::ConsumerMessage;
+use futures_util::future::join_all;
+use tokio::{
+    sync::mpsc::UnboundedReceiver,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    acks::Settlement,
+    copy::Marker,
+    held::{Position, Step},
+    job::Job,
+    scheduler::Scheduler,
+    session::{Delivery, Session},
+};
+use crate::{Error, lock, publish::Parcel, route::HELD};
+
+/// Prefetched messages that cannot run go to the back this often, so that the broker's
+/// `consumer_timeout` is never reached.
+const ROTATION_INTERVAL: Duration = Duration::from_secs(30);
+
+pub(super) struct HeldReader {
+    session: Arc<Session>,
+    /// The prefetch bounds it.
+    deliveries: UnboundedReceiver<ConsumerMessage>,
+    /// The position of our end marker, while the index is being built.
+    loading_until: Option<Position>,
+    /// How many deliveries in a row have gone to the back.
+    kept_in_a_row: usize,
+    has_progressed: bool,
+}
+
+impl HeldReader {
+    pub(super) fn new(
+        session: Arc<Session>,
+        deliveries: UnboundedReceiver<ConsumerMessage>,
+    ) -> Self {
+        Self { session, deliveries, loading_until: None, kept_in_a_row: 0, has_progressed: true }
+    }
+
+    /// Builds the index, by reading the whole queue once. `first` is its first message, if any.
+    pub(super) async fn load(
+        &mut self,
+        scheduler: &Scheduler,
+        first: Option<Delivery>,
+    ) -> Option<()> {
+        let Some(first) = first else { return Some(()) };
+        let session = self.session.clone();
+        let unique = uuid::Uuid::new_v4().to_string();
+        let end = lock(&session.held).next_position(&unique, SystemTime::now());
+        self.loading_until = Some(end);
+        session.unless_over(session.store_marker(Marker::End(end))).await??;
+        self.sort(scheduler, vec![first]).await?;
+        while self.loading_until.is_some() {
+            let batch = session.unless_over(self.receive()).await??;
+            self.sort(scheduler, batch).await?;
+        }
+        Some(())
+    }
+
+    /// Runs until the session is over, or until the queue no longer has what the index expects.
+    pub(super) async fn run(&mut self, scheduler: &Scheduler) -> Option<String> {
+        let session = self.session.clone();
+        let mut next_rotation = Instant::now() + ROTATION_INTERVAL;
+        loop {
+            let has_work = lock(&session.held).has_work();
+            let next = async {
+                tokio::select! {
+                    biased;
+                    () = sleep_until(next_rotation) => None,
+                    batch = self.receive(), if has_work => Some(batch),
+                    () = session.held_changed.notified() => Some(Some(Vec::new())),
+                }
+            };
+            let batch = match session.unless_over(next).await? {
+                Some(batch) => batch?,
+                None => {
+                    next_rotation = Instant::now() + ROTATION_INTERVAL;
+                    if let Err(error) = self.check_progress() {
+                        return Some(error);
+                    }
+                    if self.deliveries.is_empty() { Vec::new() } else { self.receive().await? }
+                }
+            };
+            self.sort(scheduler, batch).await?;
+        }
+    }
+
+    /// Waits for a delivery, and takes all that have arrived. It is cancel-safe.
+    async fn receive(&mut self) -> Option<Vec<Delivery>> {
+        let mut batch = Vec::new();
+        let count = self.deliveries.recv_many(&mut batch, usize::MAX).await;
+        (count > 0).then(|| batch.into_iter().filter_map(Delivery::new).collect())
+    }
+
+    async fn sort(&mut self, scheduler: &Scheduler, batch: Vec<Delivery>) -> Option<()> {
+        let session = self.session.clone();
+        let (mut jobs, mut kept) = (Vec::new(), Vec::new());
+        for Delivery { tag, exchange, routing_key, properties, body, .. } in batch {
+            let (received, history) =
+                session.copier.read((&exchange, &routing_key), &properties, body);
+            let marker = Marker::read(&received.properties, &history);
+            let step = self.step(marker, history.position);
+            self.kept_in_a_row = if step == Step::Keep { self.kept_in_a_row + 1 } else { 0 };
+            self.has_progressed |= step != Step::Keep;
+            match step {
+                Step::Discard => session.settle(tag, Settlement::Ack).await?,
+                Step::Keep => {
+                    let copy = match marker {
+                        Some(marker) => session.copier.write_marker(marker),
+                        None => session.copier.write(&properties, &received, &history),
+                    };
+                    kept.push((tag, copy.map(|it| session.parcel(HELD, it, received.body))));
+                }
+                Step::Run | Step::RunAsNew => {
+                    let position = history.position.filter(|_| step == Step::Run);
+                    jobs.push(Job::new(
+                        session.clone(),
+                        tag,
+                        properties,
+                        (received, history),
+                        position,
+                    ));
+                }
+            }
+        }
+        let move_back = async |(tag, copy): (u64, Result<Parcel, Error>)| {
+            session.store(copy).await?.then_some(())?;
+            session.settle(tag, Settlement::Ack).await
+        };
+        session.unless_over(join_all(kept.into_iter().map(move_back))).await?;
+        for job in jobs {
+            scheduler.start(&session, job).await;
+        }
+        Some(())
+    }
+
+    fn step(&mut self, marker: Option<Marker>, position: Option<Position>) -> Step {
+        let mut held = lock(&self.session.held);
+        let (position, failed_at) = match (marker, position) {
+            (Some(Marker::Failed(position, time)), _) => (position, Some(time)),
+            (Some(Marker::End(end)), _) => {
+                self.loading_until.take_if(|ours| *ours == end);
+                return Step::Discard;
+            }
+            (Some(Marker::Purged(_)), _) => return Step::Discard,
+            (None, Some(position)) => (position, None),
+            (None, None) if self.loading_until.is_some() => return Step::Keep,
+            (None, None) => return Step::RunAsNew,
+        };
+        if self.loading_until.is_some() {
+            held.load(position, failed_at);
+            Step::Keep
+        } else if failed_at.is_some() {
+            held.on_marker(position)
+        } else {
+            held.on_message(position)
+        }
+    }
+
+    /// Reminds the operator of held keys, and notices when someone has taken their messages.
+    fn check_progress(&mut self) -> Result<(), String> {
+        let held = lock(&self.session.held);
+        let (queue, (keys, messages)) = (self.session.topology.held_queue(), held.size());
+        if keys > 0 {
+            let fix = "redrive or purge the route's failed messages, with `FailedMessages`";
+            tracing::warn!(queue, keys, messages, fix, "keys wait behind failed messages");
+        }
+        let has_read_all = self.kept_in_a_row == 0 || self.kept_in_a_row > 2 * messages;
+        // The first check after a key becomes ready gives it a whole interval.
+        let has_progressed = std::mem::replace(&mut self.has_progressed, !held.is_expecting());
+        if has_progressed || !held.is_expecting() || !has_read_all {
+            self.kept_in_a_row *= usize::from(!has_progressed);
+            return Ok(());
+        }
+        Err(format!("messages are missing from {queue:?}"))
+    }
+}

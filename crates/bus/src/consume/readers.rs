@@ -1,0 +1,47 @@
+//! Keeps two different subscribers of one application from sharing a queue by accident.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, Weak},
+};
+
+use crate::{Error, lock};
+
+/// The subscriptions that are running.
+#[derive(Default)]
+pub(crate) struct Readers(Mutex<Vec<Weak<Reader>>>);
+
+/// What a subscription expects from its queue. It is listed until it is dropped.
+pub(super) struct Reader {
+    pub(super) queue: String,
+    /// Each handler's message types and data type.
+    pub(super) handlers: Vec<String>,
+    pub(super) bindings: BTreeSet<String>,
+}
+
+impl Readers {
+    pub(super) fn add(&self, reader: Reader) -> Result<Arc<Reader>, Error> {
+        let mut readers = lock(&self.0);
+        readers.retain(|other| other.strong_count() > 0);
+        if readers.iter().filter_map(Weak::upgrade).any(|other| other.conflicts_with(&reader)) {
+            let queue = reader.queue;
+            let cause = format!(
+                "this broker already reads {queue:?} with other handlers or bindings, and each \
+                 subscriber would take the other's messages"
+            );
+            return Err(Error::config(cause)
+                .with_fix("give each a queue of its own with `route`, or join them into one"));
+        }
+        let reader = Arc::new(reader);
+        readers.push(Arc::downgrade(&reader));
+        Ok(reader)
+    }
+}
+
+impl Reader {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        let both_bind = !self.bindings.is_empty() && !other.bindings.is_empty();
+        self.queue == other.queue
+            && (self.handlers != other.handlers || both_bind && self.bindings != other.bindings)
+    }
+}

@@ -1,0 +1,145 @@
+//! What the deliveries of one connection share.
+
+use std::sync::{Arc, Mutex};
+
+use amqprs::{BasicProperties, channel::ConsumerMessage};
+use dispatcher_amqp_link::Liveness;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    acks::Settlement,
+    copy::{Copier, Marker},
+    held::HeldKeys,
+    pipeline::Pipeline,
+};
+use crate::{
+    Error, ErrorKind, Topology, broker::Core, lock, publish::Parcel, redial::Redial, route::HELD,
+};
+
+/// A tag can be settled only through its own session, so a stale one never reaches a later
+/// connection.
+pub(super) struct Session {
+    pub(super) core: Arc<Core>,
+    pub(super) pipeline: Arc<Pipeline>,
+    pub(super) slots: Arc<Semaphore>,
+    pub(super) stopping: CancellationToken,
+    pub(super) liveness: Liveness,
+    pub(super) settlements: mpsc::Sender<(u64, Settlement)>,
+    pub(super) copier: Copier,
+    /// The part that the publishing connection may declare.
+    pub(super) topology: Arc<Topology>,
+    /// Whether retries wait in queues rather than in place.
+    pub(super) parks: bool,
+    /// Whether the route has a held queue.
+    pub(super) holds: bool,
+    pub(super) held: Mutex<HeldKeys>,
+    pub(super) held_changed: Notify,
+}
+
+/// A message as the broker hands it out.
+pub(super) struct Delivery {
+    pub(super) tag: u64,
+    pub(super) exchange: String,
+    pub(super) routing_key: String,
+    pub(super) redelivered: bool,
+    pub(super) properties: BasicProperties,
+    pub(super) body: Vec<u8>,
+}
+
+impl Session {
+    /// Waits, unless the connection ends or the subscription stops first.
+    pub(super) async fn unless_over<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let value = tokio::select! {
+            biased;
+            value = wait => value,
+            _ = self.liveness.ended() => return None,
+            () = self.stopping.cancelled() => return None,
+        };
+        (!self.is_over()).then_some(value)
+    }
+
+    pub(super) async fn slot(&self) -> Option<OwnedSemaphorePermit> {
+        self.unless_over(self.slots.clone().acquire_owned()).await?.ok()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.liveness.failure().is_some() || self.stopping.is_cancelled()
+    }
+
+    pub(super) async fn settle(&self, tag: u64, settlement: Settlement) -> Option<()> {
+        self.settlements.send((tag, settlement)).await.ok()
+    }
+
+    pub(super) fn change_held<T>(&self, change: impl FnOnce(&mut HeldKeys) -> T) -> T {
+        let outcome = change(&mut lock(&self.held));
+        self.held_changed.notify_one();
+        outcome
+    }
+
+    /// A message for the queue that `key` leads to from the route's retry exchange.
+    pub(super) fn parcel(&self, key: &str, properties: BasicProperties, body: Vec<u8>) -> Parcel {
+        Parcel {
+            exchange: self.topology.retry_exchange(),
+            routing_key: key.to_owned(),
+            mandatory: true,
+            properties,
+            body,
+            topology: self.topology.clone(),
+            has_queue: true,
+        }
+    }
+
+    pub(super) async fn store_marker(&self, marker: Marker) -> Option<()> {
+        let parcel = self.copier.write_marker(marker).map(|it| self.parcel(HELD, it, Vec::new()));
+        self.store(parcel).await?.then_some(())
+    }
+
+    /// Whether the broker has confirmed a copy, or never can. It outlasts any outage of the
+    /// publishing connection, and ends with the consuming one.
+    pub(super) async fn store(&self, parcel: Result<Parcel, Error>) -> Option<bool> {
+        let stored = tokio::select! {
+            // Boxed, so that this rare step does not swell every job.
+            stored = Box::pin(async { self.send_until_taken(parcel?).await }) => stored,
+            _ = self.liveness.ended(), if !self.topology.no_ack => return None,
+        };
+        match stored {
+            Ok(()) => Some(true),
+            Err(error) if error.kind() == ErrorKind::Invalid => {
+                tracing::error!(queue = self.copier.queue, %error, "a message cannot be copied");
+                Some(false)
+            }
+            Err(_) => None,
+        }
+    }
+
+    async fn send_until_taken(&self, parcel: Parcel) -> Result<(), Error> {
+        let mut pace = Redial::new();
+        loop {
+            match self.core.outbox.send_copy(parcel.clone()).await {
+                // A reject would be no way out: the broker drops what has no failure queue to go to.
+                Err(error) if !matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Closed) => {
+                    let (queue, fix) = (&self.copier.queue, error.fix());
+                    tracing::warn!(queue, %error, fix, "a message waits until it can be copied");
+                    pace.wait().await;
+                }
+                sent => return sent,
+            }
+        }
+    }
+}
+
+impl Delivery {
+    /// amqprs leaves no part out of a message that it delivers.
+    pub(super) fn new(message: ConsumerMessage) -> Option<Self> {
+        let deliver = message.deliver?;
+        Some(Self {
+            tag: deliver.delivery_tag(),
+            exchange: deliver.exchange().clone(),
+            routing_key: deliver.routing_key().clone(),
+            redelivered: deliver.redelivered(),
+            properties: message.basic_properties?,
+            body: message.content?,
+        })
+    }
+}
