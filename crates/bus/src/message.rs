@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    collections::BTreeSet,
     fmt,
     sync::{
         Arc,
@@ -24,6 +25,8 @@ pub struct Message {
     pub(crate) key: Option<Arc<str>>,
     pub(crate) attempt: u32,
     pub(crate) event_index: Option<usize>,
+    /// The only events to handle, in ascending order.
+    pub(crate) only_events: Option<Arc<[usize]>>,
     pub(crate) values: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -144,6 +147,11 @@ impl Message {
     pub fn set_data(&mut self, data: &(impl Serialize + ?Sized)) -> Result<(), Failure> {
         self.data = serde_json::to_string(data).map_err(Failure::permanent)?.into();
         Ok(())
+    }
+
+    /// Has a subscriber pass over all of a commit's events but those at these indexes.
+    pub fn only_events(&mut self, indexes: impl IntoIterator<Item = usize>) {
+        self.only_events = Some(BTreeSet::from_iter(indexes).into_iter().collect());
     }
 
     /// Hands a value, such as a transaction, to the middleware and the handler that follow.

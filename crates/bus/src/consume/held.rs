@@ -181,3 +181,120 @@ impl HeldKeys {
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::VecDeque, time::UNIX_EPOCH};
+
+    use super::*;
+
+    const KEYS: u32 = 3;
+
+    /// A number, or `None` for a marker.
+    type Stored = (Position, Option<u32>);
+
+    /// One subscription and its queues, with every step as `Job` and `HeldReader` take it.
+    #[derive(Default)]
+    struct Model {
+        index: HeldKeys,
+        clock: u64,
+        queue: VecDeque<(u32, Option<Position>)>,
+        held: VecDeque<Stored>,
+        running: VecDeque<(Position, u32)>,
+        failed: Vec<(u32, Position)>,
+        handled: Vec<u32>,
+    }
+
+    impl Model {
+        fn next_position(&mut self, key: &str) -> Position {
+            self.clock += 1;
+            self.index.next_position(key, UNIX_EPOCH + std::time::Duration::from_secs(self.clock))
+        }
+
+        fn hold(&mut self, position: Position, n: u32) {
+            self.index.hold(position);
+            self.held.push_back((position, Some(n)));
+        }
+
+        fn attempt(&mut self, n: u32, position: Option<Position>, fails: bool) {
+            if !fails {
+                self.handled.push(n);
+                return position.into_iter().for_each(|it| self.index.finish(it));
+            }
+            let position = position.unwrap_or_else(|| self.next_position(&(n % KEYS).to_string()));
+            self.failed.push((n, position));
+            self.index.fail(position, UNIX_EPOCH);
+            self.held.push_back((position, None));
+        }
+
+        fn receive(&mut self, fails: bool) {
+            let Some((n, redriven)) = self.queue.pop_front() else { return };
+            let key = (n % KEYS).to_string();
+            if let Some(position) = redriven.filter(|it| self.index.is_failed(*it)) {
+                self.hold(position, n);
+            } else if self.index.is_held(&key) {
+                let position = self.next_position(&key);
+                self.hold(position, n);
+            } else {
+                self.attempt(n, None, fails);
+            }
+        }
+
+        fn read_held(&mut self) {
+            let Some((position, n)) = self.held.pop_front() else { return };
+            let step = match n {
+                Some(_) => self.index.on_message(position),
+                None => self.index.on_marker(position),
+            };
+            match step {
+                Step::Run => self.running.push_back((position, n.unwrap())),
+                Step::Keep => self.held.push_back((position, n)),
+                step => assert_eq!((step, n), (Step::Discard, None)),
+            }
+        }
+
+        fn run(&mut self, fails: bool) {
+            match self.running.pop_front() {
+                Some((at, n)) if self.index.is_first(at) => self.attempt(n, Some(at), fails),
+                Some((at, n)) => self.hold(at, n),
+                None => {}
+            }
+        }
+
+        fn restart(&mut self, random: &mut fastrand::Rng) {
+            self.held.extend(self.running.drain(..).map(|(position, n)| (position, Some(n))));
+            random.shuffle(self.held.make_contiguous());
+            self.index = HeldKeys::default();
+            for &(position, n) in &self.held {
+                self.index.load(position, n.is_none().then_some(UNIX_EPOCH));
+            }
+        }
+    }
+
+    #[test]
+    fn each_key_is_handled_in_order_through_failures_redrives_and_restarts() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut model =
+                Model { queue: (0..60).map(|n| (n, None)).collect(), ..Model::default() };
+            for step in 0..20_000 {
+                let (is_rough, fails) = (step < 2000, step < 2000 && random.u8(..4) == 0);
+                match random.u8(..100) {
+                    0 if is_rough => model.restart(&mut random),
+                    1..4 => model.queue.extend(model.failed.drain(..).map(|(n, at)| (n, Some(at)))),
+                    4..25 => model.receive(fails),
+                    25..45 => model.run(fails),
+                    _ if model.index.has_work() => model.read_held(),
+                    _ => {}
+                }
+                if model.handled.len() == 60 {
+                    break;
+                }
+            }
+            model.handled.sort_by_key(|n| n % KEYS);
+            let in_order = (0..KEYS).flat_map(|key| (key..60).step_by(KEYS as usize));
+            assert_eq!(model.handled, Vec::from_iter(in_order), "seed {seed}");
+            assert_eq!(model.index.size(), (0, 0), "seed {seed}");
+        }
+    }
+}

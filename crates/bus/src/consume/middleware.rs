@@ -68,6 +68,11 @@ impl Next {
         let next = Self { pipeline: self.pipeline.clone(), index: self.index + 1 };
         middleware.boxed(message, next).await
     }
+
+    /// The indexes of a commit's events that the subscriber would pass over, in ascending order.
+    pub fn events_without_handler(&self, message: &Message) -> Vec<usize> {
+        self.pipeline.events_without_handler(message)
+    }
 }
 
 impl fmt::Debug for Next {

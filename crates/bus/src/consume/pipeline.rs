@@ -129,8 +129,16 @@ impl Pipeline {
         let (data, types, key) = opened;
         received.data = Arc::clone(&data);
         let (received, values) = (Arc::new(received), Vec::new());
-        let mut message =
-            Message { received, data, types, key: None, attempt, event_index: None, values };
+        let mut message = Message {
+            received,
+            data,
+            types,
+            key: None,
+            attempt,
+            event_index: None,
+            only_events: None,
+            values,
+        };
         let key = match &self.stages.order {
             Order::By(key_of) if failure.is_none() => {
                 attempt_to(|| Ok(key_of(&message))).map_err(|it| failure = Some(it)).ok().flatten()
@@ -199,7 +207,9 @@ impl Pipeline {
             return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
         }
         for (index, event) in events.into_iter().enumerate() {
-            if let Some(entry) = self.find(entries, &event.types) {
+            if message.only_events.as_ref().is_none_or(|only| only.binary_search(&index).is_ok())
+                && let Some(entry) = self.find(entries, &event.types)
+            {
                 let (data, types) = (event.data.into(), event.types.into());
                 (entry.handler.run)(Message {
                     data,
@@ -211,6 +221,14 @@ impl Pipeline {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn events_without_handler(&self, message: &Message) -> Vec<usize> {
+        let Handlers::ByType(entries) = &self.handlers else { return Vec::new() };
+        // Events that cannot be read fail the message when it is dispatched.
+        let events = attempt_to(|| self.stages.envelope.events(&message.data));
+        let events = events.ok().flatten().into_iter().flatten().enumerate();
+        events.filter(|(_, it)| self.find(entries, &it.types).is_none()).map(|it| it.0).collect()
     }
 
     fn find<'a>(&self, entries: &'a [Entry], types: &[String]) -> Option<&'a Entry> {

@@ -179,7 +179,12 @@ async fn a_commits_events_are_handled_in_order_and_it_is_settled_once() {
     let publisher = Publisher::builder().envelope(Tapeworm).start(&app.broker).await.unwrap();
     let event = |name: &str, payload: &str| json!({"type": name, "payload": payload});
     let commits = [
-        json!([event("order.placed", "a"), event("other", "b"), {}, event("order.paid", "c")]),
+        json!([
+            event("order.placed", "a"),
+            event("other", "b"),
+            event("", ""),
+            event("order.paid", "c")
+        ]),
         json!([]),
         json!([event(&"t".repeat(300), "d")]),
         json!([event("order.lost", "bad"), event("order.found", "e")]),

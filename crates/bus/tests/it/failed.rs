@@ -3,7 +3,9 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use amqprs::{BasicProperties, channel::BasicGetArguments};
-use dispatcher_bus::{ErrorKind, Failure, Message, Route, Subscriber, WorkerPattern};
+use dispatcher_bus::{
+    ErrorKind, Failure, ListenerPattern, Message, Route, Subscriber, WorkerPattern,
+};
 use dispatcher_testkit::{Amqp, Rabbit, RabbitOptions, eventually};
 use serde_json::{Value, json};
 
@@ -67,12 +69,13 @@ async fn a_redrive_of_messages_that_fail_again_ends_and_loses_none() {
     assert_eq!(failed.redrive().await.unwrap(), 20);
     app.wait_for_count(&app.failed, 20).await;
     assert_eq!((failed.count().await.unwrap(), failed.purge().await.unwrap()), (20, 20));
-    let none = app.broker.failed(&Route::queue(&app.queue)).count().await.unwrap_err();
+    let listener = Route::subscriber(&app.domain, "app").pattern(ListenerPattern::new());
+    let none = app.broker.failed(&listener).count().await.unwrap_err();
     assert_eq!(none.kind(), ErrorKind::Config);
 }
 
 #[tokio::test]
-async fn copies_in_format_1_are_written_and_still_read() {
+async fn copies_in_format_1_are_read_and_their_headers_are_still_written() {
     let (app, seen) = (App::new().await, Log::new());
     let fixture =
         include_str!("format-1.json").replace("shop.billing", &format!("{}.app", app.domain));

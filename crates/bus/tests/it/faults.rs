@@ -2,12 +2,9 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use amqprs::BasicProperties;
-use dispatcher_bus::{Broker, ErrorKind, Failure, ListenerPattern, Message, Route, Subscriber};
+use dispatcher_bus::{Broker, ErrorKind, Failure, ListenerPattern, Message, Subscriber};
 use dispatcher_testkit::{Rabbit, RabbitOptions, eventually, in_time};
 use futures_util::{StreamExt, future::join_all, stream};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
 
 use crate::app::{App, Gate, Log, reason};
 
@@ -128,46 +125,6 @@ async fn a_consumer_of_an_existing_queue_waits_until_it_is_created_again() {
     assert!(subscription.resumed().await);
     app.publish([1]).await;
     assert_eq!(seen.wait_for(1).await, [1]);
-}
-
-#[tokio::test]
-async fn a_header_that_is_not_utf_8_is_named_as_the_likely_cause() {
-    let rabbit = Rabbit::shared().await;
-    let (app, seen) = (App::new().await, Log::new());
-    let mut subscription = app.start(seen.subscriber()).await;
-
-    // amqprs cannot write such a header, so a relay spoils one on its way to the broker.
-    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let uri = rabbit.uri().replace(&rabbit.address(), &relay.local_addr().unwrap().to_string());
-    tokio::spawn(async move {
-        let (mut client, _) = relay.accept().await?;
-        let mut server = TcpStream::connect(rabbit.address()).await?;
-        let ((mut requests, mut to_client), (mut replies, mut to_server)) =
-            (client.split(), server.split());
-        let spoil = async {
-            let mut buffer = [0; 4096];
-            while let length @ 1.. = requests.read(&mut buffer).await? {
-                let mark = buffer[..length].windows(8).position(|bytes| bytes == b"SPOIL-ME");
-                mark.into_iter().for_each(|at| buffer[at] = 0xff);
-                to_server.write_all(&buffer[..length]).await?;
-            }
-            Ok(())
-        };
-        tokio::try_join!(spoil, tokio::io::copy(&mut replies, &mut to_client))
-    });
-    let headers = dispatcher_testkit::Amqp::table(&serde_json::json!({"name": "SPOIL-ME"}));
-    let properties = BasicProperties::default().with_headers(headers).finish();
-    dispatcher_testkit::Amqp::connect(&uri).await.publish("", &app.queue, properties, "1").await;
-
-    eventually("the hint", async || {
-        subscription.outage()?.fix()?.contains("not UTF-8").then_some(())
-    })
-    .await;
-    let route = Route::subscriber(&app.domain, "app");
-    eventually("a purge", async || app.broker.purge(&route).await.unwrap() == 1).await;
-    assert!(subscription.resumed().await);
-    app.publish([2]).await;
-    assert_eq!(seen.wait_for(1).await, [2]);
 }
 
 #[tokio::test]

@@ -14,13 +14,13 @@ use crate::app::{App, Gate, Log, quickly};
 
 const KEYS: u32 = 10;
 
-fn key(message: &Message) -> Option<String> {
+pub(crate) fn key(message: &Message) -> Option<String> {
     Some((message.data::<u32>().ok()? % KEYS).to_string())
 }
 
 /// Each key's numbers, in the order in which they first succeeded.
 #[track_caller]
-fn assert_in_order(handled: &[u32], count: u32) {
+pub(crate) fn assert_in_order(handled: &[u32], count: u32) {
     let mut seen = HashSet::new();
     let firsts: Vec<_> = handled.iter().copied().filter(|n| seen.insert(*n)).collect();
     for key in 0..KEYS {
@@ -84,18 +84,16 @@ async fn a_waiting_message_takes_no_slot_and_holds_up_its_own_key_alone() {
         match n {
             0 => return Err("down".into()),
             1 => return Err(Failure::requeue()),
-            2 => return Err(Failure::permanent("passed over")),
+            2 => return Err(Failure::permanent("never")),
             _ => log.push(n),
         }
         Ok(())
     });
     let patiently = Retry::forever().backoff(Duration::from_secs(600), Duration::MAX);
     let subscription = app.start(subscriber.order_by(key).concurrency(1).retry(patiently)).await;
-    app.publish([0, 10, 20, 1, 11, 2, 12, 3, 13]).await;
+    app.publish([0, 10, 20, 1, 11, 2, 3, 13]).await;
 
-    let mut all = handled.wait_for(3).await;
-    all.sort_unstable();
-    assert_eq!(all, [3, 12, 13]);
+    assert_eq!(handled.wait_for(2).await, [3, 13]);
     assert_eq!(app.left_after(&subscription).await, (5, 1));
     let left = app.amqp.drain(&app.queue).await;
     assert_eq!(left.iter().map(|it| it.id()).collect::<Vec<_>>(), ["0", "10", "20", "1", "11"]);

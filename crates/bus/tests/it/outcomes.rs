@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use amqprs::BasicProperties;
 use dispatcher_bus::{
     EventKind::{Retry as Retried, UnhandledError, UnhandledEvent},
-    ExistingPattern, Failure, Message, Retry, Subscriber, WorkerPattern,
+    ExistingPattern, Failure, Message, Retry, Route, Subscriber, WorkerPattern,
 };
 use dispatcher_testkit::{Amqp, Rabbit, eventually};
 use serde_json::json;
@@ -76,12 +76,14 @@ async fn a_retry_waits_in_a_durable_queue_and_returns_to_this_queue_alone() {
     assert_eq!(app.events.all(), [(Retried, 1), (Retried, 2)]);
     // The broker would refuse this if any argument, or the durability, differed.
     let arguments = json!({
-        "x-queue-type": "classic",
+        "x-queue-type": "quorum",
+        "x-dead-letter-strategy": "at-least-once",
+        "x-overflow": "reject-publish",
         "x-message-ttl": 400,
         "x-dead-letter-exchange": app.name("subscribe.retry"),
         "x-dead-letter-routing-key": "due",
     });
-    app.amqp.declare_queue_with(&app.name("subscribe.retry.400"), arguments).await;
+    app.amqp.declare_queue_with(&app.name("subscribe.retry.400.quorum"), arguments).await;
 }
 
 #[tokio::test]
@@ -91,7 +93,7 @@ async fn a_waiting_retry_is_acked_and_outlives_the_subscription() {
     let subscription = app.start(failing(|| "down".into()).retry(slowly)).await;
     app.publish([1]).await;
 
-    app.wait_for_count(&app.name("subscribe.retry.3600000"), 1).await;
+    app.wait_for_count(&app.name("subscribe.retry.3600000.quorum"), 1).await;
     assert_eq!(app.left_after(&subscription).await, (0, 0));
 }
 
@@ -162,7 +164,7 @@ async fn oversized_reasons_and_headers_leave_the_connections_alive() {
     let cut = reason(&app.next_failed().await);
     assert!((1..3000).contains(&cut.len()), "{}", cut.len());
 
-    // No header of ours fits beside this one, so it is retried in place and then rejected.
+    // No header of ours fits beside this one, so it is retried in place and then copied as it is.
     let widest = Amqp::table(&json!({"wide": "w".repeat(131_000)}));
     let properties =
         BasicProperties::default().with_message_type("n").with_headers(widest).finish();
@@ -180,20 +182,46 @@ async fn oversized_reasons_and_headers_leave_the_connections_alive() {
 }
 
 #[tokio::test]
-async fn with_no_failure_queue_a_message_is_retried_in_place_and_then_rejected() {
+async fn with_dead_letter_only_a_message_is_retried_in_place_and_then_rejected() {
     let app = App::new().await;
     let dead = app.amqp.tap(&app.name("dead"), "fanout").await;
     app.amqp
         .declare_queue_with(&app.queue, json!({"x-dead-letter-exchange": app.name("dead")}))
         .await;
-    let subscriber = failing(|| "down".into()).pattern(ExistingPattern::queue(&app.queue));
-    app.start(subscriber.retry(quickly(2))).await;
+    let existing = ExistingPattern::queue(&app.queue).dead_letter_only();
+    app.start(failing(|| "down".into()).pattern(existing).retry(quickly(2))).await;
     app.publish([1]).await;
 
     assert_eq!(app.amqp.next(&dead).await.headers()["x-first-death-reason"], "rejected");
     assert_eq!(app.events.all(), [(Retried, 1), (UnhandledError, 2)]);
-    assert!(!app.amqp.queue_exists(&app.failed).await);
+    assert!(!app.amqp.queue_exists(&app.name("subscribe.failures")).await);
     assert!(!app.amqp.exchange_exists(&app.name("subscribe.retry")).await);
+}
+
+#[tokio::test]
+async fn what_fails_on_an_existing_queue_is_kept_and_still_dead_lettered() {
+    for has_dead_letter_exchange in [false, true] {
+        let app = App::new().await;
+        let dead = app.amqp.tap(&app.name("dead"), "fanout").await;
+        let arguments = json!({"x-dead-letter-exchange": app.name("dead")});
+        let arguments = if has_dead_letter_exchange { arguments } else { json!({}) };
+        app.amqp.declare_queue_with(&app.queue, arguments).await;
+        let existing = || ExistingPattern::queue(&app.queue);
+        let broken =
+            app.start(failing(|| "down".into()).pattern(existing()).retry(quickly(2))).await;
+        app.inject("not json").await;
+        app.wait_for_count(&app.name("subscribe.failures"), 1).await;
+        app.publish([1]).await;
+        app.wait_for_count(&app.name("subscribe.failures"), 2).await;
+        broken.stop().await;
+
+        let failed = app.broker.failed(&Route::queue(&app.queue));
+        let listed = Vec::from_iter(failed.list(9).await.unwrap().into_iter().map(|it| it.body));
+        assert_eq!(listed, [&b"not json"[..], b"1"]);
+        app.wait_for_count(&dead, if has_dead_letter_exchange { 2 } else { 0 }).await;
+        assert_eq!(failed.redrive_if(|message| message.reason == "down").await.unwrap(), 1);
+        assert_eq!(app.amqp.next(&app.queue).await.text(), "1");
+    }
 }
 
 #[tokio::test]
@@ -231,7 +259,7 @@ async fn deleted_retry_and_failure_queues_are_declared_again() {
     app.publish([1]).await;
     app.next_failed().await;
 
-    app.amqp.delete_queue(&app.name("subscribe.retry.10")).await;
+    app.amqp.delete_queue(&app.name("subscribe.retry.10.quorum")).await;
     app.amqp.delete_exchange(&app.failed).await;
     app.publish([2]).await;
     let failed = app.next_failed().await;

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use amqprs::channel::QueueBindArguments;
 use dispatcher_bus::{
     Binder, Binding, Broker, Consumer, ErrorKind, ExistingPattern, ListenerPattern, Message,
-    Publisher, PublisherPattern, Retry, Route, WorkerPattern,
+    Publisher, PublisherPattern, Retry, Route, Subscriber, Tapeworm, WorkerPattern,
 };
-use dispatcher_testkit::{Rabbit, eventually};
+use dispatcher_testkit::{Amqp, Rabbit, eventually};
 use serde_json::json;
 
 use crate::app::{App, Log};
@@ -169,4 +170,48 @@ async fn a_route_that_cannot_work_is_refused_and_disturbs_no_other() {
     assert_eq!(seen.wait_for(1).await, [1]);
     running.stop().await;
     assert!(!running.resumed().await, "its connection was lost");
+}
+
+#[tokio::test]
+async fn a_binding_on_a_header_that_starts_with_x_filters() {
+    let (app, binder) = (App::new().await, binder().await);
+    let headers = PublisherPattern::new().exchange_type("headers");
+    let publisher = Publisher::builder().route("headers").pattern(headers);
+    let publisher = publisher.start(&app.broker).await.unwrap();
+    let wanted = [("x-tenant", "acme")];
+    let to = |name| Route::consumer(&app.domain, "app").named(name);
+    binder.bind(publisher.route(), &to("any"), Binding::any_header(wanted)).await.unwrap();
+
+    // What version 0.1.0 has left on the broker.
+    binder.bind(&app.route(), &to("all"), "other").await.unwrap();
+    let mut old = QueueBindArguments::new(&app.name("all"), &app.name("headers"), "");
+    old.arguments(Amqp::table(&json!({"x-match": "all", "x-tenant": "acme"})));
+    app.amqp.channel().queue_bind(old).await.unwrap();
+    binder.bind(publisher.route(), &to("all"), Binding::all_headers(wanted)).await.unwrap();
+
+    for tenant in ["acme", "globex"] {
+        publisher.publish("n", tenant).header("x-tenant", tenant).await.unwrap();
+    }
+    for name in ["all", "any"] {
+        assert_eq!(bodies(&app, &app.name(name)).await, [r#""acme""#]);
+    }
+}
+
+#[tokio::test]
+async fn two_different_subscribers_cannot_share_a_queue() {
+    let app = App::new().await;
+    let on = |name: &str, pattern: &str| {
+        let subscriber = Subscriber::new().envelope(Tapeworm).bind(app.route(), pattern);
+        subscriber.on(name, async |_: u32, _| Ok(()))
+    };
+    let first = on("order.placed", "#").start(&app.broker).await.unwrap();
+    for second in [on("user.joined", "#"), on("order.placed", "eu.#")] {
+        let error = second.start(&app.broker).await.unwrap_err();
+        assert!(error.kind() == ErrorKind::Config && error.to_string().contains(&app.queue));
+    }
+
+    on("user.joined", "#").route("users").start(&app.broker).await.unwrap();
+    on("order.placed", "#").start(&app.broker).await.unwrap().stop().await;
+    first.stop().await;
+    on("user.joined", "#").start(&app.broker).await.unwrap();
 }
