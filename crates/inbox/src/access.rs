@@ -1,7 +1,6 @@
 //! One collection: reaching it in bounded time, and preparing it at first use.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
@@ -26,7 +25,8 @@ pub(crate) struct Access {
     collection: Arc<str>,
     layout: fn() -> Layout,
     ttl: Option<Duration>,
-    prepared: Arc<AtomicBool>,
+    /// Whether the collection has a collation, once it has been prepared.
+    prepared: Arc<OnceLock<bool>>,
 }
 
 impl Access {
@@ -54,6 +54,10 @@ impl Access {
 
     pub(crate) fn name(&self) -> &str {
         &self.collection
+    }
+
+    pub(crate) fn has_collation(&self) -> bool {
+        self.prepared.get() == Some(&true)
     }
 
     pub(crate) fn set_ttl(&mut self, ttl: Duration) {
@@ -103,7 +107,7 @@ impl Access {
     /// Callers that come together each do the work, which is harmless. Were they to queue behind
     /// one, an outage would cost the last of them everyone's time.
     pub(crate) async fn prepare(&self) -> Result<(), Error> {
-        if !self.prepared.load(Ordering::Relaxed) {
+        if self.prepared.get().is_none() {
             Box::pin(self.set_up(self.timeout)).await?;
         }
         Ok(())
@@ -130,9 +134,19 @@ impl Access {
             let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
             return Err(Error::new(crate::ErrorKind::Standalone, text).with_fix(fix));
         }
+        let look = async |collection| indexes::has_collation(&collection).await;
+        let has_collation = self.run("set up the indexes", self.timeout, look).await?;
+        if has_collation && !(self.layout)().allows_collation {
+            let text = format!(
+                "{}.{} has a collation, under which two names or keys can pass for one",
+                self.database, self.collection
+            );
+            let fix = "copy its documents to a collection that is created with no collation";
+            return Err(Error::new(crate::ErrorKind::Config, text).with_fix(fix));
+        }
         let ensure = async |collection| indexes::ensure(&collection, (self.layout)(), ttl).await;
         self.run("set up the indexes", limit, ensure).await?;
-        self.prepared.store(true, Ordering::Relaxed);
+        self.prepared.get_or_init(|| has_collation);
         Ok(())
     }
 

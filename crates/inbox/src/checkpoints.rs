@@ -237,6 +237,7 @@ fn layout() -> Layout {
     Layout {
         required: vec![index(doc! { "event_name": 1 }), index(doc! { "consumer_id": 1 })],
         expiring: Some(index(doc! { "updated_at": 1 })),
+        allows_collation: false,
     }
 }
 

@@ -32,7 +32,7 @@ pub enum ErrorKind {
     PayloadTooLarge,
     /// A batch is over [`MAX_BATCH`](crate::MAX_BATCH), or has no claim to fence its effect.
     BatchSize,
-    /// A setting is out of its range.
+    /// A setting is out of its range, or the collection has a collation.
     Config,
     /// A text is not a [`SequenceId`].
     MalformedId,
@@ -44,6 +44,8 @@ pub enum ErrorKind {
     NotDead,
     /// A delivery with no id cannot be told from its duplicates.
     MissingMessageId,
+    /// The id has a receipt for a different message. Nothing was applied.
+    IdReused,
     /// A later release wrote the document, which is left as it is.
     NewerFormat,
     /// The server has neither transactions nor change streams.

@@ -21,6 +21,8 @@ pub(crate) struct Layout {
     pub(crate) required: Vec<IndexModel>,
     /// Made only where there is a TTL.
     pub(crate) expiring: Option<IndexModel>,
+    /// Whether names are still told apart exactly if the collection has a collation.
+    pub(crate) allows_collation: bool,
 }
 
 pub(crate) fn index(keys: Document) -> IndexModel {
@@ -46,7 +48,7 @@ pub(crate) fn ttl_seconds(ttl: Duration) -> Result<u32, Error> {
 /// Leaves alone a TTL that is not set here, since a tool may open the collection with no settings.
 pub(crate) async fn ensure(
     collection: &Collection<Document>,
-    Layout { required, expiring }: Layout,
+    Layout { required, expiring, .. }: Layout,
     ttl: Option<u32>,
 ) -> Result<(), DriverError> {
     let existing = list(collection).await?;
@@ -86,6 +88,12 @@ pub(crate) async fn ensure(
         }
     }
     Ok(())
+}
+
+/// The index on `_id` has the collection's collation, and reading it needs no further privilege.
+pub(crate) async fn has_collation(collection: &Collection<Document>) -> Result<bool, DriverError> {
+    let by_id = find(&list(collection).await?, &index(doc! { "_id": 1 }));
+    Ok(by_id.and_then(|options| options.collation).is_some_and(|it| it.locale != "simple"))
 }
 
 pub(crate) async fn remove_ttl(

@@ -29,17 +29,21 @@
 
 mod access;
 mod checkpoints;
+mod collection;
 mod error;
+mod fingerprint;
 mod id;
 mod indexes;
 mod limits;
 #[cfg(feature = "bus")]
 mod middleware;
+mod receipt;
 mod receipts;
 mod store;
 mod transaction;
 
 pub use checkpoints::{Checkpoint, Checkpoints};
+pub use collection::{NeedsSession, TransactionCollection};
 pub use dispatcher_core::Fault;
 pub use dispatcher_mongo_link::MongoLink;
 pub use error::{EffectError, Error, ErrorKind};
@@ -53,5 +57,5 @@ pub use receipts::{Outcome, Receipts};
 pub use store::{Appended, Claim, MessageStore, Stats, StoredMessage};
 pub use transaction::Transaction;
 
-/// The version of the documents that this crate writes.
+/// The version of the messages and checkpoints that this crate writes.
 const FORMAT: i32 = 1;

@@ -1,19 +1,27 @@
 //! [`Receipts::once`] around a bus handler.
 
+use std::fmt;
 use std::sync::Arc;
 
 use dispatcher_bus::{Failure, Message, Middleware, Next};
-use mongodb::error::{Error as DriverError, TRANSIENT_TRANSACTION_ERROR};
+use mongodb::error::{
+    Error as DriverError, ErrorKind as DriverErrorKind, TRANSIENT_TRANSACTION_ERROR,
+};
 
+use crate::access::error_code;
+use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
+use crate::receipt::Receipt;
+use crate::receipts::Due;
 use crate::transaction::Loan;
 use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
 /// Bus middleware that runs the handler in a transaction with its message's receipt.
 ///
-/// A duplicate is acked without the handler. A message with no id fails for good. A write conflict
-/// runs the handler again without using up one of the bus's attempts. Ids must be unique across
-/// all of the queue's senders.
+/// A repeat is acked without the handler. A different message with an id that has been applied
+/// fails for good, and so does one with no id. A replay delivers the messages and events that
+/// had no handler before.
+/// A write conflict runs the handler again without using up one of the bus's attempts.
 ///
 /// ```no_run
 /// use dispatcher_bus::{Message, Subscriber};
@@ -33,17 +41,42 @@ use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 /// # Ok(subscriber)
 /// # }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Once {
     receipts: Receipts,
     consumer: Arc<str>,
+    id_of: Arc<IdOf>,
+}
+
+type IdOf = dyn Fn(&Message) -> Option<String> + Send + Sync;
+
+impl Once {
+    /// Deduplicates on this in place of the message's id, for senders whose ids overlap. It must
+    /// give the same for a repeat. A message whose receipt has another id is applied again.
+    ///
+    /// ```
+    /// # fn example(once: dispatcher_inbox::Once) {
+    /// let once = once.id_by(|message| Some(format!("{} {}", message.message_type()?, message.id()?)));
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn id_by(self, id: impl Fn(&Message) -> Option<String> + Send + Sync + 'static) -> Self {
+        Self { id_of: Arc::new(id), ..self }
+    }
+}
+
+impl fmt::Debug for Once {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Once").field("consumer", &self.consumer).finish_non_exhaustive()
+    }
 }
 
 impl Receipts {
     /// Middleware that applies each message once for `consumer`.
     pub fn middleware(&self, consumer: &str) -> Result<Once, Error> {
         check_consumer(consumer)?;
-        Ok(Once { receipts: self.clone(), consumer: consumer.into() })
+        let id_of = Arc::new(|message: &Message| message.id().map(str::to_owned));
+        Ok(Once { receipts: self.clone(), consumer: consumer.into(), id_of })
     }
 }
 
@@ -62,26 +95,21 @@ impl Transaction {
 
 impl Middleware for Once {
     async fn handle(&self, message: Message, next: Next) -> Result<(), Failure> {
-        let (message, next) = (&message, &next);
-        let run = async move |transaction| {
-            let mut message = message.clone();
-            message.insert(Loan::of(transaction));
-            next.run(message).await.map_err(carry)
-        };
-        let id = message.id().unwrap_or_default();
-        let Err(mut error) = self.receipts.once(&self.consumer, id, run).await else {
-            return Ok(());
-        };
-        match error.source.take().map(|source| source.downcast::<Carried>()) {
-            Some(Ok(carried)) => Err(carried.0),
+        let id = (self.id_of)(&message).unwrap_or_default();
+        let mut receipt = Receipt::new(&self.consumer, &id).map_err(Failure::permanent)?;
+        let (fingerprint, passed_over) =
+            (Fingerprint::of(&message), next.events_without_handler(&message));
+        (receipt.fingerprint, receipt.passed_over) = (Some(&fingerprint), &passed_over);
+
+        let run = |transaction, due| run(message.clone(), &next, transaction, due);
+        let Err(mut error) = self.receipts.apply(vec![receipt], run).await else { return Ok(()) };
+        match error.source.take().map(|source| source.downcast::<Undo>().map(|undo| *undo)) {
+            Some(Ok(Undo::Failed(failure))) => Err(failure),
+            Some(Ok(Undo::PassedOver)) => Ok(()),
             Some(Err(misuse)) => Err(Failure::permanent(misuse)),
-            // The consumer's name has been checked, so the name that is too long is the message's id.
-            None if matches!(
-                error.kind(),
-                ErrorKind::MissingMessageId | ErrorKind::NameTooLong
-            ) =>
-            {
-                Err(Failure::permanent(error))
+            None if error.kind() == ErrorKind::IdReused => {
+                let reason = format!("{error}; {}", error.fix().unwrap_or_default());
+                Err(Failure::permanent(error).with_reason(reason))
             }
             // The message is not at fault, and goes through once the server or a setting is mended.
             None => Err(Failure::retryable(error)),
@@ -89,14 +117,60 @@ impl Middleware for Once {
     }
 }
 
-/// A handler's failure on its way through the transaction, to be passed on unchanged.
+async fn run(
+    mut message: Message,
+    next: &Next,
+    transaction: Transaction,
+    due: Due,
+) -> Result<(), EffectError> {
+    let loan = Loan::of(transaction);
+    let used = Arc::clone(&loan.used);
+    message.insert(loan);
+    if !due.events.is_empty() {
+        message.only_events(due.events);
+    }
+    next.run(message.clone()).await.map_err(carry)?;
+    match message.has_reached_handler() || used.get().is_some() {
+        true => Ok(()),
+        false => Err(Undo::PassedOver.into()),
+    }
+}
+
+/// Why a run is not committed.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Carried(Failure);
+enum Undo {
+    /// The handler's failure, to be passed on to the bus.
+    #[error("{0}")]
+    Failed(Failure),
+    /// With no receipt, a replay can deliver it once it has a handler.
+    #[error("no handler took the message")]
+    PassedOver,
+}
 
 fn carry(failure: Failure) -> EffectError {
-    match failure.downcast_ref::<DriverError>() {
-        Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => error.clone().into(),
-        _ => Carried(failure).into(),
-    }
+    let reason = match failure.downcast_ref::<DriverError>() {
+        Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
+            return error.clone().into();
+        }
+        error => error.and_then(without_values),
+    };
+    Undo::Failed(match reason {
+        Some(reason) => failure.with_reason(reason),
+        None => failure,
+    })
+    .into()
+}
+
+/// Describes an error whose own text can quote a document, as that of a duplicate key does.
+fn without_values(error: &DriverError) -> Option<String> {
+    let code = match &*error.kind {
+        DriverErrorKind::Command(error) => format!("{} ({})", error.code, error.code_name),
+        DriverErrorKind::Write(_) => error_code(error)?.to_string(),
+        DriverErrorKind::InsertMany(error) => {
+            error.write_errors.as_ref()?.first()?.code.to_string()
+        }
+        DriverErrorKind::Bson(_) => return Some("a document does not match its Rust type".into()),
+        _ => return None,
+    };
+    Some(format!("MongoDB refused an operation of the handler with the error code {code}"))
 }

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, doc};
 use dispatcher_mongo_link::MongoLink;
 
-use crate::access::{Access, written};
+use crate::access::Access;
+use crate::fingerprint::Fingerprint;
 use crate::indexes::{Layout, partial, ttl_seconds};
-use crate::limits::{check_batch, check_consumer, check_name};
+use crate::limits::{check_batch, check_consumer};
+use crate::receipt::{self, Receipt};
 use crate::transaction::{self, Attempt, Failure, Work};
-use crate::{EffectError, Error, ErrorKind, FORMAT, Transaction};
+use crate::{EffectError, Error, Transaction};
 
 /// The record of which messages each consumer has applied. Clones are cheap.
 ///
@@ -61,10 +63,10 @@ impl Receipts {
     /// Commits `effect` unless `consumer` has already applied the message.
     ///
     /// After an error or a cancellation the effect may or may not be committed, and calling again
-    /// is safe. An empty id is [`ErrorKind::MissingMessageId`].
+    /// is safe. An empty id is [`MissingMessageId`](crate::ErrorKind::MissingMessageId).
     ///
-    /// Ids must be unique across all of the consumer's senders. A second message with the same id
-    /// passes for a duplicate.
+    /// `message_id` is the key of the effect, and is all that this call knows of the message. For
+    /// ids that a sender chooses, use [`Self::once_checked`] or the middleware.
     pub async fn once<T, F>(
         &self,
         consumer: &str,
@@ -77,6 +79,26 @@ impl Receipts {
         self.once_batch(consumer, &[message_id], |transaction, _| effect(transaction)).await
     }
 
+    /// Like [`Self::once`], and fails with [`IdReused`](crate::ErrorKind::IdReused) if the id was
+    /// applied with other `content`. The receipt keeps only a hash.
+    pub async fn once_checked<T, F>(
+        &self,
+        consumer: &str,
+        message_id: &str,
+        content: impl AsRef<[u8]>,
+        mut effect: impl FnMut(Transaction) -> F,
+    ) -> Result<Outcome<T>, Error>
+    where
+        F: Future<Output = Result<T, EffectError>>,
+    {
+        let mut fingerprint = Fingerprint::default();
+        fingerprint.add("content", content);
+        check_consumer(consumer)?;
+        let mut receipt = Receipt::new(consumer, message_id)?;
+        receipt.fingerprint = Some(&fingerprint);
+        self.apply(vec![receipt], |transaction, _| effect(transaction)).await
+    }
+
     /// Like [`Self::once`], for several messages in one transaction.
     ///
     /// `effect` gets the positions in `message_ids`, in order, of those that are still to be
@@ -85,25 +107,35 @@ impl Receipts {
         &self,
         consumer: &str,
         message_ids: &[impl AsRef<str>],
-        effect: impl FnMut(Transaction, Vec<usize>) -> F,
+        mut effect: impl FnMut(Transaction, Vec<usize>) -> F,
     ) -> Result<Outcome<T>, Error>
     where
         F: Future<Output = Result<T, EffectError>>,
     {
         check_consumer(consumer)?;
         check_batch(message_ids.len())?;
+        let receipts = message_ids.iter().map(|id| Receipt::new(consumer, id.as_ref()));
+        let receipts = receipts.collect::<Result<_, _>>()?;
+        self.apply(receipts, |transaction, due| effect(transaction, due.messages)).await
+    }
+
+    pub(crate) async fn apply<T, F>(
+        &self,
+        receipts: Vec<Receipt<'_>>,
+        effect: impl FnMut(Transaction, Due) -> F,
+    ) -> Result<Outcome<T>, Error>
+    where
+        F: Future<Output = Result<T, EffectError>>,
+    {
         let expiry = match self.ttl.map(ttl_seconds).transpose()? {
             Some(seconds) => doc! { "$add": ["$$NOW", i64::from(seconds) * 1000] }.into(),
             None => Bson::from("$$REMOVE"),
         };
-        let mut upserts = Vec::with_capacity(message_ids.len());
-        for id in message_ids {
-            upserts.push(upsert(consumer, id.as_ref(), &expiry)?);
-        }
-        if upserts.is_empty() {
+        if receipts.is_empty() {
             return Ok(Outcome::Duplicate);
         }
-        transaction::run(&self.access, Apply { access: &self.access, upserts, effect }).await
+        transaction::run(&self.access, Apply { access: &self.access, receipts, expiry, effect })
+            .await
     }
 }
 
@@ -112,55 +144,54 @@ fn layout() -> Layout {
     let mut expiring =
         partial(doc! { "expires_at": 1 }, doc! { "expires_at": { "$exists": true } });
     expiring.options.get_or_insert_default().expire_after = Some(Duration::ZERO);
-    Layout { required: vec![expiring], expiring: None }
+    Layout { required: vec![expiring], expiring: None, allows_collation: true }
 }
 
-/// An insert would end the transaction at a duplicate. This leaves an old receipt as it is.
-fn upsert(consumer: &str, message_id: &str, expiry: &Bson) -> Result<Document, Error> {
-    if message_id.is_empty() {
-        let text = "the message has no id, so it cannot be applied exactly once";
-        return Err(Error::new(ErrorKind::MissingMessageId, text).with_fix("publish it with one"));
-    }
-    check_name("message id", message_id)?;
-    Ok(doc! {
-        "q": { "_id": { "consumer": consumer, "message_id": message_id } },
-        "u": [{ "$set": {
-            "format": { "$ifNull": ["$format", FORMAT] },
-            "applied_at": { "$ifNull": ["$applied_at", "$$NOW"] },
-            "expires_at": { "$cond": ["$applied_at", "$expires_at", expiry] },
-        } }],
-        "upsert": true,
-    })
+/// What an effect still has to apply.
+#[derive(Default)]
+pub(crate) struct Due {
+    /// The positions of the messages that had no receipt.
+    messages: Vec<usize>,
+    /// For a commit that has a receipt, the events that have been given a handler since.
+    pub(crate) events: Vec<usize>,
 }
 
 struct Apply<'a, E> {
     access: &'a Access,
-    upserts: Vec<Document>,
+    receipts: Vec<Receipt<'a>>,
+    expiry: Bson,
     effect: E,
 }
 
 impl<T, F, E> Work for Apply<'_, E>
 where
-    E: FnMut(Transaction, Vec<usize>) -> F,
+    E: FnMut(Transaction, Due) -> F,
     F: Future<Output = Result<T, EffectError>>,
 {
     type Output = Outcome<T>;
 
     async fn attempt(&mut self, attempt: &Attempt) -> Result<Outcome<T>, Failure> {
+        let Self { access, receipts, expiry, effect } = self;
         let mut transaction = attempt.open()?;
-        let session = transaction.session();
-        let command = doc! { "update": self.access.name(), "updates": &self.upserts };
-        let database = self.access.database(&session.client());
-        let reply = written(database.run_command(command).session(session).await?)?;
-
-        let upserted = reply.get_array("upserted").into_iter().flatten();
-        let position = |entry: &Bson| entry.as_document()?.get_i32("index").ok()?.try_into().ok();
-        let fresh: Vec<usize> = upserted.filter_map(position).collect();
+        let mut due = Due::default();
+        if access.has_collation() {
+            // One at a time, since two ids of the batch can compete for one key.
+            for (position, one) in receipts.chunks_mut(1).enumerate() {
+                one[0].choose_key(access, &mut transaction).await?;
+                let written = receipt::write(one, expiry, access, &mut transaction).await?;
+                due.messages.extend(written.iter().map(|_| position));
+            }
+        } else {
+            due.messages = receipt::write(receipts, expiry, access, &mut transaction).await?;
+        }
+        if let ([receipt], []) = (&receipts[..], &due.messages[..]) {
+            due.events = receipt.repeat(access, &mut transaction).await?;
+        }
         // The transaction is committed even so. That waits until a majority has the old receipts,
         // without which the broker would be told of an effect that a failover could undo.
-        if fresh.is_empty() {
+        if due.messages.is_empty() && due.events.is_empty() {
             return Ok(Outcome::Duplicate);
         }
-        (self.effect)(transaction, fresh).await.map(Outcome::Applied).map_err(Failure::of_effect)
+        effect(transaction, due).await.map(Outcome::Applied).map_err(Failure::of_effect)
     }
 }

@@ -10,11 +10,11 @@ use mongodb::error::{
     Error as DriverError, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
 };
 use mongodb::options::{ReadConcern, ReadPreference, WriteConcern};
-use mongodb::{Client, ClientSession, Collection, Database};
+use mongodb::{Client, ClientSession, Database};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::access::{Access, error_code};
-use crate::{EffectError, Error, ErrorKind};
+use crate::{EffectError, Error, ErrorKind, TransactionCollection};
 
 const NO_SUCH_TRANSACTION: i32 = 251;
 /// A failover loses a transaction once or twice. An effect that loses it every time never ends.
@@ -35,9 +35,9 @@ impl Transaction {
         &mut self.session
     }
 
-    /// A collection of the inbox's database, on the session's client.
-    pub fn collection<T: Send + Sync>(&self, name: &str) -> Collection<T> {
-        self.database.collection(name)
+    /// A collection of the inbox's database, whose operations compile only with a session.
+    pub fn collection<T: Send + Sync>(&self, name: &str) -> TransactionCollection<T> {
+        TransactionCollection(self.database.collection(name))
     }
 }
 
@@ -52,17 +52,21 @@ impl fmt::Debug for Transaction {
 pub(crate) struct Loan {
     session: std::sync::Weak<Mutex<ClientSession>>,
     database: Database,
+    /// Set once the transaction has been taken.
+    pub(crate) used: Arc<std::sync::OnceLock<()>>,
 }
 
 #[cfg(feature = "bus")]
 impl Loan {
     pub(crate) fn of(Transaction { session, database }: Transaction) -> Self {
-        Self { session: Arc::downgrade(OwnedMutexGuard::mutex(&session)), database }
+        let session = Arc::downgrade(OwnedMutexGuard::mutex(&session));
+        Self { session, database, used: Arc::default() }
     }
 
     /// `None` if the transaction has ended, or is taken.
     pub(crate) fn take(&self) -> Option<Transaction> {
         let session = self.session.upgrade()?.try_lock_owned().ok()?;
+        self.used.get_or_init(|| ());
         Some(Transaction { session, database: self.database.clone() })
     }
 }

@@ -21,7 +21,8 @@ pub(super) fn layout() -> Layout {
         partial(inflight_by_age(), doc! { "status": INFLIGHT }),
         unique,
     ];
-    Layout { required, expiring: Some(partial(doc! { "acked_at": 1 }, doc! { "status": ACKED })) }
+    let expiring = Some(partial(doc! { "acked_at": 1 }, doc! { "status": ACKED }));
+    Layout { required, expiring, allows_collation: false }
 }
 
 pub(super) fn by_status() -> Document {

@@ -11,7 +11,7 @@ use crate::fixture::{EVENT, HOUR, Inbox, text};
 
 const COLLECTIONS: [&str; 3] = ["messages", "checkpoints", "receipts"];
 
-fn fixture(collection: &str) -> Vec<Document> {
+pub(crate) fn fixture(collection: &str) -> Vec<Document> {
     let all: Document = serde_json::from_str(include_str!("format-1.json")).unwrap();
     all.get_array(collection).unwrap().iter().map(|it| it.as_document().unwrap().clone()).collect()
 }

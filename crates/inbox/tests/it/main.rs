@@ -15,6 +15,8 @@ mod once;
 #[cfg(feature = "bus")]
 mod projector;
 mod refusals;
+#[cfg(feature = "bus")]
+mod repeats;
 mod store;
 mod wait;
 mod workers;
