@@ -50,7 +50,10 @@ mod of_message {
             let is_replay = message.exchange().is_empty() || message.header("replayed").is_some();
             for (part, value) in [
                 ("exchange", Some(message.exchange()).filter(|_| !is_replay)),
-                ("sender", message.claimed_sender()),
+                (
+                    "sender",
+                    Some(message.claimed_sender().unwrap_or_default()).filter(|_| !is_replay),
+                ),
                 ("app", message.properties().app_id.as_deref()),
             ] {
                 value.into_iter().for_each(|value| fingerprint.add(part, value));

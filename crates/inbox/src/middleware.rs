@@ -16,6 +16,8 @@ use crate::receipts::Due;
 use crate::transaction::Loan;
 use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
+const NOT_CONVERTIBLE: &str = "a value cannot be converted to or from BSON";
+
 /// Bus middleware that runs the handler in a transaction with its message's receipt.
 ///
 /// A repeat is acked without the handler. A different message with an id that has been applied
@@ -152,7 +154,8 @@ fn carry(failure: Failure) -> EffectError {
         Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
             return error.clone().into();
         }
-        error => error.and_then(without_values),
+        Some(error) => without_values(error),
+        None => failure.downcast_ref::<bson::error::Error>().map(|_| NOT_CONVERTIBLE.to_owned()),
     };
     Undo::Failed(match reason {
         Some(reason) => failure.with_reason(reason),
@@ -169,7 +172,7 @@ fn without_values(error: &DriverError) -> Option<String> {
         DriverErrorKind::InsertMany(error) => {
             error.write_errors.as_ref()?.first()?.code.to_string()
         }
-        DriverErrorKind::Bson(_) => return Some("a document does not match its Rust type".into()),
+        DriverErrorKind::Bson(_) => return Some(NOT_CONVERTIBLE.to_owned()),
         _ => return None,
     };
     Some(format!("MongoDB refused an operation of the handler with the error code {code}"))

@@ -73,12 +73,15 @@ impl Copier {
         if let Some(expiration) = properties.expiration {
             history.expires_at = SystemTime::now().checked_add(expiration);
         }
+        let is_own_exchange =
+            exchange.strip_prefix(&self.queue).is_some_and(|it| it.starts_with('.'));
         let exchange = text(EXCHANGE).unwrap_or(exchange).to_owned();
         let routing_key = text(ROUTING_KEY).unwrap_or(routing_key).to_owned();
-        let was_repaired = !is_copy && properties.headers.contains_key(ORIGINAL_PROPERTIES);
+        let was_repaired = properties.headers.contains_key(ORIGINAL_PROPERTIES);
         let claimed_sender = text(USER_ID).map(str::to_owned);
         if claimed_sender.is_some() {
-            let is_ours = self.login.is_some() && properties.user_id == self.login;
+            let is_ours =
+                is_own_exchange && self.login.is_some() && properties.user_id == self.login;
             properties.user_id = claimed_sender.clone().filter(|_| is_ours);
         }
         let received = Received { exchange, routing_key, properties, body, ..Received::default() };
@@ -92,7 +95,7 @@ impl Copier {
         received: &Received,
         history: &History,
     ) -> Result<BasicProperties, Error> {
-        let (mut properties, mut headers) = plain(original);
+        let (mut properties, mut headers) = plain(original, received.was_repaired);
         if received.properties.user_id.is_some() {
             properties.user_id.clone_from(&self.login);
         }
@@ -176,19 +179,19 @@ impl Marker {
 
 /// The properties of a copy whose own headers leave no room for ours.
 pub(super) fn without_history(original: &BasicProperties) -> Result<BasicProperties, Error> {
-    let (properties, headers) = plain(original);
+    let (properties, headers) = plain(original, false);
     Ok(properties.write()?.with_headers(headers).finish())
 }
 
 /// What every copy keeps. The headers stay apart, since JSON does not keep their exact types.
-fn plain(original: &BasicProperties) -> (Properties, FieldTable) {
+fn plain(original: &BasicProperties, is_repaired: bool) -> (Properties, FieldTable) {
     let mut kept = Properties::read(original);
     // The broker would refuse another user's id, and an expiry would empty the failure queue.
     (kept.user_id, kept.expiration, kept.transient) = (None, None, false);
     kept.headers.clear();
     let mut headers = FieldTable::new();
     for (name, value) in original.headers().map(FieldTable::as_ref).into_iter().flatten() {
-        if !is_spent(name.as_ref()) {
+        if !is_left_out(name.as_ref()) && (is_repaired || name.as_ref() != ORIGINAL_PROPERTIES) {
             headers.insert(name.clone(), value.clone());
         }
     }
@@ -196,7 +199,7 @@ fn plain(original: &BasicProperties) -> (Properties, FieldTable) {
 }
 
 /// An old `x-death` would make the broker drop the copy as a cycle, and `CC` would route it.
-fn is_spent(header: &str) -> bool {
+fn is_left_out(header: &str) -> bool {
     [ATTEMPTS, REASON, FAILED_AT, EXPIRES_AT, USER_ID, KEY, SEQUENCE, MARKER].contains(&header)
         || ["CC", "x-death", "x-delivery-count", "x-acquired-count"].contains(&header)
         || ["x-first-death-", "x-last-death-"].iter().any(|start| header.starts_with(start))

@@ -13,6 +13,8 @@ use uuid::Uuid;
 
 use crate::properties::since_epoch;
 
+const REMEMBERED_SEQUENCES: usize = 100_000;
+
 /// A message's place among the held messages of its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Position {
@@ -32,11 +34,23 @@ pub(super) enum Step {
     Discard,
 }
 
+/// What a message with a position is, when it comes from the route's queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Redrive {
+    /// It goes back to that position.
+    Expected,
+    Duplicate,
+    /// It is treated like a message with no position.
+    Unknown,
+}
+
 #[derive(Default)]
 pub(super) struct HeldKeys {
     keys: HashMap<Uuid, BTreeMap<u64, Entry>>,
     /// The keys for which reading the held queue would achieve something.
     ready: HashSet<Uuid>,
+    /// The latest sequence numbers that were handled, by which a second copy is recognised.
+    finished: HashSet<u64>,
     last_sequence: u64,
 }
 
@@ -46,6 +60,8 @@ enum Entry {
     Failed(SystemTime),
     /// Its marker is still to be discarded, and the message is gone.
     Purged,
+    /// The message has been redriven. Its marker stays until the held queue has confirmed it.
+    Returning,
     /// The message is back. Its marker is discarded first, so that no crash leaves that alone.
     Redriven,
     Waiting,
@@ -79,15 +95,23 @@ impl HeldKeys {
         !self.ready.is_empty() && !self.keys.values().any(is_running)
     }
 
+    /// Whether a purged message's marker is still in the held queue.
+    pub(super) fn is_purging(&self) -> bool {
+        self.keys.values().flat_map(BTreeMap::values).any(|entry| *entry == Entry::Purged)
+    }
+
     /// Notes what the held queue has at the start: a marker with its time, or else a message.
-    pub(super) fn load(&mut self, position: Position, failed_at: Option<SystemTime>) {
+    pub(super) fn load(&mut self, position: Position, failed_at: Option<SystemTime>) -> Step {
         self.last_sequence = self.last_sequence.max(position.sequence);
         let entry = match (self.get(position), failed_at) {
-            (None | Some(Entry::Failed(_)), Some(time)) => Entry::Failed(time),
-            (None | Some(Entry::Waiting), None) => Entry::Waiting,
-            _ => Entry::Redriven,
+            (None, Some(time)) => Entry::Failed(time),
+            (None, None) => Entry::Waiting,
+            (Some(Entry::Failed(_)), None) | (Some(Entry::Waiting), Some(_)) => Entry::Redriven,
+            // A connection ended between a copy and the ack of its original.
+            _ => return Step::Discard,
         };
         self.set(position, Some(entry));
+        Step::Keep
     }
 
     /// A place behind all of the key's others. It starts from the clock, so that the position on
@@ -98,10 +122,34 @@ impl HeldKeys {
         Position { key: Self::hash(key), sequence: self.last_sequence }
     }
 
+    /// Only a message that the bus itself has sent back is trusted to be a duplicate, since a
+    /// handler may publish another with the same headers.
+    pub(super) fn on_redrive(&mut self, position: Position, is_from_bus: bool) -> Redrive {
+        let entry = match self.get(position) {
+            Some(Entry::Failed(_) | Entry::Purged) => Entry::Returning,
+            _ if !is_from_bus => return Redrive::Unknown,
+            Some(_) => return Redrive::Duplicate,
+            None if self.finished.contains(&position.sequence) => return Redrive::Duplicate,
+            // A crash came between its copy in the failure queue and its marker.
+            None if self.keys.contains_key(&position.key) => Entry::Waiting,
+            None => return Redrive::Unknown,
+        };
+        self.set(position, Some(entry));
+        Redrive::Expected
+    }
+
     /// The message is about to be copied to the held queue.
     pub(super) fn hold(&mut self, position: Position) {
-        let entry = if self.is_failed(position) { Entry::Redriven } else { Entry::Waiting };
-        self.set(position, Some(entry));
+        if self.get(position) != Some(Entry::Returning) {
+            self.set(position, Some(Entry::Waiting));
+        }
+    }
+
+    /// The held queue has confirmed the copy.
+    pub(super) fn confirm(&mut self, position: Position) {
+        if self.get(position) == Some(Entry::Returning) {
+            self.set(position, Some(Entry::Redriven));
+        }
     }
 
     /// The failure queue has the message, and its marker is about to be sent.
@@ -110,6 +158,10 @@ impl HeldKeys {
     }
 
     pub(super) fn finish(&mut self, position: Position) {
+        if self.finished.len() == REMEMBERED_SEQUENCES {
+            self.finished.clear();
+        }
+        self.finished.insert(position.sequence);
         self.set(position, None);
     }
 
@@ -124,10 +176,6 @@ impl HeldKeys {
         purged.into_iter().for_each(|position| self.set(position, Some(Entry::Purged)));
     }
 
-    pub(super) fn is_failed(&self, position: Position) -> bool {
-        matches!(self.get(position), Some(Entry::Failed(_) | Entry::Purged))
-    }
-
     pub(super) fn is_first(&self, position: Position) -> bool {
         let entries = self.keys.get(&position.key);
         entries.and_then(|entries| entries.keys().next()) == Some(&position.sequence)
@@ -135,7 +183,7 @@ impl HeldKeys {
 
     pub(super) fn on_marker(&mut self, position: Position) -> Step {
         match self.get(position) {
-            Some(Entry::Failed(_)) => return Step::Keep,
+            Some(Entry::Failed(_) | Entry::Returning) => return Step::Keep,
             Some(Entry::Purged) => self.set(position, None),
             Some(Entry::Redriven) => self.set(position, Some(Entry::Waiting)),
             _ => {}
@@ -149,9 +197,10 @@ impl HeldKeys {
                 self.set(position, Some(Entry::Running));
                 Step::Run
             }
-            Some(Entry::Waiting | Entry::Redriven) => Step::Keep,
+            Some(Entry::Waiting | Entry::Returning | Entry::Redriven) => Step::Keep,
             // A copy whose confirm was lost is sent twice.
             Some(Entry::Running | Entry::Failed(_) | Entry::Purged) => Step::Discard,
+            None if self.finished.contains(&position.sequence) => Step::Discard,
             None => Step::RunAsNew,
         }
     }
@@ -176,125 +225,11 @@ impl HeldKeys {
             self.keys.remove(&key);
         }
         match self.next(key).and_then(|sequence| self.get(Position { key, sequence })) {
-            None | Some(Entry::Failed(_)) => self.ready.remove(&key),
+            None | Some(Entry::Failed(_) | Entry::Returning) => self.ready.remove(&key),
             Some(_) => self.ready.insert(key),
         };
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::{collections::VecDeque, time::UNIX_EPOCH};
-
-    use super::*;
-
-    const KEYS: u32 = 3;
-
-    /// A number, or `None` for a marker.
-    type Stored = (Position, Option<u32>);
-
-    /// One subscription and its queues, with every step as `Job` and `HeldReader` take it.
-    #[derive(Default)]
-    struct Model {
-        index: HeldKeys,
-        clock: u64,
-        queue: VecDeque<(u32, Option<Position>)>,
-        held: VecDeque<Stored>,
-        running: VecDeque<(Position, u32)>,
-        failed: Vec<(u32, Position)>,
-        handled: Vec<u32>,
-    }
-
-    impl Model {
-        fn next_position(&mut self, key: &str) -> Position {
-            self.clock += 1;
-            self.index.next_position(key, UNIX_EPOCH + std::time::Duration::from_secs(self.clock))
-        }
-
-        fn hold(&mut self, position: Position, n: u32) {
-            self.index.hold(position);
-            self.held.push_back((position, Some(n)));
-        }
-
-        fn attempt(&mut self, n: u32, position: Option<Position>, fails: bool) {
-            if !fails {
-                self.handled.push(n);
-                return position.into_iter().for_each(|it| self.index.finish(it));
-            }
-            let position = position.unwrap_or_else(|| self.next_position(&(n % KEYS).to_string()));
-            self.failed.push((n, position));
-            self.index.fail(position, UNIX_EPOCH);
-            self.held.push_back((position, None));
-        }
-
-        fn receive(&mut self, fails: bool) {
-            let Some((n, redriven)) = self.queue.pop_front() else { return };
-            let key = (n % KEYS).to_string();
-            if let Some(position) = redriven.filter(|it| self.index.is_failed(*it)) {
-                self.hold(position, n);
-            } else if self.index.is_held(&key) {
-                let position = self.next_position(&key);
-                self.hold(position, n);
-            } else {
-                self.attempt(n, None, fails);
-            }
-        }
-
-        fn read_held(&mut self) {
-            let Some((position, n)) = self.held.pop_front() else { return };
-            let step = match n {
-                Some(_) => self.index.on_message(position),
-                None => self.index.on_marker(position),
-            };
-            match step {
-                Step::Run => self.running.push_back((position, n.unwrap())),
-                Step::Keep => self.held.push_back((position, n)),
-                step => assert_eq!((step, n), (Step::Discard, None)),
-            }
-        }
-
-        fn run(&mut self, fails: bool) {
-            match self.running.pop_front() {
-                Some((at, n)) if self.index.is_first(at) => self.attempt(n, Some(at), fails),
-                Some((at, n)) => self.hold(at, n),
-                None => {}
-            }
-        }
-
-        fn restart(&mut self, random: &mut fastrand::Rng) {
-            self.held.extend(self.running.drain(..).map(|(position, n)| (position, Some(n))));
-            random.shuffle(self.held.make_contiguous());
-            self.index = HeldKeys::default();
-            for &(position, n) in &self.held {
-                self.index.load(position, n.is_none().then_some(UNIX_EPOCH));
-            }
-        }
-    }
-
-    #[test]
-    fn each_key_is_handled_in_order_through_failures_redrives_and_restarts() {
-        for seed in 0..500 {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let mut model =
-                Model { queue: (0..60).map(|n| (n, None)).collect(), ..Model::default() };
-            for step in 0..20_000 {
-                let (is_rough, fails) = (step < 2000, step < 2000 && random.u8(..4) == 0);
-                match random.u8(..100) {
-                    0 if is_rough => model.restart(&mut random),
-                    1..4 => model.queue.extend(model.failed.drain(..).map(|(n, at)| (n, Some(at)))),
-                    4..25 => model.receive(fails),
-                    25..45 => model.run(fails),
-                    _ if model.index.has_work() => model.read_held(),
-                    _ => {}
-                }
-                if model.handled.len() == 60 {
-                    break;
-                }
-            }
-            model.handled.sort_by_key(|n| n % KEYS);
-            let in_order = (0..KEYS).flat_map(|key| (key..60).step_by(KEYS as usize));
-            assert_eq!(model.handled, Vec::from_iter(in_order), "seed {seed}");
-            assert_eq!(model.index.size(), (0, 0), "seed {seed}");
-        }
-    }
-}
+mod tests;

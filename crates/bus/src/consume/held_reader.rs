@@ -9,16 +9,16 @@ use amqprs::channel::ConsumerMessage;
 use futures_util::future::join_all;
 use tokio::{
     sync::mpsc::UnboundedReceiver,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::{
     acks::Settlement,
     copy::Marker,
     held::{Position, Step},
-    job::Job,
+    job::{Job, Origin},
     scheduler::Scheduler,
-    session::{Delivery, Session},
+    session::{Delivery, Session, Stored},
 };
 use crate::{Error, lock, publish::Parcel, route::HELD};
 
@@ -34,7 +34,8 @@ pub(super) struct HeldReader {
     loading_until: Option<Position>,
     /// How many deliveries in a row have gone to the back.
     kept_in_a_row: usize,
-    has_progressed: bool,
+    /// Since when the index has expected a delivery that has not come.
+    expecting_since: Instant,
 }
 
 impl HeldReader {
@@ -42,7 +43,13 @@ impl HeldReader {
         session: Arc<Session>,
         deliveries: UnboundedReceiver<ConsumerMessage>,
     ) -> Self {
-        Self { session, deliveries, loading_until: None, kept_in_a_row: 0, has_progressed: true }
+        Self {
+            session,
+            deliveries,
+            loading_until: None,
+            kept_in_a_row: 0,
+            expecting_since: Instant::now(),
+        }
     }
 
     /// Builds the index, by reading the whole queue once. `first` is its first message, if any.
@@ -50,19 +57,24 @@ impl HeldReader {
         &mut self,
         scheduler: &Scheduler,
         first: Option<Delivery>,
-    ) -> Option<()> {
-        let Some(first) = first else { return Some(()) };
+    ) -> Result<(), String> {
+        let Some(first) = first else { return Ok(()) };
         let session = self.session.clone();
         let unique = uuid::Uuid::new_v4().to_string();
         let end = lock(&session.held).next_position(&unique, SystemTime::now());
         self.loading_until = Some(end);
-        session.unless_over(session.store_marker(Marker::End(end))).await??;
-        self.sort(scheduler, vec![first]).await?;
-        while self.loading_until.is_some() {
-            let batch = session.unless_over(self.receive()).await??;
-            self.sort(scheduler, batch).await?;
-        }
-        Some(())
+        let read_all = async {
+            session.store_marker(Marker::End(end)).await?;
+            self.process(scheduler, vec![first]).await?;
+            while self.loading_until.is_some() {
+                let batch = timeout(ROTATION_INTERVAL, self.receive()).await.ok()??;
+                self.process(scheduler, batch).await?;
+            }
+            Some(())
+        };
+        read_all
+            .await
+            .ok_or_else(|| format!("cannot read {:?} to its end", session.topology.held_queue()))
     }
 
     /// Runs until the session is over, or until the queue no longer has what the index expects.
@@ -89,7 +101,7 @@ impl HeldReader {
                     if self.deliveries.is_empty() { Vec::new() } else { self.receive().await? }
                 }
             };
-            self.sort(scheduler, batch).await?;
+            self.process(scheduler, batch).await?;
         }
     }
 
@@ -100,7 +112,7 @@ impl HeldReader {
         (count > 0).then(|| batch.into_iter().filter_map(Delivery::new).collect())
     }
 
-    async fn sort(&mut self, scheduler: &Scheduler, batch: Vec<Delivery>) -> Option<()> {
+    async fn process(&mut self, scheduler: &Scheduler, batch: Vec<Delivery>) -> Option<()> {
         let session = self.session.clone();
         let (mut jobs, mut kept) = (Vec::new(), Vec::new());
         for Delivery { tag, exchange, routing_key, properties, body, .. } in batch {
@@ -108,8 +120,10 @@ impl HeldReader {
                 session.copier.read((&exchange, &routing_key), &properties, body);
             let marker = Marker::read(&received.properties, &history);
             let step = self.step(marker, history.position);
-            self.kept_in_a_row = if step == Step::Keep { self.kept_in_a_row + 1 } else { 0 };
-            self.has_progressed |= step != Step::Keep;
+            match step {
+                Step::Keep => self.kept_in_a_row += 1,
+                _ => self.note_progress(),
+            }
             match step {
                 Step::Discard => session.settle(tag, Settlement::Ack).await?,
                 Step::Keep => {
@@ -121,21 +135,24 @@ impl HeldReader {
                 }
                 Step::Run | Step::RunAsNew => {
                     let position = history.position.filter(|_| step == Step::Run);
+                    let origin = position.map_or(Origin::Queue, Origin::Held);
                     jobs.push(Job::new(
                         session.clone(),
                         tag,
                         properties,
                         (received, history),
-                        position,
+                        origin,
                     ));
                 }
             }
         }
         let move_back = async |(tag, copy): (u64, Result<Parcel, Error>)| {
-            session.store(copy).await?.then_some(())?;
+            (session.store(copy).await? == Stored::Confirmed).then_some(())?;
             session.settle(tag, Settlement::Ack).await
         };
         session.unless_over(join_all(kept.into_iter().map(move_back))).await?;
+        // A handler that ends the process would cost those messages one more delivery each time.
+        session.unless_over(session.renewals.wait()).await?;
         for job in jobs {
             scheduler.start(&session, job).await;
         }
@@ -156,8 +173,7 @@ impl HeldReader {
             (None, None) => return Step::RunAsNew,
         };
         if self.loading_until.is_some() {
-            held.load(position, failed_at);
-            Step::Keep
+            held.load(position, failed_at)
         } else if failed_at.is_some() {
             held.on_marker(position)
         } else {
@@ -165,21 +181,33 @@ impl HeldReader {
         }
     }
 
+    fn note_progress(&mut self) {
+        (self.kept_in_a_row, self.expecting_since) = (0, Instant::now());
+    }
+
     /// Reminds the operator of held keys, and notices when someone has taken their messages.
     fn check_progress(&mut self) -> Result<(), String> {
-        let held = lock(&self.session.held);
-        let (queue, (keys, messages)) = (self.session.topology.held_queue(), held.size());
+        let (queue, held) = (self.session.topology.held_queue(), lock(&self.session.held));
+        let ((keys, messages), is_expecting) = (held.size(), held.is_expecting());
+        drop(held);
         if keys > 0 {
-            let fix = "redrive or purge the route's failed messages, with `FailedMessages`";
-            tracing::warn!(queue, keys, messages, fix, "keys wait behind failed messages");
+            let fix =
+                "if they are behind failed messages, redrive or purge those with `FailedMessages`";
+            tracing::warn!(
+                queue,
+                keys,
+                messages,
+                fix,
+                "messages wait for earlier ones of their keys"
+            );
+        }
+        if !is_expecting {
+            self.note_progress();
         }
         let has_read_all = self.kept_in_a_row == 0 || self.kept_in_a_row > 2 * messages;
-        // The first check after a key becomes ready gives it a whole interval.
-        let has_progressed = std::mem::replace(&mut self.has_progressed, !held.is_expecting());
-        if has_progressed || !held.is_expecting() || !has_read_all {
-            self.kept_in_a_row *= usize::from(!has_progressed);
-            return Ok(());
+        match has_read_all && self.expecting_since.elapsed() > 2 * ROTATION_INTERVAL {
+            true => Err(format!("messages are missing from {queue:?}")),
+            false => Ok(()),
         }
-        Err(format!("messages are missing from {queue:?}"))
     }
 }

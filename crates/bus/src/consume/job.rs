@@ -7,13 +7,14 @@ use std::{
 
 use amqprs::BasicProperties;
 use tokio::{sync::OwnedSemaphorePermit, time::sleep};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
     acks::Settlement,
     copy::{self, History, Marker},
     held::Position,
     pipeline::Verdict,
-    session::Session,
+    session::{Session, Stored},
 };
 use crate::{
     Error, EventKind, Failure, Message, lock,
@@ -29,8 +30,17 @@ pub(super) struct Job {
     undecodable: Option<Failure>,
     original: BasicProperties,
     history: History,
-    /// Its place, if it came from the held queue.
-    position: Option<Position>,
+    origin: Origin,
+    /// Present while it has to be copied before the broker drops it.
+    renewal: Option<TaskTrackerToken>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    Queue,
+    /// From the route's queue, on its way back to its place in the held queue.
+    Redriven(Position),
+    Held(Position),
 }
 
 impl Job {
@@ -39,50 +49,72 @@ impl Job {
         tag: u64,
         original: BasicProperties,
         (received, history): (Received, History),
-        position: Option<Position>,
+        origin: Origin,
     ) -> Self {
         let (message, undecodable) =
             session.pipeline.decode(received, history.attempts.saturating_add(1));
-        Self { session, tag, message, undecodable, original, history, position }
+        // A quorum queue counts each lost connection as a delivery of all prefetched messages. A
+        // limit that the route sets is meant.
+        let needs_renewal = origin == Origin::Queue
+            && message.is_redelivered()
+            && message.properties().is_near_delivery_limit()
+            && session.topology.queue_argument("x-delivery-limit").is_none();
+        let renewal = needs_renewal.then(|| session.renewals.token());
+        Self { session, tag, message, undecodable, original, history, origin, renewal }
     }
 
-    pub(super) fn key(&self) -> Option<Arc<str>> {
-        self.message.key.clone()
+    /// The jobs of one lane run one at a time. A key's held messages have a lane of their own, so
+    /// that its new ones can join them in the held queue while they run.
+    pub(super) fn lane(&self) -> Option<Arc<str>> {
+        match self.origin {
+            Origin::Queue => self.message.key.clone(),
+            Origin::Redriven(_) => None,
+            Origin::Held(position) => Some(format!("\0{}", position.key).into()),
+        }
     }
 
-    /// Whether the broker may soon drop it, for no failure of its own. A quorum queue counts each
-    /// lost connection against all prefetched messages. A limit that the route sets is meant.
-    pub(super) fn needs_renewal(&self) -> bool {
-        self.message.is_redelivered()
-            && self.message.properties().is_near_delivery_limit()
-            && self.position.is_none()
-            && self.session.topology.queue_argument("x-delivery-limit").is_none()
+    /// Whether it is only to be copied, and so need not wait for a slot.
+    pub(super) fn is_to_be_copied(&self) -> bool {
+        matches!(self.origin, Origin::Redriven(_)) || self.renewal.is_some()
     }
 
-    /// `None` means that the delivery is left unsettled, and will come again.
-    pub(super) async fn run(mut self, mut slot: Option<OwnedSemaphorePermit>) -> Option<()> {
+    /// `None` means that the delivery is left unsettled, and will come again. `waiting` counts the
+    /// jobs behind it in its lane.
+    pub(super) async fn run(
+        mut self,
+        mut first_slot: Option<OwnedSemaphorePermit>,
+        waiting: impl Fn() -> usize,
+    ) -> Option<()> {
         let session = self.session.clone();
         if session.is_over() {
             return None;
         }
-        if let Some(position) = self.position_to_wait_at() {
-            drop(slot);
+        if let Some(position) = self.position_to_wait_at(self.renewal.is_some()) {
+            drop(first_slot);
             return Box::pin(self.hold(position)).await;
         }
         // A copy at the back of the queue would be overtaken by its own key.
-        if self.needs_renewal() && self.message.key.is_none() && Box::pin(self.renew()).await {
+        if self.renewal.take().is_some()
+            && self.message.key.is_none()
+            && Box::pin(self.renew()).await
+        {
             return self.settle(Settlement::Ack).await;
         }
         loop {
-            let held = match slot.take() {
-                Some(held) => held,
+            let slot = match first_slot.take() {
+                Some(slot) => slot,
                 None => session.slot().await?,
             };
             if session.topology.no_ack {
-                return Box::pin(self.run_unacked(held)).await;
+                return Box::pin(self.run_unacked(slot)).await;
             }
-            let verdict = self.attempt().await;
-            drop(held);
+            let verdict = tokio::select! {
+                biased;
+                verdict = self.attempt() => verdict,
+                // Another copy may take over, and this handler must not end after later ones.
+                _ = session.liveness.ended(), if session.has_held_queue => return None,
+            };
+            drop(slot);
             let wait = match &verdict {
                 Verdict::Done => {
                     self.finish();
@@ -90,25 +122,31 @@ impl Job {
                 }
                 _ if session.liveness.failure().is_some() => return None,
                 // Back in the queue it would be overtaken by its own key.
-                Verdict::Requeue if self.message.key.is_some() || self.position.is_some() => {
-                    session.pipeline.stages.retry.wait(1)
-                }
+                Verdict::Requeue if self.lane().is_some() => session.pipeline.stages.retry.wait(1),
                 Verdict::Requeue => return self.settle(Settlement::Requeue).await,
                 Verdict::Retry(wait, failure) => {
                     self.report(&verdict);
-                    if session.parks && Box::pin(self.park(*wait, failure)).await? {
+                    if session.has_retry_queues
+                        && Box::pin(self.send_to_retry_queue(*wait, failure)).await?
+                            == Stored::Confirmed
+                    {
                         return self.settle(Settlement::Ack).await;
                     }
+                    self.history.attempts = self.message.attempt;
                     self.message.attempt += 1;
                     *wait
                 }
                 Verdict::Fail(failure) => {
                     self.report(&verdict);
-                    let settlement = Box::pin(self.keep(failure)).await?;
+                    let settlement = Box::pin(self.send_to_failure_queue(failure)).await?;
                     return self.settle(settlement).await;
                 }
             };
             session.unless_over(sleep(wait)).await?;
+            // Its key would fill the prefetch, and stop the others.
+            if let Some(position) = self.position_to_wait_at(4 * waiting() >= session.prefetch) {
+                return Box::pin(self.hold(position)).await;
+            }
         }
     }
 
@@ -127,7 +165,7 @@ impl Job {
         let verdict = Verdict::Fail(failure);
         self.report(&verdict);
         if let Verdict::Fail(failure) = &verdict {
-            self.keep(failure).await?;
+            self.send_to_failure_queue(failure).await?;
         }
         Some(())
     }
@@ -160,36 +198,34 @@ impl Job {
     }
 
     fn finish(&self) {
-        if let Some(position) = self.position {
+        if let Origin::Held(position) = self.origin {
             self.session.change_held(|held| held.finish(position));
         }
     }
 
-    /// Its place in the held queue, unless it may run now.
-    fn position_to_wait_at(&self) -> Option<Position> {
-        if !self.session.holds {
-            return None;
-        }
-        let mut held = lock(&self.session.held);
-        match (self.position, self.history.position, &self.message.key) {
-            (Some(position), ..) => (!held.is_first(position)).then_some(position),
-            (None, Some(redriven), _) if held.is_failed(redriven) => Some(redriven),
-            (None, _, Some(key)) if held.is_held(key) || self.needs_renewal() => {
+    /// Its place in the held queue, unless it may run now. `starts_to_hold` moves a free key there.
+    fn position_to_wait_at(&self, starts_to_hold: bool) -> Option<Position> {
+        let mut held = self.session.has_held_queue.then(|| lock(&self.session.held))?;
+        match (self.origin, &self.message.key) {
+            (Origin::Held(position), _) => (!held.is_first(position)).then_some(position),
+            (Origin::Redriven(position), _) => Some(position),
+            (Origin::Queue, Some(key)) if starts_to_hold || held.is_held(key) => {
                 Some(held.next_position(key, SystemTime::now()))
             }
-            _ => None,
+            (Origin::Queue, _) => None,
         }
     }
 
     async fn hold(mut self, position: Position) -> Option<()> {
         self.session.change_held(|held| held.hold(position));
         let history = History { position: Some(position), ..self.history.clone() };
-        if self.session.store(self.copy(HELD, &history)).await? {
+        if self.session.store(self.copy(HELD, &history)).await? == Stored::Confirmed {
+            self.session.change_held(|held| held.confirm(position));
             return self.settle(Settlement::Ack).await;
         }
-        self.position = Some(position);
+        self.origin = Origin::Held(position);
         let failure = Failure::permanent("it must wait for its key, and is too large to be held");
-        let settlement = self.keep(&failure).await?;
+        let settlement = self.send_to_failure_queue(&failure).await?;
         self.report(&Verdict::Fail(failure.reported_as(EventKind::UnhandledError)));
         self.settle(settlement).await
     }
@@ -199,7 +235,7 @@ impl Job {
     async fn renew(&self) -> bool {
         let Session { core, topology, copier, .. } = &*self.session;
         let Ok(parcel) = self.copy(DUE, &self.history) else { return false };
-        let way_back = Arc::new(topology.way_to(&copier.queue, DUE));
+        let way_back = Arc::new(topology.binding_to(&copier.queue, DUE));
         let renewed = core.publish_copy(Parcel { topology: way_back, ..parcel }).await;
         if let Err(error) = &renewed {
             tracing::warn!(queue = copier.queue, %error, "a message is near the delivery limit");
@@ -207,28 +243,32 @@ impl Job {
         renewed.is_ok()
     }
 
-    /// Whether a retry queue has confirmed a copy.
-    async fn park(&self, wait: Duration, failure: &Failure) -> Option<bool> {
+    async fn send_to_retry_queue(&self, wait: Duration, failure: &Failure) -> Option<Stored> {
         let history =
             History { expires_at: self.history.expires_at, ..self.history_after(failure) };
         self.session.store(self.copy(&self.session.topology.retry_key(wait), &history)).await
     }
 
     /// Copies the message to the failure queue, holds its key, and says how to settle it.
-    async fn keep(&self, failure: &Failure) -> Option<Settlement> {
+    async fn send_to_failure_queue(&self, failure: &Failure) -> Option<Settlement> {
         let session = &*self.session;
         let Some(exchange) = &session.topology.failed else { return Some(Settlement::Reject) };
         let now = SystemTime::now();
-        let key = self.message.key.as_ref().filter(|_| session.holds);
-        let position = self.position.or_else(|| Some(lock(&session.held).next_position(key?, now)));
+        let position = match (self.origin, &self.message.key) {
+            (Origin::Held(position), _) => Some(position),
+            (_, Some(key)) if session.has_held_queue => {
+                Some(lock(&session.held).next_position(key, now))
+            }
+            _ => None,
+        };
         let history = History { position, ..self.history_after(failure) };
 
         let addressed = |copy: Parcel| Parcel { exchange: exchange.clone(), ..copy };
-        let mut is_kept = session.store(self.copy("", &history).map(addressed)).await?;
-        if !is_kept {
+        let mut stored = session.store(self.copy("", &history).map(addressed)).await?;
+        if stored == Stored::TooLarge {
             let copy = copy::without_history(&self.original);
             let copy = copy.map(|it| session.parcel("", it, self.message.body().to_vec()));
-            is_kept = session.store(copy.map(addressed)).await?;
+            stored = session.store(copy.map(addressed)).await?;
         }
         if let Some(position) = position {
             session.change_held(|held| held.fail(position, now));
@@ -236,12 +276,12 @@ impl Job {
             let (queue, id) = (&session.copier.queue, self.message.id());
             tracing::warn!(queue, id, "this key's later messages wait until this one is redriven");
         }
-        match (is_kept, session.topology.is_worker, self.position) {
-            (true, true, _) | (true, _, Some(_)) => Some(Settlement::Ack),
-            // A worker's queue dead-letters to its failure queue. Any other queue may have a
-            // dead-letter exchange of its own, which gets the message too.
-            (true, false, None) | (false, true, None) => Some(Settlement::Reject),
-            (false, ..) => None,
+        // A worker's queue and a held queue dead-letter to the failure queue. Any other queue may
+        // have a dead-letter exchange of its own, which gets the message too.
+        match (stored, session.topology.is_worker || self.origin != Origin::Queue) {
+            (Stored::Confirmed, true) => Some(Settlement::Ack),
+            (Stored::Confirmed, false) => Some(Settlement::Reject),
+            (Stored::TooLarge, _) => session.topology.is_worker.then_some(Settlement::Reject),
         }
     }
 

@@ -36,6 +36,11 @@ impl<T> Lanes<T> {
         next
     }
 
+    /// How many jobs wait behind the one that runs.
+    pub(super) fn waiting(&self, key: &str) -> usize {
+        self.0.get(key).map_or(0, VecDeque::len)
+    }
+
     /// Drops what a lost connection delivered. A key whose handler still runs stays taken, so its
     /// messages wait for that handler when they come again.
     pub(super) fn drop_waiting(&mut self) {

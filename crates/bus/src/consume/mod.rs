@@ -12,6 +12,7 @@ mod middleware;
 mod monitor;
 mod options;
 pub(crate) mod pipeline;
+mod plan;
 pub(crate) mod readers;
 mod retry;
 mod scheduler;

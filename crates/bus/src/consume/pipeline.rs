@@ -1,6 +1,7 @@
 //! From a body to a verdict, with no broker in sight.
 
 use std::{
+    any::TypeId,
     borrow::Cow,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -49,7 +50,8 @@ pub(super) enum Handlers {
 }
 
 pub(super) struct Handler {
-    data_type: &'static str,
+    /// Each closure or function has a type of its own.
+    code: TypeId,
     run: Run,
 }
 
@@ -80,7 +82,7 @@ where
             handled.map_err(|failure| failure.reported_as(EventKind::UnhandledError))
         })
     });
-    Handler { data_type: std::any::type_name::<T>(), run }
+    Handler { code: TypeId::of::<F>(), run }
 }
 
 impl Pipeline {
@@ -105,14 +107,13 @@ impl Pipeline {
         }
     }
 
-    /// Each handler's message types and data type.
-    pub(super) fn describe_handlers(&self) -> Vec<String> {
+    /// Each handler's message types and code.
+    pub(super) fn describe_handlers(&self) -> Vec<(String, TypeId)> {
         match &self.handlers {
-            Handlers::One(handler) => vec![handler.data_type.to_owned()],
-            Handlers::ByType(entries) => entries
-                .iter()
-                .map(|it| format!("{:?} {}", it.types, it.handler.data_type))
-                .collect(),
+            Handlers::One(handler) => vec![(String::new(), handler.code)],
+            Handlers::ByType(entries) => {
+                entries.iter().map(|it| (format!("{:?}", it.types), it.handler.code)).collect()
+            }
         }
     }
 

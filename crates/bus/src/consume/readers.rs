@@ -1,6 +1,7 @@
 //! Keeps two different subscribers of one application from sharing a queue by accident.
 
 use std::{
+    any::TypeId,
     collections::BTreeSet,
     sync::{Arc, Mutex, Weak},
 };
@@ -14,8 +15,8 @@ pub(crate) struct Readers(Mutex<Vec<Weak<Reader>>>);
 /// What a subscription expects from its queue. It is listed until it is dropped.
 pub(super) struct Reader {
     pub(super) queue: String,
-    /// Each handler's message types and data type.
-    pub(super) handlers: Vec<String>,
+    /// Each handler's message types and code.
+    pub(super) handlers: Vec<(String, TypeId)>,
     pub(super) bindings: BTreeSet<String>,
 }
 

@@ -5,13 +5,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     acks::Settlement,
     copy::Marker,
-    job::Job,
+    held::Redrive,
+    job::{Job, Origin},
     lanes::Lanes,
     session::{Delivery, Session},
 };
@@ -35,31 +36,42 @@ impl Scheduler {
         let Delivery { tag, exchange, routing_key, redelivered, properties, body } = delivery;
         let (mut received, history) =
             session.copier.read((&exchange, &routing_key), &properties, body);
+        let is_from_bus = exchange == session.topology.retry_exchange();
         if let Some(Marker::Purged(time)) = Marker::read(&received.properties, &history)
-            && exchange == session.topology.retry_exchange()
+            && is_from_bus
         {
             session.change_held(|held| held.purge(time));
-            return session.settle(tag, Settlement::Ack).await;
+            self.jobs.spawn(ack_when_purged(session.clone(), tag));
+            return Some(());
         }
+        // Noted here and not in the job, so that a purge that follows cannot overtake it.
+        let redrive =
+            history.position.map(|at| (at, lock(&session.held).on_redrive(at, is_from_bus)));
+        let origin = match redrive {
+            Some((_, Redrive::Duplicate)) => return session.settle(tag, Settlement::Ack).await,
+            Some((position, Redrive::Expected)) => Origin::Redriven(position),
+            Some((_, Redrive::Unknown)) | None => Origin::Queue,
+        };
         received.redelivered = redelivered;
-        self.start(session, Job::new(session.clone(), tag, properties, (received, history), None))
-            .await
+        let job = Job::new(session.clone(), tag, properties, (received, history), origin);
+        self.start(session, job).await
     }
 
-    /// Starts a job or lines it up behind its key. Waiting here for a slot keeps the queue's order
+    /// Starts a job or lines it up in its lane. Waiting here for a slot keeps the queue's order
     /// among the messages that start.
     pub(super) async fn start(&self, session: &Session, mut job: Job) -> Option<()> {
-        let key = job.key();
+        let key = job.lane();
         if let Some(key) = &key {
             job = lock(&self.lanes).enter(key.clone(), job)?;
         }
-        // With none the session is over, and the job ends at once and frees its key.
-        let slot = if job.needs_renewal() { None } else { session.slot().await };
+        // If the session ends meanwhile, the job still runs, to end at once and free its lane.
+        let slot = if job.is_to_be_copied() { None } else { session.slot().await };
         let lane = key.map(|key| (key, self.lanes.clone()));
         let work = async move {
-            job.run(slot).await;
+            let waiting = || lane.as_ref().map_or(0, |(key, lanes)| lock(lanes).waiting(key));
+            job.run(slot, waiting).await;
             while let Some(job) = lane.as_ref().and_then(|(key, lanes)| lock(lanes).next(key)) {
-                job.run(None).await;
+                job.run(None, waiting).await;
             }
         };
         self.jobs.spawn(self.aborting.clone().run_until_cancelled_owned(work));
@@ -77,4 +89,12 @@ impl Scheduler {
             self.aborting.cancel();
         }
     }
+}
+
+/// Until the markers have left the held queue, only this message says that they are void.
+async fn ack_when_purged(session: Arc<Session>, tag: u64) -> Option<()> {
+    while lock(&session.held).is_purging() {
+        session.unless_over(sleep(Duration::from_millis(100))).await?;
+    }
+    session.settle(tag, Settlement::Ack).await
 }

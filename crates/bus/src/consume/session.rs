@@ -1,11 +1,11 @@
 //! What the deliveries of one connection share.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use amqprs::{BasicProperties, channel::ConsumerMessage};
 use dispatcher_amqp_link::Liveness;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     acks::Settlement,
@@ -29,12 +29,22 @@ pub(super) struct Session {
     pub(super) copier: Copier,
     /// The part that the publishing connection may declare.
     pub(super) topology: Arc<Topology>,
-    /// Whether retries wait in queues rather than in place.
-    pub(super) parks: bool,
-    /// Whether the route has a held queue.
-    pub(super) holds: bool,
+    pub(super) has_retry_queues: bool,
+    pub(super) has_held_queue: bool,
     pub(super) held: Mutex<HeldKeys>,
     pub(super) held_changed: Notify,
+    /// Set once `held` is complete, and messages can be handled.
+    pub(super) loaded: OnceLock<()>,
+    pub(super) prefetch: usize,
+    /// The deliveries near the broker's delivery limit that have yet to be copied.
+    pub(super) renewals: TaskTracker,
+}
+
+/// What became of a copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stored {
+    Confirmed,
+    TooLarge,
 }
 
 /// A message as the broker hands it out.
@@ -71,6 +81,15 @@ impl Session {
         self.settlements.send((tag, settlement)).await.ok()
     }
 
+    pub(super) fn check_loaded(&self) -> Result<(), Error> {
+        self.loaded.get().copied().ok_or_else(|| {
+            let cause = format!("it is still reading {:?}", self.topology.held_queue());
+            Error::new(ErrorKind::Timeout, cause).with_fix(
+                "if this lasts, check for a broker alarm, or a policy that limits that queue",
+            )
+        })
+    }
+
     pub(super) fn change_held<T>(&self, change: impl FnOnce(&mut HeldKeys) -> T) -> T {
         let outcome = change(&mut lock(&self.held));
         self.held_changed.notify_one();
@@ -92,22 +111,22 @@ impl Session {
 
     pub(super) async fn store_marker(&self, marker: Marker) -> Option<()> {
         let parcel = self.copier.write_marker(marker).map(|it| self.parcel(HELD, it, Vec::new()));
-        self.store(parcel).await?.then_some(())
+        (self.store(parcel).await? == Stored::Confirmed).then_some(())
     }
 
-    /// Whether the broker has confirmed a copy, or never can. It outlasts any outage of the
-    /// publishing connection, and ends with the consuming one.
-    pub(super) async fn store(&self, parcel: Result<Parcel, Error>) -> Option<bool> {
+    /// Publishes a copy through any outage of the publishing connection. `None` means that the
+    /// consuming connection ended first.
+    pub(super) async fn store(&self, parcel: Result<Parcel, Error>) -> Option<Stored> {
         let stored = tokio::select! {
             // Boxed, so that this rare step does not swell every job.
             stored = Box::pin(async { self.send_until_taken(parcel?).await }) => stored,
             _ = self.liveness.ended(), if !self.topology.no_ack => return None,
         };
         match stored {
-            Ok(()) => Some(true),
+            Ok(()) => Some(Stored::Confirmed),
             Err(error) if error.kind() == ErrorKind::Invalid => {
                 tracing::error!(queue = self.copier.queue, %error, "a message cannot be copied");
-                Some(false)
+                Some(Stored::TooLarge)
             }
             Err(_) => None,
         }

@@ -18,15 +18,12 @@ use super::{
     monitor::{CHECK_INTERVAL, Monitor},
     options::Intake,
     pipeline::Pipeline,
+    plan::Plan,
     scheduler::Scheduler,
     session::{Delivery, Session},
 };
 use crate::{
-    Error, LinkError, LinkErrorKind, Route, Topology,
-    binder::Inflow,
-    broker::Core,
-    redial::Redial,
-    route::{Target, consumers},
+    Error, LinkError, LinkErrorKind, Route, broker::Core, redial::Redial, route::consumers,
 };
 
 /// How often a copy that stands by looks whether the queue is free.
@@ -59,15 +56,6 @@ pub(super) struct Attached {
     monitor: Monitor,
     /// `None` while it stands by.
     active: Option<Active>,
-}
-
-/// The route's topology, with the queues that this subscription adds.
-struct Plan {
-    topology: Topology,
-    queue: String,
-    parks: bool,
-    /// Whether it has a held queue, and is the queue's only consumer.
-    holds: bool,
 }
 
 struct Active {
@@ -110,11 +98,13 @@ impl Supervisor {
 
     /// Declares, binds, and consumes unless it has to stand by.
     pub(super) async fn attach(&mut self) -> Result<Attached, Error> {
-        let plan = self.plan()?;
-        let mut monitor = self.declare(&plan).await?;
+        let plan = Plan::new(&self.route, &self.pipeline)?;
+        let binds = &mut self.intake.binds;
+        let mut monitor = Monitor::declare(&self.core.binder, &plan.topology, binds).await?;
         // After a loss, the consumer that is in the way may be our own dead connection.
-        let is_resuming = self.status.borrow().outage.is_some();
-        let heartbeats = if is_resuming { 4 } else { 0 };
+        let was_active =
+            matches!(*self.status.borrow(), Status { outage: Some(_), is_standby: false, .. });
+        let heartbeats = if was_active { 4 } else { 0 };
         let deadline = Instant::now() + heartbeats * monitor.link.get().await?.heartbeat();
         loop {
             let active = self.activate(&plan, &mut monitor).await?;
@@ -135,7 +125,7 @@ impl Supervisor {
                 None => stopping.run_until_cancelled(self.stand_by(&plan, &mut monitor)).await,
             };
             let ending = match active {
-                Some(Ok(active)) => self.serve(&plan, &mut monitor, active).await,
+                Some(Ok(active)) => self.serve(&mut monitor, active).await,
                 other => other.and_then(Result::err),
             };
             let Some(error) = ending else { break monitor.link.close().await };
@@ -150,62 +140,15 @@ impl Supervisor {
         self.status.send_modify(|status| status.outage = Some(Error::closed()));
     }
 
-    fn plan(&self) -> Result<Plan, Error> {
-        let mut topology = self.route.topology();
-        let (queue, retry) = (topology.inbox()?.to_owned(), self.pipeline.stages.retry);
-        let is_ordered = self.pipeline.is_ordered();
-        // Only a message in a failure queue of ours can be redriven to its place in the order.
-        if is_ordered || !topology.is_dead_lettering() {
-            topology = topology.with_failure_queue();
-        }
-        let parks = topology.can_park() && !is_ordered && retry.after(1).is_some();
-        if parks {
-            topology = topology.with_retries(&retry.delays());
-        } else if !topology.no_ack {
-            retry.check_hold()?;
-        }
-        let holds = is_ordered && !topology.is_private();
-        if holds {
-            topology = topology.with_held_queue();
-        }
-        Ok(Plan { topology, queue, parks, holds })
-    }
-
-    /// Declares all that any connection may declare.
-    async fn declare(&mut self, Plan { topology, queue, .. }: &Plan) -> Result<Monitor, Error> {
-        let binder = &self.core.binder;
-        let mut link = binder.admin_link();
-        topology.shared().declare(&mut link).await?;
-        for inflow in binder.inflows(topology) {
-            inflow.declare(&mut link).await?;
-        }
-        let (mut private, mut own) = (topology.private().binds, Vec::new());
-        for (from, binding) in &self.intake.binds {
-            let inflow = Inflow::new(from, Target::Queue(queue.clone()), binding.clone())?;
-            if topology.is_private() {
-                inflow.source.declare(&mut link).await?;
-                private.push(inflow.bind);
-            } else {
-                inflow.declare(&mut link).await?;
-                own.push(inflow);
-            }
-        }
-        // The binder keeps them from now on, so that a publisher can restore one and `unbind` is
-        // for good. Those of a private queue are made anew with each queue.
-        if !topology.is_private() {
-            own.into_iter().for_each(|inflow| binder.remember(inflow));
-            self.intake.binds.clear();
-        }
-        Ok(Monitor::new(link, binder.clone(), topology.clone(), private))
-    }
-
     /// Starts to consume, unless it is ordered and the queue has another consumer.
     async fn activate(
         &mut self,
         plan: &Plan,
         monitor: &mut Monitor,
     ) -> Result<Option<Active>, Error> {
-        if plan.holds && attach::has_consumer(monitor.link.get().await?, &plan.topology).await? {
+        if plan.has_held_queue
+            && attach::has_consumer(monitor.link.get().await?, &plan.topology).await?
+        {
             return Ok(None);
         }
         loop {
@@ -217,7 +160,7 @@ impl Supervisor {
             };
             plan.topology.private().declare_queues(&link).await?;
             monitor.bind_private(&link).await?;
-            if plan.holds && !attach::take_lock(&link, &plan.topology).await? {
+            if plan.has_held_queue && !attach::take_lock(&link, &plan.topology).await? {
                 link.close().await;
                 self.needs_repairing_link = is_repairing;
                 return Ok(None);
@@ -236,7 +179,7 @@ impl Supervisor {
     }
 
     async fn consume(&self, plan: &Plan, link: Link) -> Result<Active, LinkError> {
-        let Plan { topology, queue, parks, holds } = plan;
+        let Plan { topology, queue, .. } = plan;
         let (sender, settlements) = mpsc::channel(self.intake.prefetch.into());
         let login = link.user().map(str::to_owned);
         let session = Arc::new(Session {
@@ -248,13 +191,18 @@ impl Supervisor {
             settlements: sender,
             copier: Copier { queue: queue.clone(), login, frame_max: link.frame_max() },
             topology: Arc::new(topology.shared()),
-            parks: *parks,
-            holds: *holds,
+            has_retry_queues: plan.has_retry_queues,
+            has_held_queue: plan.has_held_queue,
             held: Default::default(),
             held_changed: Default::default(),
+            loaded: Default::default(),
+            renewals: Default::default(),
+            prefetch: self.intake.prefetch.into(),
         });
+        // Once it is closed, a wait ends whenever it is empty.
+        session.renewals.close();
         let mut held = None;
-        if *holds {
+        if plan.has_held_queue {
             let first = attach::first_message(&link, &topology.held_queue()).await?;
             let deliveries = attach::consume(&link, &topology.held_queue(), &self.intake).await?;
             held = Some((HeldReader::new(session.clone(), deliveries), first));
@@ -275,7 +223,7 @@ impl Supervisor {
                 return Ok(active);
             }
             if Instant::now() >= next_check {
-                self.restore(queue, monitor).await;
+                self.report_check(queue, monitor.restore(None).await);
                 next_check = Instant::now() + CHECK_INTERVAL;
             }
         }
@@ -295,7 +243,7 @@ impl Supervisor {
     }
 
     /// Consumes until a stop, or until a loss, which it returns.
-    async fn serve(&mut self, plan: &Plan, monitor: &mut Monitor, active: Active) -> Option<Error> {
+    async fn serve(&mut self, monitor: &mut Monitor, active: Active) -> Option<Error> {
         let Active { link, session, deliveries, held, settlements } = active;
         let finished = CancellationToken::new();
         let receive = async {
@@ -313,7 +261,7 @@ impl Supervisor {
             }
         };
         let watch = async {
-            if let Some(error) = session.unless_over(self.watch(plan, monitor, &link)).await {
+            if let Some(error) = session.unless_over(self.watch(&session, monitor, &link)).await {
                 link.end(error);
             }
         };
@@ -337,8 +285,10 @@ impl Supervisor {
         mut held: Option<(HeldReader, Option<Delivery>)>,
     ) -> Option<()> {
         if let Some((reader, first)) = &mut held {
-            reader.load(&self.scheduler, first.take()).await?;
+            let loaded = session.unless_over(reader.load(&self.scheduler, first.take())).await?;
+            loaded.map_err(|cause| link.end(cause)).ok()?;
         }
+        session.loaded.get_or_init(|| ());
         let from_queue = async {
             while let Some(Some(message)) = session.unless_over(deliveries.recv()).await {
                 if let Some(delivery) = Delivery::new(message) {
@@ -354,23 +304,22 @@ impl Supervisor {
     }
 
     /// Keeps the topology in place. It returns only when the connection has to be made anew.
-    async fn watch(&self, plan: &Plan, monitor: &mut Monitor, link: &Link) -> String {
+    async fn watch(&self, session: &Session, monitor: &mut Monitor, link: &Link) -> String {
+        let queue = &session.copier.queue;
         loop {
             sleep(CHECK_INTERVAL).await;
-            self.restore(&plan.queue, monitor).await;
-            if let Err(error) = monitor.bind_private(link).await {
-                return error.to_string();
-            }
-            let count = async { consumers(monitor.link.get().await?, &plan.queue).await };
-            if plan.holds && count.await.is_ok_and(|count| count > 1) {
+            let restored = monitor.restore(Some(link)).await;
+            self.report_check(queue, restored.and_then(|()| session.check_loaded()));
+            let count = async { consumers(monitor.link.get().await?, queue).await };
+            if session.has_held_queue && count.await.is_ok_and(|count| count > 1) {
                 return "a consumer that does not stand by has joined the ordered queue".to_owned();
             }
         }
     }
 
-    /// A loss stays on show until the next check, so that a health probe can see it.
-    async fn restore(&self, queue: &str, monitor: &mut Monitor) {
-        match monitor.restore().await {
+    /// A loss is shown until the next check, so that a health probe can see it.
+    fn report_check(&self, queue: &str, outcome: Result<(), Error>) {
+        match outcome {
             Err(error) => self.report_outage(queue, error),
             Ok(()) if self.status.borrow().outage.is_some() => self.report_recovery(queue),
             Ok(()) => {}

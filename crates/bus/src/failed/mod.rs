@@ -162,7 +162,7 @@ impl FailedMessages {
             mandatory: true,
             properties,
             body,
-            topology: Arc::new(self.topology.way_to(queue, key)),
+            topology: Arc::new(self.topology.binding_to(queue, key)),
             has_queue: true,
         };
         self.broker.core.publish_copy(parcel).await

@@ -98,7 +98,10 @@ impl<'a> Pass<'a> {
     pub(super) async fn redrive(&mut self, taken: Taken) -> Result<bool, Error> {
         let tag = taken.tag;
         let history = History { position: taken.history.position, ..History::default() };
-        let moved = self.send(Taken { history, ..taken }, self.of.topology.inbox()?, DUE).await;
+        // The operator has accepted the repaired properties.
+        let received = Received { was_repaired: false, ..taken.received };
+        let moved =
+            self.send(Taken { history, received, ..taken }, self.of.topology.inbox()?, DUE).await;
         self.staying.extend((!matches!(moved, Ok(true))).then_some(tag));
         moved
     }

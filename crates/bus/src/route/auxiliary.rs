@@ -12,10 +12,10 @@ pub(crate) const FAILED: &str = "failed";
 pub(crate) const HELD: &str = "held";
 
 impl Topology {
-    /// Adds `<queue>.failures` to a lasting queue that has no failure queue. The name differs from
+    /// Adds `<queue>.failures` to a permanent queue that has no failure queue. The name differs from
     /// a worker's, since the queue may already dead-letter to `<queue>.failed`.
     pub(crate) fn with_failure_queue(self) -> Self {
-        if self.failed.is_some() || !self.is_lasting() {
+        if self.failed.is_some() || !self.is_permanent() {
             return self;
         }
         let name = self.name_with("failures");
@@ -30,8 +30,8 @@ impl Topology {
     }
 
     /// Whether retries can wait in queues. Beside a queue that goes away, they would be left over.
-    pub(crate) fn can_park(&self) -> bool {
-        self.is_worker && !self.no_ack && self.is_lasting()
+    pub(crate) fn allows_retry_queues(&self) -> bool {
+        self.is_worker && !self.no_ack && self.is_permanent()
     }
 
     pub(crate) fn retry_exchange(&self) -> String {
@@ -56,9 +56,9 @@ impl Topology {
         Queue::new(self.name_with("lock")).durable(false).exclusive(true)
     }
 
-    /// A way to one of the route's queues alone, which holds whatever that queue's arguments are.
+    /// A binding to one of the route's queues alone, which works whatever that queue's arguments are.
     /// An exchange of the route's own, unlike the default one, needs no right to other queues.
-    pub(crate) fn way_to(&self, queue: &str, key: &str) -> Self {
+    pub(crate) fn binding_to(&self, queue: &str, key: &str) -> Self {
         let name = self.retry_exchange();
         Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, key)
     }
@@ -67,7 +67,7 @@ impl Topology {
     /// since only those keep a due message until its target has confirmed it.
     pub(crate) fn with_retries(self, delays: &[Duration]) -> Self {
         let (exchange, queue) = (self.retry_exchange(), self.consume_from.clone());
-        let mut topology = self.with_way_to(&queue.unwrap_or_default(), DUE);
+        let mut topology = self.with_binding_to(&queue.unwrap_or_default(), DUE);
         for &delay in delays {
             let key = topology.retry_key(delay);
             let queue = Queue::new(format!("{exchange}.{key}"))
@@ -80,24 +80,29 @@ impl Topology {
         topology
     }
 
+    /// What a policy's limit removes from the held queue goes to the failure queue.
     pub(crate) fn with_held_queue(self) -> Self {
         let name = self.held_queue();
-        self.with_way_to(&name, HELD).queue(Queue::new(name).quorum().without_delivery_limit())
+        let mut queue = Queue::new(&name).quorum().without_delivery_limit();
+        if let Some(failed) = &self.failed {
+            queue = queue.argument("x-dead-letter-exchange", &**failed).at_least_once();
+        }
+        self.with_binding_to(&name, HELD).queue(queue)
     }
 
-    /// Whether `bind` leads anywhere but to a retry or held queue.
-    pub(crate) fn is_entrance(&self, bind: &Bind) -> bool {
-        bind.source != self.retry_exchange() || bind.binding.key == DUE
+    /// Whether `bind` leads to a retry or held queue.
+    pub(crate) fn leads_to_waiting_queue(&self, bind: &Bind) -> bool {
+        bind.source == self.retry_exchange() && bind.binding.key != DUE
     }
 
-    fn with_way_to(mut self, queue: &str, key: &str) -> Self {
-        let way = self.way_to(queue, key);
+    fn with_binding_to(mut self, queue: &str, key: &str) -> Self {
+        let way = self.binding_to(queue, key);
         self.exchanges.extend(way.exchanges);
         self.binds.extend(way.binds);
         self
     }
 
-    fn is_lasting(&self) -> bool {
+    fn is_permanent(&self) -> bool {
         let lasts = |queue: &Queue| queue.durable && !queue.auto_delete && !queue.exclusive;
         // A topology can consume from a queue that it does not list.
         self.consume_from.is_some() && self.own_queue().is_none_or(lasts)

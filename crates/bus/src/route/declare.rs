@@ -58,7 +58,7 @@ impl Topology {
             tracing::warn!(
                 queue,
                 fix,
-                "other tools' looks count towards this queue's delivery limit"
+                "this queue drops a message that other tools have read and requeued 20 times"
             );
         }
         failed.declare(link.get().await?).await

@@ -5,6 +5,7 @@ mod auxiliary;
 mod binding;
 mod declare;
 mod patterns;
+mod sentinel;
 mod topology;
 
 use std::{fmt, sync::Arc};
@@ -15,6 +16,7 @@ pub use binding::Binding;
 pub(crate) use binding::{Bind, Target};
 pub(crate) use declare::{consumers, purge};
 pub use patterns::{ExistingPattern, ListenerPattern, PublisherPattern, WorkerPattern};
+pub(crate) use sentinel::Sentinel;
 pub use topology::{Exchange, Queue, Topology};
 
 /// Says what a route declares, and where it publishes or consumes.

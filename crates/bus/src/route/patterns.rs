@@ -42,7 +42,7 @@ impl RoutePattern for PublisherPattern {
 /// `<queue>.failed`. It is the default for consuming.
 ///
 /// A magicbus peer can share the route unless it is given `quorum`, `single_active_consumer` or
-/// an `argument`.
+/// an `argument`. On a vhost whose default queue type is quorum, the peer must declare it first.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WorkerPattern {

@@ -7,9 +7,9 @@ use std::{
 };
 
 use dispatcher_bus::{
-    Broker, ExistingPattern, Failure, Message, Subscriber, Subscription, WorkerPattern,
+    Broker, ExistingPattern, Failure, Message, Retry, Subscriber, Subscription, WorkerPattern,
 };
-use dispatcher_testkit::{Consumer, Rabbit, eventually, in_time};
+use dispatcher_testkit::{Consumer, Rabbit, RabbitOptions, eventually, in_time};
 use tokio::time::sleep;
 
 use crate::{
@@ -206,6 +206,44 @@ async fn order_holds_when_connections_are_cut_among_failures_and_redrives() {
         proxy.cut();
         assert!(subscription.resumed().await);
     }
+    // Repeats may still be on their way.
+    handled
+        .wait_until(|all| {
+            (390..COUNT).all(|n| all.iter().rfind(|it| *it % 10 == n % 10) == Some(&n))
+        })
+        .await;
     assert_eq!(failures.all().len(), 11);
     assert_in_order(&handled.all(), COUNT);
+}
+
+#[tokio::test]
+async fn a_key_that_is_retried_for_ever_does_not_fill_the_prefetch() {
+    let (app, service) = (App::new().await, Service::failing([0]));
+    let pause = Duration::from_millis(20);
+    app.start(service.subscriber().prefetch(8).retry(Retry::forever().backoff(pause, pause))).await;
+    app.publish((0..300).step_by(10).chain([1])).await;
+    service.wait_for(1).await;
+
+    service.mend(0);
+    service.wait_for(290).await;
+    assert_eq!(service.of_key(0), Vec::from_iter((0..300).step_by(10)));
+}
+
+#[tokio::test]
+async fn a_start_that_an_alarm_holds_up_shows_an_outage() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let (app, service) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, Service::failing([0]));
+    let subscription = app.start(service.subscriber().prefetch(1)).await;
+    app.publish([0, 10, 1]).await;
+    service.wait_for(1).await;
+    subscription.stop().await;
+    app.publish([2]).await;
+
+    rabbit.alarm(true).await;
+    let mut subscription = app.start(service.subscriber()).await;
+    let outage = eventually("the outage", async || subscription.outage()).await;
+    assert!(outage.fix().unwrap().contains("alarm"), "{outage:?}");
+    rabbit.alarm(false).await;
+    assert!(in_time("the recovery", subscription.resumed()).await);
+    assert_eq!(service.handled.wait_for(2).await, [1, 2]);
 }

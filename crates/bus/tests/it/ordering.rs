@@ -18,13 +18,23 @@ pub(crate) fn key(message: &Message) -> Option<String> {
     Some((message.data::<u32>().ok()? % KEYS).to_string())
 }
 
-/// Each key's numbers, in the order in which they first succeeded.
+/// Takes a key out of the set when its handler ends or is cancelled.
+struct Running(Arc<Mutex<HashSet<u32>>>, u32);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.lock().unwrap().remove(&self.1);
+    }
+}
+
+/// Each key's numbers, in the order in which they first succeeded. Repeats end on the newest.
 #[track_caller]
 pub(crate) fn assert_in_order(handled: &[u32], count: u32) {
     let mut seen = HashSet::new();
     let firsts: Vec<_> = handled.iter().copied().filter(|n| seen.insert(*n)).collect();
     for key in 0..KEYS {
         let of_key: Vec<_> = firsts.iter().copied().filter(|n| n % KEYS == key).collect();
+        assert_eq!(handled.iter().rfind(|n| *n % KEYS == key), of_key.last());
         assert_eq!(of_key, Vec::from_iter((key..count).step_by(KEYS as usize)));
     }
 }
@@ -42,10 +52,10 @@ async fn order_holds_under_concurrency_retries_and_reconnects() {
         let stages = gates.clone();
         let subscriber = Subscriber::new().on("n", async move |n: u32, message: Message| {
             let alone = running.lock().unwrap().insert(n % KEYS);
+            let _running = Running(running.clone(), n % KEYS);
             overlap.push((alone, running.lock().unwrap().len()));
             stages[(n / 400) as usize].pass().await;
             sleep(Duration::from_millis(u64::from(n * 7 % 3))).await;
-            running.lock().unwrap().remove(&(n % KEYS));
             if n.is_multiple_of(13) && message.attempt() < 3 {
                 return Err("not yet".into());
             }
@@ -100,28 +110,26 @@ async fn a_waiting_message_takes_no_slot_and_holds_up_its_own_key_alone() {
 }
 
 #[tokio::test]
-async fn a_key_stays_locked_while_a_lost_connections_handler_runs() {
+async fn a_lost_connections_handler_is_cancelled_before_its_key_runs_again() {
     let rabbit = Rabbit::shared().await;
-    let (proxy, started, gate) = (rabbit.proxy(), Log::new(), Gate::default());
+    let (proxy, steps, gate) = (rabbit.proxy(), Log::new(), Gate::default());
     let app = App::at(rabbit, &rabbit.uri_via(&proxy), |options| options).await;
-    let (log, held) = (started.clone(), gate.clone());
+    let (log, held) = (steps.clone(), gate.clone());
     let subscriber = Subscriber::new().on("n", async move |n: u32, _| {
-        log.push(n);
-        if n == 0 {
-            held.pass().await;
-        }
+        log.push(("start", n));
+        held.pass().await;
+        log.push(("end", n));
         Ok(())
     });
-    let mut subscription = app.start(subscriber.order_by(key)).await;
+    let subscription = app.start(subscriber.order_by(key)).await;
     app.publish([0, 10]).await;
-    started.wait_for(1).await;
+    steps.wait_for(1).await;
 
     proxy.cut();
-    assert!(subscription.resumed().await);
-    app.publish([1]).await;
-    assert_eq!(started.wait_for(2).await, [0, 1], "0 and 10 have come again, and wait");
+    steps.wait_for(2).await;
     gate.open();
-    assert_eq!(started.wait_for(4).await, [0, 1, 0, 10]);
+    let once = [("start", 0), ("start", 0), ("end", 0), ("start", 10), ("end", 10)];
+    assert_eq!(steps.wait_for(5).await, once);
     assert_eq!(app.left_after(&subscription).await, (0, 0));
 }
 
@@ -161,5 +169,5 @@ async fn a_new_connection_waits_until_the_broker_has_dropped_the_old_one() {
 
     drop(ghost);
     assert!(subscription.resumed().await);
-    assert_eq!(handled.wait_for(7).await, [0, 0, 1, 2, 3, 4, 5]);
+    assert_eq!(handled.wait_for(6).await, [0, 1, 2, 3, 4, 5]);
 }

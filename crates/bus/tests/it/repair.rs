@@ -4,7 +4,7 @@ use amqprs::channel::QueueUnbindArguments;
 use dispatcher_bus::{
     Binding, Broker, ErrorKind, ExistingPattern, ListenerPattern, Route, Subscriber,
 };
-use dispatcher_testkit::{Rabbit, eventually, in_time};
+use dispatcher_testkit::{Rabbit, RabbitOptions, eventually, in_time};
 use serde_json::json;
 
 use crate::app::{App, Log};
@@ -36,11 +36,14 @@ async fn a_deleted_exchange_or_binding_is_restored() {
         assert!(app.amqp.exchange_exists(&exchange).await);
         arrives(&app, &seen, 2).await;
 
-        // The publisher declares it again, and may well be first.
+        // As a publisher does at its next message, before the subscription has looked.
         app.amqp.delete_exchange(&exchange).await;
+        app.amqp.declare_exchange(&exchange, "topic").await;
         arrives(&app, &seen, 3).await;
 
         if !is_listener {
+            let outage = eventually("the outage", async || subscription.outage()).await;
+            assert!(outage.to_string().contains(&exchange), "{outage}");
             let unbind = QueueUnbindArguments::new(&app.queue, &exchange, "n");
             app.amqp.channel().queue_unbind(unbind).await.unwrap();
             arrives(&app, &seen, 4).await;
@@ -100,4 +103,20 @@ async fn a_stream_is_refused_at_the_start() {
     let error = subscriber.start(&app.broker).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config);
     assert!(error.to_string().contains("is a stream"), "{error}");
+}
+
+#[tokio::test]
+async fn the_documented_permissions_are_enough_to_restore_a_binding() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let (app, seen) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, Log::new());
+    let (own, exchange) = (format!("^{}", app.queue), app.name("publish"));
+    rabbit.add_user("billing", "secret", "/", [&own, &own, &format!("{own}|^{exchange}$")]).await;
+    let uri = rabbit.uri().replace("guest:guest", "billing:secret");
+    let broker = Broker::connect(&uri, &app.domain, "app").await.unwrap();
+    let subscriber = seen.subscriber().order_by(|_| None).bind(Route::exchange(&exchange), "n");
+    subscriber.start(&broker).await.unwrap();
+
+    app.amqp.delete_exchange(&exchange).await;
+    arrives(&app, &seen, 1).await;
+    assert!(!rabbit.ctl(&["list_exchanges"]).await.contains(".watch."));
 }
