@@ -20,6 +20,8 @@ pub(crate) async fn list(config: &Config, json: bool) -> Result<(), Error> {
 fn object(stored: &Registration) -> Value {
     json!({
         "name": stored.name,
+        "private": stored.is_private,
+        "conflict": stored.is_in_conflict,
         "owner": stored.owner,
         "registered_at": report::time(stored.registered_at),
         "expires_at": stored.expires_at.map(report::time),
@@ -40,6 +42,10 @@ fn row(stored: &Registration) -> [String; 6] {
     ]
 }
 
+/// The request without its reply key, which is a secret.
 fn body(stored: &Registration) -> Value {
-    serde_json::from_str(stored.request.trim_start_matches('\u{feff}')).unwrap_or_default()
+    let text = stored.request.trim_start_matches('\u{feff}');
+    let mut body: Value = serde_json::from_str(text).unwrap_or_default();
+    body.as_object_mut().map(|fields| fields.shift_remove("reply_key"));
+    body
 }

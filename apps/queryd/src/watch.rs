@@ -3,8 +3,10 @@
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
-use bson::Bson;
+use bson::Document;
 use dispatcher_daemon::{Config, Error, Signals};
+use dispatcher_encoding::raw::{Fields, Value};
+use dispatcher_encoding::{NumberLong, write_extended};
 use dispatcher_query_runtime::{self as client, Client, Mode, Query};
 
 use crate::cli::Watch;
@@ -39,7 +41,8 @@ async fn print(results: &mut client::Watch) -> Result<(), Error> {
     while let Some(result) = results.next().await {
         match &result {
             Ok(documents) => {
-                let line = Bson::from(documents).into_relaxed_extjson();
+                let line = json(documents)
+                    .map_err(|error| Error::failure(format!("cannot print: {error}")))?;
                 match writeln!(std::io::stdout(), "{line}") {
                     Ok(()) => {}
                     // The reader has had enough, as `head` does.
@@ -57,4 +60,15 @@ async fn print(results: &mut client::Watch) -> Result<(), Error> {
         last_error = result.err();
     }
     Err(Error::failure("another client has removed the query"))
+}
+
+/// In the form of a reply, so that a reader in JavaScript rounds no integer.
+fn json(documents: &[Document]) -> Result<String, Box<dyn std::error::Error>> {
+    let mut texts = Vec::new();
+    for document in documents {
+        let (raw, mut text) = (bson::RawDocumentBuf::try_from(document)?, Vec::new());
+        write_extended(&mut text, Value::Document(Fields::of(&raw)), NumberLong::BeyondDouble)?;
+        texts.push(String::from_utf8(text)?);
+    }
+    Ok(format!("[{}]", texts.join(",")))
 }

@@ -34,7 +34,7 @@ impl ChangeSource {
         position: Option<&Position>,
     ) -> Result<Option<BTreeSet<String>>, Fault> {
         let Stream { link, watch, .. } = &self.stream;
-        if watch.collection.is_some() {
+        if watch.collection.is_some() || watch.invalidations.is_some() {
             return Ok(None);
         }
         let known = position.and_then(|position| position.history.collections.as_deref());
@@ -100,7 +100,7 @@ impl Source for ChangeSource {
         if let Some(gap) = gap {
             // The resync lists the collections that exist by itself.
             survey.now.history.collections.clone_from(&gap.position.history.collections);
-        } else if self.has_documents().await? {
+        } else if self.stream.watch.invalidations.is_none() && self.has_documents().await? {
             survey.stored = Stored::Recent;
         }
         Ok(survey)

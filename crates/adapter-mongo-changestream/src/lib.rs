@@ -13,6 +13,7 @@
 //! ```
 
 mod changes;
+mod invalidations;
 mod shards;
 mod stream;
 mod token;
@@ -55,6 +56,19 @@ impl ChangeStreamSource {
     pub fn changes(link: impl Into<MongoLink>, database: &str, collection: Option<&str>) -> Self {
         let stream = Stream::new(&link.into(), Watch::changes(database, collection));
         Self(Content::Changes(Box::new(ChangeSource::new(stream))))
+    }
+
+    /// Gives an event for whatever can change a query's result in the collections whose names match
+    /// the regular expression `pattern`: a write, or a change to a collection, a view or an index.
+    ///
+    /// An event has `operationType`, `clusterTime`, the matching `collections` that it concerns
+    /// and, for an update, the `paths` of its fields. It has no document, id or value. A
+    /// `dropDatabase` and a `resync` name no collection.
+    #[doc(hidden)]
+    pub fn invalidations(link: impl Into<MongoLink>, database: &str, pattern: &str) -> Self {
+        let mut watch = Watch::changes(database, None);
+        watch.invalidations = Some(pattern.to_owned());
+        Self(Content::Changes(Box::new(ChangeSource::new(Stream::new(&link.into(), watch)))))
     }
 
     /// Leaves out a collection's changes. A feed of a whole database must leave out its

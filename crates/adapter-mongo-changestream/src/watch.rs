@@ -5,7 +5,7 @@ use dispatcher_core::{CollectionId, Fault, Position};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 use tracing::warn;
 
-use crate::token;
+use crate::{invalidations, token};
 
 /// The events that end a collection, and the one that then closes the stream.
 const ENDINGS: [&str; 4] = ["drop", "rename", "dropDatabase", "invalidate"];
@@ -17,6 +17,8 @@ pub(crate) struct Watch {
     pub(crate) excluded: Vec<String>,
     /// Whether it gives inserted documents, rather than whole events.
     commits: bool,
+    /// If it gives invalidations rather than whole events, the pattern of their collections.
+    pub(crate) invalidations: Option<String>,
 }
 
 impl Watch {
@@ -30,6 +32,7 @@ impl Watch {
             collection: collection.map(str::to_owned),
             excluded: Vec::new(),
             commits: false,
+            invalidations: None,
         }
     }
 
@@ -60,6 +63,16 @@ impl Watch {
 
     /// An `aggregate` that only opens the cursor.
     pub(crate) fn command(&self, start: Document) -> Document {
+        let pipeline = match &self.invalidations {
+            Some(pattern) => {
+                invalidations::pipeline(start, &self.database, pattern, &self.excluded)
+            }
+            None => self.pipeline(start),
+        };
+        doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
+    }
+
+    fn pipeline(&self, start: Document) -> Vec<Document> {
         let writes: &[&str] =
             if self.commits { &["insert"] } else { &["insert", "update", "replace", "delete"] };
         let operations = [writes, &ENDINGS].concat();
@@ -71,7 +84,7 @@ impl Watch {
         if self.commits {
             pipeline.push(doc! { "$project": { "operationType": 1, "fullDocument": 1, "to": 1 } });
         }
-        doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
+        pipeline
     }
 
     /// What to publish for an event, if anything. `position` is the event's, and learns what has

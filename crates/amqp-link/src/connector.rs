@@ -86,6 +86,22 @@ impl Connector {
         self.open_with(name, None).await
     }
 
+    /// The user in the URI that `link` was opened with. After a login with a certificate or a
+    /// token, the broker may know the connection by another name.
+    #[doc(hidden)]
+    pub fn user_of(&self, link: &Link) -> Option<String> {
+        let endpoints = self.endpoints();
+        let used = endpoints.iter().find(|endpoint| endpoint.to_string() == link.peer());
+        used.map(|endpoint| endpoint.user.clone())
+    }
+
+    /// Each URI's `host:port` and virtual host, beginning with the one that last answered.
+    #[doc(hidden)]
+    pub fn locations(&self) -> Vec<(String, String)> {
+        let locate = |to: &Endpoint| (format!("{}:{}", to.host, to.port), to.vhost.clone());
+        self.endpoints().iter().map(locate).collect()
+    }
+
     pub(crate) async fn open_with(
         &self,
         name: &str,

@@ -22,7 +22,7 @@ pub mod raw;
 
 pub use json::{JsonStyle, MAX_DEPTH, to_json};
 #[doc(hidden)]
-pub use json::{LostValues, lost_values, to_body, write_json};
+pub use json::{LostValues, NumberLong, lost_values, to_body, write_extended, write_json};
 
 /// Why a document has no JSON form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

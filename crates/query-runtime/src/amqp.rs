@@ -23,6 +23,8 @@ pub(crate) struct Consumer {
 
 pub(crate) struct Delivery {
     pub(crate) tag: u64,
+    #[cfg(feature = "service")]
+    pub(crate) exchange: String,
     pub(crate) properties: BasicProperties,
     pub(crate) body: Vec<u8>,
 }
@@ -49,7 +51,9 @@ impl Consumer {
             Fault::transient("the broker ended the subscription, or the connection was lost")
         })?;
         Ok(Delivery {
-            tag: message.deliver.map_or(0, |deliver| deliver.delivery_tag()),
+            tag: message.deliver.as_ref().map_or(0, |deliver| deliver.delivery_tag()),
+            #[cfg(feature = "service")]
+            exchange: message.deliver.map(|deliver| deliver.exchange().clone()).unwrap_or_default(),
             properties: message.basic_properties.unwrap_or_default(),
             body: message.content.unwrap_or_default(),
         })
@@ -65,6 +69,13 @@ pub(crate) async fn bind(link: &Link, queue: &str, exchange: &str, key: &str) ->
     let arguments = QueueBindArguments::new(queue, exchange, key);
     let action = format!("bind {queue:?} to {exchange:?}");
     link.call(action, async move |channel| channel.queue_bind(arguments).await).await.map_err(fault)
+}
+
+#[cfg(feature = "service")]
+pub(crate) async fn declare_exchange(link: &Link, name: &str, kind: &str) -> Result<(), Fault> {
+    let exchange =
+        amqprs::channel::ExchangeDeclareArguments::new(name, kind).durable(true).finish();
+    link.declare_exchange(exchange).await.map_err(fault)
 }
 
 /// A persistent JSON message.

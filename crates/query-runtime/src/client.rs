@@ -9,20 +9,25 @@ use amqprs::channel::QueueDeclareArguments;
 use bson::Document;
 use dispatcher_amqp_link::{ConfirmLink, Connector, short};
 use dispatcher_core::{Backoff, Fault};
-use dispatcher_query::{Failure, Query, Step, View, request};
+use dispatcher_query::request::{self, Address};
+use dispatcher_query::{Failure, Query, Step, View};
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use uuid::Uuid;
 
 use crate::Topology;
 use crate::amqp::{self, Consumer, fault};
+use crate::login::Login;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(5 * 60);
 /// How long a request may go unanswered before it is repeated.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// Repeats must not pile up while no service runs.
 const REQUEST_LIFETIME_MS: &str = "60000";
+/// The reason why a channel was closed can come just after the end of its deliveries.
+const CLOSE_REASON_WAIT: Duration = Duration::from_millis(200);
 
 /// Watches queries through a broker. Making one opens no connection.
 #[derive(Clone, Debug)]
@@ -30,19 +35,22 @@ pub struct Client {
     connector: Connector,
     topology: Topology,
     user: Option<String>,
+    login: Login,
 }
 
 /// A query's whole result: at first, and then each time that it changes. It is also a [`Stream`].
 ///
 /// A reader that falls behind gets the latest item only. An error is an item too, and the stream
 /// goes on after it unless the request was [refused](Failure::is_refusal). It also ends when
-/// a client removes the query. Dropping it lets the query expire.
+/// the query is removed. Dropping it lets the query expire.
 #[must_use = "a dropped watch stops at once"]
 pub struct Watch {
     items: BoxStream<'static, Item>,
-    task: JoinSet<()>,
+    /// Gives back its connection, if it has one, when it is stopped.
+    task: JoinSet<Option<Line>>,
+    stop: oneshot::Sender<()>,
     client: Client,
-    name: String,
+    address: Address,
 }
 
 /// Why a [`Watch`] has no current result.
@@ -65,7 +73,7 @@ type Item = Result<Vec<Document>, Error>;
 impl Client {
     /// A client of the default [`Topology`].
     pub fn new(connector: Connector) -> Self {
-        Self { connector, topology: Topology::default(), user: None }
+        Self { connector, topology: Topology::default(), user: None, login: Login::default() }
     }
 
     /// Uses other exchange names.
@@ -75,8 +83,8 @@ impl Client {
         self
     }
 
-    /// Claims its queries for `user`, so that no other can replace or remove them. The broker
-    /// checks that it is the user who logged in.
+    /// Sends this `user_id` in place of the user who logged in. The broker refuses another user's
+    /// name unless the login has the tag `impersonator`.
     #[must_use]
     pub fn user(mut self, user: impl Into<String>) -> Self {
         self.user = Some(user.into());
@@ -85,43 +93,74 @@ impl Client {
 
     /// Registers the query, on a connection of its own and in a task of the current Tokio runtime.
     ///
-    /// It registers again after a missed reply or a lost connection, and at a third of the query's
-    /// `ttl`, which is five minutes unless the query sets one.
-    pub fn watch(&self, mut query: Query) -> Watch {
+    /// The query is private to this watch, whoever else uses its name. The watch registers again
+    /// after a missed reply or a lost connection, and at a third of the query's `ttl`, which is
+    /// five minutes unless the query sets one.
+    pub fn watch(&self, query: Query) -> Watch {
+        let mut query = query.number_long();
+        query.reply_key.get_or_insert_with(|| Uuid::new_v4().to_string());
         let renewal = (*query.ttl.get_or_insert(DEFAULT_TTL) / 3).min(DEFAULT_TTL * 12);
-        let (sender, receiver) = watch::channel(Ok(Vec::new()));
-        let (client, name) = (self.clone(), query.name.clone());
+        let address = Address { name: query.name.clone(), reply_key: query.reply_key.clone() };
+        let ((sender, receiver), (stop, stopped)) =
+            (watch::channel(Ok(Vec::new())), oneshot::channel());
+        let follower = Follower { client: self.clone(), query, renewal, items: sender };
         let mut task = JoinSet::new();
-        task.spawn(Follower { client: client.clone(), query, renewal, items: sender }.run());
+        task.spawn(async move {
+            let mut line = None;
+            tokio::select! {
+                () = follower.run(&mut line) => None,
+                _ = stopped => line,
+            }
+        });
         let items = stream::unfold(receiver, async |mut receiver| {
             receiver.changed().await.ok()?;
             let item = receiver.borrow_and_update().clone();
             Some((item, receiver))
         });
-        Watch { items: items.fuse().boxed(), task, client, name }
+        Watch { items: items.fuse().boxed(), task, stop, client: self.clone(), address }
     }
 
-    /// Removes the query of this name, if there is one, for all who watch it.
+    /// Removes every query of this name that belongs to this client's user, and so ends their
+    /// watches. It is refused if the name belongs to another user.
     pub async fn remove(&self, name: &str) -> Result<(), Error> {
-        let body = serde_json::json!({ "name": name }).to_string();
-        let mut line = self.open(&request::name(body.as_bytes())?).await?;
-        line.send(&self.topology.remove_exchange, body).await?;
-        let answer = async {
-            loop {
-                let reply = line.replies.next().await?;
-                match line.take(reply).await {
-                    Some(Step::Removed) => return Ok(()),
-                    Some(Step::Failed(failure)) if failure.is_refusal() => Err(failure)?,
-                    _ => {}
-                }
-            }
-        };
-        let outcome = timeout(PATIENCE, answer).await.unwrap_or(Err(Error::NoAnswer));
-        line.link.link().close().await;
-        outcome
+        self.remove_at(&Address { name: name.into(), reply_key: None }, None).await
     }
 
-    async fn open(&self, name: &str) -> Result<Line, Fault> {
+    async fn remove_at(&self, address: &Address, mut line: Option<Line>) -> Result<(), Error> {
+        let mut body = serde_json::json!({ "name": address.name });
+        if let Some(key) = &address.reply_key {
+            body["reply_key"] = key.as_str().into();
+        }
+        let body = body.to_string();
+        request::address(body.as_bytes())?;
+        let mut may_retry = true;
+        loop {
+            let is_reused = line.is_some();
+            let mut line = match line.take() {
+                Some(line) => line,
+                None => self.open(address.routing_key()).await?,
+            };
+            let removal = line.remove(&self.topology.remove_exchange, body.clone(), is_reused);
+            let outcome = timeout(PATIENCE, removal).await.unwrap_or(Err(Error::NoAnswer));
+            let is_repeated = matches!(outcome, Err(Error::Broker(_)))
+                && (self.correct_login(&line).await && std::mem::take(&mut may_retry) || is_reused);
+            line.link.link().close().await;
+            if !is_repeated {
+                return outcome;
+            }
+        }
+    }
+
+    /// Says whether the broker has closed the line over a `user_id` that the next will have right.
+    async fn correct_login(&self, line: &Line) -> bool {
+        let Some(uri_user) = line.uri_user.as_ref().filter(|_| self.user.is_none()) else {
+            return false;
+        };
+        let ended = timeout(CLOSE_REASON_WAIT, line.link.link().liveness().ended()).await;
+        ended.is_ok_and(|error| self.login.correct(uri_user, &error))
+    }
+
+    async fn open(&self, routing_key: &str) -> Result<Line, Fault> {
         self.topology.check()?;
         let user = self.user.as_deref().map(|user| short("user name", user)).transpose();
         let user = user.map_err(fault)?.map(String::from);
@@ -131,13 +170,16 @@ impl Client {
             channel.queue_declare(QueueDeclareArguments::exclusive_server_named()).await
         });
         let (queue, ..) = declared.await.map_err(fault)?.unwrap_or_default();
-        let bound = amqp::bind(link.link(), &queue, &self.topology.reply_exchange, name).await;
+        let bound =
+            amqp::bind(link.link(), &queue, &self.topology.reply_exchange, routing_key).await;
         bound.map_err(|fault| match fault.fix() {
             Some(_) => fault,
             None => fault.with_fix("start queryd, which declares the exchanges"),
         })?;
         let replies = Consumer::start(link.link().clone(), &queue, 8).await?;
-        Ok(Line { link, replies, id: queue, user, view: View::default() })
+        let uri_user = self.connector.user_of(link.link());
+        let user = user.or_else(|| self.login.user_id(uri_user.as_ref()?));
+        Ok(Line { link, replies, id: queue, uri_user, user, view: View::default() })
     }
 }
 
@@ -147,10 +189,12 @@ impl Watch {
         self.items.next().await
     }
 
-    /// Stops watching, and removes the query for all who watch it.
+    /// Stops watching, and removes this watch's query. Other watches of the same name go on.
     pub async fn remove(mut self) -> Result<(), Error> {
-        self.task.shutdown().await;
-        self.client.remove(&self.name).await
+        let _ = self.stop.send(());
+        // On another connection the removal could overtake a registration that is on its way.
+        let line = self.task.join_next().await.and_then(Result::ok).flatten();
+        self.client.remove_at(&self.address, line).await
     }
 }
 
@@ -164,16 +208,17 @@ impl Stream for Watch {
 
 impl std::fmt::Debug for Watch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Watch").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("Watch").field("name", &self.address.name).finish_non_exhaustive()
     }
 }
 
-/// One connection, listening for one name.
+/// One connection, listening for one routing key.
 struct Line {
     link: ConfirmLink<()>,
     replies: Consumer,
-    /// Marks our requests, since refusals go to all who listen for the name.
+    /// Marks our requests, since refusals go to all who listen for the key.
     id: String,
+    uri_user: Option<String>,
     user: Option<String>,
     view: View,
 }
@@ -186,6 +231,19 @@ impl Line {
             request.properties.with_user_id(user);
         }
         self.link.publish(request, ()).await.map_err(fault)
+    }
+
+    /// On a line that `is_reused` after a watch, a refusal is about an earlier registration.
+    async fn remove(&mut self, exchange: &str, body: String, is_reused: bool) -> Result<(), Error> {
+        self.send(exchange, body).await?;
+        loop {
+            let reply = self.replies.next().await?;
+            match self.take(reply).await {
+                Some(Step::Removed) => return Ok(()),
+                Some(Step::Failed(failure)) if failure.is_refusal() && !is_reused => Err(failure)?,
+                _ => {}
+            }
+        }
     }
 
     /// `None` for the refusal of another client's request.
@@ -208,25 +266,33 @@ struct Follower {
 }
 
 impl Follower {
-    async fn run(self) {
-        if let Err(failure) = request::name(self.query.to_json().as_bytes()) {
+    /// Keeps its connection in `line`, so that the connection outlives a cancellation.
+    async fn run(&self, line: &mut Option<Line>) {
+        if let Err(failure) = request::address(self.query.to_json().as_bytes()) {
             return self.give(Err(failure.into()));
         }
         let (first, longest) = (Duration::from_millis(200), Duration::from_secs(5));
         let mut backoff = Backoff::new(first, longest, fastrand::u64(..));
-        while let Err(fault) = self.follow(&mut backoff).await {
-            self.give(Err(fault.into()));
-            sleep(backoff.next_wait()).await;
+        let mut was_corrected = false;
+        while let Err(fault) = self.follow(line, &mut backoff).await {
+            was_corrected = match line.take() {
+                Some(line) => self.client.correct_login(&line).await && !was_corrected,
+                None => false,
+            };
+            if !was_corrected {
+                self.give(Err(fault.into()));
+                sleep(backoff.next_wait()).await;
+            }
         }
     }
 
     /// Returns `Ok` when the stream is to end.
-    async fn follow(&self, backoff: &mut Backoff) -> Result<(), Fault> {
-        let mut line = self.client.open(&self.query.name).await?;
+    async fn follow(&self, line: &mut Option<Line>, backoff: &mut Backoff) -> Result<(), Fault> {
+        let line = line.insert(self.client.open(self.query.routing_key()).await?);
         loop {
             line.send(&self.client.topology.register_exchange, self.query.to_json()).await?;
             line.view.registered();
-            if self.listen(&mut line).await?.is_break() {
+            if self.listen(line).await?.is_break() {
                 line.link.link().close().await;
                 return Ok(());
             }

@@ -23,6 +23,7 @@
 
 mod amqp;
 mod client;
+mod login;
 #[cfg(feature = "service")]
 pub mod service;
 mod topology;

@@ -13,13 +13,15 @@ pub struct Topology {
     pub changes_queue: String,
     /// The fanout exchange for registrations; `cq.client.register.ex`.
     pub register_exchange: String,
-    /// Its queue; `cq.register.queue`.
+    /// The queue of registrations and removals; `cq.register.queue`.
     pub register_queue: String,
     /// The fanout exchange for removals; `cq.client.remove.ex`.
     pub remove_exchange: String,
-    /// Its queue; `cq.remove.queue`.
+    /// The queue in which release 0.1 kept removals; `cq.remove.queue`. The service carries out
+    /// what waits there, and deletes it.
     pub remove_queue: String,
-    /// The direct exchange for replies, whose key is the query's name; `cq.client.callback.ex`.
+    /// The direct exchange for replies, whose key is the query's reply key or name;
+    /// `cq.client.callback.ex`.
     pub reply_exchange: String,
 }
 

@@ -13,6 +13,8 @@ pub struct Change {
     pub(crate) op: String,
     pub(crate) database: String,
     pub(crate) collection: Option<String>,
+    /// The embedded feed sends this in place of the next three.
+    paths: Option<Vec<String>>,
     updated: Option<BTreeMap<String, IgnoredAny>>,
     removed: Option<Vec<String>>,
     truncated: Option<Vec<Truncated>>,
@@ -45,8 +47,10 @@ impl Change {
 
     /// The fields that it touches, if it is an update that lists them.
     pub(crate) fn paths(&self) -> Option<impl Iterator<Item = &String>> {
-        let updated = self.updated.as_ref().filter(|_| self.op == "update")?;
+        let is_listed = self.op == "update" && (self.paths.is_some() || self.updated.is_some());
+        let updated = self.updated.iter().flat_map(BTreeMap::keys);
         let truncated = self.truncated.iter().flatten().map(|array| &array.field);
-        Some(updated.keys().chain(self.removed.iter().flatten()).chain(truncated))
+        let others = self.paths.iter().chain(&self.removed).flatten();
+        is_listed.then(|| updated.chain(truncated).chain(others))
     }
 }

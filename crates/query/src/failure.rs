@@ -39,6 +39,8 @@ pub enum Code {
     TooManyQueries,
     /// The name belongs to another user's query.
     NotOwner,
+    /// Different queries were asked for under one name, with no reply key.
+    NameConflict,
     /// MongoDB could not run the query.
     QueryFailed,
     /// The query ran for longer than the limit.

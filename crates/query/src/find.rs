@@ -20,6 +20,8 @@ pub struct Find {
     pub sort: Document,
     /// Zero is no limit.
     pub limit: u32,
+    /// Whether small 64-bit integers too are written as `$numberLong`.
+    pub number_long: bool,
 }
 
 impl Find {
@@ -32,6 +34,16 @@ impl Find {
         sort
     }
 
+    /// Whether both always have the same result.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.namespace == other.namespace && self.identity().ok() == other.identity().ok()
+    }
+
+    /// Whether the collection's indexes decide the result, and not only how fast it is found.
+    pub fn depends_on_indexes(&self) -> bool {
+        self.uses(&["$text", "$near", "$nearSphere"])
+    }
+
     /// Whether the client cares for the order.
     pub(crate) fn is_ordered(&self) -> bool {
         !self.sort.is_empty() || self.is_by_distance()
@@ -40,13 +52,17 @@ impl Find {
     /// Equal for queries that can share a run. Comparing documents would ignore the order of keys.
     pub(crate) fn identity(&self) -> Result<Vec<u8>, bson::error::Error> {
         let parts = [self.filter.to_vec()?, self.projection.to_vec()?, self.sort.to_vec()?];
-        Ok([parts.concat(), self.limit.to_be_bytes().into()].concat())
+        Ok([parts.concat(), self.limit.to_be_bytes().into(), vec![self.number_long.into()]]
+            .concat())
     }
 
     /// `$near` orders the results itself, and a sort would replace that order.
     fn is_by_distance(&self) -> bool {
-        let mut near = |key: &str, _: &Bson| matches!(key, "$near" | "$nearSphere").then_some(());
-        self.sort.is_empty() && search(&self.filter, &mut near).is_some()
+        self.sort.is_empty() && self.uses(&["$near", "$nearSphere"])
+    }
+
+    fn uses(&self, operators: &[&str]) -> bool {
+        search(&self.filter, &mut |key, _| operators.contains(&key).then_some(())).is_some()
     }
 }
 

@@ -75,17 +75,35 @@ impl FromStr for Pattern {
 impl Policy {
     /// The query that a request asks for, if it may be registered.
     pub fn admit(&self, body: &[u8]) -> Result<Query, Failure> {
-        let (size, limit) = (body.len(), self.limits.max_request_size);
-        if size > limit {
-            let message = format!("the request has {size} bytes, and the limit is {limit}");
-            return Err(Failure::new(Code::RequestTooLarge, message));
-        }
-        let query = request::parse(body)?;
+        let query = self.parse(body)?;
         self.check_namespace(&query.find.namespace)?;
         match forbidden(&query.find) {
             Some(why) => Err(Failure::new(Code::OperatorNotAllowed, why)),
             None => Ok(query),
         }
+    }
+
+    /// The query that a request asks for, whether or not it is allowed.
+    pub fn parse(&self, body: &[u8]) -> Result<Query, Failure> {
+        let (size, limit) = (body.len(), self.limits.max_request_size);
+        if size > limit {
+            let message = format!("the request has {size} bytes, and the limit is {limit}");
+            return Err(Failure::new(Code::RequestTooLarge, message));
+        }
+        request::parse(body)
+    }
+
+    /// A regular expression, for MongoDB, that matches the database's allowed collections.
+    pub fn collections_regex(&self, database: &str) -> String {
+        let translate = |character: char| match character {
+            '*' => ".*".to_owned(),
+            _ if character.is_ascii_punctuation() => format!("\\{character}"),
+            _ => character.to_string(),
+        };
+        let patterns = self.allowed.iter().filter(|Pattern(to)| matches(&to.database, database));
+        let choices: Vec<String> =
+            patterns.map(|Pattern(to)| to.collection.chars().map(translate).collect()).collect();
+        format!(r"(?s)\A(?:{})\z", choices.join("|"))
     }
 
     fn check_namespace(&self, namespace: &Namespace) -> Result<(), Failure> {

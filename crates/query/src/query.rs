@@ -6,13 +6,15 @@ use bson::{Bson, Document, doc};
 
 use crate::{Find, Namespace};
 
-/// A named MongoDB query. Its results go to every client that listens for that name.
+/// A named MongoDB query.
 #[derive(Clone, Debug)]
 #[must_use]
 #[non_exhaustive]
 pub struct Query {
     #[doc(hidden)]
     pub name: String,
+    #[doc(hidden)]
+    pub reply_key: Option<String>,
     #[doc(hidden)]
     pub find: Find,
     #[doc(hidden)]
@@ -41,7 +43,7 @@ impl Query {
     ) -> Self {
         let namespace = Namespace { database: database.into(), collection: collection.into() };
         let find = Find { namespace, ..Find::default() };
-        Self { name: name.into(), find, mode: Mode::default(), ttl: None }
+        Self { name: name.into(), reply_key: None, find, mode: Mode::default(), ttl: None }
     }
 
     /// Keeps the documents that match a `find` filter.
@@ -80,14 +82,33 @@ impl Query {
         self
     }
 
-    /// The routing key of its replies.
+    /// Makes the query private. Its replies are routed by this random secret of 32 to 255 bytes,
+    /// and whoever has the secret owns the query. A `Client` makes one for each watch by itself.
+    pub fn reply_key(mut self, key: impl Into<String>) -> Self {
+        self.reply_key = Some(key.into());
+        self
+    }
+
+    /// Keeps the type of every 64-bit integer in the results. Otherwise a small one is read as a
+    /// 32-bit integer. A `Client` does this for each watch by itself.
+    pub fn number_long(mut self) -> Self {
+        self.find.number_long = true;
+        self
+    }
+
+    /// Its name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
+    /// The routing key of its replies: its reply key, or else its name.
+    pub fn routing_key(&self) -> &str {
+        self.reply_key.as_ref().unwrap_or(&self.name)
+    }
+
     /// The body of the request that registers it.
     pub fn to_json(&self) -> String {
-        let Find { namespace, filter, projection, sort, limit } = &self.find;
+        let Find { namespace, filter, projection, sort, limit, number_long } = &self.find;
         let mut request = doc! {
             "name": &self.name,
             "database": &namespace.database,
@@ -99,6 +120,8 @@ impl Query {
             ("sort", (!sort.is_empty()).then(|| sort.into())),
             ("limit", (*limit > 0).then(|| Bson::Int64((*limit).into()))),
             ("mode", (self.mode == Mode::Diff).then(|| "diff".into())),
+            ("reply_key", self.reply_key.as_ref().map(Into::into)),
+            ("number_long", number_long.then(|| true.into())),
             ("ttl", self.ttl.map(|ttl| humantime::format_duration(ttl).to_string().into())),
         ];
         request.extend(optional.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));

@@ -25,6 +25,8 @@ pub struct Row {
 pub enum Reason {
     Requested,
     Expired,
+    /// Its registration was refused, so it never began.
+    Refused,
 }
 
 #[derive(Serialize)]

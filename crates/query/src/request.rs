@@ -5,6 +5,7 @@ use std::time::Duration;
 use bson::{Bson, Document};
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::find::{includes, number};
 use crate::{Code, Failure, Find, Mode, Namespace, Query};
@@ -13,32 +14,56 @@ use crate::{Code, Failure, Find, Mode, Namespace, Query};
 pub const MAX_DEPTH: usize = 64;
 /// Names and namespaces are routing keys.
 const MAX_KEY_BYTES: usize = 255;
+/// A reply key must be too long to guess.
+const MIN_REPLY_KEY_BYTES: usize = 32;
 const TTL: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(10 * 366 * 24 * 3600);
 
-/// The request's name, however long, deep or wrong its other fields are.
-pub fn name(body: &[u8]) -> Result<String, Failure> {
+/// Which query a request is about, and where its replies go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub name: String,
+    pub reply_key: Option<String>,
+}
+
+impl Address {
+    /// The routing key of the replies, which also identifies the query.
+    pub fn routing_key(&self) -> &str {
+        self.reply_key.as_ref().unwrap_or(&self.name)
+    }
+}
+
+/// The request's address, however long, deep or wrong its other fields are.
+pub fn address(body: &[u8]) -> Result<Address, Failure> {
     #[derive(Deserialize)]
-    struct Named<'a> {
+    struct Addressed<'a> {
         #[serde(borrow)]
-        name: Option<&'a serde_json::value::RawValue>,
+        name: Option<&'a RawValue>,
+        reply_key: Option<&'a RawValue>,
     }
     let body = without_bom(body);
     if !body.trim_ascii_start().starts_with(b"{") {
         return Err(Failure::invalid("the request must be a JSON object"));
     }
-    let named: Named = serde_json::from_slice(body).map_err(not_json)?;
-    let name = named.name.and_then(|name| serde_json::from_str::<String>(name.get()).ok());
-    name.filter(|name| is_key(name)).ok_or_else(|| {
+    let Addressed { name, reply_key } = serde_json::from_slice(body).map_err(not_json)?;
+    let key =
+        |json: &RawValue| serde_json::from_str(json.get()).ok().filter(|k: &String| is_key(k));
+    let name = name.and_then(key).ok_or_else(|| {
         Failure::invalid("\"name\" must be a string of 1 to 255 bytes with no control characters")
-    })
+    })?;
+    let reply_key = reply_key.map(|json| key(json).ok_or_else(bad_reply_key)).transpose()?;
+    Ok(Address { name, reply_key })
 }
 
 /// Checks the form of a request to register. [`Policy`](crate::Policy) says if it is allowed.
 pub fn parse(body: &[u8]) -> Result<Query, Failure> {
-    let name = name(body)?;
+    let Address { name, reply_key } = address(body)?;
+    if reply_key.as_ref().is_some_and(|key| key.len() < MIN_REPLY_KEY_BYTES) {
+        return Err(bad_reply_key());
+    }
     let mut fields = Fields(object(without_bom(body))?);
     fields.0.shift_remove("name");
+    fields.0.shift_remove("reply_key");
     let namespace =
         Namespace { database: fields.text("database")?, collection: fields.text("collection")? };
     let find = Find {
@@ -47,13 +72,16 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
         projection: fields.take("projection", "an object", document)?.unwrap_or_default(),
         sort: fields.take("sort", "an object of fields with 1 or -1", sort)?.unwrap_or_default(),
         limit: fields.take("limit", "a whole number, 0 or more", limit)?.unwrap_or(0),
+        number_long: fields
+            .take("number_long", "true or false", |flag| flag.as_bool())?
+            .unwrap_or(false),
     };
     let mode = fields.take("mode", "\"results\" or \"diff\"", mode)?.unwrap_or_default();
     let ttl = fields.take("ttl", "a duration from \"1s\" to \"10y\", such as \"10m\"", ttl)?;
     if let Some(unknown) = fields.0.keys().next() {
         return Err(Failure::invalid(format!(
-            "a request has the fields name, database, collection, query, projection, sort, limit, \
-             mode and ttl, and not {unknown:?}"
+            "a request has the fields name, reply_key, database, collection, query, projection, \
+             sort, limit, mode, number_long and ttl, and not {unknown:?}"
         )));
     }
     check_namespace(&find.namespace)?;
@@ -63,7 +91,14 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
             "diff mode tells documents apart by _id, so the projection must leave _id as it is",
         ));
     }
-    Ok(Query { name, find, mode, ttl })
+    Ok(Query { name, reply_key, find, mode, ttl })
+}
+
+/// The same request in the default mode, `results`.
+pub fn without_mode(body: &[u8]) -> Result<String, Failure> {
+    let mut fields = object(without_bom(body))?;
+    fields.shift_remove("mode");
+    Ok(Value::Object(fields).to_string())
 }
 
 struct Fields(serde_json::Map<String, Value>);
@@ -172,6 +207,13 @@ fn is_key(text: &str) -> bool {
 
 fn without_bom(body: &[u8]) -> &[u8] {
     body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
+}
+
+fn bad_reply_key() -> Failure {
+    Failure::invalid(
+        "\"reply_key\" must be a random string of 32 to 255 bytes with no control characters, such \
+         as a UUID",
+    )
 }
 
 fn missing(key: &str) -> Failure {

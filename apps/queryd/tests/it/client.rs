@@ -8,6 +8,9 @@ use serde_json::json;
 use crate::peer::Peer;
 use crate::{rust_client, site};
 
+/// A known reply key lets a witness listen in.
+const KEY: &str = "0123456789abcdef0123456789abcdef";
+
 fn orders(site: &QuerySite) -> Query {
     Query::new("q", site.database.name(), "orders").mode(Mode::Diff)
 }
@@ -25,9 +28,9 @@ async fn wait_for(watch: &mut Watch, ids: &[i32]) {
 async fn a_watch_renews_its_query_until_it_is_dropped() {
     let site = site().await;
     let _daemon = site.start().await;
-    let witness = Peer::new(&site, "q").await;
+    let witness = Peer::new(&site, KEY).await;
     let client = rust_client(&site, &Rabbit::shared().await.uri());
-    let watch = client.watch(orders(&site).ttl(Duration::from_secs(6)));
+    let watch = client.watch(orders(&site).reply_key(KEY).ttl(Duration::from_secs(6)));
 
     // The fifth registration comes after the first one's time is up, with nobody reading.
     for _ in 0..5 {
@@ -42,13 +45,13 @@ async fn a_watch_outlasts_a_late_service_a_cut_link_and_a_missed_reply() {
     let (site, rabbit) = (site().await, Rabbit::shared().await);
     let proxy = rabbit.proxy();
     let insert = async |id| site.collection("orders").insert_one(doc! { "_id": id }).await.unwrap();
-    let mut watch = rust_client(&site, &rabbit.uri_via(&proxy)).watch(orders(&site));
+    let mut watch = rust_client(&site, &rabbit.uri_via(&proxy)).watch(orders(&site).reply_key(KEY));
     let Some(Err(Error::Broker(fault))) = next(&mut watch).await else { panic!("no error") };
     assert!(fault.fix().unwrap().contains("start queryd"), "{fault:#}");
     let _daemon = site.start().await;
     wait_for(&mut watch, &[]).await;
 
-    let witness = Peer::new(&site, "q").await;
+    let witness = Peer::new(&site, KEY).await;
     proxy.swallow();
     insert(1).await;
     let missed = witness.next().await;
@@ -60,7 +63,7 @@ async fn a_watch_outlasts_a_late_service_a_cut_link_and_a_missed_reply() {
 
     let beyond = json!({ "kind": "diff", "name": "q", "sequence": last + 2, "removed": [1] });
     let exchange = site.name("cq.client.callback.ex");
-    witness.amqp.publish(&exchange, "q", Default::default(), beyond.to_string()).await;
+    witness.amqp.publish(&exchange, KEY, Default::default(), beyond.to_string()).await;
     witness.wait_for(json!([{ "_id": 1 }])).await;
     insert(2).await;
     wait_for(&mut watch, &[1, 2]).await;
@@ -71,29 +74,29 @@ async fn a_watch_ends_with_its_own_refusal_or_a_removal_and_not_with_anothers_re
     let site = site().await;
     let daemon = site.start().await;
     let client = rust_client(&site, &Rabbit::shared().await.uri());
-    let owner = client.clone().user("guest");
-    let (mut first, mut second) = (owner.watch(orders(&site)), owner.watch(orders(&site)));
-    wait_for(&mut first, &[]).await;
-    wait_for(&mut second, &[]).await;
+    let watch = async |query| {
+        let mut watch = client.watch(query);
+        wait_for(&mut watch, &[]).await;
+        watch
+    };
+    let (first, mut second) =
+        (watch(orders(&site)).await, watch(orders(&site).reply_key(KEY)).await);
 
     for (query, code) in [
-        (orders(&site), Code::NotOwner),
+        (Query::new("q", "payroll", "salaries").reply_key(KEY), Code::NamespaceNotAllowed),
         (Query::new("n".repeat(256), "shop", "orders"), Code::InvalidRequest),
     ] {
         let mut refused = client.watch(query);
-        // The answer to the owner's second watch may still be on its way to all who listen.
-        let mut item = next(&mut refused).await;
-        if code == Code::NotOwner && item == Some(Ok(Vec::new())) {
-            item = next(&mut refused).await;
-        }
+        let item = next(&mut refused).await;
         assert!(matches!(&item, Some(Err(Error::Query(f))) if f.code == code), "{item:?}");
         assert_eq!(next(&mut refused).await, None);
     }
-    assert!(matches!(client.remove("q").await, Err(Error::Query(f)) if f.code == Code::NotOwner));
+    first.remove().await.unwrap();
+    assert_eq!(daemon.metric("queries").await, 1.0);
 
     site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     assert_eq!(next(&mut second).await, Some(Ok(vec![doc! { "_id": 1 }])));
-    first.remove().await.unwrap();
+    client.remove("q").await.unwrap();
     assert_eq!(next(&mut second).await, None);
     assert_eq!(daemon.metric("queries").await, 0.0);
 }

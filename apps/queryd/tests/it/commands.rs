@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{QUERYD, site, site_on};
 
-fn queryd(daemon: &Daemon, arguments: &[&str]) -> Process {
+pub(crate) fn queryd(daemon: &Daemon, arguments: &[&str]) -> Process {
     let mut command = Command::new(QUERYD);
     Process::spawn(command.env_clear().args(arguments).arg("--config").arg(daemon.config_file()))
 }
@@ -33,6 +33,7 @@ async fn watch_prints_each_result_and_list_shows_its_query_until_it_is_interrupt
     assert!(table.contains(&namespace) && table.contains(arguments[2]), "{table}");
     let listed: Value = serde_json::from_str(&output(&daemon, &["list", "--json"]).await).unwrap();
     assert!(listed[0]["request"]["limit"] == 1 && listed[0]["expires_at"].is_string(), "{listed}");
+    assert!(listed[0]["private"] == true && !listed.to_string().contains("reply_key"), "{listed}");
 
     watch.signal(Signal::SIGINT);
     assert!(watch.wait().await.success());

@@ -11,7 +11,7 @@ async fn a_failing_query_is_told_why_and_recovers_by_itself() {
     let (_daemon, orders) =
         (site.set("limits.max_result_size", "1KiB").start().await, site.collection("orders"));
     orders.insert_one(doc! { "_id": 1, "note": "red" }).await.unwrap();
-    let peer = Peer::new(&site, "q").await;
+    let peer = Peer::private(&site, "q").await;
 
     let reply = peer.register(json!({ "query": { "a": { "$nonsense": 1 } } })).await;
     assert!(reply["code"] == "query_failed" && reply.to_string().contains("$nonsense"), "{reply}");
@@ -133,7 +133,7 @@ async fn the_documented_privileges_suffice_and_a_missing_one_is_named() {
     mongo.admin(doc! { "createRole": "queryd", "privileges": privileges, "roles": [] }).await;
     mongo.admin(doc! { "createUser": "queryd", "pwd": "hunter2", "roles": ["queryd"] }).await;
     let daemon = site.set("mongodb.uri", mongo.uri_as("queryd", "hunter2")).start().await;
-    let peer = Peer::new(&site, "q").await;
+    let peer = Peer::private(&site, "q").await;
 
     let reply = peer.register(json!({})).await;
     assert!(
@@ -168,7 +168,13 @@ async fn deleted_queues_and_exchanges_are_declared_again() {
     site.collection("orders").delete_many(doc! {}).await.unwrap();
     peer.wait_for(json!([])).await;
 
-    peer.amqp.delete_queue(&site.name("cq.remove.queue")).await;
+    let marker = site.name("cq.client.register.ex.owner");
+    peer.amqp.delete_exchange(&marker).await;
+    eventually("the marker", async || peer.amqp.exchange_exists(&marker).await).await;
+    daemon.wait_until_leading().await;
+    peer.register(json!({})).await;
+
+    peer.amqp.delete_queue(&site.name("cq.register.queue")).await;
     daemon.wait_for_output("cannot read requests").await;
     daemon.wait_until_ready().await;
     peer.send("remove", r#"{"name":"q"}"#).await;

@@ -1,16 +1,11 @@
 use std::time::{Duration, Instant};
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, doc};
 use dispatcher_testkit::{Daemon, QuerySite, Rabbit, Signal, eventually};
-use mongodb::Collection;
 use serde_json::{Value, json};
 
 use crate::peer::Peer;
-use crate::site;
-
-fn registry(site: &QuerySite, collection: &str) -> Collection<Document> {
-    site.database.client().database(&site.name("cqdb")).collection(collection)
-}
+use crate::{registry, site};
 
 fn sequence(reply: &Value) -> i64 {
     reply["sequence"].as_i64().unwrap()
@@ -30,6 +25,8 @@ async fn is_bound(site: &QuerySite, daemon: &Daemon, marker: &Peer, key: &str) -
 #[tokio::test]
 async fn a_removed_or_expired_query_stops_and_the_last_one_unbinds_its_namespace() {
     let site = site().await;
+    // Creating it later would be one more change.
+    site.database.create_collection("markers").await.unwrap();
     let (daemon, key) = (site.start().await, format!("{}.orders", site.database.name()));
     let [marker, removed, expiring] =
         [Peer::new(&site, "m").await, Peer::new(&site, "r").await, Peer::new(&site, "e").await];
@@ -148,11 +145,33 @@ async fn a_registry_of_format_1_opens_and_one_of_a_later_format_is_left_alone() 
     let read = async |name| queries.find_one(doc! { "_id": name }).await.unwrap().unwrap();
     let (old, written) = (read("open-orders").await, read("new").await);
     assert!(old.len() == written.len() && old.keys().all(|key| written.contains_key(key)));
-    queries.update_one(doc! { "_id": "new" }, doc! { "$set": { "format": 2 } }).await.unwrap();
+    queries.update_one(doc! { "_id": "new" }, doc! { "$set": { "format": 3 } }).await.unwrap();
     let refusing = site.spawn();
     assert_eq!(refusing.wait().await.code(), Some(1));
-    assert!(refusing.stderr().contains("its format is not 1"), "{}", refusing.stderr());
+    assert!(refusing.stderr().contains("its format is not 1 or 2"), "{}", refusing.stderr());
     assert_eq!(read("open-orders").await, old);
+}
+
+#[tokio::test]
+async fn a_registry_of_format_2_opens() {
+    let (site, rabbit) = (site().await, Rabbit::shared().await);
+    let fixture = (include_str!("registry-2.json").replace("shop", site.database.name()))
+        .replace("cq.client.", &site.name("cq.client."))
+        .replace("rabbitmq:5672", &rabbit.address());
+    for (collection, documents) in serde_json::from_str::<serde_json::Map<_, _>>(&fixture).unwrap()
+    {
+        let documents = Bson::try_from(documents).unwrap();
+        let documents = documents.as_array().unwrap().iter().filter_map(Bson::as_document);
+        registry(&site, &collection).insert_many(documents).await.unwrap();
+    }
+    rabbit.client().await.declare_exchange(&site.name("cq.client.callback.ex"), "direct").await;
+    let private = Peer::new(&site, "5f0c1d52-8f0e-4a4b-9d0e-3b1f6c2a7e19").await;
+    let shared = Peer::new(&site, "board").await;
+
+    let _daemon = site.start().await;
+    let results = json!({ "kind": "results", "name": "mine", "sequence": 42, "documents": [] });
+    assert_eq!(private.next().await, results);
+    assert_eq!(shared.next().await["code"], "name_conflict");
 }
 
 #[tokio::test]

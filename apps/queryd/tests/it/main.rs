@@ -1,14 +1,21 @@
 //! queryd and its clients against real servers.
 #![cfg(test)]
 
+mod catalog;
 mod client;
 mod commands;
 mod convergence;
 mod deploy;
 mod embedded;
 mod failures;
+mod installations;
 mod lifecycle;
+mod names;
+mod node;
+mod ordering;
+mod owners;
 mod peer;
+mod privacy;
 mod protocol;
 mod refusals;
 mod work;
@@ -30,10 +37,18 @@ async fn site_on(mongo: &Mongo, rabbit: &Rabbit) -> QuerySite {
     site
 }
 
+fn registry(site: &QuerySite, collection: &str) -> mongodb::Collection<bson::Document> {
+    site.database.client().database(&site.name("cqdb")).collection(collection)
+}
+
 fn rust_client(site: &QuerySite, uri: &str) -> Client {
+    Client::new(Connector::from_uri(uri).unwrap()).topology(topology(site))
+}
+
+fn topology(site: &QuerySite) -> Topology {
     let mut topology = Topology::default();
     topology.register_exchange = site.name(&topology.register_exchange);
     topology.remove_exchange = site.name(&topology.remove_exchange);
     topology.reply_exchange = site.name(&topology.reply_exchange);
-    Client::new(Connector::from_uri(uri).unwrap()).topology(topology)
+    topology
 }

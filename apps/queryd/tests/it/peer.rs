@@ -9,6 +9,7 @@ pub(crate) struct Peer {
     pub(crate) queue: String,
     pub(crate) properties: BasicProperties,
     name: String,
+    reply_key: Option<String>,
     site: QuerySite,
 }
 
@@ -18,20 +19,42 @@ impl Peer {
         Self::at(&Rabbit::shared().await.uri(), site, name).await
     }
 
+    /// Listens for a reply key of its own on the shared broker.
+    pub(crate) async fn private(site: &QuerySite, name: &str) -> Self {
+        let key = uuid::Uuid::new_v4().to_string();
+        Self { name: name.into(), reply_key: Some(key.clone()), ..Self::new(site, &key).await }
+    }
+
     pub(crate) async fn at(uri: &str, site: &QuerySite, name: &str) -> Self {
         let (amqp, queue) = (Amqp::connect(uri).await, unique("replies"));
         amqp.declare_queue(&queue).await;
         amqp.bind(&queue, &site.name("cq.client.callback.ex"), name).await;
-        Self { amqp, queue, properties: Default::default(), name: name.into(), site: site.clone() }
+        Self {
+            amqp,
+            queue,
+            properties: Default::default(),
+            name: name.into(),
+            reply_key: None,
+            site: site.clone(),
+        }
     }
 
     /// A request for all of `orders`, unless `fields` says otherwise.
     pub(crate) fn request(&self, fields: Value) -> String {
         let database = self.site.database.name();
-        let mut request =
-            json!({ "name": self.name, "database": database, "collection": "orders", "query": {} });
-        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        let mut request = self.address();
+        for fields in [json!({ "database": database, "collection": "orders", "query": {} }), fields]
+        {
+            request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        }
         request.to_string()
+    }
+
+    fn address(&self) -> Value {
+        match &self.reply_key {
+            Some(key) => json!({ "name": self.name, "reply_key": key }),
+            None => json!({ "name": self.name }),
+        }
     }
 
     pub(crate) async fn send(&self, verb: &str, body: impl Into<Vec<u8>>) {
@@ -47,7 +70,7 @@ impl Peer {
 
     /// Gives the next reply.
     pub(crate) async fn remove(&self) -> Value {
-        self.send("remove", json!({ "name": self.name }).to_string()).await;
+        self.send("remove", self.address().to_string()).await;
         self.next().await
     }
 
@@ -63,6 +86,15 @@ impl Peer {
                 return reply;
             }
         }
+    }
+
+    /// Gives the replies up to and including the first of this kind.
+    pub(crate) async fn until(&self, kind: &str) -> Vec<Value> {
+        let mut replies = vec![self.next().await];
+        while replies.last().unwrap()["kind"] != kind {
+            replies.push(self.next().await);
+        }
+        replies
     }
 
     pub(crate) async fn assert_silent(&self) {

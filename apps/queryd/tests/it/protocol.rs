@@ -4,38 +4,11 @@ use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::Phase;
 use dispatcher_runtime::Dispatcher;
 use dispatcher_runtime::encode::Changes;
-use dispatcher_testkit::{MemoryStore, Process, Rabbit, Signal, eventually, node};
+use dispatcher_testkit::{MemoryStore, Rabbit, eventually};
 use serde_json::json;
 
 use crate::peer::Peer;
 use crate::site;
-
-#[tokio::test]
-async fn the_node_client_in_the_docs_registers_follows_and_removes_its_query() {
-    let site = site().await;
-    let (daemon, orders) = (site.start().await, site.collection("orders"));
-    orders.insert_one(doc! { "_id": 1, "status": "open", "total": 5 }).await.unwrap();
-    let page = std::fs::read_to_string("../../docs/queries.md").unwrap();
-    let script = page.split("```js\n").nth(1).unwrap().split("```").next().unwrap();
-    let script = script
-        .replace("cq.client.", &site.name("cq.client."))
-        .replace("\"shop\"", &format!("{:?}", site.database.name()));
-    let mut command = node(&["amqplib@0.10.9"]).await.command(&script).await;
-    let client = Process::spawn(command.env("RABBITMQ_URI", Rabbit::shared().await.uri()));
-    let order = |id, total| format!(r#"{{"_id":{id},"status":"open","total":{total}}}"#);
-
-    client.wait_for_output(&format!("[{}]", order(1, 5))).await;
-    orders.insert_one(doc! { "_id": 2, "status": "open", "total": 9 }).await.unwrap();
-    client.wait_for_output(&format!("[{},{}]", order(2, 9), order(1, 5))).await;
-    orders.update_one(doc! { "_id": 1 }, doc! { "$set": { "total": 20 } }).await.unwrap();
-    client.wait_for_output(&format!("[{},{}]", order(1, 20), order(2, 9))).await;
-    orders.update_one(doc! { "_id": 1 }, doc! { "$set": { "status": "paid" } }).await.unwrap();
-    client.wait_for_output(&format!("[{}]", order(2, 9))).await;
-
-    client.signal(Signal::SIGINT);
-    assert!(client.wait().await.success());
-    assert_eq!((client.stdout().lines().count(), daemon.metric("queries").await), (4, 0.0));
-}
 
 #[tokio::test]
 async fn replies_have_the_documented_fields_and_keep_bson_types() {

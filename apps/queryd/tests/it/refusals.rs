@@ -16,7 +16,7 @@ async fn each_refusal_has_its_code_and_leaves_the_registered_query_alone() {
     for create in [view, series] {
         site.database.run_command(create).await.unwrap();
     }
-    let peer = Peer::new(&site, "q").await;
+    let peer = Peer::private(&site, "q").await;
     peer.register(json!({})).await;
 
     let buried = |inner: Value| json!({ "query": { "$or": [{}, { "$and": [inner] }] } });
@@ -92,7 +92,8 @@ async fn a_request_with_no_usable_name_is_answered_at_reply_to() {
     }
 
     let by_name = peer.register(json!({ "limit": -1 })).await;
-    assert_eq!(peer.next().await, by_name);
+    let others = [peer.next().await, peer.next().await];
+    assert!(others.contains(&by_name) && others.iter().any(|reply| reply["reason"] == "refused"));
     assert_eq!(peer.register(json!({})).await["kind"], "results");
 }
 
@@ -140,7 +141,7 @@ async fn only_the_user_who_registered_a_query_can_replace_or_remove_it() {
     let mut other =
         Peer::at(&rabbit.uri().replace("guest:guest", "other:secret"), &site, "q").await;
     for _ in ["with no user_id", "with its own"] {
-        assert_eq!(other.register(json!({ "limit": 1 })).await["code"], "not_owner");
+        assert_eq!(other.register(json!({})).await["code"], "not_owner");
         assert_eq!(other.remove().await["code"], "not_owner");
         other.properties.with_user_id("other");
     }
@@ -148,6 +149,6 @@ async fn only_the_user_who_registered_a_query_can_replace_or_remove_it() {
     for _ in 0..4 {
         assert_eq!(owner.next().await["code"], "not_owner");
     }
-    assert_eq!(owner.register(json!({ "limit": 2 })).await["kind"], "results");
+    assert_eq!(owner.register(json!({ "ttl": "1h" })).await["kind"], "results");
     assert_eq!(owner.remove().await["kind"], "removed");
 }

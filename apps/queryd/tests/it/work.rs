@@ -18,6 +18,7 @@ async fn only_a_write_that_can_matter_causes_a_run_and_identical_queries_share_i
     let site = site().await;
     let (_daemon, orders) = (site.start().await, site.collection("orders"));
     orders.insert_one(doc! { "_id": 1, "total": 1, "lines": [1, 2, 3] }).await.unwrap();
+    site.database.create_collection("markers").await.unwrap();
     let request = json!({ "query": { "lines": 3 }, "projection": { "total": 1 } });
     let (first, twin) = (Peer::new(&site, "first").await, Peer::new(&site, "twin").await);
     let marker = Peer::new(&site, "marker").await;

@@ -1,7 +1,7 @@
 //! Relaxed Extended JSON, version 2.
 
-use super::Writer;
 use super::output::{LAST_MILLIS_OF_9999, Output};
+use super::{NumberLong, Writer};
 use crate::Error;
 use crate::raw::Value;
 
@@ -10,7 +10,11 @@ pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Err
     let out = &mut *writer.out;
     match value {
         Value::Double(number) => double(out, number),
-        Value::Int64(number) => out.integer(number),
+        Value::Int64(number) => match writer.number_long {
+            NumberLong::Never => out.integer(number),
+            NumberLong::BeyondDouble if number.unsigned_abs() < 1 << 53 => out.integer(number),
+            _ => out.wrapped(r#"{"$numberLong":""#, |out| out.integer(number), r#""}"#),
+        },
         Value::Date(millis @ 0..=LAST_MILLIS_OF_9999) => {
             out.wrapped(r#"{"$date":"#, |out| out.date(millis, millis % 1000 != 0), "}");
         }

@@ -37,7 +37,7 @@ pub fn to_body(value: Value<'_>, style: JsonStyle) -> Result<(Vec<u8>, bool), Er
     let size = if let Value::Document(fields) = value { fields.as_bytes().len() } else { 0 };
     // Ids and dates grow as text, while lengths and array keys vanish.
     let mut out = Vec::with_capacity(size + size / 16 + 96);
-    let mut writer = Writer { out: &mut out, style, depth: 0, is_lossy: false };
+    let mut writer = Writer::new(&mut out, style);
     writer.value(value)?;
     let is_lossy = writer.is_lossy;
     Ok((out, is_lossy))
@@ -45,17 +45,42 @@ pub fn to_body(value: Value<'_>, style: JsonStyle) -> Result<(Vec<u8>, bool), Er
 
 /// Appends one value. After an error `out` holds a part of it.
 pub fn write_json(out: &mut Vec<u8>, value: Value<'_>, style: JsonStyle) -> Result<(), Error> {
-    Writer { out, style, depth: 0, is_lossy: false }.value(value)
+    Writer::new(out, style).value(value)
+}
+
+/// Which 64-bit integers Extended JSON writes as `{"$numberLong": "…"}` rather than as numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NumberLong {
+    /// None, which is the relaxed form.
+    Never,
+    /// Those beyond ±(2⁵³ − 1), which JavaScript would round.
+    BeyondDouble,
+    /// All, so that a reader can tell them from 32-bit integers.
+    Always,
+}
+
+/// Like [`write_json`] in the style [`JsonStyle::Extended`], with a choice for 64-bit integers.
+pub fn write_extended(
+    out: &mut Vec<u8>,
+    value: Value<'_>,
+    number_long: NumberLong,
+) -> Result<(), Error> {
+    Writer { number_long, ..Writer::new(out, JsonStyle::Extended) }.value(value)
 }
 
 struct Writer<'a> {
     out: &'a mut Vec<u8>,
     style: JsonStyle,
+    number_long: NumberLong,
     depth: usize,
     is_lossy: bool,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    fn new(out: &'a mut Vec<u8>, style: JsonStyle) -> Self {
+        Self { out, style, number_long: NumberLong::Never, depth: 0, is_lossy: false }
+    }
+
     #[inline]
     fn value(&mut self, value: Value<'_>) -> Result<(), Error> {
         match (value, self.style) {

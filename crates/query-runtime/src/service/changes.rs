@@ -9,8 +9,8 @@ use dispatcher_core::Fault;
 use dispatcher_query::Change;
 use futures_util::FutureExt;
 
-use super::Setup;
 use super::term::Term;
+use super::{Setup, installation};
 use crate::amqp::{self, Consumer, fault};
 
 const PREFETCH: u16 = 128;
@@ -19,13 +19,14 @@ pub(super) struct Changes {
     link: Arc<Link>,
     exchange: String,
     queue: String,
+    marker: String,
 }
 
 impl Changes {
     pub(super) fn new(link: Link, setup: &Setup) -> Self {
         let topology = &setup.topology;
         let (exchange, queue) = (topology.changes_exchange.clone(), topology.changes_queue.clone());
-        Self { link: Arc::new(link), exchange, queue }
+        Self { link: Arc::new(link), exchange, queue, marker: installation::first_marker(topology) }
     }
 
     /// Makes the queue anew. That drops a backlog which the first runs cover, bindings that no
@@ -41,9 +42,11 @@ impl Changes {
         Consumer::start(self.link.clone(), &self.queue, PREFETCH).await
     }
 
-    /// Deleting the exchange drops the bindings, and tells no consumer.
-    pub(super) async fn check_exchange(&self) -> Result<(), Fault> {
-        self.link.find_exchange(&self.exchange).await.map_err(fault)
+    /// Deleting the exchange drops the bindings, and tells no consumer. Without the marker, a new
+    /// replica would take this broker for another.
+    pub(super) async fn check_exchanges(&self) -> Result<(), Fault> {
+        self.link.find_exchange(&self.exchange).await.map_err(fault)?;
+        self.link.find_exchange(&self.marker).await.map_err(fault)
     }
 
     pub(super) async fn bind(&self, key: &str) -> Result<(), Fault> {

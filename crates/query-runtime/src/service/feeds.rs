@@ -8,7 +8,6 @@ use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source, Start};
 use dispatcher_runtime::Dispatcher;
-use dispatcher_runtime::encode::Changes;
 use dispatcher_store_mongo::MongoStore;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -16,6 +15,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::board::Board;
+use super::invalidations::Invalidations;
 use super::{Setup, backoff};
 
 /// Each takes a change stream, and a connection to both servers.
@@ -36,7 +36,8 @@ struct Running {
 /// Whether reads may go ahead; `None` while the feed starts.
 type Gate = Option<Result<(), Fault>>;
 
-/// Where a feed begins. No query needs the past, but others may listen to the exchange.
+/// Where a feed begins. No query needs the past, but a checkpoint cannot be reset while the
+/// replica before this one may still hold its lease.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Begin {
     AtCheckpoint,
@@ -167,13 +168,15 @@ impl Feed {
         settings.start = Start::Now;
         settings.on_unroutable = OnUnroutable::Ignore;
         settings.lease_ttl = self.setup.lease_ttl;
-        Dispatcher::new(self.source(), publisher, self.store(), Changes::new())
+        let encoder = Invalidations { database: self.database.clone() };
+        Dispatcher::new(self.source(), publisher, self.store(), encoder)
             .name(&self.database)
             .settings(settings)
     }
 
     fn source(&self) -> ChangeStreamSource {
-        let source = ChangeStreamSource::changes(&self.setup.mongo, &self.database, None);
+        let allowed = self.setup.policy.collections_regex(&self.database);
+        let source = ChangeStreamSource::invalidations(&self.setup.mongo, &self.database, &allowed);
         let own = self.setup.registry.namespaces().into_iter();
         own.filter(|namespace| namespace.database == self.database)
             .fold(source, |source, namespace| source.exclude(&namespace.collection))

@@ -49,8 +49,8 @@ pub struct Status {
 pub(super) struct State {
     pub(super) status: Status,
     pub(super) feeds: BTreeMap<String, dispatcher_runtime::Handle>,
-    /// Why a request queue is not being read, by its name.
-    pub(super) deaf: BTreeMap<String, Fault>,
+    /// Why requests are not being read.
+    pub(super) intake_fault: Option<Fault>,
     /// Since when replies have waited with no confirm.
     pub(super) unconfirmed_since: Option<Instant>,
     complaints: BTreeMap<String, Instant>,
@@ -77,9 +77,7 @@ impl Handle {
                     "the broker has stopped confirming replies; look for a memory or disk alarm",
                 )
         });
-        if let (Phase::Live, Some(why)) =
-            (status.phase, stall.or(state.deaf.values().next().cloned()))
-        {
+        if let (Phase::Live, Some(why)) = (status.phase, stall.or(state.intake_fault.clone())) {
             (status.phase, status.reason) = (Phase::Stalled, Some(why));
         }
         status
@@ -99,7 +97,7 @@ impl Handle {
         state.status.leader = phase == Phase::Live;
         if phase != Phase::Live {
             (state.status.queries, state.unconfirmed_since) = (0, None);
-            state.deaf.clear();
+            state.intake_fault = None;
         }
     }
 

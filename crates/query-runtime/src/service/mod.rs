@@ -19,11 +19,15 @@
 
 mod board;
 mod changes;
+mod entry;
 mod feeds;
 mod handle;
+mod installation;
 mod intake;
+mod invalidations;
 mod lease;
 mod outbox;
+mod read;
 mod reader;
 mod registrar;
 mod registry;
@@ -44,7 +48,8 @@ use self::lease::Lease;
 pub use self::registry::{Registration, Registry};
 use crate::Topology;
 
-/// One replica. Any number can share a registry, and one of them is active.
+/// One replica. Any number can share a registry and a virtual host, and one of them is active.
+/// A service that would share only one of the two with another is refused.
 #[must_use = "a service does nothing until it is run"]
 #[derive(Debug)]
 pub struct Service(Setup);

@@ -71,11 +71,11 @@ impl Outbox {
             let mut sender = self.sender.lock().await;
             match term.board.ask(Engine::poll_outgoing) {
                 Some(Outgoing::Reply { ticket, body }) => {
-                    let name = ticket.name.clone();
-                    self.publish(&mut sender, &name, body, None, Some(ticket)).await?;
+                    let key = ticket.key.clone();
+                    self.publish(&mut sender, &key, body, None, Some(ticket)).await?;
                 }
-                Some(Outgoing::Reserve { name, up_to }) => {
-                    reservations.push(reserve(term, name, up_to))
+                Some(Outgoing::Reserve { key, up_to }) => {
+                    reservations.push(reserve(term, key, up_to))
                 }
                 None => {}
             }
@@ -85,11 +85,11 @@ impl Outbox {
     /// Sends a refusal or a `removed`, once.
     pub(super) async fn notify(
         &self,
-        name: &str,
+        key: &str,
         body: Vec<u8>,
         correlation_id: Option<&str>,
     ) -> Result<(), Fault> {
-        self.publish(&mut *self.sender.lock().await, name, body, correlation_id, None).await
+        self.publish(&mut *self.sender.lock().await, key, body, correlation_id, None).await
     }
 
     /// The broker's `max_message_size`, if a reply has gone over it.
@@ -104,7 +104,7 @@ impl Outbox {
     async fn publish(
         &self,
         sender: &mut ConfirmLink<Receipt>,
-        name: &str,
+        key: &str,
         body: Vec<u8>,
         correlation_id: Option<&str>,
         ticket: Option<Ticket>,
@@ -115,7 +115,7 @@ impl Outbox {
             share = self.window.clone().acquire_many_owned(cost) => share.ok(),
             error = self.link.liveness().ended() => return Err(fault(error)),
         };
-        let mut message = amqp::json(&self.exchange, name, body);
+        let mut message = amqp::json(&self.exchange, key, body);
         if let Some(id) = correlation_id {
             message.properties.with_correlation_id(id);
         }
@@ -124,12 +124,12 @@ impl Outbox {
     }
 }
 
-async fn reserve(term: &Term, name: Arc<str>, up_to: i64) -> Result<(), Fault> {
-    let is_stored = term.records.reserve(&name, up_to).await?;
-    term.board.tell(|engine, now| match engine.sequence(&name) {
+async fn reserve(term: &Term, key: Arc<str>, up_to: i64) -> Result<(), Fault> {
+    let is_stored = term.records.reserve(&key, up_to).await?;
+    term.board.tell(|engine, now| match engine.sequence(&key) {
         Some(_) if !is_stored => Err(term.records.taken_over()),
         _ => {
-            engine.reserved(&name, up_to, now);
+            engine.reserved(&key, up_to, now);
             Ok(())
         }
     })

@@ -8,17 +8,20 @@ use bson::DateTime;
 use dispatcher_core::Fault;
 use dispatcher_query::engine::{SEQUENCE_BLOCK, Sequence};
 use dispatcher_query::reply::{self, Reason};
-use dispatcher_query::{Code, Failure, Namespace, Query};
+use dispatcher_query::request::{self, Address};
+use dispatcher_query::{Code, Failure, Mode, Namespace, Query};
 use tokio::sync::Mutex;
 
+use super::entry::{Entry, name_conflict, not_owner};
 use super::feeds::{Begin, MAX_DATABASES};
-use super::reader::check_kind;
+use super::read::check_kind;
 use super::term::Term;
 
 const UPKEEP_STEP: Duration = Duration::from_millis(500);
 
 pub(super) struct Registrar<'a> {
     term: &'a Term,
+    /// By the routing key of their replies.
     entries: HashMap<String, Entry>,
     /// How many queries watch each collection, by database.
     watchers: BTreeMap<String, BTreeMap<String, usize>>,
@@ -26,17 +29,20 @@ pub(super) struct Registrar<'a> {
     floor: i64,
 }
 
-struct Entry {
-    /// `None` for a stored query that today's settings refuse. It is kept, in case they are wrong.
-    namespace: Option<Namespace>,
-    owner: Option<String>,
-    expires_at: Option<DateTime>,
+/// A registration or a removal.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub(super) address: &'a Address,
+    pub(super) body: &'a [u8],
+    /// Its `user_id`, which the broker has checked.
+    pub(super) user: Option<&'a str>,
+    pub(super) correlation_id: Option<&'a str>,
 }
 
 /// Why a request was not carried out.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub(super) enum Rejection {
+enum Rejection {
     Refused(#[from] Failure),
     /// The term ends, and the request is delivered again.
     Failed(#[from] Fault),
@@ -47,61 +53,97 @@ impl<'a> Registrar<'a> {
         let (stored, floor) = term.records.claim().await?;
         let mut this = Self { term, entries: HashMap::new(), watchers: BTreeMap::new(), floor };
         for record in stored {
-            let (owner, expires_at) = (record.owner, record.expires_at);
-            let mut entry = Entry { namespace: None, owner, expires_at };
+            let asked = request::parse(record.request.as_bytes()).ok();
+            let mut entry = Entry {
+                name: record.name,
+                is_private: record.is_private,
+                mode: asked.as_ref().map(|query| query.mode).unwrap_or_default(),
+                find: asked.map(|query| query.find),
+                is_served: false,
+                is_in_conflict: record.is_in_conflict,
+                owner: record.owner,
+                expires_at: record.expires_at,
+            };
             let last = record.sequence - SEQUENCE_BLOCK;
-            match this.admit(record.request.as_bytes(), false).await {
+            let admitted = match entry.is_in_conflict {
+                true => Err(name_conflict(&entry.name).into()),
+                false => this.admit(record.request.as_bytes(), false).await,
+            };
+            match admitted {
                 Ok(query) if !entry.has_expired() => {
                     let sequence = Sequence { last, reserved: record.sequence };
-                    entry.namespace = Some(this.start(query, sequence, Begin::AtCheckpoint).await?);
+                    this.start(query, sequence, Begin::AtCheckpoint).await?;
+                    entry.is_served = true;
                 }
                 Ok(_) => {}
                 Err(Rejection::Refused(failure)) => {
-                    tracing::warn!(name = record.name, "a stored query is not served: {failure}");
-                    let refusal = reply::error(Some(&record.name), &failure);
-                    term.outbox.notify(&record.name, refusal, None).await?;
+                    tracing::warn!(name = entry.name, "a stored query is not served: {failure}");
+                    let refusal = reply::error(Some(&entry.name), &failure);
+                    term.outbox.notify(&record.key, refusal, None).await?;
                 }
                 Err(Rejection::Failed(fault)) => return Err(fault),
             }
-            if entry.namespace.is_none() {
+            if !entry.is_served {
                 this.floor = this.floor.max(last);
             }
-            this.entries.insert(record.name, entry);
+            this.entries.insert(record.key, entry);
         }
         this.count();
         Ok(this)
     }
 
+    /// Gives the refusal, if it has sent one.
     pub(super) async fn register(
         &mut self,
-        body: &[u8],
-        user: Option<&str>,
-    ) -> Result<(), Rejection> {
-        let query = self.admit(body, true).await?;
-        let name = query.name.clone();
-        self.check_owner(&name, user)?;
-        let limit = self.term.setup.policy.limits.max_queries;
-        if self.entries.len() >= limit && !self.entries.contains_key(&name) {
-            let message = format!("{limit} queries are registered, which is the limit");
-            return Err(Failure::new(Code::TooManyQueries, message).into());
+        request: &Request<'_>,
+    ) -> Result<Option<Failure>, Fault> {
+        let (Address { name, reply_key }, key) = (request.address, request.address.routing_key());
+        let asked = || self.term.setup.policy.parse(request.body).ok();
+        let shared = self.entries.get(key).filter(|entry| !entry.is_private);
+        let starts_conflict = shared.is_some_and(|entry| entry.conflicts_with(asked().as_ref()));
+        if starts_conflict {
+            self.start_conflict(key).await?;
         }
-        let last = self.term.board.ask(|engine, _| engine.sequence(&name)).unwrap_or(self.floor);
-        let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
-        let expires_at = query.ttl.map(|ttl| DateTime::now().saturating_add_duration(ttl));
-        let request = String::from_utf8_lossy(body);
-        self.term.records.save(&name, &request, user, expires_at, sequence.reserved).await?;
-
-        let namespace = Some(self.start(query, sequence, Begin::Now).await?);
-        let entry = Entry { namespace, owner: user.map(Into::into), expires_at };
-        let replaced = self.entries.insert(name, entry);
-        self.count();
-        Ok(self.unwatch(replaced).await?)
+        let failure = match self.accept(request).await {
+            Ok(()) => return Ok(None),
+            Err(Rejection::Refused(failure)) => self.refuse(request, failure).await?,
+            Err(Rejection::Failed(fault)) => return Err(fault),
+        };
+        let outbox = &self.term.outbox;
+        if starts_conflict {
+            // The refusal was for the newcomer. This tells the name's other clients.
+            if failure.code != Code::NameConflict || request.correlation_id.is_some() {
+                outbox.notify(key, reply::error(Some(key), &name_conflict(key)), None).await?;
+            }
+        } else if reply_key.is_none() && !self.entries.contains_key(key) {
+            // A client that went on listening would get the results of the name's next query.
+            outbox.notify(key, reply::removed(name, Reason::Refused), None).await?;
+        }
+        Ok(Some(failure))
     }
 
-    /// An unknown name gets `removed` too, so that a request can be repeated.
-    pub(super) async fn remove(&mut self, name: &str, user: Option<&str>) -> Result<(), Rejection> {
-        self.check_owner(name, user)?;
-        Ok(self.discard(name, Reason::Requested).await?)
+    /// Gives the refusal, if it has sent one. An unknown query gets `removed` too, so that a request
+    /// can be repeated. A name alone also stands for the sender's private queries of that name.
+    pub(super) async fn remove(&mut self, request: &Request<'_>) -> Result<Option<Failure>, Fault> {
+        let (Address { name, reply_key }, key) = (request.address, request.address.routing_key());
+        let is_named =
+            |entry: &Entry| reply_key.is_none() && entry.is_private && entry.name == *name;
+        let (own, foreign): (Vec<_>, Vec<_>) = (self.entries.iter())
+            .filter(|(_, entry)| is_named(entry))
+            .partition(|(_, entry)| entry.is_owned_by(request.user));
+        let permission = match self.entries.get(key) {
+            Some(entry) => entry.check_owner(request.address, request.user),
+            None if own.is_empty() && !foreign.is_empty() => Err(not_owner(name)),
+            None => Ok(()),
+        };
+        if let Err(failure) = permission {
+            return self.refuse(request, failure).await.map(Some);
+        }
+        let private_keys = Vec::from_iter(own.into_iter().map(|(key, _)| key.clone()));
+        for key in private_keys.iter().map(String::as_str).chain([key]) {
+            self.discard(key, name, Reason::Requested).await?;
+        }
+        Ok(None)
     }
 
     /// Removes expired queries, and fails once the bindings are gone.
@@ -109,14 +151,72 @@ impl<'a> Registrar<'a> {
         loop {
             let mut registrar = this.lock().await;
             let expired = registrar.entries.iter().find(|(_, entry)| entry.has_expired());
-            if let Some(name) = expired.map(|(name, _)| name.clone()) {
-                registrar.discard(&name, Reason::Expired).await?;
+            if let Some((key, name)) = expired.map(|(key, entry)| (key.clone(), entry.name.clone()))
+            {
+                registrar.discard(&key, &name, Reason::Expired).await?;
             } else {
-                registrar.term.changes.check_exchange().await?;
+                registrar.term.changes.check_exchanges().await?;
                 drop(registrar);
                 tokio::time::sleep(UPKEEP_STEP).await;
             }
         }
+    }
+
+    async fn accept(&mut self, request: &Request<'_>) -> Result<(), Rejection> {
+        let (Request { address, body, user, .. }, key) = (*request, request.address.routing_key());
+        let mut query = self.admit(body, true).await?;
+        let mut text = String::from_utf8_lossy(body).into_owned();
+        let limit = self.term.setup.policy.limits.max_queries;
+        if let Some(entry) = self.entries.get(key) {
+            entry.check_owner(address, user)?;
+            if entry.is_in_conflict {
+                return Err(name_conflict(key).into());
+            }
+            // A client in diff mode reads whole results too, and the reverse is not true.
+            if !entry.is_private && entry.mode == Mode::Results && query.mode != Mode::Results {
+                (query.mode, text) = (Mode::Results, request::without_mode(body)?);
+            }
+        } else if self.entries.len() >= limit {
+            let message = format!("{limit} queries are registered, which is the limit");
+            return Err(Failure::new(Code::TooManyQueries, message).into());
+        }
+        let last = self.term.board.ask(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
+        let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
+        let expires_at = query.ttl.map(|ttl| DateTime::now().saturating_add_duration(ttl));
+        self.term.records.save(key, &text, user, expires_at, sequence.reserved).await?;
+
+        let entry = Entry {
+            name: address.name.clone(),
+            is_private: address.reply_key.is_some(),
+            find: Some(query.find.clone()),
+            mode: query.mode,
+            is_served: true,
+            is_in_conflict: false,
+            owner: user.map(Into::into),
+            expires_at,
+        };
+        self.start(query, sequence, Begin::Now).await?;
+        let replaced = self.entries.insert(key.into(), entry);
+        self.count();
+        Ok(self.unwatch(replaced.as_ref().and_then(Entry::watched)).await?)
+    }
+
+    async fn refuse(&self, request: &Request<'_>, failure: Failure) -> Result<Failure, Fault> {
+        self.term.setup.handle.state().status.refusals += 1;
+        let Request { address, correlation_id, .. } = *request;
+        let refusal = reply::error(Some(&address.name), &failure);
+        self.term.outbox.notify(address.routing_key(), refusal, correlation_id).await?;
+        Ok(failure)
+    }
+
+    async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
+        self.forget(name);
+        let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
+        let watched = entry.watched();
+        (entry.is_served, entry.is_in_conflict) = (false, true);
+        self.term.setup.handle.complain(&Fault::transient(name_conflict(name).message));
+        self.term.records.mark_conflict(name).await?;
+        self.unwatch(watched).await
     }
 
     /// A load looks each namespace up once; a request does so anew.
@@ -136,23 +236,8 @@ impl<'a> Registrar<'a> {
         Ok(query)
     }
 
-    fn check_owner(&self, name: &str, user: Option<&str>) -> Result<(), Failure> {
-        match self.entries.get(name).and_then(|entry| entry.owner.as_deref()) {
-            Some(owner) if Some(owner) != user => Err(Failure::new(
-                Code::NotOwner,
-                format!("the query {name:?} belongs to another user_id; choose another name"),
-            )),
-            _ => Ok(()),
-        }
-    }
-
     /// The binding comes before the first read, so that no change falls between them.
-    async fn start(
-        &mut self,
-        query: Query,
-        sequence: Sequence,
-        begin: Begin,
-    ) -> Result<Namespace, Fault> {
+    async fn start(&mut self, query: Query, sequence: Sequence, begin: Begin) -> Result<(), Fault> {
         let namespace = query.find.namespace.clone();
         let Namespace { database, collection } = &namespace;
         let collections = self.watchers.entry(database.clone()).or_default();
@@ -170,22 +255,26 @@ impl<'a> Registrar<'a> {
         }
         *watchers += 1;
         self.term.board.tell(|engine, now| engine.register(query, sequence, now));
-        Ok(namespace)
+        Ok(())
     }
 
-    async fn discard(&mut self, name: &str, reason: Reason) -> Result<(), Fault> {
-        if let Some(entry) = self.entries.remove(name) {
-            let last = self.term.board.tell(|engine, _| engine.forget(name));
-            self.floor = self.floor.max(last.unwrap_or(0));
-            self.term.records.delete(name, self.floor).await?;
-            self.unwatch(Some(entry)).await?;
+    fn forget(&mut self, key: &str) {
+        let last = self.term.board.tell(|engine, _| engine.forget(key));
+        self.floor = self.floor.max(last.unwrap_or(0));
+    }
+
+    async fn discard(&mut self, key: &str, name: &str, reason: Reason) -> Result<(), Fault> {
+        if let Some(entry) = self.entries.remove(key) {
+            self.forget(key);
+            self.term.records.delete(key, self.floor).await?;
+            self.unwatch(entry.watched()).await?;
             self.count();
         }
-        self.term.outbox.notify(name, reply::removed(name, reason), None).await
+        self.term.outbox.notify(key, reply::removed(name, reason), None).await
     }
 
-    async fn unwatch(&mut self, entry: Option<Entry>) -> Result<(), Fault> {
-        let Some(namespace) = entry.and_then(|entry| entry.namespace) else { return Ok(()) };
+    async fn unwatch(&mut self, namespace: Option<Namespace>) -> Result<(), Fault> {
+        let Some(namespace) = namespace else { return Ok(()) };
         let Namespace { database, collection } = &namespace;
         let Some(collections) = self.watchers.get_mut(database) else { return Ok(()) };
         match collections.get_mut(collection) {
@@ -205,11 +294,5 @@ impl<'a> Registrar<'a> {
 
     fn count(&self) {
         self.term.setup.handle.state().status.queries = self.entries.len();
-    }
-}
-
-impl Entry {
-    fn has_expired(&self) -> bool {
-        self.expires_at.is_some_and(|expiry| expiry <= DateTime::now())
     }
 }

@@ -1,12 +1,12 @@
-//! The stored queries, format 1. docs/formats.md describes them.
+//! The stored queries. docs/formats.md describes them.
 
 use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::{LinkError, MongoLink};
-use dispatcher_query::Namespace;
 use dispatcher_query::engine::SEQUENCE_BLOCK;
+use dispatcher_query::{Namespace, request};
 use dispatcher_store_mongo::MongoStore;
 use futures_util::TryStreamExt;
 use mongodb::Collection;
@@ -15,9 +15,10 @@ use serde::Deserialize;
 
 use super::Setup;
 
-const FORMAT: i32 = 1;
+const FORMAT: i32 = 2;
+const FLOOR_FORMAT: i32 = 1;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
-const DUPLICATE_KEY: i32 = 11000;
+pub(super) const DUPLICATE_KEY: i32 = 11000;
 const FLOOR_KEY: &str = "sequence";
 
 /// Where the service keeps its data. Start from `Registry::default()` and set the fields that
@@ -29,7 +30,7 @@ pub struct Registry {
     pub database: String,
     /// Holds the queries; `cqcoll` by default.
     pub collection: String,
-    /// Holds the lease and the feeds' checkpoints; `cqstate` by default.
+    /// Holds the lease, the feeds' checkpoints and which broker is served; `cqstate` by default.
     pub state_collection: String,
 }
 
@@ -39,15 +40,22 @@ pub struct Registry {
 pub struct Registration {
     /// Its name.
     pub name: String,
-    /// The body of the request that registered it last.
+    /// The body of the request that registered it last. A `reply_key` in it is a secret.
     pub request: String,
-    /// The only AMQP user who may replace or remove it.
+    /// Whether it has a reply key.
+    pub is_private: bool,
+    /// Whether it is stopped because another query was asked for under its name.
+    pub is_in_conflict: bool,
+    /// The `user_id` of the request that registered it last.
     pub owner: Option<String>,
     /// When it was registered last.
     pub registered_at: DateTime,
     /// When it expires unless it is registered again.
     pub expires_at: Option<DateTime>,
+    /// The routing key of its replies.
+    pub(super) key: String,
     pub(super) sequence: i64,
+    state_collection: Option<String>,
 }
 
 /// Keeps the stored form out of the public API.
@@ -55,8 +63,15 @@ pub struct Registration {
 #[serde(remote = "Registration", rename_all = "camelCase")]
 struct Stored {
     #[serde(rename = "_id")]
+    key: String,
+    #[serde(skip)]
     name: String,
     request: String,
+    #[serde(skip)]
+    is_private: bool,
+    #[serde(rename = "conflict", default)]
+    is_in_conflict: bool,
+    state_collection: Option<String>,
     owner: Option<String>,
     registered_at: DateTime,
     expires_at: Option<DateTime>,
@@ -77,7 +92,10 @@ impl Registry {
         let found = self.call(mongo, "read the queries", &self.collection, async |queries| {
             queries.find(doc! {}).sort(doc! { "_id": 1 }).await?.try_collect::<Vec<_>>().await
         });
-        found.await?.into_iter().map(|document| self.read(document)).collect()
+        let stored = found.await?.into_iter().map(|document| self.read(document));
+        let mut stored = stored.collect::<Result<Vec<_>, _>>()?;
+        stored.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(stored)
     }
 
     /// Fails if both collections have one name.
@@ -105,19 +123,23 @@ impl Registry {
             Fault::fatal(format!("the query {id} in {database}.{collection} is unreadable: {why}"))
                 .with_fix("run the release that wrote it, delete it, or use another collection")
         };
-        if document.get_i32("format").ok() != Some(FORMAT) {
-            return Err(unreadable(&"its format is not 1"));
+        if !document.get_i32("format").is_ok_and(|format| (1..=FORMAT).contains(&format)) {
+            return Err(unreadable(&"its format is not 1 or 2"));
         }
-        let read = Stored::deserialize(bson::Deserializer::new(document.into()))
+        let mut read = Stored::deserialize(bson::Deserializer::new(document.into()))
             .map_err(|error| unreadable(&error))?;
         // Far beyond what replies can reach, and far from overflowing.
-        if read.name.len() > 255 || !(0..1 << 60).contains(&read.sequence) {
+        if read.key.len() > 255 || !(0..1 << 60).contains(&read.sequence) {
             return Err(unreadable(&"its name or its sequence is out of range"));
         }
+        let address = request::address(read.request.as_bytes()).ok();
+        let private = address.filter(|address| address.reply_key.is_some());
+        read.is_private = private.is_some();
+        read.name = private.map_or_else(|| read.key.clone(), |address| address.name);
         Ok(read)
     }
 
-    async fn call<T, F>(
+    pub(super) async fn call<T, F>(
         &self,
         mongo: &MongoLink,
         verb: &str,
@@ -159,11 +181,22 @@ impl Records {
     /// highest number of those that are gone.
     pub(super) async fn claim(&self) -> Result<(Vec<Registration>, i64), Fault> {
         // A collection with anything unreadable in it is left untouched.
-        self.registry.list(&self.mongo).await?;
-        let change =
-            doc! { "$set": { "epoch": self.epoch }, "$inc": { "sequence": SEQUENCE_BLOCK } };
+        let Registry { database, collection, state_collection } = &self.registry;
+        let found = self.registry.list(&self.mongo).await?;
+        let mut leases = found.into_iter().filter_map(|query| query.state_collection);
+        if let Some(other) = leases.find(|other| other != state_collection) {
+            return Err(Fault::fatal(format!(
+                "the queries in {database}.{collection} belong to the queryd whose \
+                 registry.state_collection is {other:?}"
+            ))
+            .with_fix("use that state collection too, or another registry.collection"));
+        }
+        let change = doc! {
+            "$set": { "format": FORMAT, "epoch": self.epoch, "stateCollection": state_collection },
+            "$inc": { "sequence": SEQUENCE_BLOCK },
+        };
         self.on_queries("claim the queries", async |queries| {
-            queries.update_many(doc! { "format": FORMAT }, change).await
+            queries.update_many(doc! { "format": { "$lte": FORMAT } }, change).await
         })
         .await?;
         let stored = self.registry.list(&self.mongo).await?;
@@ -179,19 +212,25 @@ impl Records {
 
     pub(super) async fn save(
         &self,
-        name: &str,
+        key: &str,
         request: &str,
         owner: Option<&str>,
         expires_at: Option<DateTime>,
         reserved: i64,
     ) -> Result<(), Fault> {
         let change = doc! {
-            "$set": { "format": FORMAT, "request": request, "owner": owner, "expiresAt": expires_at },
+            "$set": {
+                "format": FORMAT,
+                "request": request,
+                "owner": owner,
+                "expiresAt": expires_at,
+                "stateCollection": &self.registry.state_collection,
+            },
             "$currentDate": { "registeredAt": true },
             "$max": { "sequence": reserved },
         };
         let saved = self.on_queries("store a query", async |queries| {
-            queries.update_one(self.ours(name), change).upsert(true).await
+            queries.update_one(self.ours(key), change).upsert(true).await
         });
         match saved.await {
             Err(error) if error.code() == Some(DUPLICATE_KEY) => Err(self.taken_over()),
@@ -199,23 +238,30 @@ impl Records {
         }
     }
 
+    pub(super) async fn mark_conflict(&self, key: &str) -> Result<(), Fault> {
+        let result = self.on_queries("store a conflict", async |queries| {
+            queries.update_one(self.ours(key), doc! { "$set": { "conflict": true } }).await
+        });
+        if result.await?.matched_count > 0 { Ok(()) } else { Err(self.taken_over()) }
+    }
+
     /// Says whether the query is still there, and ours.
-    pub(super) async fn reserve(&self, name: &str, up_to: i64) -> Result<bool, Fault> {
+    pub(super) async fn reserve(&self, key: &str, up_to: i64) -> Result<bool, Fault> {
         let result = self.on_queries("reserve sequence numbers", async |queries| {
-            queries.update_one(self.ours(name), doc! { "$max": { "sequence": up_to } }).await
+            queries.update_one(self.ours(key), doc! { "$max": { "sequence": up_to } }).await
         });
         Ok(result.await?.matched_count > 0)
     }
 
-    pub(super) async fn delete(&self, name: &str, floor: i64) -> Result<(), Fault> {
-        let raise = doc! { "$set": { "format": FORMAT }, "$max": { "floor": floor } };
+    pub(super) async fn delete(&self, key: &str, floor: i64) -> Result<(), Fault> {
+        let raise = doc! { "$set": { "format": FLOOR_FORMAT }, "$max": { "floor": floor } };
         self.on_state("store the sequence", async |state| {
             state.update_one(doc! { "_id": FLOOR_KEY }, raise).upsert(true).await
         })
         .await?;
         let left = self.on_queries("delete a query", async |queries| {
-            match queries.delete_one(self.ours(name)).await?.deleted_count {
-                0 => queries.count_documents(doc! { "_id": name }).await,
+            match queries.delete_one(self.ours(key)).await?.deleted_count {
+                0 => queries.count_documents(doc! { "_id": key }).await,
                 _ => Ok(0),
             }
         });
@@ -225,8 +271,8 @@ impl Records {
     /// Stores each query's last sequence number, so that the next term goes on with no gap.
     pub(super) async fn return_unused(&self, used: &[(String, i64)]) -> Result<(), Fault> {
         for batch in used.chunks(1000) {
-            let update = |(name, last): &(String, i64)| {
-                doc! { "q": self.ours(name), "u": { "$set": { "sequence": last } } }
+            let update = |(key, last): &(String, i64)| {
+                doc! { "q": self.ours(key), "u": { "$set": { "sequence": last } } }
             };
             // The driver has no bulk update for servers before 8.0.
             let command = doc! {
@@ -245,8 +291,8 @@ impl Records {
         Fault::deposed("another replica, or an operator, has changed the registry")
     }
 
-    fn ours(&self, name: &str) -> Document {
-        doc! { "_id": name, "epoch": self.epoch }
+    fn ours(&self, key: &str) -> Document {
+        doc! { "_id": key, "epoch": self.epoch }
     }
 
     async fn on_queries<T, F: Future<Output = mongodb::error::Result<T>>>(

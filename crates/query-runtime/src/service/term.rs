@@ -7,7 +7,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use amqprs::channel::ExchangeDeclareArguments;
 use dispatcher_amqp_link::Link;
 use dispatcher_core::{Fault, Phase};
 use dispatcher_query::engine::Engine;
@@ -18,13 +17,14 @@ use tokio::time::timeout;
 use super::board::Board;
 use super::changes::Changes;
 use super::feeds::Feeds;
-use super::intake::{self, Kind};
+use super::installation::{self, Standing};
+use super::intake::{self, Intake};
 use super::lease::Lease;
 use super::outbox::Outbox;
 use super::registrar::Registrar;
 use super::registry::Records;
 use super::{Setup, reader};
-use crate::amqp::fault;
+use crate::amqp::{self, fault};
 
 /// A feed may take 9 s to stop.
 const WIND_DOWN: Duration = Duration::from_millis(9500);
@@ -88,6 +88,7 @@ async fn begin(
 ) -> Result<Term, Fault> {
     setup.mongo.deployment().await?;
     let link = setup.broker.open("queryd changes").await.map_err(fault)?;
+    let standing = installation::check(setup).await?;
     declare_exchanges(&link, setup).await?;
     let max_result_size =
         setup.policy.limits.max_result_size.min(max_message_size.saturating_sub(reply::OVERHEAD));
@@ -96,7 +97,7 @@ async fn begin(
     let epoch = tokio::select! {
         biased;
         error = link.liveness().ended() => return Err(fault(error)),
-        epoch = lease.acquire() => epoch?,
+        epoch = stand_by(setup, lease, standing) => epoch?,
     };
     Ok(Term {
         records: Records::new(setup, epoch),
@@ -109,31 +110,41 @@ async fn begin(
     })
 }
 
+/// Waits for the lease. Until the registry is known to be this broker's, it keeps checking.
+async fn stand_by(setup: &Setup, lease: &mut Lease, mut standing: Standing) -> Result<i64, Fault> {
+    while standing != Standing::Confirmed {
+        if let Ok(epoch) = timeout(2 * setup.lease_ttl, lease.acquire()).await {
+            return epoch;
+        }
+        standing = match (standing, installation::check(setup).await?) {
+            // A leader on this broker would have declared the markers by now.
+            (Standing::Unmarked, Standing::Unmarked) => {
+                return Err(installation::other_broker(setup));
+            }
+            (_, now) => now,
+        };
+    }
+    lease.acquire().await
+}
+
 async fn declare_exchanges(link: &Link, setup: &Setup) -> Result<(), Fault> {
     let topology = &setup.topology;
-    for (name, kind) in [
-        (&topology.changes_exchange, "topic"),
-        (&topology.register_exchange, "fanout"),
-        (&topology.remove_exchange, "fanout"),
-        (&topology.reply_exchange, "direct"),
-    ] {
-        let exchange = ExchangeDeclareArguments::new(name, kind).durable(true).finish();
-        link.declare_exchange(exchange).await.map_err(fault)?;
-    }
-    Ok(())
+    amqp::declare_exchange(link, &topology.changes_exchange, "topic").await?;
+    amqp::declare_exchange(link, &topology.register_exchange, "fanout").await?;
+    amqp::declare_exchange(link, &topology.remove_exchange, "fanout").await
 }
 
 async fn work(term: &Arc<Term>) -> Result<Infallible, Fault> {
+    installation::claim(&term.setup).await?;
+    term.board.ask(|engine, _| engine.hold_shared());
     let changes = term.changes.subscribe().await?;
     let requests = async {
-        let first =
-            tokio::try_join!(Kind::Register.listen(&term.setup), Kind::Remove.listen(&term.setup))?;
+        let intake = Intake::listen(&term.setup).await?;
         let registrar = Mutex::new(Registrar::load(term).await?);
         term.setup.handle.enter(Phase::Live, None);
         tracing::info!(queries = term.setup.handle.status().queries, "serving queries");
         tokio::select! {
-            end = intake::serve(first.0, term, &registrar) => end,
-            end = intake::serve(first.1, term, &registrar) => end,
+            end = intake::serve(intake, term, &registrar) => end,
             end = Registrar::keep_up(&registrar) => end,
         }
     };

@@ -20,7 +20,11 @@ pub(super) struct Group {
     pub(super) find: Arc<Find>,
     pub(super) members: BTreeSet<Arc<str>>,
     pub(super) answer: Option<Answer>,
+    /// When to run even if no change asks for it.
+    pub(super) recheck_at: Option<Duration>,
     fields: Fields,
+    /// Whether the last read had no snapshot, so that every update can matter.
+    lacks_snapshot: bool,
     pending: Option<Pending>,
     is_running: bool,
     /// No change starts a run before this.
@@ -46,6 +50,8 @@ impl Group {
             find: Arc::new(find),
             members: BTreeSet::new(),
             answer: None,
+            recheck_at: None,
+            lacks_snapshot: false,
             pending: None,
             is_running: false,
             rest_until: Duration::ZERO,
@@ -55,8 +61,12 @@ impl Group {
     }
 
     pub(super) fn due(&self) -> Option<Duration> {
-        let pending = self.pending.as_ref().filter(|_| !self.is_running)?;
-        Some(if pending.is_urgent { pending.at } else { pending.at.max(self.rest_until) })
+        match &self.pending {
+            _ if self.is_running => None,
+            Some(pending) if pending.is_urgent => Some(pending.at),
+            Some(pending) => Some(pending.at.max(self.rest_until)),
+            None => self.recheck_at.map(|at| at.max(self.rest_until)),
+        }
     }
 
     pub(super) fn refresh(&mut self, now: Duration) {
@@ -64,7 +74,7 @@ impl Group {
     }
 
     pub(super) fn changed(&mut self, change: &Change, now: Duration) {
-        if self.fields.are_touched_by(change) {
+        if self.lacks_snapshot || self.fields.are_touched_by(change) {
             let pending = self.want(now, change.time());
             pending.changes = pending.changes.saturating_add(1);
         }
@@ -72,7 +82,7 @@ impl Group {
 
     pub(super) fn start(&mut self, id: GroupId, now: Duration) -> Run {
         let (after, changes) = self.pending.take().map_or((None, 0), |p| (p.after, p.changes));
-        self.is_running = true;
+        (self.is_running, self.recheck_at) = (true, None);
         self.rest_until = now + PAUSE_PER_CHANGE.saturating_mul(changes).min(LONGEST_PAUSE);
         Run { find: self.find.clone(), after, last_took: self.last_took, group: id }
     }
@@ -82,7 +92,15 @@ impl Group {
         self.is_running = false;
         let answer = match outcome {
             Outcome::Rows(rows) => {
+                (self.failures, self.lacks_snapshot) = (0, false);
+                Ok(rows)
+            }
+            Outcome::RowsWithoutSnapshot(rows) => {
                 self.failures = 0;
+                // Updates that came during this run may have been passed over.
+                if !std::mem::replace(&mut self.lacks_snapshot, true) {
+                    self.want(now, None);
+                }
                 Ok(rows)
             }
             Outcome::Failed(failure) => Err(failure),

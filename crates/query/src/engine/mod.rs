@@ -34,6 +34,8 @@ pub struct Run {
 #[derive(Debug)]
 pub enum Outcome {
     Rows(Vec<Row>),
+    /// The read had no snapshot, so an update of any indexed field may have hidden a document.
+    RowsWithoutSnapshot(Vec<Row>),
     /// It fails until the data changes.
     Failed(Failure),
     /// It failed for a reason that may pass without a write.
@@ -45,16 +47,16 @@ pub enum Outcome {
 /// Work for one query's clients.
 #[derive(Debug)]
 pub enum Outgoing {
-    /// Publish this under the ticket's name, and answer with [`Engine::settled`].
+    /// Publish this under the ticket's routing key, and answer with [`Engine::settled`].
     Reply { ticket: Ticket, body: Vec<u8> },
     /// Store that these numbers may have been used, and answer with [`Engine::reserved`].
-    Reserve { name: Arc<str>, up_to: i64 },
+    Reserve { key: Arc<str>, up_to: i64 },
 }
 
 /// Names one reply.
 #[derive(Debug)]
 pub struct Ticket {
-    pub name: Arc<str>,
+    pub key: Arc<str>,
     number: u64,
 }
 
@@ -67,7 +69,8 @@ pub struct Sequence {
     pub reserved: i64,
 }
 
-/// The registered queries, with their results and what their clients have.
+/// The registered queries, with their results and what their clients have. Each query is known by
+/// the routing key of its replies.
 #[derive(Debug)]
 pub struct Engine {
     groups: HashMap<GroupId, Group>,
@@ -75,6 +78,8 @@ pub struct Engine {
     subscribers: HashMap<Arc<str>, Subscriber>,
     runs: BTreeSet<(Duration, GroupId)>,
     replies: BTreeSet<(Duration, Arc<str>)>,
+    /// While replies to shared names are held back, the names that may be owed one.
+    held: Option<BTreeSet<Arc<str>>>,
     /// Numbers groups and tickets, so that a late answer matches nothing.
     counter: u64,
     max_reply_size: usize,
@@ -92,6 +97,7 @@ impl Engine {
             subscribers: HashMap::new(),
             runs: BTreeSet::new(),
             replies: BTreeSet::new(),
+            held: None,
             counter: 0,
             max_reply_size,
         }
@@ -99,7 +105,7 @@ impl Engine {
 
     /// Adds or replaces a query, whose namespace must already be bound. It will get full results.
     pub fn register(&mut self, query: Query, sequence: Sequence, now: Duration) {
-        let name = Arc::<str>::from(query.name);
+        let key = Arc::<str>::from(query.routing_key());
         let groups = self.namespaces.entry(query.find.namespace.clone()).or_default();
         let id = *groups.entry(query.find.identity().unwrap_or_default()).or_insert_with(|| {
             self.counter += 1;
@@ -107,30 +113,31 @@ impl Engine {
             self.counter
         });
         self.alter(id, |group| {
-            group.members.insert(name.clone());
+            group.members.insert(key.clone());
             group.refresh(now);
         });
-        let subscriber = self.subscribers.entry(name.clone()).or_default();
+        let subscriber = self.subscribers.entry(key.clone()).or_default();
+        subscriber.private_name = query.reply_key.map(|_| query.name);
         if let Some(left) = subscriber.join(id, query.mode, sequence).filter(|left| *left != id) {
-            self.leave(left, &name);
+            self.leave(left, &key);
         }
     }
 
     /// Stops a query, and gives its last sequence number.
-    pub fn forget(&mut self, name: &str) -> Option<i64> {
-        let subscriber = self.subscribers.remove(name)?;
-        self.leave(subscriber.group?, name);
+    pub fn forget(&mut self, key: &str) -> Option<i64> {
+        let subscriber = self.subscribers.remove(key)?;
+        self.leave(subscriber.group?, key);
         Some(subscriber.last_sequence)
     }
 
     /// The last sequence number of a registered query.
-    pub fn sequence(&self, name: &str) -> Option<i64> {
-        self.subscribers.get(name).map(|subscriber| subscriber.last_sequence)
+    pub fn sequence(&self, key: &str) -> Option<i64> {
+        self.subscribers.get(key).map(|subscriber| subscriber.last_sequence)
     }
 
     /// The last sequence number of each query.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = (&str, i64)> {
-        self.subscribers.iter().map(|(name, subscriber)| (&**name, subscriber.last_sequence))
+        self.subscribers.iter().map(|(key, subscriber)| (&**key, subscriber.last_sequence))
     }
 
     /// The feed has sent a change.
@@ -170,6 +177,21 @@ impl Engine {
         }
     }
 
+    /// Runs the query again at `at`, unless something else does so first.
+    pub fn run_again_at(&mut self, run: &Run, at: Duration) {
+        self.alter(run.group, |group| group.recheck_at = Some(at));
+    }
+
+    /// Holds back the replies of queries that have no reply key.
+    pub fn hold_shared(&mut self) {
+        self.held.get_or_insert_default();
+    }
+
+    /// Ends [`Self::hold_shared`].
+    pub fn release_shared(&mut self, now: Duration) {
+        self.replies.extend(self.held.take().into_iter().flatten().map(|key| (now, key)));
+    }
+
     /// When [`Self::poll_outgoing`] next may have work.
     pub fn next_outgoing_at(&self) -> Option<Duration> {
         self.replies.first().map(|(due, _)| *due)
@@ -179,13 +201,17 @@ impl Engine {
     /// are overtaken meanwhile are never sent.
     pub fn poll_outgoing(&mut self, now: Duration) -> Option<Outgoing> {
         while self.next_outgoing_at()? <= now {
-            let (_, name) = self.replies.pop_first()?;
-            let Some(subscriber) = self.subscribers.get_mut(&name) else { continue };
+            let (_, key) = self.replies.pop_first()?;
+            let Some(subscriber) = self.subscribers.get_mut(&key) else { continue };
+            if let Some(held) = self.held.as_mut().filter(|_| subscriber.private_name.is_none()) {
+                held.insert(key);
+                continue;
+            }
             let Some(group) = subscriber.group.and_then(|id| self.groups.get(&id)) else {
                 continue;
             };
             self.counter += 1;
-            let ticket = Ticket { name, number: self.counter };
+            let ticket = Ticket { key, number: self.counter };
             if let Some(outgoing) = subscriber.next(ticket, group, self.max_reply_size) {
                 return Some(outgoing);
             }
@@ -195,12 +221,12 @@ impl Engine {
 
     /// The broker has taken a reply, or refused it.
     pub fn settled(&mut self, ticket: &Ticket, is_taken: bool, now: Duration) {
-        self.tell(&ticket.name, now, |subscriber| subscriber.settled(ticket.number, is_taken, now));
+        self.tell(&ticket.key, now, |subscriber| subscriber.settled(ticket.number, is_taken, now));
     }
 
     /// The registry has stored a reservation.
-    pub fn reserved(&mut self, name: &Arc<str>, up_to: i64, now: Duration) {
-        self.tell(name, now, |subscriber| subscriber.reserved(up_to));
+    pub fn reserved(&mut self, key: &Arc<str>, up_to: i64, now: Duration) {
+        self.tell(key, now, |subscriber| subscriber.reserved(up_to));
     }
 
     fn groups_in(&self, database: &str, collection: Option<&str>) -> Vec<GroupId> {
@@ -228,21 +254,21 @@ impl Engine {
     }
 
     /// Keeps `replies` in step with the subscriber.
-    fn tell(&mut self, name: &Arc<str>, now: Duration, change: impl FnOnce(&mut Subscriber)) {
-        let Some(subscriber) = self.subscribers.get_mut(name) else { return };
+    fn tell(&mut self, key: &Arc<str>, now: Duration, change: impl FnOnce(&mut Subscriber)) {
+        let Some(subscriber) = self.subscribers.get_mut(key) else { return };
         change(subscriber);
-        self.replies.extend(subscriber.enqueue(now).map(|due| (due, name.clone())));
+        self.replies.extend(subscriber.enqueue(now).map(|due| (due, key.clone())));
     }
 
     fn each_member(&mut self, id: GroupId, now: Duration, change: fn(&mut Subscriber)) {
         let members = self.groups.get(&id).map(|group| Vec::from_iter(group.members.clone()));
-        for name in members.unwrap_or_default() {
-            self.tell(&name, now, change);
+        for key in members.unwrap_or_default() {
+            self.tell(&key, now, change);
         }
     }
 
-    fn leave(&mut self, id: GroupId, name: &str) {
-        let is_empty = |group: &mut Group| group.members.remove(name) && group.members.is_empty();
+    fn leave(&mut self, id: GroupId, key: &str) {
+        let is_empty = |group: &mut Group| group.members.remove(key) && group.members.is_empty();
         if self.alter(id, is_empty) != Some(true) {
             return;
         }

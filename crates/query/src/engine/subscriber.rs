@@ -1,4 +1,4 @@
-//! One name, and what its clients have been sent.
+//! One routing key, and what its clients have been sent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,8 @@ use crate::{Mode, reply};
 #[derive(Debug, Default)]
 pub(super) struct Subscriber {
     pub(super) group: Option<GroupId>,
+    /// The query's name, if the routing key is a reply key rather than that name.
+    pub(super) private_name: Option<String>,
     pub(super) last_sequence: i64,
     reserved: i64,
     mode: Mode,
@@ -95,13 +97,13 @@ impl Subscriber {
         if self.sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, answer) || sent == answer) {
             return None;
         }
-        let name = &ticket.name;
+        let name = self.private_name.as_deref().unwrap_or(&ticket.key);
         let body = match &**answer {
             Err(failure) => reply::error(Some(name), failure),
             Ok(_) if self.last_sequence >= self.reserved => {
                 self.out = Some(Out::Reservation);
                 let up_to = self.last_sequence + SEQUENCE_BLOCK;
-                return Some(Outgoing::Reserve { name: ticket.name, up_to });
+                return Some(Outgoing::Reserve { key: ticket.key, up_to });
             }
             Ok(rows) => {
                 self.last_sequence += 1;

@@ -124,9 +124,9 @@ impl World {
                 self.engine.finished(&run, outcome, ms(1), self.now);
             }
             Act::Send { is_taken } => match self.engine.poll_outgoing(self.now)? {
-                Outgoing::Reserve { name, up_to } => self.engine.reserved(&name, up_to, self.now),
+                Outgoing::Reserve { key, up_to } => self.engine.reserved(&key, up_to, self.now),
                 Outgoing::Reply { ticket, body } => {
-                    self.clients.get_mut(&*ticket.name)?.receive(&body, is_taken);
+                    self.clients.get_mut(&*ticket.key)?.receive(&body, is_taken);
                     self.unsettled.push_back((ticket, is_taken));
                 }
             },

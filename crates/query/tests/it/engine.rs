@@ -193,11 +193,11 @@ fn no_sequence_number_is_used_before_it_is_reserved() {
     let mut bench = Bench::with([]);
     bench.engine.register(orders("q"), Sequence { last: 41, reserved: 41 }, ms(0));
     bench.run_all(&[]);
-    let Some(Outgoing::Reserve { name, up_to }) = bench.engine.poll_outgoing(ms(0)) else {
+    let Some(Outgoing::Reserve { key, up_to }) = bench.engine.poll_outgoing(ms(0)) else {
         panic!("no reservation");
     };
     assert!(bench.after_a_write(&[json!({ "_id": 1 })]).is_empty());
-    bench.engine.reserved(&name, up_to, bench.now);
+    bench.engine.reserved(&key, up_to, bench.now);
     assert_eq!(bench.replies()[0]["sequence"], 42);
 }
 

@@ -158,7 +158,7 @@ fn a_request_that_is_too_deep_or_too_long_still_gives_its_name() {
         format!(r#"{{"query":{{"a":{value}}},"name":"q","database":"d","collection":"c"}}"#)
     };
     let outcome = |levels| {
-        assert_eq!(request::name(nested(levels).as_bytes()).unwrap(), "q");
+        assert_eq!(request::address(nested(levels).as_bytes()).unwrap().name, "q");
         policy(&["*.*"]).admit(nested(levels).as_bytes()).map(drop).map_err(|failure| failure.code)
     };
     assert_eq!(outcome(request::MAX_DEPTH), Ok(()));

@@ -1,0 +1,79 @@
+//! A registered query, and who may replace or remove it.
+//!
+//! A private query has a reply key, and belongs to whoever knows that secret. Its client thus keeps
+//! it under a new login. A shared query has only its name, and belongs to a `user_id` or to the
+//! requests that have none.
+//!
+//! Every queue that is bound with a shared name gets the same replies. Once two different queries
+//! have been asked for under one name, any result would reach a client that wants the other. The
+//! name is then in conflict, and has no results until a `removed` has told all its clients to stop.
+
+use bson::DateTime;
+use dispatcher_query::request::Address;
+use dispatcher_query::{Code, Failure, Find, Mode, Namespace, Query};
+
+pub(super) struct Entry {
+    pub(super) name: String,
+    pub(super) is_private: bool,
+    /// What was asked for, or `None` if a stored request cannot be parsed.
+    pub(super) find: Option<Find>,
+    pub(super) mode: Mode,
+    /// False in a conflict, and for a stored query that today's settings refuse. Such a query is
+    /// kept, in case they are wrong.
+    pub(super) is_served: bool,
+    pub(super) is_in_conflict: bool,
+    pub(super) owner: Option<String>,
+    pub(super) expires_at: Option<DateTime>,
+}
+
+impl Entry {
+    pub(super) fn has_expired(&self) -> bool {
+        self.expires_at.is_some_and(|expiry| expiry <= DateTime::now())
+    }
+
+    /// The namespace whose changes it needs.
+    pub(super) fn watched(&self) -> Option<Namespace> {
+        self.find.as_ref().filter(|_| self.is_served).map(|find| find.namespace.clone())
+    }
+
+    /// Whether a registration with this entry's routing key starts a conflict. `query` is `None`
+    /// for a malformed one, whose client listens all the same.
+    pub(super) fn conflicts_with(&self, query: Option<&Query>) -> bool {
+        let is_same = |(ours, theirs): (&Find, &Query)| {
+            theirs.reply_key.is_none() && ours.is_same_as(&theirs.find)
+        };
+        !self.is_private
+            && !self.is_in_conflict
+            && !self.find.as_ref().zip(query).is_some_and(is_same)
+    }
+
+    /// Decides on a request with this entry's routing key.
+    pub(super) fn check_owner(&self, address: &Address, user: Option<&str>) -> Result<(), Failure> {
+        match (self.is_private, &address.reply_key) {
+            (true, Some(_)) => Ok(()),
+            (false, None) if self.owner.as_deref() == user => Ok(()),
+            _ => Err(not_owner(&address.name)),
+        }
+    }
+
+    /// Whether `user` may remove this private query by its name alone.
+    pub(super) fn is_owned_by(&self, user: Option<&str>) -> bool {
+        user.is_some() && self.owner.as_deref() == user
+    }
+}
+
+pub(super) fn not_owner(name: &str) -> Failure {
+    let message = format!(
+        "the query {name:?} belongs to another user_id or reply_key; choose another name, or send a \
+         reply_key of your own"
+    );
+    Failure::new(Code::NotOwner, message)
+}
+
+pub(super) fn name_conflict(name: &str) -> Failure {
+    let message = format!(
+        "different queries were asked for under the name {name:?}, so it has no results until it is \
+         removed or expires; remove it and register again, or give each client a reply_key"
+    );
+    Failure::new(Code::NameConflict, message)
+}

@@ -1,0 +1,234 @@
+//! Ties a registry to the exchanges and queues that it serves, so that two installations cannot
+//! share either by mistake.
+//!
+//! The registry has a record with an id. The broker has a marker for each name that is in use: an
+//! exchange whose `alternate-exchange` holds that id. The broker refuses to declare an exchange
+//! again with another value there, so declaring a marker both takes a name and checks it.
+
+use amqprs::FieldTable;
+use amqprs::channel::ExchangeDeclareArguments;
+use bson::doc;
+use dispatcher_amqp_link::{ErrorKind, set_header};
+use dispatcher_core::Fault;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::Setup;
+use super::registry::DUPLICATE_KEY;
+use crate::Topology;
+use crate::amqp::fault;
+
+const KEY: &str = "installation";
+const FORMAT: i32 = 1;
+
+/// What a replica has found, if it may run here.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Standing {
+    /// The registry has no record yet.
+    New,
+    /// The record and the markers agree.
+    Confirmed,
+    /// The record names this broker's address, but the broker has no marker. Either it has lost
+    /// its definitions, or it is another broker with the same address.
+    Unmarked,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Record {
+    format: i32,
+    id: String,
+    collection: String,
+    brokers: Vec<String>,
+    vhost: String,
+    exchanges: Vec<String>,
+}
+
+struct Survey {
+    stored: Option<Record>,
+    ours: Record,
+    is_marked: bool,
+}
+
+/// Fails fatally if the registry or the names belong to another installation.
+pub(super) async fn check(setup: &Setup) -> Result<Standing, Fault> {
+    Ok(match survey(setup).await? {
+        Survey { stored: None, .. } => Standing::New,
+        Survey { is_marked: true, .. } => Standing::Confirmed,
+        Survey { is_marked: false, .. } => Standing::Unmarked,
+    })
+}
+
+/// Checks again, and writes what is missing. Only the holder of the lease may call it.
+pub(super) async fn claim(setup: &Setup) -> Result<(), Fault> {
+    let Survey { stored, mut ours, is_marked } = survey(setup).await?;
+    // In each order, a crash between the two steps leaves what the next replica can complete.
+    match (&stored, is_marked) {
+        (None, false) => {
+            mark(setup, &ours.id).await?;
+            write(setup, None, &ours).await
+        }
+        (Some(stored), false) => {
+            // If the old markers still exist on another broker, a replica there is now refused.
+            ours.id = Uuid::new_v4().simple().to_string();
+            write(setup, Some(stored), &ours).await?;
+            mark(setup, &ours.id).await
+        }
+        (Some(stored), true) if *stored == ours => Ok(()),
+        (stored, true) => write(setup, stored.as_ref(), &ours).await,
+    }
+}
+
+/// The refusal of a replica whose registry is served from elsewhere.
+pub(super) fn other_broker(setup: &Setup) -> Fault {
+    foreign_registry(setup, "another broker, whose queryd holds the lease")
+}
+
+/// The marker that an active replica keeps watch on.
+pub(super) fn first_marker(topology: &Topology) -> String {
+    marker(&topology.register_exchange)
+}
+
+async fn survey(setup: &Setup) -> Result<Survey, Fault> {
+    let stored = read(setup).await?;
+    let is_marked = has_marker(setup).await?;
+    let (mut brokers, vhosts): (Vec<_>, Vec<_>) = setup.broker.locations().into_iter().unzip();
+    brokers.sort();
+    let ours = Record {
+        format: FORMAT,
+        id: match &stored {
+            Some(stored) => stored.id.clone(),
+            None => first_id(setup).await?,
+        },
+        collection: setup.registry.collection.clone(),
+        brokers,
+        vhost: vhosts.into_iter().next().unwrap_or_default(),
+        exchanges: names(&setup.topology)[..3].iter().map(|name| (*name).clone()).collect(),
+    };
+    if let Some(stored) = &stored {
+        let Record { collection, brokers, vhost, exchanges, .. } = stored;
+        if (collection, vhost, exchanges) != (&ours.collection, &ours.vhost, &ours.exchanges)
+            || !is_marked && !brokers.iter().any(|broker| ours.brokers.contains(broker))
+        {
+            let whose = format!(
+                "the queries in {collection:?}, for the exchanges {exchanges:?} of the virtual host \
+                 {vhost:?} at {}",
+                brokers.join(", ")
+            );
+            return Err(foreign_registry(setup, &whose));
+        }
+    }
+    if is_marked && let Err(fault) = mark(setup, &ours.id).await {
+        let has_changed = read(setup).await? != stored;
+        return Err(if has_changed { changed() } else { fault });
+    }
+    Ok(Survey { stored, ours, is_marked })
+}
+
+/// It follows from where the registry is, so a registry that was deleted gets its names back.
+async fn first_id(setup: &Setup) -> Result<String, Fault> {
+    let (origin, registry) = (setup.mongo.deployment().await?.origin, &setup.registry);
+    let place = [&*origin, &registry.database, &registry.collection, &registry.state_collection];
+    Ok(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.join("\0").as_bytes()).simple().to_string())
+}
+
+/// The names that two installations must not share. They may share the exchange of changes.
+fn names(topology: &Topology) -> [&String; 5] {
+    let Topology { register_exchange, remove_exchange, reply_exchange, .. } = topology;
+    let Topology { register_queue, changes_queue, .. } = topology;
+    [register_exchange, remove_exchange, reply_exchange, register_queue, changes_queue]
+}
+
+/// It leaves room for the id, and avoids the prefix that the broker reserves.
+fn marker(name: &str) -> String {
+    let name = name.trim_start_matches("amq.");
+    format!("{}.owner", &name[..name.floor_char_boundary(200)])
+}
+
+async fn has_marker(setup: &Setup) -> Result<bool, Fault> {
+    for name in names(&setup.topology) {
+        // Each on a new connection, because the broker closes it if the exchange is missing.
+        let link = setup.broker.open("queryd markers").await.map_err(fault)?;
+        match link.find_exchange(&marker(name)).await {
+            Ok(()) => {
+                link.close().await;
+                return Ok(true);
+            }
+            Err(error) if error.kind() == ErrorKind::Refused(404) => {}
+            Err(error) => return Err(fault(error)),
+        }
+    }
+    Ok(false)
+}
+
+async fn mark(setup: &Setup, id: &str) -> Result<(), Fault> {
+    let link = setup.broker.open("queryd markers").await.map_err(fault)?;
+    for name in names(&setup.topology) {
+        let (marker, mut table) = (marker(name), FieldTable::new());
+        set_header(&mut table, "alternate-exchange", format!("{marker}.{id}").into())
+            .map_err(fault)?;
+        let mut exchange = ExchangeDeclareArguments::new(&marker, "fanout");
+        exchange.durable(true).internal(true).arguments(table);
+        match link.declare_exchange(exchange).await {
+            Err(error) if error.kind() == ErrorKind::Refused(406) => {
+                return Err(foreign_name(setup, name));
+            }
+            declared => declared.map_err(fault)?,
+        }
+    }
+    link.close().await;
+    Ok(())
+}
+
+async fn read(setup: &Setup) -> Result<Option<Record>, Fault> {
+    let Setup { registry, mongo, .. } = setup;
+    let found =
+        registry.call(mongo, "read the installation", &registry.state_collection, async |state| {
+            state.find_one(doc! { "_id": KEY }).await
+        });
+    let Some(document) = found.await? else { return Ok(None) };
+    match bson::deserialize_from_document::<Record>(document) {
+        Ok(record) if record.format == FORMAT && record.id.len() == 32 => Ok(Some(record)),
+        _ => Err(Fault::fatal(format!("{} is damaged, or its format is not 1", place(setup)))
+            .with_fix("run the release that wrote it, or delete it")),
+    }
+}
+
+/// Writes only over the record that was `seen`.
+async fn write(setup: &Setup, seen: Option<&Record>, record: &Record) -> Result<(), Fault> {
+    let Setup { registry, mongo, .. } = setup;
+    let filter = doc! { "_id": KEY, "id": seen.map(|seen| &seen.id) };
+    let written =
+        registry.call(mongo, "store the installation", &registry.state_collection, async |state| {
+            state.clone_with_type::<Record>().replace_one(filter, record).upsert(true).await
+        });
+    match written.await {
+        Err(error) if error.code() == Some(DUPLICATE_KEY) => Err(changed()),
+        written => Ok(written.map(drop)?),
+    }
+}
+
+fn place(Setup { registry, .. }: &Setup) -> String {
+    format!("the document {KEY:?} in {}.{}", registry.database, registry.state_collection)
+}
+
+fn changed() -> Fault {
+    Fault::transient("another replica is setting the registry up")
+}
+
+fn foreign_registry(setup: &Setup, whose: &str) -> Fault {
+    let database = &setup.registry.database;
+    Fault::fatal(format!("the registry in {database} belongs to another installation: {whose}"))
+        .with_fix(format!(
+            "give this queryd a registry.database of its own; or, to move the registry here, stop \
+             the other installation and delete {}",
+            place(setup)
+        ))
+}
+
+fn foreign_name(setup: &Setup, name: &str) -> Fault {
+    let markers = names(&setup.topology).map(|name| marker(name));
+    Fault::fatal(format!("{name:?} is in use by a queryd with another registry")).with_fix(format!(
+        "give this queryd a virtual host or [topology] names of its own; or, if the other \
+         installation is gone, delete the exchanges {markers:?}"
+    ))
+}
