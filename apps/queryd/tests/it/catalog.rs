@@ -70,11 +70,11 @@ async fn a_changed_text_index_gives_a_new_result() {
 /// Before MongoDB 8.0 a capped collection has no snapshot reads, so its first result may fall short.
 #[tokio::test]
 async fn an_index_key_that_moves_during_a_find_hides_no_document() {
-    // The scan yields after every key, and a fail point holds it at the first yield.
-    let yielding =
-        MongoOptions::new().test_commands().arg("--setParameter=internalQueryExecYieldPeriodMS=0");
-    let mongo =
-        Mongo::start(yielding.arg("--setParameter=internalQueryExecYieldIterations=1")).await;
+    let mongo = Mongo::start(MongoOptions::new().test_commands()).await;
+    let yield_after = async |keys: i32| {
+        mongo.admin(doc! { "setParameter": 1, "internalQueryExecYieldPeriodMS": keys }).await;
+        mongo.admin(doc! { "setParameter": 1, "internalQueryExecYieldIterations": keys }).await;
+    };
     let site = site_on(&mongo, Rabbit::shared().await).await;
     let _daemon = site.start().await;
     let capped = doc! { "create": "capped", "capped": true, "size": 1 << 20 };
@@ -88,6 +88,8 @@ async fn an_index_key_that_moves_during_a_find_hides_no_document() {
         let hold = |mode: bson::Bson| {
             doc! { "configureFailPoint": "setYieldAllLocksHang", "mode": mode, "data": &data }
         };
+        // The scan yields after every key, and a fail point holds it after the first twenty.
+        yield_after(1).await;
         mongo.admin(hold(doc! { "skip": 20 }.into())).await;
         let peer = Peer::new(&site, name).await;
         let request = json!({
@@ -100,16 +102,10 @@ async fn an_index_key_that_moves_during_a_find_hides_no_document() {
         })
         .await;
 
-        // In a transaction, because any other write would yield and be held up too.
-        let mut session = site.database.client().start_session().await.unwrap();
-        let (collection, to_front) = (site.collection(name), doc! { "$set": { "rank": -1 } });
-        if name == "orders" {
-            session.start_transaction().await.unwrap();
-        }
-        collection.update_one(doc! { "_id": 499 }, to_front).session(&mut session).await.unwrap();
-        if name == "orders" {
-            session.commit_transaction().await.unwrap();
-        }
+        // The update must not yield, or it would be held too.
+        yield_after(1_000_000).await;
+        let to_front = doc! { "$set": { "rank": -1 } };
+        site.collection(name).update_one(doc! { "_id": 499 }, to_front).await.unwrap();
         mongo.admin(hold("off".into())).await;
 
         let mut found = peer.next().await["documents"].as_array().unwrap().len();

@@ -188,6 +188,12 @@ async fn views_converge_on_a_sharded_cluster() {
 
     Writer::start(&site, 7).stop().await;
     assert_converged(&site, &clients).await;
+
+    // A router too refuses the option that keeps queryd from reading through a view.
+    site.collection("carts").drop().await.unwrap();
+    site.database.run_command(doc! { "create": "carts", "viewOn": "orders" }).await.unwrap();
+    assert!(site.collection("carts").find(doc! {}).show_record_id(true).await.is_err());
+    eventually("the view's error", async || clients[1].view.borrow().is_none()).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

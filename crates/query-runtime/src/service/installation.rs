@@ -127,6 +127,10 @@ async fn survey(setup: &Setup) -> Result<Survey, Fault> {
 /// It follows from where the registry is, so a registry that was deleted gets its names back.
 async fn first_id(setup: &Setup) -> Result<String, Fault> {
     let (origin, registry) = (setup.mongo.deployment().await?.origin, &setup.registry);
+    // Without its unique id, the deployment could not be told from another of the same name.
+    if !origin.contains('/') {
+        return Ok(Uuid::new_v4().simple().to_string());
+    }
     let place = [&*origin, &registry.database, &registry.collection, &registry.state_collection];
     Ok(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.join("\0").as_bytes()).simple().to_string())
 }

@@ -124,11 +124,11 @@ impl Intake {
         });
         unbound.await.map_err(refused)?;
         let (mut removals, _) = this.consume(queue).await?;
-        loop {
+        let mut is_empty = false;
+        while !is_empty {
+            // Counted first, because the count leaves out a request that is on its way to us.
+            is_empty = this.link.link().find_queue(queue).await.map_err(refused)? == 0;
             this.read_backlog(&mut removals, u32::MAX, term, registrar).await?;
-            if this.link.link().find_queue(queue).await.map_err(refused)? == 0 {
-                break;
-            }
         }
         let arguments = QueueDeleteArguments::new(queue);
         let deleted = this.link.link().call(format!("delete {queue:?}"), async move |channel| {

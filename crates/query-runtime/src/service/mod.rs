@@ -107,7 +107,8 @@ impl Service {
         self
     }
 
-    /// Opens no change stream, since another program publishes the changes.
+    /// Opens no change stream, since another program publishes the changes. Every query then also
+    /// runs once a minute, in case that program has stopped.
     pub fn external_feed(mut self) -> Self {
         self.0.has_own_feed = false;
         self

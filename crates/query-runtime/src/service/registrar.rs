@@ -214,7 +214,7 @@ impl<'a> Registrar<'a> {
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
         let watched = entry.watched();
         (entry.is_served, entry.is_in_conflict) = (false, true);
-        self.term.setup.handle.complain(&Fault::transient(name_conflict(name).message));
+        tracing::warn!("{}", name_conflict(name));
         self.term.records.mark_conflict(name).await?;
         self.unwatch(watched).await
     }

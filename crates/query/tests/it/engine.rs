@@ -224,3 +224,47 @@ fn registrations_that_come_faster_than_runs_starve_nobody() {
         assert_eq!(bench.replies().len(), 1);
     }
 }
+
+#[test]
+fn after_a_read_with_no_snapshot_every_update_runs_the_query() {
+    let mut bench = Bench::with([orders("q").projection(doc! { "total": 1 })]);
+    let unrelated = json!({ "op": "update", "paths": ["note"] });
+    bench.change(json!({}));
+    let run = bench.start();
+    bench.change(unrelated.clone());
+    bench.finish(&run, Outcome::RowsWithoutSnapshot(Vec::new()));
+    let run = bench.start();
+    bench.finish(&run, Outcome::RowsWithoutSnapshot(Vec::new()));
+    assert_eq!(bench.engine.next_run_at(), None);
+
+    for runs in [1, 0] {
+        bench.change(unrelated.clone());
+        assert_eq!(bench.run_all(&[]), runs);
+    }
+}
+
+#[test]
+fn a_planned_run_gives_way_to_a_change() {
+    let mut bench = Bench::with([orders("q")]);
+    bench.change(json!({}));
+    let run = bench.start();
+    bench.finish(&run, rows(&[]));
+    bench.engine.run_again_at(&run, ms(60_000));
+    assert_eq!(bench.engine.next_run_at(), Some(ms(60_000)));
+
+    bench.change(json!({}));
+    let run = bench.start();
+    assert!(bench.now < ms(60_000) && run.after.is_some());
+    bench.finish(&run, rows(&[]));
+    assert_eq!(bench.engine.next_run_at(), None);
+}
+
+#[test]
+fn holding_shared_names_back_delays_no_private_query() {
+    let mut bench = Bench::with([orders("shared"), orders("private").reply_key("key")]);
+    bench.engine.hold_shared();
+    let names = |replies: Vec<Value>| Vec::from_iter(replies.iter().map(|r| r["name"].clone()));
+    assert_eq!(names(bench.after_a_write(&[json!({ "_id": 1 })])), ["private"]);
+    bench.engine.release_shared(bench.now);
+    assert_eq!(names(bench.replies()), ["shared"]);
+}

@@ -32,6 +32,8 @@ fn a_built_query_is_read_back_the_same() {
         .sort(doc! { "z": -1, "a": 1 })
         .limit(10)
         .mode(Mode::Diff)
+        .reply_key("k".repeat(32))
+        .number_long()
         .ttl(Duration::from_millis(90_500));
     let read = policy(&["shop.*"]).admit(query.to_json().as_bytes()).unwrap();
     assert_eq!(format!("{read:?}"), format!("{query:?}"));
