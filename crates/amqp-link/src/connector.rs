@@ -97,6 +97,13 @@ impl Connector {
         Self { repairs: true, ..self.clone() }.open(name).await
     }
 
+    /// Each URI's `host:port` and virtual host, beginning with the one that last answered.
+    #[doc(hidden)]
+    pub fn locations(&self) -> Vec<(String, String)> {
+        let locate = |to: &Endpoint| (format!("{}:{}", to.host, to.port), to.vhost.clone());
+        self.endpoints().iter().map(locate).collect()
+    }
+
     pub(crate) async fn open_with(
         &self,
         name: &str,

@@ -32,6 +32,8 @@ fn a_built_query_is_read_back_the_same() {
         .sort(doc! { "z": -1, "a": 1 })
         .limit(10)
         .mode(Mode::Diff)
+        .reply_key("k".repeat(32))
+        .number_long()
         .ttl(Duration::from_millis(90_500));
     let read = policy(&["shop.*"]).admit(query.to_json().as_bytes()).unwrap();
     assert_eq!(format!("{read:?}"), format!("{query:?}"));
@@ -158,7 +160,7 @@ fn a_request_that_is_too_deep_or_too_long_still_gives_its_name() {
         format!(r#"{{"query":{{"a":{value}}},"name":"q","database":"d","collection":"c"}}"#)
     };
     let outcome = |levels| {
-        assert_eq!(request::name(nested(levels).as_bytes()).unwrap(), "q");
+        assert_eq!(request::address(nested(levels).as_bytes()).unwrap().name, "q");
         policy(&["*.*"]).admit(nested(levels).as_bytes()).map(drop).map_err(|failure| failure.code)
     };
     assert_eq!(outcome(request::MAX_DEPTH), Ok(()));
