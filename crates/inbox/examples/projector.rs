@@ -20,7 +20,7 @@ use dispatcher_inbox::{MongoLink, Receipts, Transaction};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-/// Counts each stream's events, exactly once. Several copies can run at the same time.
+/// Counts each stream's events, exactly once. Of several copies, one consumes.
 #[derive(Parser)]
 struct Args {
     /// A MongoDB replica set

@@ -9,7 +9,7 @@ use std::{
 use dispatcher_bus::{
     Broker, ExistingPattern, Failure, Message, Retry, Subscriber, Subscription, WorkerPattern,
 };
-use dispatcher_testkit::{Consumer, Rabbit, RabbitOptions, eventually, in_time};
+use dispatcher_testkit::{Amqp, Consumer, Rabbit, RabbitOptions, eventually, in_time};
 use tokio::time::sleep;
 
 use crate::{
@@ -206,14 +206,19 @@ async fn order_holds_when_connections_are_cut_among_failures_and_redrives() {
         proxy.cut();
         assert!(subscription.resumed().await);
     }
-    // Repeats may still be on their way.
-    handled
-        .wait_until(|all| {
-            (390..COUNT).all(|n| all.iter().rfind(|it| *it % 10 == n % 10) == Some(&n))
-        })
-        .await;
     assert_eq!(failures.all().len(), 11);
-    assert_in_order(&handled.all(), COUNT);
+    // A cut can leave a copy in the failure queue of a message that is then handled after all.
+    let without_their_repeats = || {
+        let (mut all, mut seen) = (handled.all(), HashSet::new());
+        all.retain(|n| seen.insert(*n) || n % 37 != 5);
+        all
+    };
+    let all = eventually("the repeats to end on each key's newest", async || {
+        let all = without_their_repeats();
+        (390..COUNT).all(|n| all.iter().rfind(|it| *it % 10 == n % 10) == Some(&n)).then_some(all)
+    })
+    .await;
+    assert_in_order(&all, COUNT);
 }
 
 #[tokio::test]
@@ -246,4 +251,27 @@ async fn a_start_that_an_alarm_holds_up_shows_an_outage() {
     rabbit.alarm(false).await;
     assert!(in_time("the recovery", subscription.resumed()).await);
     assert_eq!(service.handled.wait_for(2).await, [1, 2]);
+}
+
+#[tokio::test]
+async fn held_messages_in_format_2_are_read() {
+    let (app, service) = (App::new().await, Service::failing([]));
+    app.start(service.subscriber()).await.stop().await;
+    let fixture = include_str!("format-2.json").replace("shop.billing.subscribe", &app.queue);
+    let fixture: serde_json::Value = serde_json::from_str(&fixture).unwrap();
+    let held = app.name("subscribe.held");
+    for (queue, kind, body) in
+        [(&app.failed, "failed", "0"), (&held, "marker", ""), (&held, "held", "10")]
+    {
+        let mut properties = amqprs::BasicProperties::default();
+        properties.with_message_type("n").with_headers(Amqp::table(&fixture[kind]));
+        app.amqp.publish("", queue, properties, body).await;
+    }
+    app.wait_for_count(&held, 2).await;
+
+    let subscription = app.start(service.subscriber().prefetch(1)).await;
+    app.publish([20, 1]).await;
+    service.wait_for(1).await;
+    redrive(&subscription).await;
+    assert_eq!(service.handled.wait_for(4).await, [1, 0, 10, 20]);
 }

@@ -235,3 +235,19 @@ async fn the_reason_for_a_refused_write_has_none_of_its_values() {
     let outcome = deliver(&subscriber, "2", json!({}), json!("4000 0566")).await;
     assert_eq!(outcome, Outcome::Failed { attempts: 6, reason });
 }
+
+#[tokio::test]
+async fn a_receipt_of_format_2_is_understood() {
+    let inbox = Inbox::new().await;
+    let fixture: Document = serde_json::from_str(include_str!("format-2.json")).unwrap();
+    let stored = fixture.get_array("receipts").unwrap().iter().map(|it| it.as_document().unwrap());
+    inbox.database.collection::<Document>("receipts").insert_many(stored).await.unwrap();
+    let (subscriber, headers) =
+        (of_commits(&inbox, Types::any()), json!({"collection": "commits"}));
+    let commit =
+        |stream| json!({"streamId": stream, "events": [{"type": "placed"}, {"type": "refunded"}]});
+
+    assert_differs(deliver(&subscriber, "c1", headers.clone(), commit("t")).await, "content");
+    assert_eq!(deliver(&subscriber, "c1", headers, commit("s")).await, HANDLED);
+    assert_eq!((inbox.counted("placed").await, inbox.counted("refunded").await), (0, 1));
+}
