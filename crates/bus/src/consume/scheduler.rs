@@ -18,7 +18,7 @@ use super::{
 };
 use crate::lock;
 
-/// It outlasts connections, so a key stays taken while a lost connection's handler still runs.
+/// It outlasts connections, so a key stays taken until a lost connection's handler has ended.
 pub(super) struct Scheduler {
     lanes: Arc<Mutex<Lanes<Job>>>,
     jobs: TaskTracker,
