@@ -121,7 +121,8 @@ impl Client {
     }
 
     /// Removes every query of this name that belongs to this client's user, and so ends their
-    /// watches. It is refused if the name belongs to another user.
+    /// watches. It gives the error `not_owner` if another user has a shared query of that name, or
+    /// if only other users have queries of that name.
     pub async fn remove(&self, name: &str) -> Result<(), Error> {
         self.remove_at(&Address { name: name.into(), reply_key: None }, None).await
     }
@@ -133,7 +134,7 @@ impl Client {
         }
         let body = body.to_string();
         request::address(body.as_bytes())?;
-        let mut may_retry = true;
+        let mut was_corrected = false;
         loop {
             let is_reused = line.is_some();
             let mut line = match line.take() {
@@ -142,22 +143,26 @@ impl Client {
             };
             let removal = line.remove(&self.topology.remove_exchange, body.clone(), is_reused);
             let outcome = timeout(PATIENCE, removal).await.unwrap_or(Err(Error::NoAnswer));
-            let is_repeated = matches!(outcome, Err(Error::Broker(_)))
-                && (self.correct_login(&line).await && std::mem::take(&mut may_retry) || is_reused);
+            let is_broker_error = matches!(outcome, Err(Error::Broker(_)));
+            let is_corrected = is_broker_error && self.correct_login(&line).await;
             line.link.link().close().await;
-            if !is_repeated {
+            // A watch's connection may have been lost before the removal began.
+            let tries_again = is_broker_error && is_reused || is_corrected && !was_corrected;
+            if !tries_again {
                 return outcome;
             }
+            was_corrected |= is_corrected;
         }
     }
 
-    /// Says whether the broker has closed the line over a `user_id` that the next will have right.
+    /// Says whether the broker has closed the connection because of a wrong `user_id`. If so, the
+    /// next connection sends the right one.
     async fn correct_login(&self, line: &Line) -> bool {
-        let Some(uri_user) = line.uri_user.as_ref().filter(|_| self.user.is_none()) else {
+        if self.user.is_some() {
             return false;
-        };
+        }
         let ended = timeout(CLOSE_REASON_WAIT, line.link.link().liveness().ended()).await;
-        ended.is_ok_and(|error| self.login.correct(uri_user, &error))
+        ended.is_ok_and(|error| self.login.correct(&line.uri_user, &error))
     }
 
     async fn open(&self, routing_key: &str) -> Result<Line, Fault> {
@@ -177,8 +182,8 @@ impl Client {
             None => fault.with_fix("start queryd, which declares the exchanges"),
         })?;
         let replies = Consumer::start(link.link().clone(), &queue, 8).await?;
-        let uri_user = Some(link.link().user().unwrap_or_default().to_owned());
-        let user = user.or_else(|| self.login.user_id(uri_user.as_ref()?));
+        let uri_user = link.link().user().unwrap_or_default().to_owned();
+        let user = user.or_else(|| self.login.user_id(&uri_user));
         Ok(Line { link, replies, id: queue, uri_user, user, view: View::default() })
     }
 }
@@ -218,7 +223,8 @@ struct Line {
     replies: Consumer,
     /// Marks our requests, since refusals go to all who listen for the key.
     id: String,
-    uri_user: Option<String>,
+    /// Empty after a login with a certificate.
+    uri_user: String,
     user: Option<String>,
     view: View,
 }

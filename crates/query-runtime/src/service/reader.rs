@@ -44,8 +44,8 @@ pub(super) async fn run_queries(term: &Arc<Term>) -> Infallible {
             running.spawn(async move {
                 let (Reading { outcome, is_collection }, took) = execute(&term, &lanes, &run).await;
                 let recheck = (!term.setup.has_own_feed).then(|| {
-                    let is_settled = is_collection && !run.find.depends_on_indexes();
-                    if is_settled { EXTERNAL_RECHECK } else { CATALOG_RECHECK }
+                    let depends_on_catalog = !is_collection || run.find.depends_on_indexes();
+                    if depends_on_catalog { CATALOG_RECHECK } else { EXTERNAL_RECHECK }
                 });
                 term.board.tell(|engine, now| {
                     engine.finished(&run, outcome, took, now);
