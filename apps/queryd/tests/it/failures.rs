@@ -180,3 +180,25 @@ async fn deleted_queues_and_exchanges_are_declared_again() {
     peer.send("remove", r#"{"name":"q"}"#).await;
     while peer.next().await["kind"] != "removed" {}
 }
+
+#[tokio::test]
+async fn a_deleted_request_exchange_is_declared_and_bound_again() {
+    let site = site().await;
+    let _daemon = site.start().await;
+    let peer = Peer::new(&site, "q").await;
+    let (register, remove) = (site.name("cq.client.register.ex"), site.name("cq.client.remove.ex"));
+
+    peer.amqp.delete_exchange(&remove).await;
+    eventually("the exchange", async || peer.amqp.exchange_exists(&remove).await).await;
+
+    // A client that declares the exchange itself gets no error for a request that goes nowhere.
+    peer.amqp.delete_exchange(&register).await;
+    peer.amqp.declare_exchange(&register, "fanout").await;
+    eventually("a reply", async || {
+        peer.send("register", peer.request(json!({}))).await;
+        peer.amqp.get(&peer.queue).await
+    })
+    .await;
+    peer.send("remove", r#"{"name":"q"}"#).await;
+    peer.until("removed").await;
+}

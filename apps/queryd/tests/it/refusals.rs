@@ -98,7 +98,7 @@ async fn a_request_with_no_usable_name_is_answered_at_reply_to() {
 }
 
 #[tokio::test]
-async fn a_request_that_cannot_be_decoded_is_dropped_and_disturbs_no_query() {
+async fn a_request_whose_properties_are_not_utf_8_is_answered_and_disturbs_no_query() {
     let site = site().await;
     let daemon = site.start().await;
     let (bystander, peer) = (Peer::new(&site, "bystander").await, Peer::new(&site, "q").await);
@@ -112,16 +112,18 @@ async fn a_request_that_cannot_be_decoded_is_dropped_and_disturbs_no_query() {
             if (at >= 0) bytes[at] = 0xe9;
             return write(bytes, ...rest);
           };
-          channel.publish(process.argv[2], "", Buffer.from("{}"), { headers: { a: "LATIN1" } });
+          channel.publish(process.argv[2], "", Buffer.from(process.argv[3]), { headers: { a: "LATIN1" } });
           await channel.waitForConfirms();
           await connection.close();
         });"#;
     let (uri, exchange) = (Rabbit::shared().await.uri(), site.name("cq.client.register.ex"));
-    node(&["amqplib@0.10.9"]).await.run(script, &[&uri, &exchange]).await;
+    let node = node(&["amqplib@0.10.9"]).await;
+    for (fields, kind) in [(json!({}), "results"), (json!({ "limit": -1 }), "error")] {
+        node.run(script, &[&uri, &exchange, &peer.request(fields)]).await;
+        assert_eq!(peer.next().await["kind"], kind);
+    }
 
-    assert_eq!(peer.register(json!({})).await["kind"], "results");
-    daemon.wait_for_output("not UTF-8").await;
-    daemon.wait_until_ready().await;
+    assert!(!daemon.output().contains("cannot read requests"), "{}", daemon.output());
     bystander.assert_silent().await;
 }
 
