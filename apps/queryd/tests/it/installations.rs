@@ -1,7 +1,7 @@
 //! Two installations that share a registry or a virtual host by mistake.
 
 use bson::doc;
-use dispatcher_testkit::{Mongo, QuerySite, Rabbit, RabbitOptions, eventually};
+use dispatcher_testkit::{Mongo, MongoOptions, QuerySite, Rabbit, RabbitOptions, eventually};
 use serde_json::json;
 
 use crate::peer::Peer;
@@ -15,6 +15,17 @@ async fn assert_refused(site: &QuerySite, words: &str) {
         "{}",
         daemon.stderr()
     );
+}
+
+/// As when the shared broker loses its definitions.
+async fn lose_markers(site: &QuerySite) {
+    let amqp = Rabbit::shared().await.client().await;
+    for exchange in ["register", "remove", "callback"] {
+        amqp.delete_exchange(&site.name(&format!("cq.client.{exchange}.ex.owner"))).await;
+    }
+    for queue in ["register", "executor"] {
+        amqp.delete_exchange(&site.name(&format!("cq.{queue}.queue.owner"))).await;
+    }
 }
 
 #[tokio::test]
@@ -81,18 +92,7 @@ async fn names_on_a_vhost_are_refused_to_another_registry() {
 
 #[tokio::test]
 async fn a_broker_with_no_markers_is_adopted_at_the_same_address_unless_another_leads() {
-    let (mut site, amqp) = (site().await, Rabbit::shared().await.client().await);
-    let lose_markers = async |site: &QuerySite| {
-        for name in [
-            "client.register.ex",
-            "client.remove.ex",
-            "client.callback.ex",
-            "register.queue",
-            "executor.queue",
-        ] {
-            amqp.delete_exchange(&site.name(&format!("cq.{name}.owner"))).await;
-        }
-    };
+    let mut site = site().await;
     let daemon = site.start().await;
     // To a second replica, this looks like another broker with the same address.
     daemon.signal(dispatcher_testkit::Signal::SIGSTOP);
@@ -107,4 +107,49 @@ async fn a_broker_with_no_markers_is_adopted_at_the_same_address_unless_another_
     daemon.wait_until_leading().await;
     site.set("lease.ttl", "1s").spawn().wait_until_ready().await;
     assert_eq!(Peer::new(&site, "q").await.register(json!({})).await["kind"], "results");
+}
+
+#[tokio::test]
+async fn a_broker_with_no_markers_is_adopted_at_the_address_of_any_earlier_leader() {
+    let (site, rabbit) = (site().await, Rabbit::shared().await);
+    let (proxy, mut other_node) = (rabbit.proxy(), site.clone());
+    other_node.set("rabbitmq.uri", rabbit.uri_via(&proxy));
+    for replica in [&site, &other_node] {
+        assert!(replica.start().await.terminate().await.success());
+    }
+
+    lose_markers(&site).await;
+    let _daemon = site.start().await;
+    assert_eq!(Peer::new(&site, "q").await.register(json!({})).await["kind"], "results");
+}
+
+#[tokio::test]
+async fn a_slow_mongodb_is_not_taken_for_a_leader_on_another_broker() {
+    let mongo = Mongo::start(MongoOptions::new().test_commands()).await;
+    let mut site = site_on(&mongo, Rabbit::shared().await).await;
+    assert!(site.start().await.terminate().await.success());
+    lose_markers(&site).await;
+
+    // The first read is of the installation, and the second of the lease.
+    let data = doc! {
+        "failCommands": ["find", "aggregate"], "namespace": format!("{}.cqstate", site.name("cqdb")),
+        "blockConnection": true, "blockTimeMS": 4500,
+    };
+    let mode = doc! { "times": 2 };
+    mongo.admin(doc! { "configureFailPoint": "failCommand", "mode": mode, "data": data }).await;
+    let _daemon = site.set("lease.ttl", "2s").start().await;
+}
+
+#[tokio::test]
+async fn a_registry_moves_with_its_queries_once_its_installation_is_deleted() {
+    let mut site = site().await;
+    let daemon = site.start().await;
+    let peer = Peer::new(&site, "q").await;
+    peer.register(json!({})).await;
+    assert!(daemon.terminate().await.success());
+
+    registry(&site, "cqstate").delete_one(doc! { "_id": "installation" }).await.unwrap();
+    let exchange = site.name("other.ex");
+    let _daemon = site.set("topology.register_exchange", exchange).start().await;
+    assert_eq!(peer.next().await["kind"], "results");
 }

@@ -8,7 +8,7 @@
 use amqprs::FieldTable;
 use amqprs::channel::ExchangeDeclareArguments;
 use bson::doc;
-use dispatcher_amqp_link::{ErrorKind, set_header};
+use dispatcher_amqp_link::{Error, ErrorKind, set_header};
 use dispatcher_core::Fault;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -20,10 +20,12 @@ use crate::amqp::fault;
 
 const KEY: &str = "installation";
 const FORMAT: i32 = 1;
+/// How many of the broker's earlier addresses the record keeps.
+const MAX_EARLIER_ADDRESSES: usize = 32;
 
-/// What a replica has found, if it may run here.
+/// How far the registry and the broker are known to belong together.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum State {
     /// The registry has no record yet.
     New,
     /// The record and the markers agree.
@@ -43,24 +45,24 @@ struct Record {
     exchanges: Vec<String>,
 }
 
-struct Survey {
+struct Findings {
     stored: Option<Record>,
     ours: Record,
     is_marked: bool,
 }
 
 /// Fails fatally if the registry or the names belong to another installation.
-pub(super) async fn check(setup: &Setup) -> Result<Standing, Fault> {
-    Ok(match survey(setup).await? {
-        Survey { stored: None, .. } => Standing::New,
-        Survey { is_marked: true, .. } => Standing::Confirmed,
-        Survey { is_marked: false, .. } => Standing::Unmarked,
+pub(super) async fn check(setup: &Setup) -> Result<State, Fault> {
+    Ok(match inspect(setup).await? {
+        Findings { stored: None, .. } => State::New,
+        Findings { is_marked: true, .. } => State::Confirmed,
+        Findings { is_marked: false, .. } => State::Unmarked,
     })
 }
 
 /// Checks again, and writes what is missing. Only the holder of the lease may call it.
 pub(super) async fn claim(setup: &Setup) -> Result<(), Fault> {
-    let Survey { stored, mut ours, is_marked } = survey(setup).await?;
+    let Findings { stored, mut ours, is_marked } = inspect(setup).await?;
     // In each order, a crash between the two steps leaves what the next replica can complete.
     match (&stored, is_marked) {
         (None, false) => {
@@ -88,12 +90,12 @@ pub(super) fn first_marker(topology: &Topology) -> String {
     marker(&topology.register_exchange)
 }
 
-async fn survey(setup: &Setup) -> Result<Survey, Fault> {
+async fn inspect(setup: &Setup) -> Result<Findings, Fault> {
     let stored = read(setup).await?;
     let is_marked = has_marker(setup).await?;
     let (mut brokers, vhosts): (Vec<_>, Vec<_>) = setup.broker.locations().into_iter().unzip();
     brokers.sort();
-    let ours = Record {
+    let mut ours = Record {
         format: FORMAT,
         id: match &stored {
             Some(stored) => stored.id.clone(),
@@ -116,15 +118,20 @@ async fn survey(setup: &Setup) -> Result<Survey, Fault> {
             );
             return Err(foreign_registry(setup, &whose));
         }
+        // Each replica may reach the broker at another address.
+        let earlier = brokers.iter().filter(|broker| !ours.brokers.contains(broker));
+        let earlier = Vec::from_iter(earlier.take(MAX_EARLIER_ADDRESSES).cloned());
+        ours.brokers.extend(earlier);
     }
     if is_marked && let Err(fault) = mark(setup, &ours.id).await {
         let has_changed = read(setup).await? != stored;
         return Err(if has_changed { changed() } else { fault });
     }
-    Ok(Survey { stored, ours, is_marked })
+    Ok(Findings { stored, ours, is_marked })
 }
 
-/// It follows from where the registry is, so a registry that was deleted gets its names back.
+/// The id of a new record. It is a hash of where the registry is, so that a registry which was
+/// deleted gets its names back.
 async fn first_id(setup: &Setup) -> Result<String, Fault> {
     let (origin, registry) = (setup.mongo.deployment().await?.origin, &setup.registry);
     // Without its unique id, the deployment could not be told from another of the same name.
@@ -142,7 +149,7 @@ fn names(topology: &Topology) -> [&String; 5] {
     [register_exchange, remove_exchange, reply_exchange, register_queue, changes_queue]
 }
 
-/// It leaves room for the id, and avoids the prefix that the broker reserves.
+/// The marker's name leaves room for the id, and avoids the prefix that the broker reserves.
 fn marker(name: &str) -> String {
     let name = name.trim_start_matches("amq.");
     format!("{}.owner", &name[..name.floor_char_boundary(200)])
@@ -158,7 +165,7 @@ async fn has_marker(setup: &Setup) -> Result<bool, Fault> {
                 return Ok(true);
             }
             Err(error) if error.kind() == ErrorKind::Refused(404) => {}
-            Err(error) => return Err(fault(error)),
+            Err(error) => return Err(marker_fault(error)),
         }
     }
     Ok(false)
@@ -176,7 +183,7 @@ async fn mark(setup: &Setup, id: &str) -> Result<(), Fault> {
             Err(error) if error.kind() == ErrorKind::Refused(406) => {
                 return Err(foreign_name(setup, name));
             }
-            declared => declared.map_err(fault)?,
+            declared => declared.map_err(marker_fault)?,
         }
     }
     link.close().await;
@@ -213,6 +220,16 @@ async fn write(setup: &Setup, seen: Option<&Record>, record: &Record) -> Result<
 
 fn place(Setup { registry, .. }: &Setup) -> String {
     format!("the document {KEY:?} in {}.{}", registry.database, registry.state_collection)
+}
+
+fn marker_fault(error: Error) -> Fault {
+    match error.kind() {
+        ErrorKind::Refused(403) => fault(error).with_fix(
+            "let queryd's user configure, write and read every name that begins with one of its \
+             [topology] names",
+        ),
+        _ => fault(error),
+    }
 }
 
 fn changed() -> Fault {

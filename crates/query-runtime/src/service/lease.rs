@@ -26,17 +26,22 @@ impl Lease {
         }
     }
 
-    /// Stands by until the lease is ours, and gives its epoch.
-    pub(super) async fn acquire(&mut self) -> Result<i64, Fault> {
-        let mut active = None;
+    /// Stands by until the lease is ours, and gives its epoch. Gives `None` once MongoDB has shown
+    /// another holder for longer than `limit`.
+    pub(super) async fn acquire(&mut self, limit: Duration) -> Result<Option<i64>, Fault> {
+        let (mut active, mut active_since) = (None, Instant::now());
         loop {
             self.granted = Instant::now();
             match self.store.acquire(self.ttl).await? {
-                Ownership::Leased { epoch } => return Ok(epoch),
+                Ownership::Leased { epoch } => return Ok(Some(epoch)),
                 Ownership::Standby { owner } if active.as_ref() != Some(&owner) => {
                     tracing::info!(active = owner, "standing by");
-                    active = Some(owner);
+                    (active, active_since) = (Some(owner), Instant::now());
                     self.handle.enter(Phase::Standby, None);
+                }
+                // From when the request was sent, so that a slow answer does not count.
+                _ if self.granted.saturating_duration_since(active_since) > limit => {
+                    return Ok(None);
                 }
                 _ => {}
             }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::board::Board;
 use super::changes::Changes;
 use super::feeds::Feeds;
-use super::installation::{self, Standing};
+use super::installation::{self, State};
 use super::intake::{self, Intake};
 use super::lease::Lease;
 use super::outbox::Outbox;
@@ -88,7 +88,7 @@ async fn begin(
 ) -> Result<Term, Fault> {
     setup.mongo.deployment().await?;
     let link = setup.broker.open("queryd changes").await.map_err(fault)?;
-    let standing = installation::check(setup).await?;
+    let state = installation::check(setup).await?;
     declare_exchanges(&link, setup).await?;
     let max_result_size =
         setup.policy.limits.max_result_size.min(max_message_size.saturating_sub(reply::OVERHEAD));
@@ -97,7 +97,7 @@ async fn begin(
     let epoch = tokio::select! {
         biased;
         error = link.liveness().ended() => return Err(fault(error)),
-        epoch = stand_by(setup, lease, standing) => epoch?,
+        epoch = stand_by(setup, lease, state) => epoch?,
     };
     Ok(Term {
         records: Records::new(setup, epoch),
@@ -111,20 +111,18 @@ async fn begin(
 }
 
 /// Waits for the lease. Until the registry is known to be this broker's, it keeps checking.
-async fn stand_by(setup: &Setup, lease: &mut Lease, mut standing: Standing) -> Result<i64, Fault> {
-    while standing != Standing::Confirmed {
-        if let Ok(epoch) = timeout(2 * setup.lease_ttl, lease.acquire()).await {
-            return epoch;
+async fn stand_by(setup: &Setup, lease: &mut Lease, mut state: State) -> Result<i64, Fault> {
+    loop {
+        let limit = if state == State::Confirmed { Duration::MAX } else { 2 * setup.lease_ttl };
+        if let Some(epoch) = lease.acquire(limit).await? {
+            return Ok(epoch);
         }
-        standing = match (standing, installation::check(setup).await?) {
+        state = match (state, installation::check(setup).await?) {
             // A leader on this broker would have declared the markers by now.
-            (Standing::Unmarked, Standing::Unmarked) => {
-                return Err(installation::other_broker(setup));
-            }
+            (State::Unmarked, State::Unmarked) => return Err(installation::other_broker(setup)),
             (_, now) => now,
         };
     }
-    lease.acquire().await
 }
 
 async fn declare_exchanges(link: &Link, setup: &Setup) -> Result<(), Fault> {
