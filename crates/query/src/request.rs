@@ -15,7 +15,7 @@ pub const MAX_DEPTH: usize = 64;
 /// Names and namespaces are routing keys.
 const MAX_KEY_BYTES: usize = 255;
 /// A reply key must be too long to guess.
-const MIN_REPLY_KEY_BYTES: usize = 32;
+pub const MIN_REPLY_KEY_BYTES: usize = 32;
 const TTL: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(10 * 366 * 24 * 3600);
 

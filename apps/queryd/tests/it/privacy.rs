@@ -1,11 +1,11 @@
-//! Nothing of an excluded collection leaves MongoDB.
+//! Nothing of an excluded collection leaves MongoDB, and no reply key reaches a log.
 
 use bson::doc;
 use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, eventually};
 use serde_json::json;
 
 use crate::peer::Peer;
-use crate::{site, site_on};
+use crate::{registry, site, site_on};
 
 #[tokio::test]
 async fn the_embedded_feed_carries_no_data_and_nothing_of_an_excluded_collection() {
@@ -85,4 +85,16 @@ async fn a_view_that_takes_the_name_during_a_run_shows_nothing_of_its_source() {
 
     let reply = peer.next().await;
     assert_eq!(reply["code"], "not_a_collection", "{reply}");
+}
+
+#[tokio::test]
+async fn the_error_for_an_unreadable_query_does_not_show_its_reply_key() {
+    let site = site().await;
+    let key = uuid::Uuid::new_v4().to_string();
+    registry(&site, "cqcoll").insert_one(doc! { "_id": &key, "format": 3 }).await.unwrap();
+
+    let daemon = site.spawn();
+    assert_eq!(daemon.wait().await.code(), Some(1));
+    let log = daemon.output();
+    assert!(log.contains(&key[..8]) && !log.contains(&key), "{log}");
 }

@@ -117,7 +117,13 @@ impl Registry {
     }
 
     fn read(&self, document: Document) -> Result<Registration, Fault> {
-        let id = document.get("_id").map(Bson::to_string).unwrap_or_default();
+        let id = match document.get("_id") {
+            // It may be a reply key, which is a secret.
+            Some(Bson::String(key)) if key.len() >= request::MIN_REPLY_KEY_BYTES => {
+                format!("whose _id begins with {:?}", &key[..key.floor_char_boundary(8)])
+            }
+            id => id.map(Bson::to_string).unwrap_or_default(),
+        };
         let unreadable = |why: &dyn std::fmt::Display| {
             let Self { database, collection, .. } = self;
             Fault::fatal(format!("the query {id} in {database}.{collection} is unreadable: {why}"))
