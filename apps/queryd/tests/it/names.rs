@@ -121,3 +121,19 @@ async fn a_reply_key_keeps_a_query_apart_from_all_others_of_its_name() {
     let refusal = guessable.register(json!({ "reply_key": "short" })).await;
     assert_eq!(refusal["code"], "invalid_request");
 }
+
+#[tokio::test]
+async fn a_name_that_is_also_a_reply_key_gets_no_results_of_the_private_query() {
+    let (site, rabbit) = (site().await, Rabbit::shared().await);
+    let _daemon = site.start().await;
+    let name = "a-name-that-is-long-enough-for-a-reply-key";
+    let private = Peer::new(&site, name).await;
+    private.register(json!({ "name": "mine", "reply_key": name })).await;
+
+    let shared = Peer::new(&site, name).await;
+    assert_eq!(shared.register(customer(2)).await["code"], "not_owner");
+    write(&site, rabbit, [1, 2]).await;
+    assert_eq!(shared.next().await["reason"], "refused");
+    shared.assert_silent().await;
+    private.until("removed").await;
+}

@@ -81,6 +81,24 @@ async fn node_clients_with_one_name_never_show_each_others_documents() {
 }
 
 #[tokio::test]
+async fn the_released_client_is_told_how_to_get_its_name_back_after_a_kill_and_an_edit() {
+    let site = site().await;
+    let _daemon = site.start().await;
+    site.collection("orders").insert_one(doc! { "_id": 1, "status": "paid" }).await.unwrap();
+    let killed = start(RELEASED, &site, "open").await;
+    first_line(&killed).await;
+    killed.signal(Signal::SIGKILL);
+
+    let edited = start(RELEASED, &site, "paid").await;
+    let (body, exchange) = (r#"{"name":"open-orders"}"#, site.name("cq.client.remove.ex"));
+    edited.wait_for_output(&format!("publish {body} to {exchange}")).await;
+    Rabbit::shared().await.client().await.publish(&exchange, "", Default::default(), body).await;
+    assert!(edited.wait().await.success());
+    let restarted = start(RELEASED, &site, "paid").await;
+    assert_eq!(first_line(&restarted).await, json!([{ "_id": 1, "status": "paid" }]));
+}
+
+#[tokio::test]
 async fn ids_beyond_2_to_the_53_reach_node_and_the_watch_command_exactly() {
     let site = site().await;
     let daemon = site.start().await;

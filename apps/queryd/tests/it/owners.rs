@@ -158,3 +158,39 @@ async fn a_client_that_logs_in_with_a_certificate_owns_its_queries() {
     alice().remove("q").await.unwrap();
     assert_eq!(next(&mut watch).await, None);
 }
+
+#[tokio::test]
+async fn the_documented_broker_permissions_suffice_for_queryd_and_a_missing_one_is_named() {
+    let (mut site, rabbit) = site().await;
+    let names = format!(r"^{}(cq\.[a-z.]+\.(ex|queue)|log\.publisher\.ex)", site.prefix);
+    rabbit.add_user("queryd", "queryd", "/", [&*format!("{names}$"); 3]).await;
+    let daemon = site.set("rabbitmq.uri", login(&rabbit.uri(), "queryd")).spawn();
+    daemon.wait_for_output("every name that begins with").await;
+
+    rabbit.ctl(&["set_permissions", "queryd", &names, &names, &names]).await;
+    daemon.wait_until_leading().await;
+    // It may not answer at `reply_to`, which must not get in the way of other requests.
+    let mut alice = peer(&site, "alice", "q").await;
+    alice.properties.with_reply_to(&alice.queue.clone());
+    for _ in 0..20 {
+        alice.send("register", "not JSON").await;
+    }
+    assert_eq!(alice.register(json!({})).await["kind"], "results");
+    assert!(!daemon.output().contains("cannot read requests"), "{}", daemon.output());
+}
+
+#[tokio::test]
+async fn a_user_removes_its_watches_by_name_although_another_has_a_shared_query_of_that_name() {
+    let (site, rabbit) = site().await;
+    let _daemon = site.start().await;
+    let bob = peer(&site, "bob", "q").await;
+    bob.register(json!({})).await;
+    let alice = rust_client(&site, &login(&rabbit.uri(), "alice"));
+    let mut watch = alice.watch(Query::new("q", site.database.name(), "orders"));
+    assert_eq!(next(&mut watch).await, Some(Ok(Vec::new())));
+
+    let refused = alice.remove("q").await;
+    assert!(matches!(&refused, Err(Error::Query(f)) if f.code == Code::NotOwner), "{refused:?}");
+    assert_eq!(owners(&site).await, ["bob".into()]);
+    assert_eq!(next(&mut watch).await, None);
+}

@@ -12,6 +12,8 @@ use bson::DateTime;
 use dispatcher_query::request::Address;
 use dispatcher_query::{Code, Failure, Find, Mode, Namespace, Query};
 
+use crate::Topology;
+
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) is_private: bool,
@@ -70,10 +72,12 @@ pub(super) fn not_owner(name: &str) -> Failure {
     Failure::new(Code::NotOwner, message)
 }
 
-pub(super) fn name_conflict(name: &str) -> Failure {
+pub(super) fn name_conflict(name: &str, topology: &Topology) -> Failure {
+    let (removal, exchange) = (serde_json::json!({ "name": name }), &topology.remove_exchange);
     let message = format!(
         "different queries were asked for under the name {name:?}, so it has no results until it is \
-         removed or expires; remove it and register again, or give each client a reply_key"
+         removed or expires; give each client a reply_key, or publish {removal} to {exchange} with \
+         the user_id, if any, that registered it, and then register again"
     );
     Failure::new(Code::NameConflict, message)
 }

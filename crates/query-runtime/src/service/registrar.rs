@@ -66,7 +66,7 @@ impl<'a> Registrar<'a> {
             };
             let last = record.sequence - SEQUENCE_BLOCK;
             let admitted = match entry.is_in_conflict {
-                true => Err(name_conflict(&entry.name).into()),
+                true => Err(name_conflict(&entry.name, &term.setup.topology).into()),
                 false => this.admit(record.request.as_bytes(), false).await,
             };
             match admitted {
@@ -109,15 +109,17 @@ impl<'a> Registrar<'a> {
             Err(Rejection::Refused(failure)) => self.refuse(request, failure).await?,
             Err(Rejection::Failed(fault)) => return Err(fault),
         };
-        let outbox = &self.term.outbox;
         if starts_conflict {
             // The refusal was for the newcomer. This tells the name's other clients.
             if failure.code != Code::NameConflict || request.correlation_id.is_some() {
-                outbox.notify(key, reply::error(Some(key), &name_conflict(key)), None).await?;
+                let conflict = name_conflict(key, &self.term.setup.topology);
+                self.term.outbox.notify(key, reply::error(Some(key), &conflict), None).await?;
             }
-        } else if reply_key.is_none() && !self.entries.contains_key(key) {
-            // A client that went on listening would get the results of the name's next query.
-            outbox.notify(key, reply::removed(name, Reason::Refused), None).await?;
+        } else if reply_key.is_none() && self.entries.get(key).is_none_or(|entry| entry.is_private)
+        {
+            // A client that went on listening would get the results of the name's next query, or
+            // those of a private query whose reply key is this name.
+            self.discard(key, name, Reason::Refused).await?;
         }
         Ok(Some(failure))
     }
@@ -136,14 +138,15 @@ impl<'a> Registrar<'a> {
             None if own.is_empty() && !foreign.is_empty() => Err(not_owner(name)),
             None => Ok(()),
         };
-        if let Err(failure) = permission {
-            return self.refuse(request, failure).await.map(Some);
+        // These go whatever the permission, or another user's shared query could keep them alive.
+        let own_keys = Vec::from_iter(own.into_iter().map(|(key, _)| key.clone()));
+        for own_key in own_keys {
+            self.discard(&own_key, name, Reason::Requested).await?;
         }
-        let private_keys = Vec::from_iter(own.into_iter().map(|(key, _)| key.clone()));
-        for key in private_keys.iter().map(String::as_str).chain([key]) {
-            self.discard(key, name, Reason::Requested).await?;
+        match permission {
+            Ok(()) => self.discard(key, name, Reason::Requested).await.map(|()| None),
+            Err(failure) => self.refuse(request, failure).await.map(Some),
         }
-        Ok(None)
     }
 
     /// Removes expired queries, and fails once the bindings are gone.
@@ -170,7 +173,7 @@ impl<'a> Registrar<'a> {
         if let Some(entry) = self.entries.get(key) {
             entry.check_owner(address, user)?;
             if entry.is_in_conflict {
-                return Err(name_conflict(key).into());
+                return Err(name_conflict(key, &self.term.setup.topology).into());
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
             if !entry.is_private && entry.mode == Mode::Results && query.mode != Mode::Results {
@@ -214,7 +217,7 @@ impl<'a> Registrar<'a> {
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
         let watched = entry.watched();
         (entry.is_served, entry.is_in_conflict) = (false, true);
-        tracing::warn!("{}", name_conflict(name));
+        tracing::warn!("{}", name_conflict(name, &self.term.setup.topology));
         self.term.records.mark_conflict(name).await?;
         self.unwatch(watched).await
     }
