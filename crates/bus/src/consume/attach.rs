@@ -10,6 +10,26 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::{options::Intake, session::Delivery};
 use crate::{Error, LinkError, LinkErrorKind, Topology, route::consumers};
 
+/// The messages of the route's queue, and its due retries. The prefetch bounds each.
+pub(super) struct Deliveries {
+    messages: UnboundedReceiver<ConsumerMessage>,
+    pub(super) retries: Option<UnboundedReceiver<ConsumerMessage>>,
+}
+
+impl Deliveries {
+    pub(super) fn new(messages: UnboundedReceiver<ConsumerMessage>) -> Self {
+        Self { messages, retries: None }
+    }
+
+    /// Takes from both at random, so that neither starves. It is cancel-safe.
+    pub(super) async fn next(&mut self) -> Option<Delivery> {
+        Delivery::new(tokio::select! {
+            message = self.messages.recv() => message?,
+            Some(retry) = async { self.retries.as_mut()?.recv().await } => retry,
+        })
+    }
+}
+
 /// Whether the route's queues have a consumer. A dead connection counts until the broker notices,
 /// and until then the broker keeps its messages back and would hand out the ones behind them.
 pub(super) async fn has_consumer(link: &Link, topology: &Topology) -> Result<bool, Error> {

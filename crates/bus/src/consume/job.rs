@@ -17,7 +17,7 @@ use super::{
     session::{Session, Stored},
 };
 use crate::{
-    Error, EventKind, Failure, Message, lock,
+    Error, EventKind, Failure, Message, Topology, lock,
     message::Received,
     publish::Parcel,
     route::{DUE, HELD},
@@ -246,7 +246,7 @@ impl Job {
     async fn send_to_retry_queue(&self, wait: Duration, failure: &Failure) -> Option<Stored> {
         let history =
             History { expires_at: self.history.expires_at, ..self.history_after(failure) };
-        self.session.store(self.copy(&self.session.topology.retry_key(wait), &history)).await
+        self.session.store(self.copy(&Topology::retry_key(wait), &history)).await
     }
 
     /// Copies the message to the failure queue, holds its key, and says how to settle it.

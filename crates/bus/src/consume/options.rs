@@ -95,7 +95,8 @@ macro_rules! receiving_methods {
             self
         }
 
-        /// How many messages are held unacked, running or waiting. The default is 500.
+        /// How many messages are held unacked, running or waiting. The default is 500. As many
+        /// again can be due retries, or messages from the held queue.
         pub fn prefetch(mut self, messages: u16) -> Self {
             self.options.intake.prefetch = messages;
             self

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use amqprs::channel::ConsumerMessage;
 use dispatcher_amqp_link::Link;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
@@ -12,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     acks::{self, Settlement},
-    attach,
+    attach::{self, Deliveries},
     copy::Copier,
     held_reader::HeldReader,
     monitor::{CHECK_INTERVAL, Monitor},
@@ -61,7 +60,7 @@ pub(super) struct Attached {
 struct Active {
     link: Link,
     session: Arc<Session>,
-    deliveries: mpsc::UnboundedReceiver<ConsumerMessage>,
+    deliveries: Deliveries,
     /// With the held queue's first message.
     held: Option<(HeldReader, Option<Delivery>)>,
     settlements: mpsc::Receiver<(u64, Settlement)>,
@@ -207,7 +206,11 @@ impl Supervisor {
             let deliveries = attach::consume(&link, &topology.held_queue(), &self.intake).await?;
             held = Some((HeldReader::new(session.clone(), deliveries), first));
         }
-        let deliveries = attach::consume(&link, queue, &self.intake).await?;
+        let mut deliveries = Deliveries::new(attach::consume(&link, queue, &self.intake).await?);
+        if plan.has_retry_queues {
+            deliveries.retries =
+                Some(attach::consume(&link, &topology.ready_queue(), &self.intake).await?);
+        }
         Ok(Active { link, session, deliveries, held, settlements })
     }
 
@@ -281,7 +284,7 @@ impl Supervisor {
         &self,
         session: &Arc<Session>,
         link: &Link,
-        mut deliveries: mpsc::UnboundedReceiver<ConsumerMessage>,
+        mut deliveries: Deliveries,
         mut held: Option<(HeldReader, Option<Delivery>)>,
     ) -> Option<()> {
         if let Some((reader, first)) = &mut held {
@@ -290,10 +293,8 @@ impl Supervisor {
         }
         session.loaded.get_or_init(|| ());
         let from_queue = async {
-            while let Some(Some(message)) = session.unless_over(deliveries.recv()).await {
-                if let Some(delivery) = Delivery::new(message) {
-                    self.scheduler.receive(session, delivery).await;
-                }
+            while let Some(Some(delivery)) = session.unless_over(deliveries.next()).await {
+                self.scheduler.receive(session, delivery).await;
             }
         };
         let from_held_queue = async {

@@ -10,6 +10,11 @@ pub(crate) const DUE: &str = "due";
 pub(crate) const FAILED: &str = "failed";
 /// The key that leads from there to its held queue.
 pub(crate) const HELD: &str = "held";
+/// The key that leads from there to its ready queue.
+const READY: &str = "ready";
+
+/// How long a due retry waits for a subscription, before it moves on to the route's queue.
+const READY_TIME: Duration = Duration::from_secs(30);
 
 impl Topology {
     /// Adds `<queue>.failures` to a permanent queue that has no failure queue. The name differs from
@@ -39,11 +44,14 @@ impl Topology {
     }
 
     /// The key of the queue in which a retry waits for `delay`.
-    ///
-    /// Beside a route that is not `quorum`, the plain number names a classic queue of version
-    /// 0.1.0, and a queue's type cannot change.
-    pub(crate) fn retry_key(&self, delay: Duration) -> String {
-        format!("{}{}", delay.as_millis(), if self.is_quorum() { "" } else { ".quorum" })
+    pub(crate) fn retry_key(delay: Duration) -> String {
+        format!("wait.{}", delay.as_millis())
+    }
+
+    /// Where a subscription takes due retries from. The route's queue may be full, and the broker
+    /// offers a message that was refused again only every three minutes.
+    pub(crate) fn ready_queue(&self) -> String {
+        format!("{}.{READY}", self.retry_exchange())
     }
 
     /// Where an ordered subscription keeps the messages behind one that has failed.
@@ -63,19 +71,19 @@ impl Topology {
         Self::new().exchange(Exchange::new(&name, "direct")).bind(name, queue, key)
     }
 
-    /// Adds the way back, and a queue that waits out each of the delays. They are quorum queues,
-    /// since only those keep a due message until its target has confirmed it.
+    /// Adds a queue that waits out each of the delays, and the way back from them.
     pub(crate) fn with_retries(self, delays: &[Duration]) -> Self {
-        let (exchange, queue) = (self.retry_exchange(), self.consume_from.clone());
-        let mut topology = self.with_binding_to(&queue.unwrap_or_default(), DUE);
+        let mut ready = self.expiring_queue(READY, READY_TIME, DUE).without_delivery_limit();
+        if let Some(flag) = self.queue_argument("x-single-active-consumer") {
+            ready = ready.argument("x-single-active-consumer", flag.clone());
+        }
+        let queue = self.consume_from.clone().unwrap_or_default();
+        let mut topology =
+            self.with_binding_to(&queue, DUE).with_binding_to(&ready.name, READY).queue(ready);
         for &delay in delays {
-            let key = topology.retry_key(delay);
-            let queue = Queue::new(format!("{exchange}.{key}"))
-                .argument("x-message-ttl", u64::try_from(delay.as_millis()).unwrap_or(u64::MAX))
-                .argument("x-dead-letter-exchange", &*exchange)
-                .argument("x-dead-letter-routing-key", DUE);
-            topology =
-                topology.bind(&exchange, &queue.name, key).queue(queue.quorum().at_least_once());
+            let key = Self::retry_key(delay);
+            let queue = topology.expiring_queue(&key, delay, READY);
+            topology = topology.with_binding_to(&queue.name, &key).queue(queue);
         }
         topology
     }
@@ -92,11 +100,22 @@ impl Topology {
 
     /// Whether `bind` leads to a retry or held queue.
     pub(crate) fn leads_to_waiting_queue(&self, bind: &Bind) -> bool {
-        bind.source == self.retry_exchange() && bind.binding.key != DUE
+        bind.source == self.retry_exchange() && ![DUE, READY].contains(&&*bind.binding.key)
+    }
+
+    /// A quorum queue, since only that keeps an expired message until its target has confirmed it.
+    fn expiring_queue(&self, key: &str, ttl: Duration, next_key: &str) -> Queue {
+        Queue::new(format!("{}.{key}", self.retry_exchange()))
+            .argument("x-message-ttl", u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX))
+            .argument("x-dead-letter-exchange", self.retry_exchange())
+            .argument("x-dead-letter-routing-key", next_key)
+            .quorum()
+            .at_least_once()
     }
 
     fn with_binding_to(mut self, queue: &str, key: &str) -> Self {
         let way = self.binding_to(queue, key);
+        self.exchanges.retain(|exchange| !way.exchanges.contains(exchange));
         self.exchanges.extend(way.exchanges);
         self.binds.extend(way.binds);
         self

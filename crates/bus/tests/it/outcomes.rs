@@ -81,9 +81,9 @@ async fn a_retry_waits_in_a_durable_queue_and_returns_to_this_queue_alone() {
         "x-overflow": "reject-publish",
         "x-message-ttl": 400,
         "x-dead-letter-exchange": app.name("subscribe.retry"),
-        "x-dead-letter-routing-key": "due",
+        "x-dead-letter-routing-key": "ready",
     });
-    app.amqp.declare_queue_with(&app.name("subscribe.retry.400.quorum"), arguments).await;
+    app.amqp.declare_queue_with(&app.name("subscribe.retry.wait.400"), arguments).await;
 }
 
 #[tokio::test]
@@ -93,7 +93,7 @@ async fn a_waiting_retry_is_acked_and_outlives_the_subscription() {
     let subscription = app.start(failing(|| "down".into()).retry(slowly)).await;
     app.publish([1]).await;
 
-    app.wait_for_count(&app.name("subscribe.retry.3600000.quorum"), 1).await;
+    app.wait_for_count(&app.name("subscribe.retry.wait.3600000"), 1).await;
     assert_eq!(app.left_after(&subscription).await, (0, 0));
 }
 
@@ -259,7 +259,7 @@ async fn deleted_retry_and_failure_queues_are_declared_again() {
     app.publish([1]).await;
     app.next_failed().await;
 
-    app.amqp.delete_queue(&app.name("subscribe.retry.10.quorum")).await;
+    app.amqp.delete_queue(&app.name("subscribe.retry.wait.10")).await;
     app.amqp.delete_exchange(&app.failed).await;
     app.publish([2]).await;
     let failed = app.next_failed().await;
@@ -296,9 +296,9 @@ async fn on_a_quorum_route_25_failures_end_handled_or_in_the_failure_queue() {
         "x-queue-type": "quorum",
         "x-message-ttl": 20,
         "x-dead-letter-exchange": app.name("subscribe.retry"),
-        "x-dead-letter-routing-key": "due",
+        "x-dead-letter-routing-key": "ready",
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",
     });
-    app.amqp.declare_queue_with(&app.name("subscribe.retry.20"), arguments).await;
+    app.amqp.declare_queue_with(&app.name("subscribe.retry.wait.20"), arguments).await;
 }

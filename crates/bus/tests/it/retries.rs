@@ -33,36 +33,56 @@ async fn wait_for_all(log: &Log<u32>, count: usize) {
 }
 
 #[tokio::test]
-async fn a_due_retry_is_kept_while_its_queue_is_full() {
+async fn due_retries_are_kept_while_their_queue_is_full() {
     let rabbit = Rabbit::start(RabbitOptions::new()).await;
-    let (app, retried) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, Log::new());
     let limit = r#"{"max-length": 10, "overflow": "reject-publish"}"#;
     rabbit.ctl(&["set_policy", "limit", r"\.subscribe$", limit]).await;
-    // By default the broker offers a refused message again after three minutes.
+    // For an outage that is long enough for them to move on to the full queue. By default they do
+    // so after 30 s, and the broker offers a refused message again after three minutes.
+    rabbit
+        .ctl(&[
+            "set_policy",
+            "sooner",
+            r"long\.subscribe\.retry\.ready$",
+            r#"{"message-ttl": 100}"#,
+        ])
+        .await;
     let sooner = "application:set_env(rabbit, dead_letter_worker_publisher_confirm_timeout, 500).";
-    rabbit.ctl(&["eval", sooner]).await;
-    let subscriber = || failing_once(&retried, Duration::from_secs(4));
-    let subscription = app.start(subscriber()).await;
-    for n in 0..30 {
-        eventually("room", async || app.publisher.publish("n", &n).await).await;
-    }
-    stop_while_waiting(&app, subscription, 30).await;
 
-    app.wait_for_count(&app.queue, 10).await;
-    eventually("all to be due", async || {
-        let queues = rabbit.ctl(&["list_queues", "name", "messages_ready"]).await;
-        queues.lines().any(|line| line.contains(".retry.4000") && line.ends_with("\t0"))
-    })
-    .await;
-    assert_eq!(app.amqp.count(&app.queue).await, 10, "the queue is not full");
-    app.start(subscriber()).await;
-    wait_for_all(&retried, 30).await;
+    for (route, waiting) in [("short.subscribe", 30), ("long.subscribe", 10)] {
+        let (app, retried) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, Log::new());
+        if waiting == 10 {
+            rabbit.ctl(&["eval", sooner]).await;
+        }
+        let subscriber = || failing_once(&retried, Duration::from_secs(3)).route(route);
+        let subscription = app.start(subscriber()).await;
+        for n in 0..30 {
+            eventually("room", async || app.publisher.publish("n", &n).await).await;
+        }
+        stop_while_waiting(&app, subscription, 30).await;
+
+        // On a slow machine, some have been retried already.
+        let waiting = waiting.min(30 - retried.all().len() as u32);
+        let (queue, ready) = (app.name(route), app.name(&format!("{route}.retry.ready")));
+        eventually("all to be due", async || {
+            app.amqp.count(&app.name(&format!("{route}.retry.wait.3000"))).await == 0
+                && app.amqp.count(&queue).await + app.amqp.count(&ready).await == waiting
+        })
+        .await;
+        while app.publisher.publish("n", &0).await.is_ok() {
+            assert!(app.amqp.count(&queue).await <= 10, "the queue does not fill");
+        }
+        app.start(subscriber()).await;
+        wait_for_all(&retried, 30).await;
+    }
 }
 
 #[tokio::test]
 async fn retries_that_have_just_fallen_due_outlast_a_crash_of_the_broker() {
     let rabbit = Rabbit::start(RabbitOptions::new()).await;
     let (app, retried) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, Log::new());
+    // They move on to the route's classic queue at once, and not after 30 s.
+    rabbit.ctl(&["set_policy", "sooner", r"\.retry\.ready$", r#"{"message-ttl": 100}"#]).await;
     let subscriber = || failing_once(&retried, Duration::from_secs(4)).bind(app.route(), "#");
     let subscription = app.start(subscriber()).await;
     app.publish(0..400).await;
@@ -70,11 +90,7 @@ async fn retries_that_have_just_fallen_due_outlast_a_crash_of_the_broker() {
 
     let due = 400 - retried.all().len() as u32;
     assert!(due > 0);
-    // With no pause between looks, since the broker stores a message within milliseconds.
-    dispatcher_testkit::in_time("the retries", async {
-        while app.amqp.count(&app.queue).await < due {}
-    })
-    .await;
+    eventually("the retries", async || app.amqp.count(&app.queue).await == due).await;
     rabbit.kill().await;
     rabbit.restart().await;
     eventually("a start", async || subscriber().start(&app.broker).await).await;
@@ -89,7 +105,7 @@ async fn retries_go_on_when_the_node_that_declared_their_queue_is_lost() {
     let subscriber = || failing_once(&retried, Duration::from_millis(100));
     first.start(subscriber()).await.stop().await;
     let types = rabbit.ctl(&["list_queues", "-s", "name", "type"]).await;
-    assert!(types.contains(".retry.100") && !types.contains("classic"), "{types}");
+    assert!(types.contains(".retry.") && !types.contains("classic"), "{types}");
 
     rabbit.kill_node(0).await;
     let second = Broker::connect(&rabbit.uris()[1], &first.domain, "app").await.unwrap();
