@@ -15,7 +15,7 @@ struct SendMail {
 /// Pretends that the mail server is busy for the first two attempts.
 async fn send_mail(mail: SendMail, message: Message) -> Result<(), Failure> {
     if !mail.to.contains('@') {
-        return Err(Failure::permanent(format!("{:?} is not an address", mail.to)));
+        return Err(Failure::permanent("the field `to` is not an address"));
     }
     if message.attempt() < 3 {
         return Err(Failure::retryable("the mail server is busy"));
