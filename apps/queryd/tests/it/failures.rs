@@ -45,6 +45,8 @@ async fn a_query_that_runs_too_long_is_stopped() {
 async fn queries_that_hang_delay_no_other() {
     let mongo = Mongo::start(MongoOptions::new().test_commands()).await;
     let mut site = site_on(&mongo, Rabbit::shared().await).await;
+    // Its creation by the first insert would be a change of its own, and could cause a third run.
+    site.database.create_collection("orders").await.unwrap();
     let daemon = site.set("limits.max_run_time", "10m").start().await;
     let (slow, quick) = (Peer::new(&site, "slow").await, Peer::new(&site, "quick").await);
     let data = doc! {
