@@ -48,15 +48,12 @@ mod of_message {
             fingerprint.add("type", message.types().join("\n"));
             // A replay can go to another exchange, or straight to a queue.
             let is_replay = message.exchange().is_empty() || message.header("replayed").is_some();
-            for (part, value) in [
-                ("exchange", Some(message.exchange()).filter(|_| !is_replay)),
-                (
-                    "sender",
-                    Some(message.claimed_sender().unwrap_or_default()).filter(|_| !is_replay),
-                ),
-                ("app", message.properties().app_id.as_deref()),
-            ] {
-                value.into_iter().for_each(|value| fingerprint.add(part, value));
+            if !is_replay {
+                fingerprint.add("exchange", message.exchange());
+                fingerprint.add("sender", message.claimed_sender().unwrap_or_default());
+            }
+            if let Some(app) = &message.properties().app_id {
+                fingerprint.add("app", app);
             }
             // dispatcherd's headers name a source that the body does not. A change names its own,
             // and the copies of one `resync` differ in their header.
@@ -66,10 +63,9 @@ mod of_message {
                 (None, None) => &["collection"],
             };
             for &header in source {
-                message
-                    .header(header)
-                    .iter()
-                    .for_each(|it| fingerprint.add(header, it.to_string()));
+                if let Some(value) = message.header(header) {
+                    fingerprint.add(header, value.to_string());
+                }
             }
             fingerprint
         }

@@ -53,8 +53,8 @@ pub struct Once {
 type IdOf = dyn Fn(&Message) -> Option<String> + Send + Sync;
 
 impl Once {
-    /// Deduplicates on this in place of the message's id, for senders whose ids overlap. It must
-    /// give the same for a repeat. A message whose receipt has another id is applied again.
+    /// Deduplicates on what `id` returns, for senders whose message ids overlap. A repeat must get
+    /// the same value. A message whose receipt has another id is applied again.
     ///
     /// ```
     /// # fn example(once: dispatcher_inbox::Once) {

@@ -151,7 +151,7 @@ impl HeldReader {
             session.settle(tag, Settlement::Ack).await
         };
         session.unless_over(join_all(kept.into_iter().map(move_back))).await?;
-        // A handler that ends the process would cost those messages one more delivery each time.
+        // Messages near the delivery limit are copied first, since a handler may end the process.
         session.unless_over(session.renewals.wait()).await?;
         for job in jobs {
             scheduler.start(&session, job).await;

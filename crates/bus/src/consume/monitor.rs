@@ -125,8 +125,9 @@ impl Monitor {
             return Ok(());
         }
         let cause = format!("the exchange {exchange:?} was deleted, and its bindings with it");
-        Err(Error::new(ErrorKind::Connection, cause)
-            .with_fix("it is bound again; publish again what was sent to it meanwhile"))
+        Err(Error::new(ErrorKind::Connection, cause).with_fix(
+            "the bindings are restored; publish again what was sent to the exchange meanwhile",
+        ))
     }
 }
 

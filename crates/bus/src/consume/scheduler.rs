@@ -18,7 +18,7 @@ use super::{
 };
 use crate::lock;
 
-/// It outlasts connections, so a key stays taken until a lost connection's handler has ended.
+/// The scheduler outlasts connections, so a key stays taken until a lost connection's handler has ended.
 pub(super) struct Scheduler {
     lanes: Arc<Mutex<Lanes<Job>>>,
     jobs: TaskTracker,
@@ -36,9 +36,9 @@ impl Scheduler {
         let Delivery { tag, exchange, routing_key, redelivered, properties, body } = delivery;
         let (mut received, history) =
             session.copier.read((&exchange, &routing_key), &properties, body);
-        let is_from_bus = exchange == session.topology.retry_exchange();
+        let is_from_bus = || exchange == session.topology.retry_exchange();
         if let Some(Marker::Purged(time)) = Marker::read(&received.properties, &history)
-            && is_from_bus
+            && is_from_bus()
         {
             session.change_held(|held| held.purge(time));
             self.jobs.spawn(ack_when_purged(session.clone(), tag));
@@ -46,7 +46,7 @@ impl Scheduler {
         }
         // Noted here and not in the job, so that a purge that follows cannot overtake it.
         let redrive =
-            history.position.map(|at| (at, lock(&session.held).on_redrive(at, is_from_bus)));
+            history.position.map(|at| (at, lock(&session.held).on_redrive(at, is_from_bus())));
         let origin = match redrive {
             Some((_, Redrive::Duplicate)) => return session.settle(tag, Settlement::Ack).await,
             Some((position, Redrive::Expected)) => Origin::Redriven(position),

@@ -83,7 +83,8 @@ impl Session {
 
     pub(super) fn check_loaded(&self) -> Result<(), Error> {
         self.loaded.get().copied().ok_or_else(|| {
-            let cause = format!("it is still reading {:?}", self.topology.held_queue());
+            let cause =
+                format!("the subscription is still reading {:?}", self.topology.held_queue());
             Error::new(ErrorKind::Timeout, cause).with_fix(
                 "if this lasts, check for a broker alarm, or a policy that limits that queue",
             )
@@ -98,15 +99,8 @@ impl Session {
 
     /// A message for the queue that `key` leads to from the route's retry exchange.
     pub(super) fn parcel(&self, key: &str, properties: BasicProperties, body: Vec<u8>) -> Parcel {
-        Parcel {
-            exchange: self.topology.retry_exchange(),
-            routing_key: key.to_owned(),
-            mandatory: true,
-            properties,
-            body,
-            topology: self.topology.clone(),
-            has_queue: true,
-        }
+        let exchange = self.topology.retry_exchange();
+        Parcel::for_route_queue(exchange, key, self.topology.clone(), properties, body)
     }
 
     pub(super) async fn store_marker(&self, marker: Marker) -> Option<()> {

@@ -156,15 +156,9 @@ impl FailedMessages {
         body: Vec<u8>,
     ) -> Result<(), Error> {
         let _running = self.broker.core.admit()?;
-        let parcel = Parcel {
-            exchange: self.topology.retry_exchange(),
-            routing_key: key.to_owned(),
-            mandatory: true,
-            properties,
-            body,
-            topology: Arc::new(self.topology.binding_to(queue, key)),
-            has_queue: true,
-        };
+        let (exchange, binding) =
+            (self.topology.retry_exchange(), self.topology.binding_to(queue, key));
+        let parcel = Parcel::for_route_queue(exchange, key, Arc::new(binding), properties, body);
         self.broker.core.publish_copy(parcel).await
     }
 

@@ -44,6 +44,20 @@ pub(crate) struct Parcel {
     pub(crate) has_queue: bool,
 }
 
+impl Parcel {
+    /// A message for the one queue that `key` leads to from a route's retry exchange.
+    pub(crate) fn for_route_queue(
+        exchange: String,
+        key: &str,
+        topology: Arc<Topology>,
+        properties: BasicProperties,
+        body: Vec<u8>,
+    ) -> Self {
+        let routing_key = key.to_owned();
+        Self { exchange, routing_key, mandatory: true, properties, body, topology, has_queue: true }
+    }
+}
+
 pub(super) struct Request {
     pub(super) parcel: Parcel,
     /// Its topology must have been declared since then.
