@@ -1,6 +1,6 @@
 //! Reads the small files that hold secrets.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use crate::Error;
 
@@ -19,10 +19,6 @@ fn read_bounded(path: &Path) -> std::io::Result<String> {
     if !path.metadata()?.is_file() {
         return Err(std::io::Error::other("it is not a regular file"));
     }
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LIMIT + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LIMIT {
-        return Err(std::io::Error::other("it is larger than 1 MiB"));
-    }
+    let bytes = dispatcher_io::read_limited(path, LIMIT)?;
     String::from_utf8(bytes).map_err(|_| std::io::Error::other("it is not UTF-8 text"))
 }

@@ -1,0 +1,12 @@
+//! I/O that the adapters share, whichever server they talk to.
+//!
+//! ```no_run
+//! let password = dispatcher_io::read_limited("/run/secrets/password", 1 << 20)?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod file;
+mod reconnect;
+
+pub use file::read_limited;
+pub use reconnect::Reconnect;
