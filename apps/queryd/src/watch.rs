@@ -4,9 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use bson::Document;
+use dispatcher_core::json::{NumberLong, write_extended};
+use dispatcher_core::raw::{Fields, Value};
 use dispatcher_daemon::{Config, Error, Signals};
-use dispatcher_encoding::raw::{Fields, Value};
-use dispatcher_encoding::{NumberLong, write_extended};
 use dispatcher_query_runtime::{self as client, Client, Mode, Query};
 
 use crate::cli::Watch;

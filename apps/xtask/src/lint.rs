@@ -7,7 +7,19 @@ use serde_json::Value;
 use crate::cargo;
 
 /// Core stays pure: no runtime, driver, clock, randomness or I/O.
-const CORE_MAY_USE: [&str; 5] = ["bson", "hex", "serde", "thiserror", "uuid"];
+const CORE_MAY_USE: [&str; 11] = [
+    "base64",
+    "bson",
+    "bytes",
+    "hex",
+    "itoa",
+    "percent-encoding",
+    "ryu-js",
+    "serde",
+    "serde_json",
+    "thiserror",
+    "uuid",
+];
 
 /// The smallest builds of dispatcherd. Between them each feature is on once and off once.
 const DISPATCHERD_BUILDS: [&str; 3] =

@@ -14,7 +14,7 @@ pub(crate) fn of(message: &Message) -> Result<BasicProperties, Error> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let mut properties = BasicProperties::default();
     properties
-        .with_content_type(short("content type", message.content_type)?)
+        .with_content_type(short("content type", &message.content_type)?)
         .with_persistence(true)
         .with_message_id(short("message id", &message.id)?)
         .with_timestamp(now.as_secs())

@@ -210,7 +210,7 @@ impl Publisher for AmqpPublisher {
                 (&**fanout, &*message.routing_key)
             }
         };
-        let body = message.body.clone();
+        let body = message.body.to_vec();
         let publication = Publication { exchange, routing_key, mandatory: true, properties, body };
         session.link.publish(publication, tag).await.map_err(fault::of_message)
     }

@@ -20,7 +20,7 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use dispatcher_core::{Fault, HeaderValue, Message, Outcome, Publisher, Tag};
+use dispatcher_core::{Fault, Header, Message, Outcome, Publisher, Tag};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -134,23 +134,14 @@ struct Line<'a> {
 
 impl<'a> Line<'a> {
     fn new(feed: Option<&'a str>, message: &'a Message) -> serde_json::Result<Self> {
-        let header = |(name, value): &(&str, HeaderValue)| {
-            let value = match value {
-                HeaderValue::Text(text) => text.as_str().into(),
-                HeaderValue::Integer(number) => (*number).into(),
-                HeaderValue::Float(number) => (*number).into(),
-                HeaderValue::Bool(flag) => (*flag).into(),
-                _ => Value::Null,
-            };
-            ((*name).to_owned(), value)
-        };
+        let header = |(name, value): &Header| (name.to_string(), serde_json::json!(value));
         Ok(Self {
             feed,
             id: &message.id,
             exchange: message.exchange.as_deref(),
             routing_key: &message.routing_key,
             message_type: message.message_type.as_deref(),
-            content_type: message.content_type,
+            content_type: &message.content_type,
             headers: message.headers.iter().map(header).collect(),
             body: serde_json::from_slice(&message.body)?,
         })
@@ -170,7 +161,7 @@ mod tests {
         let (reader, writer) = io::pipe().unwrap();
         let mut publisher = StdoutPublisher::to(writer).feed("acme");
         let mut message = Message::new("c1", b"{\"n\":1e+21,\n\"s\":\"a\\nb\"}".to_vec());
-        message.headers.push(("streamId", HeaderValue::Integer(7)));
+        message.headers.push(("streamId".into(), dispatcher_core::HeaderValue::Integer(7)));
 
         publisher.publish(Tag(1), &message).await.unwrap();
 

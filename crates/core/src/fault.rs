@@ -1,14 +1,19 @@
-//! The one error type that crosses a port.
+//! The one error type that carries a cause with its fix.
+
+use std::error::Error;
+use std::sync::Arc;
 
 /// A failure that an adapter has classified. Its text never holds a password.
 ///
 /// `Display` gives the cause alone; the alternate form, `{:#}`, adds the fix on a second line.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+/// [`Error::source`] gives the underlying error, where there is one. Equality ignores it.
+#[derive(Clone, Debug)]
 pub struct Fault {
     class: FaultClass,
     message: String,
     fix: Option<String>,
     summary: Option<&'static str>,
+    source: Option<Arc<dyn Error + Send + Sync>>,
 }
 
 /// How the dispatcher responds to a [`Fault`].
@@ -30,7 +35,7 @@ pub enum FaultClass {
 impl Fault {
     /// A failure of the given class.
     pub fn new(class: FaultClass, message: impl Into<String>) -> Self {
-        Self { class, message: message.into(), fix: None, summary: None }
+        Self { class, message: message.into(), fix: None, summary: None, source: None }
     }
 
     /// See [`FaultClass::Transient`].
@@ -62,6 +67,20 @@ impl Fault {
     #[must_use]
     pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
         self.fix = Some(fix.into());
+        self
+    }
+
+    /// Keeps the underlying error, so that a caller can downcast it. It must hold no password.
+    #[must_use]
+    pub fn with_source(mut self, source: impl Error + Send + Sync + 'static) -> Self {
+        self.source = Some(Arc::new(source));
+        self
+    }
+
+    /// Puts `context` and a colon before the cause.
+    #[must_use]
+    pub fn with_context(mut self, context: impl std::fmt::Display) -> Self {
+        self.message = format!("{context}: {}", self.message);
         self
     }
 
@@ -116,3 +135,18 @@ impl std::fmt::Display for Fault {
         }
     }
 }
+
+impl Error for Fault {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}
+
+impl PartialEq for Fault {
+    fn eq(&self, other: &Self) -> bool {
+        (self.class, &self.message, &self.fix, self.summary)
+            == (other.class, &other.message, &other.fix, other.summary)
+    }
+}
+
+impl Eq for Fault {}

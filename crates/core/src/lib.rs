@@ -1,7 +1,20 @@
-//! The delivery rules as a pure state machine, and the ports that adapters implement.
+//! The logic of reliable delivery, with no I/O, no clock and no random numbers.
 //!
-//! Nothing here reads a clock, draws a random number or does I/O. To run a feed, hand a
-//! [`Source`], a [`Publisher`] and a [`Store`] to `dispatcher-runtime`. A store can be this small:
+//! Each part can be used alone, with any runtime or with none:
+//!
+//! | To | Use |
+//! |---|---|
+//! | Read a stored commit | [`Commit`] |
+//! | Find the position that is safe to save | [`Tracker`] |
+//! | Keep a checkpoint that later releases can open | [`ResumeState`] |
+//! | Let one of several instances work | [`LeaseKeeper`] |
+//! | Write BSON as JSON, or in an envelope | [`json`], [`envelope`] |
+//! | Drive a whole feed from a loop of your own | [`machine`] |
+//!
+//! `examples/exporter.rs` uses the first three to export commits to files.
+//!
+//! The four ports are [`Source`], [`Encoder`], [`Publisher`] and [`Store`]. The crate `dispatcher`
+//! runs a feed from one of each. A store can be this small:
 //!
 //! ```
 //! use dispatcher_core::{Fault, ResumeState, Store};
@@ -21,27 +34,41 @@
 //! ```
 
 mod backoff;
+mod commit;
+pub mod envelope;
 mod fault;
 mod history;
-#[doc(hidden)]
+pub mod id;
+pub mod json;
+mod lease;
 pub mod machine;
 mod message;
 mod ports;
 mod position;
+pub mod raw;
 mod recovery;
 mod resume;
 mod settings;
 mod status;
+mod survey;
+mod time;
+mod tracker;
 
 pub use backoff::Backoff;
 pub use bson;
+pub use bytes;
+pub use commit::{Commit, CommitEvent, StreamId, StreamKey, token_floor, token_time};
 pub use fault::{Fault, FaultClass};
 pub use history::{CollectionId, DocumentId, History, LastCommit, Shard};
-pub use message::{HeaderValue, Message, Record, RecordRef};
-pub use ports::{Entry, Outcome, Ownership, Publisher, Source, Store, Tag};
-pub use position::{ClusterTime, Point, Position, token_floor, token_time};
-pub use recovery::{Beginning, Coverage, Gap, RECENT, Stored, Survey};
-pub use resume::{Progress, Replay, ResumeState, Scan, ScanCursor, Version};
+pub use lease::{LeaseKeeper, LeaseRequest, Ownership};
+pub use message::{Header, HeaderValue, Message, Record, RecordRef};
+pub use ports::{Encoder, Entry, Outcome, Publisher, Source, Store, Tag};
+pub use position::{Point, Position};
+pub use recovery::Beginning;
+pub use resume::{Progress, Replay, ResumeState, Scan, Version};
 pub use settings::{OnPoison, OnUnroutable, Ordering, Settings, Start};
 pub use status::{Event, Histogram, Phase, Status};
+pub use survey::{Coverage, Gap, RECENT, Stored, Survey};
+pub use time::{ClusterTime, Uptime};
+pub use tracker::{RecordId, Tracker};
 pub use uuid;

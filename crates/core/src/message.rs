@@ -1,9 +1,14 @@
 //! What is published, and the record that it was made from.
 
+use std::borrow::Cow;
+use std::fmt;
+
 use bson::Bson;
+use bytes::Bytes;
 use uuid::Uuid;
 
-use crate::Fault;
+use crate::raw::Value;
+use crate::{Fault, id};
 
 /// One message, ready for a [`Publisher`](crate::Publisher).
 #[derive(Clone, Debug, PartialEq)]
@@ -11,10 +16,10 @@ use crate::Fault;
 pub struct Message {
     /// Never empty, and the same on every delivery, so that consumers can deduplicate on it.
     pub id: String,
-    /// The payload.
-    pub body: Vec<u8>,
+    /// The payload. A clone shares it.
+    pub body: Bytes,
     /// The body's media type.
-    pub content_type: &'static str,
+    pub content_type: Cow<'static, str>,
     /// The message's type, for the envelopes that name one.
     pub message_type: Option<String>,
     /// May be empty.
@@ -22,16 +27,16 @@ pub struct Message {
     /// A durable fanout exchange that takes this message in place of the publisher's own.
     pub exchange: Option<String>,
     /// No name appears twice.
-    pub headers: Vec<(&'static str, HeaderValue)>,
+    pub headers: Vec<Header>,
 }
 
 impl Message {
     /// A JSON message with no headers and an empty routing key.
-    pub fn new(id: impl Into<String>, body: Vec<u8>) -> Self {
+    pub fn new(id: impl Into<String>, body: impl Into<Bytes>) -> Self {
         Self {
             id: id.into(),
-            body,
-            content_type: "application/json",
+            body: body.into(),
+            content_type: "application/json".into(),
             message_type: None,
             routing_key: String::new(),
             exchange: None,
@@ -40,8 +45,12 @@ impl Message {
     }
 }
 
-/// The value of a message header.
-#[derive(Clone, Debug, PartialEq)]
+/// A header's name and value.
+pub type Header = (Cow<'static, str>, HeaderValue);
+
+/// The value of a message header. It is displayed and serialized as the bare value.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(untagged)]
 #[non_exhaustive]
 pub enum HeaderValue {
     /// A string.
@@ -54,6 +63,29 @@ pub enum HeaderValue {
     Bool(bool),
 }
 
+impl From<Value<'_>> for HeaderValue {
+    /// Numbers and booleans keep their kind, so that a headers exchange can match them.
+    fn from(value: Value<'_>) -> Self {
+        match (id::whole_number(value), value) {
+            (Some(number), _) => Self::Integer(number),
+            (_, Value::Double(number)) if number.is_finite() => Self::Float(number),
+            (_, Value::Bool(flag)) => Self::Bool(flag),
+            _ => Self::Text(id::text(value).into_owned()),
+        }
+    }
+}
+
+impl fmt::Display for HeaderValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => text.fmt(f),
+            Self::Integer(number) => number.fmt(f),
+            Self::Float(number) => number.fmt(f),
+            Self::Bool(flag) => flag.fmt(f),
+        }
+    }
+}
+
 /// A source document after encoding: a commit, or a change.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -64,16 +96,15 @@ pub struct Record {
     pub token: Option<Uuid>,
     /// What to publish, in order, or why the record is poison. With no messages it settles at once.
     pub messages: Result<Vec<Message>, Fault>,
-    /// Whether the messages are copies of one announcement, such as a resync, for different
-    /// bindings. They go after all earlier records and before all later ones, and count as
-    /// delivered once any of them has reached a queue.
-    pub is_announcement: bool,
+    /// A barrier, such as a resync, goes after all earlier records and before all later ones. Its
+    /// messages are copies for different bindings, so it is delivered once any has reached a queue.
+    pub is_barrier: bool,
 }
 
 impl Record {
     /// A record with no token.
     pub fn new(reference: RecordRef, messages: Result<Vec<Message>, Fault>) -> Self {
-        Self { reference, token: None, messages, is_announcement: false }
+        Self { reference, token: None, messages, is_barrier: false }
     }
 }
 
@@ -84,14 +115,25 @@ pub struct RecordRef {
     /// The commit's `id`, or what stands in for it. A poison record's may be of any length.
     pub id: String,
     /// Records with the same key are delivered in order. For a commit it is the stream id as text.
-    pub ordering_key: String,
+    /// A record without a key waits for no other.
+    pub ordering_key: Option<String>,
     /// The stored document's `_id`, or null.
     pub document_id: Bson,
 }
 
 impl RecordRef {
-    /// Joins the three names of a record.
+    /// For a record that is delivered in order with the others of its key.
     pub fn new(id: impl Into<String>, ordering_key: impl Into<String>, document_id: Bson) -> Self {
-        Self { id: id.into(), ordering_key: ordering_key.into(), document_id }
+        Self { id: id.into(), ordering_key: Some(ordering_key.into()), document_id }
+    }
+
+    /// For a record with no ordering key.
+    pub fn unordered(id: impl Into<String>, document_id: Bson) -> Self {
+        Self { id: id.into(), ordering_key: None, document_id }
+    }
+
+    /// The stream that logs and the quarantine show: the ordering key, or else the id.
+    pub fn stream(&self) -> &str {
+        self.ordering_key.as_deref().unwrap_or(&self.id)
     }
 }

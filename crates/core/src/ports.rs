@@ -1,13 +1,15 @@
-//! The three traits that adapters implement.
+//! The four traits that adapters implement.
 //!
 //! Each port is driven by one task, a call at a time. An adapter times its own calls: one that
 //! never returns holds that port up until the feed stops.
 
 use std::time::Duration;
 
-use bson::RawDocumentBuf;
+use bson::{RawDocument, RawDocumentBuf};
 
-use crate::{Fault, Gap, Message, Position, RecordRef, Replay, ResumeState, Scan, Survey};
+use crate::{
+    Fault, Gap, Message, Ownership, Position, Record, RecordRef, Replay, ResumeState, Scan, Survey,
+};
 
 /// Where documents come from.
 ///
@@ -57,6 +59,39 @@ pub enum Entry {
     Scanned(Scan),
     /// Nothing follows. A replay then goes live; a live feed finishes its work and stops.
     End,
+}
+
+/// Makes the messages for one document.
+///
+/// ```
+/// use dispatcher_core::bson::{RawDocument, rawdoc};
+/// use dispatcher_core::{Commit, Encoder, Message, Record};
+///
+/// /// Publishes each commit as BSON.
+/// struct AsStored;
+///
+/// impl Encoder for AsStored {
+///     fn encode(&mut self, document: &RawDocument) -> Record {
+///         let commit = Commit::read(document);
+///         let mut message = Message::new(commit.id(), document.as_bytes().to_vec());
+///         message.content_type = "application/bson".into();
+///         commit.to_record(Ok(vec![message]))
+///     }
+/// }
+///
+/// let record = AsStored.encode(&rawdoc! { "id": "c1", "streamId": "order-17" });
+/// assert_eq!(record.reference.ordering_key.as_deref(), Some("order-17"));
+/// ```
+pub trait Encoder: Send + 'static {
+    /// The same document always gives the same ids. One that can never be published gives a
+    /// record whose `messages` is the reason.
+    fn encode(&mut self, document: &RawDocument) -> Record;
+}
+
+impl<E: Encoder + ?Sized> Encoder for Box<E> {
+    fn encode(&mut self, document: &RawDocument) -> Record {
+        (**self).encode(document)
+    }
 }
 
 /// Where messages go.
@@ -153,22 +188,4 @@ pub trait Store: Send + 'static {
         ))
         .with_fix("use a store that has one, or mend the cause")))
     }
-}
-
-/// The answer to [`Store::acquire`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ownership {
-    /// The store has no leases, and this is its only user.
-    Sole,
-    /// This instance holds the lease.
-    Leased {
-        /// Higher than that of any earlier owner.
-        epoch: i64,
-    },
-    /// Another instance holds the lease.
-    Standby {
-        /// That instance's name.
-        owner: String,
-    },
 }

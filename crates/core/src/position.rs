@@ -1,12 +1,10 @@
-//! Places in a source's history.
+//! Positions in a source's history.
 
 use std::sync::Arc;
 
-use bson::{DateTime, Timestamp};
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
-use crate::History;
+use crate::{ClusterTime, History};
 
 /// A place in the live history, with everything before it dealt with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,79 +60,4 @@ pub enum Point {
         /// Opaque to all but the source.
         data: String,
     },
-}
-
-/// A reading of MongoDB's logical clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ClusterTime {
-    /// Seconds since the Unix epoch.
-    pub seconds: u32,
-    /// Orders the changes within one second.
-    pub increment: u32,
-}
-
-impl ClusterTime {
-    /// The start of the second.
-    pub fn to_datetime(self) -> DateTime {
-        DateTime::from_millis(i64::from(self.seconds) * 1000)
-    }
-
-    /// The start of the second that holds `time`, or the nearest one that the clock can show.
-    pub fn of_datetime(time: DateTime) -> Self {
-        let seconds = (time.timestamp_millis() / 1000).clamp(0, u32::MAX.into()) as u32;
-        Self { seconds, increment: 0 }
-    }
-
-    /// The time in a change stream's token, which is hex and opens with 0x82 and a timestamp.
-    #[doc(hidden)]
-    pub fn of_resume_token(data: &str) -> Option<Self> {
-        let word =
-            |at: usize| u32::from_str_radix(data.strip_prefix("82")?.get(at..at + 8)?, 16).ok();
-        Some(Self { seconds: word(0)?, increment: word(8)? })
-    }
-}
-
-impl From<Timestamp> for ClusterTime {
-    fn from(ts: Timestamp) -> Self {
-        Self { seconds: ts.time, increment: ts.increment }
-    }
-}
-
-impl From<ClusterTime> for Timestamp {
-    fn from(time: ClusterTime) -> Self {
-        Self { time: time.seconds, increment: time.increment }
-    }
-}
-
-/// When a commit's UUIDv7 token was made, by its writer's clock.
-pub fn token_time(token: Uuid) -> DateTime {
-    DateTime::from_millis((token.as_u128() >> 80) as i64)
-}
-
-/// The lowest UUIDv7 token that can be made at `time`.
-pub fn token_floor(time: DateTime) -> Uuid {
-    const VERSION_AND_VARIANT: u128 = 0x7000_8000 << 48;
-    let millis = time.timestamp_millis().clamp(0, (1 << 48) - 1) as u128;
-    Uuid::from_u128(millis << 80 | VERSION_AND_VARIANT)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_floor_of_a_tokens_time_is_the_lowest_token_of_that_millisecond() {
-        let token = uuid::uuid!("01a2ab25-b0ba-731c-9a25-e28ed2588c0a");
-        assert_eq!(token_time(token).timestamp_millis(), 0x01a2_ab25_b0ba);
-        assert_eq!(
-            token_floor(token_time(token)).to_string(),
-            "01a2ab25-b0ba-7000-8000-000000000000"
-        );
-    }
-
-    #[test]
-    fn times_outside_a_tokens_range_are_clamped() {
-        assert_eq!(token_time(token_floor(DateTime::MIN)).timestamp_millis(), 0);
-        assert_eq!(token_time(token_floor(DateTime::MAX)).timestamp_millis(), (1 << 48) - 1);
-    }
 }

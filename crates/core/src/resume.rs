@@ -1,13 +1,15 @@
 //! What a feed saves so that it can go on after a restart.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bson::DateTime;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use crate::{ClusterTime, DocumentId, Position, Start, token_floor};
+use crate::{ClusterTime, DocumentId, Position, Start};
 
 /// A feed's checkpoint.
 ///
@@ -22,7 +24,7 @@ pub struct ResumeState {
     pub version: Version,
     /// Everything before this is confirmed or quarantined.
     pub progress: Progress,
-    /// The token of the last settled commit; during a replay, the scan's cursor.
+    /// The token of the last settled commit.
     #[serde(default, with = "token_text")]
     pub last_token: Option<Uuid>,
     #[serde(default)]
@@ -30,14 +32,10 @@ pub struct ResumeState {
 }
 
 impl ResumeState {
-    /// A state of the lowest version. A replay gives it its cursor as `last_token`.
+    /// A state of the lowest version.
     pub fn new(progress: Progress) -> Self {
-        let last_token = match &progress {
-            Progress::Replay(replay) => Some(replay.cursor_token()),
-            Progress::Live(_) | Progress::Lost { .. } => None,
-        };
         let version = Version::default();
-        Self { format: Format, version, progress, last_token, extensions: Extensions {} }
+        Self { format: Format, version, progress, last_token: None, extensions: Extensions {} }
     }
 }
 
@@ -85,10 +83,7 @@ impl Progress {
             Self::Live(position) if position.time == ClusterTime::default() => None,
             Self::Live(position) => Some(position.time.to_datetime()),
             Self::Lost { time } => Some(time.to_datetime()),
-            Self::Replay(replay) => match replay.scan.as_ref().map(|scan| scan.cursor) {
-                Some(ScanCursor::Token { token }) => Some(crate::token_time(token)),
-                _ => replay.since,
-            },
+            Self::Replay(replay) => replay.scan.as_ref().and_then(Scan::reached).or(replay.since),
         }
     }
 }
@@ -117,55 +112,34 @@ impl Replay {
     pub fn new(boundary: Position, since: Option<DateTime>) -> Self {
         Self { boundary, since, after: None, scan: None }
     }
-
-    /// The token from which the scan still has to read.
-    pub fn cursor_token(&self) -> Uuid {
-        match self.scan.as_ref().map(|scan| scan.cursor) {
-            Some(ScanCursor::Token { token }) => token,
-            _ => self.since.map_or(Uuid::nil(), token_floor),
-        }
-    }
 }
 
-/// A source's own account of a scan, from which it can continue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
+/// A source's own record of how far its scan has come. Only that source reads the state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scan {
-    /// The highest token at the boundary, where the scan ends; `None` if no commit had one.
-    #[serde(default, with = "token_text")]
-    pub ceiling: Option<Uuid>,
-    /// Where to continue, inclusively.
-    pub cursor: ScanCursor,
+    #[serde(default, with = "millis", skip_serializing_if = "Option::is_none")]
+    reached: Option<DateTime>,
+    #[serde(flatten)]
+    state: Arc<Map<String, Value>>,
 }
 
 impl Scan {
-    /// Joins the parts.
-    pub fn new(ceiling: Option<Uuid>, cursor: ScanCursor) -> Self {
-        Self { ceiling, cursor }
+    /// `state` is stored with the checkpoint, apart from a member with the reserved name `reached`.
+    /// Give a time if the scan has sent all that is dated before it, so that lag can be reported.
+    pub fn new(mut state: Map<String, Value>, reached: Option<DateTime>) -> Self {
+        state.remove("reached");
+        Self { reached, state: Arc::new(state) }
     }
-}
 
-/// A place in a scan, which takes the commits without a token first. Later places compare greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(tag = "by", rename_all = "camelCase")]
-#[non_exhaustive]
-pub enum ScanCursor {
-    /// Among the commits that are stored after [`Replay::after`] and dated before the scan's floor.
-    Backdated,
-    /// Among the commits with neither a token nor a date.
-    Undated,
-    /// Among the commits without a token.
-    Date {
-        /// A `createDateTime`, in milliseconds since the Unix epoch.
-        millis: i64,
-    },
-    /// Among the commits with a token.
-    Token {
-        /// A commit's `token`.
-        #[serde(with = "uuid::serde::hyphenated")]
-        token: Uuid,
-    },
+    /// What the source needs to continue.
+    pub fn state(&self) -> &Map<String, Value> {
+        &self.state
+    }
+
+    /// The time up to which the scan has sent everything, if the source gave one.
+    pub fn reached(&self) -> Option<DateTime> {
+        self.reached
+    }
 }
 
 /// Writes format 2, and reads format 1 as well: it only lacks fields.

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use bson::DateTime;
+use serde::Deserialize;
 
 /// How one feed delivers. Start from `Settings::default()` and set the fields that differ.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,7 +70,8 @@ pub enum Start {
 }
 
 /// How strictly a stream's order is kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Ordering {
     /// Publishing waits while the next record's stream has an unconfirmed message, so first
@@ -81,7 +83,8 @@ pub enum Ordering {
 }
 
 /// What to do with a message that matches no queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnUnroutable {
     /// Count it, report it and go on.
@@ -94,7 +97,8 @@ pub enum OnUnroutable {
 }
 
 /// What to do with a record that can never be published.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnPoison {
     /// Stop the feed before it.

@@ -1,13 +1,15 @@
-//! The few fields of a commit that a scan looks at. Any of them may be missing or of another type.
+//! What a scan needs to know of a commit.
 
-use bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc};
-use dispatcher_core::{DocumentId, ScanCursor};
-use uuid::Uuid;
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
+use dispatcher_core::{Commit, DocumentId, StreamKey};
+
+use crate::cursor::ScanCursor;
 
 /// A commit's place in its stream.
 #[derive(Clone, Debug)]
 pub(crate) struct Place {
     pub(crate) stream: Bson,
+    pub(crate) key: StreamKey,
     pub(crate) sequence: i64,
 }
 
@@ -31,43 +33,25 @@ pub(crate) fn fields() -> Document {
 }
 
 pub(crate) fn place(commit: &RawDocument) -> Option<Place> {
-    let stream = match commit.get("streamId").ok()?? {
-        // `$eq` fails on the first, and finds other commits than this one with the rest.
-        RawBsonRef::Undefined
-        | RawBsonRef::Null
-        | RawBsonRef::Array(_)
-        | RawBsonRef::Document(_) => return None,
-        stream => Bson::try_from(stream).ok()?,
-    };
-    let sequence = match commit.get("commitSequence").ok()?? {
-        RawBsonRef::Int32(number) => number.into(),
-        RawBsonRef::Int64(number) => number,
-        RawBsonRef::Double(number) if number.fract() == 0.0 => number as i64,
-        _ => return None,
-    };
-    (sequence >= 0).then_some(Place { stream, sequence })
+    let commit = Commit::read(commit);
+    let (stream, sequence) = (commit.stream_id()?, commit.sequence().filter(|n| *n >= 0)?);
+    Some(Place { stream: stream.to_bson()?, key: stream.key(), sequence })
 }
 
 /// Where a scan comes to this commit.
 pub(crate) fn rank(commit: &RawDocument) -> ScanCursor {
-    let token = commit
-        .get_binary("token")
-        .ok()
-        .filter(|token| token.subtype == bson::spec::BinarySubtype::Uuid);
-    if let Some(token) = token.and_then(|token| Uuid::from_slice(token.bytes).ok()) {
-        return ScanCursor::Token { token };
+    let commit = Commit::read(commit);
+    match (commit.token(), commit.created()) {
+        (Some(token), _) => ScanCursor::Token { token },
+        (None, Some(date)) => ScanCursor::Date { millis: date.timestamp_millis() },
+        (None, None) => ScanCursor::Undated,
     }
-    commit
-        .get_datetime("createDateTime")
-        .map_or(ScanCursor::Undated, |date| ScanCursor::Date { millis: date.timestamp_millis() })
 }
 
 /// Whether this is the commit that tapeworm leaves in place of a stream that it deletes.
 pub(crate) fn is_deletion(commit: &RawDocument) -> bool {
-    let events = commit.get_array("events").into_iter().flatten().flatten();
-    events
-        .filter_map(RawBsonRef::as_document)
-        .any(|event| event.get_str("type").is_ok_and(|kind| kind == "$stream.deleted.event"))
+    let mut events = Commit::read(commit).events().into_iter().flatten().flatten();
+    events.any(|event| event.event_type() == "$stream.deleted.event")
 }
 
 /// The `_id` as a value for a query.

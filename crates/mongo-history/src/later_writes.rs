@@ -7,8 +7,10 @@
 
 use std::collections::HashMap;
 
-use bson::{Bson, RawDocument};
-use dispatcher_core::{ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source};
+use bson::RawDocument;
+use dispatcher_core::{
+    ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source, StreamKey,
+};
 
 use crate::commit::{self, Place};
 use crate::span::ScanProgress;
@@ -26,7 +28,7 @@ pub(crate) struct LaterWrites {
     /// what followed is then left to another replay, whose boundary is later than this scan.
     known_until: Option<ClusterTime>,
     /// For each stream, the lowest sequence that is left to the live history.
-    streams: HashMap<String, i64>,
+    streams: HashMap<StreamKey, i64>,
     bytes: usize,
     /// Whether the collection itself has been dropped, renamed or replaced.
     pub(crate) has_collection_gone: bool,
@@ -72,8 +74,8 @@ impl LaterWrites {
     /// Whether the scan leaves this commit to the live history.
     pub(crate) fn is_deferred(&self, commit: &RawDocument) -> bool {
         !self.streams.is_empty()
-            && commit::place(commit).is_some_and(|Place { stream, sequence }| {
-                self.streams.get(&key(stream)).is_some_and(|lowest| sequence >= *lowest)
+            && commit::place(commit).is_some_and(|Place { key, sequence, .. }| {
+                self.streams.get(&key).is_some_and(|lowest| sequence >= *lowest)
             })
     }
 
@@ -100,9 +102,9 @@ impl LaterWrites {
                 Entry::Document(commit) => {
                     let Some((place, scan)) = commit::place(commit).zip(scan) else { continue };
                     if commit::is_deletion(commit) {
-                        self.defer(place.stream, 0);
+                        self.defer(place.key, 0);
                     } else if scan.has_reached(commit::rank(commit)) {
-                        self.defer(place.stream, place.sequence);
+                        self.defer(place.key, place.sequence);
                     }
                 }
                 _ => {}
@@ -110,21 +112,11 @@ impl LaterWrites {
         }
     }
 
-    fn defer(&mut self, stream: Bson, from: i64) {
-        let lowest = self.streams.entry(key(stream)).or_insert_with_key(|key| {
-            self.bytes += key.len() + ENTRY_BYTES;
+    fn defer(&mut self, stream: StreamKey, from: i64) {
+        let lowest = self.streams.entry(stream).or_insert_with_key(|key| {
+            self.bytes += key.text().len() + ENTRY_BYTES;
             from
         });
         *lowest = from.min(*lowest);
-    }
-}
-
-/// MongoDB takes equal numbers for the same stream, whatever their types.
-fn key(stream: Bson) -> String {
-    match stream {
-        Bson::Int32(number) => number.to_string(),
-        Bson::Int64(number) => number.to_string(),
-        Bson::Double(number) => number.to_string(),
-        other => format!("{other:?}"),
     }
 }

@@ -20,6 +20,7 @@ mod catalog;
 mod collection;
 mod commit;
 mod commit_source;
+mod cursor;
 mod later_writes;
 mod order;
 mod scanner;
@@ -29,6 +30,5 @@ mod survey;
 mod walk;
 
 pub use catalog::check_indexes;
-#[doc(hidden)]
 pub use commit_source::CommitSource;
 pub use source::HistorySource;

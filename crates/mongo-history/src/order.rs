@@ -7,12 +7,13 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
-use bson::{Bson, Document, RawDocument, doc};
-use dispatcher_core::{DocumentId, Fault, ScanCursor};
+use bson::{Document, RawDocument, doc};
+use dispatcher_core::{DocumentId, Fault};
 
 use crate::backdated::Backdated;
 use crate::collection::{Collection, Index, Query};
 use crate::commit::{self, Listed, Place};
+use crate::cursor::ScanCursor;
 use crate::span::Span;
 
 /// Each memory holds between this many entries and twice as many.
@@ -58,7 +59,7 @@ impl Order {
     pub(crate) fn knows_predecessors(&self, page: &[Listed]) -> bool {
         let mut last = HashMap::new();
         page.iter().filter_map(|commit| commit.place.as_ref()).all(|place| {
-            let key = self.key(&place.stream);
+            let key = self.key(place);
             let previous = last.insert(key, place.sequence).unwrap_or_else(|| self.cleared(key));
             previous >= place.sequence - 1
         })
@@ -76,7 +77,7 @@ impl Order {
         let mut met = HashMap::new();
         let mut previous = Vec::new();
         for place in page.iter().filter_map(|commit| commit.place.as_ref()) {
-            let key = self.key(&place.stream);
+            let key = self.key(place);
             if met.insert(key, ()).is_none() && self.cleared(key) < place.sequence - 1 {
                 previous.push(doc! { "streamId": { "$eq": &place.stream }, "commitSequence": place.sequence - 1 });
             }
@@ -102,8 +103,10 @@ impl Order {
         scope: &Scope,
         commit: &Listed,
     ) -> Result<Option<Document>, Fault> {
-        let Some(Place { ref stream, sequence }) = commit.place else { return Ok(None) };
-        let cleared = self.cleared(self.key(stream));
+        let Some(ref place @ Place { ref stream, sequence, .. }) = commit.place else {
+            return Ok(None);
+        };
+        let cleared = self.cleared(self.key(place));
         if cleared >= sequence - 1 {
             return Ok(None);
         }
@@ -141,7 +144,7 @@ impl Order {
     }
 
     fn clear(&mut self, place: &Place) {
-        let key = self.key(&place.stream);
+        let key = self.key(place);
         self.cleared.insert(key, self.cleared(key).max(place.sequence));
     }
 
@@ -149,11 +152,8 @@ impl Order {
         self.cleared.get(&key).copied().unwrap_or(-1)
     }
 
-    fn key(&self, stream: &Bson) -> u64 {
-        match stream {
-            Bson::String(text) => self.hasher.hash_one(text),
-            other => self.hasher.hash_one((0, format!("{other:?}"))),
-        }
+    fn key(&self, place: &Place) -> u64 {
+        self.hasher.hash_one(&place.key)
     }
 }
 

@@ -1,13 +1,13 @@
 //! A scan that outlasts the server's snapshots.
 
 use bson::doc;
-use dispatcher_core::{ClusterTime, Entry, Fault, Replay, Scan, ScanCursor};
+use dispatcher_core::{ClusterTime, Commit, Entry, Fault, Replay};
 use uuid::Uuid;
 
 use crate::backdated::Backdated;
 use crate::catalog::Catalog;
 use crate::collection::{Collection, Index, View};
-use crate::commit;
+use crate::cursor::{ScanCursor, ScanState};
 use crate::order::Scope;
 use crate::span::{self, Span};
 use crate::walk::Walk;
@@ -34,19 +34,20 @@ impl Scanner {
         as_of: ClusterTime,
     ) -> Result<(), Fault> {
         let span = Span { since: replay.since, until: None };
-        let is_due = replay.scan.is_none_or(|scan| scan.cursor == ScanCursor::Backdated);
+        let scan = replay.scan.as_ref().map(ScanState::read).transpose()?;
+        let is_due = scan.is_none_or(|scan| scan.cursor == ScanCursor::Backdated);
         let backdated = replay.after.clone().filter(|_| is_due).map(|delivered| {
             let skipped = replay.boundary.history.skipped_through.clone();
             Backdated::new(self.commits.at(View::After(as_of)), span, delivered, skipped)
         });
-        self.open(Scope { span, backdated }, as_of, replay.scan).await
+        self.open(Scope { span, backdated }, as_of, scan).await
     }
 
     pub(crate) async fn open(
         &mut self,
         scope: Scope,
         as_of: ClusterTime,
-        scan: Option<Scan>,
+        scan: Option<ScanState>,
     ) -> Result<(), Fault> {
         self.close();
         self.commits.catalog.check_indexes().await?;
@@ -55,7 +56,7 @@ impl Scanner {
             if scope.backdated.is_some() { ScanCursor::Backdated } else { scope.span.start() };
         let scan = match scan {
             Some(scan) => scan,
-            None => Scan::new(self.ceiling(scope.span).await?, start),
+            None => ScanState { ceiling: self.ceiling(scope.span).await?, cursor: start },
         };
         self.walk = Some(Box::new(Walk::new(&self.commits, scope, scan)));
         Ok(())
@@ -100,9 +101,6 @@ impl Scanner {
                 highest => break highest?,
             }
         };
-        Ok(match highest.map(|commit| commit::rank(&commit)) {
-            Some(ScanCursor::Token { token }) => Some(token),
-            _ => None,
-        })
+        Ok(highest.and_then(|commit| Commit::read(&commit).token()))
     }
 }

@@ -1,11 +1,12 @@
 //! Stored commits as a source of their own.
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
-use dispatcher_core::{Entry, Fault, Point, Position, Scan, Source};
+use dispatcher_core::{Entry, Fault, Point, Position, Source, StreamId};
 use dispatcher_mongo_link::MongoLink;
 
 use crate::catalog::Catalog;
 use crate::collection::{Index, Query};
+use crate::cursor::ScanState;
 use crate::order::Scope;
 use crate::scanner::Scanner;
 use crate::span::{self, Span};
@@ -51,14 +52,10 @@ impl HistorySource {
         self
     }
 
-    /// Gives one stream only. Text such as `17` also finds the stream whose id is that number.
+    /// Gives one stream only. The text also finds an id that is that number, ObjectId or UUID.
     #[must_use]
     pub fn stream(mut self, id: &str) -> Self {
-        let whole =
-            id.parse::<i64>().ok().filter(|number| number.to_string() == id).map(Bson::from);
-        let other =
-            || id.parse::<f64>().ok().filter(|number| number.to_string() == id).map(Bson::from);
-        self.stream = Some([id.into()].into_iter().chain(whole.or_else(other)).collect());
+        self.stream = Some(StreamId::values_of(id));
         self
     }
 
@@ -155,6 +152,6 @@ impl Source for HistorySource {
 }
 
 /// To the dispatcher this source is live, so a scan's progress travels as a position's token.
-fn scan_at(position: &Position) -> Option<Scan> {
+fn scan_at(position: &Position) -> Option<ScanState> {
     serde_json::from_str(position.as_token()?).ok()
 }

@@ -1,8 +1,10 @@
 //! The times that a scan covers, as filters.
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{Scan, ScanCursor, token_floor, token_time};
+use dispatcher_core::{token_floor, token_time};
 use uuid::Uuid;
+
+use crate::cursor::{ScanCursor, ScanState};
 
 /// Both ends are inclusive. A commit's time is its token's, or else its `createDateTime`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,7 +59,7 @@ impl Span {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScanProgress {
     pub(crate) span: Span,
-    pub(crate) scan: Scan,
+    pub(crate) scan: ScanState,
 }
 
 impl ScanProgress {

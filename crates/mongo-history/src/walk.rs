@@ -4,11 +4,12 @@
 use std::collections::VecDeque;
 
 use bson::{DateTime, Document, RawDocumentBuf, doc};
-use dispatcher_core::{Entry, Fault, Scan, ScanCursor};
+use dispatcher_core::{Entry, Fault};
 
 use crate::backdated::Backdated;
 use crate::collection::{Collection, Index, Query};
 use crate::commit::Listed;
+use crate::cursor::{ScanCursor, ScanState};
 use crate::order::{Order, Scope};
 use crate::span::{self, ScanProgress};
 
@@ -19,7 +20,7 @@ const DATE_STRIDE: i32 = 20_000;
 pub(crate) struct Walk {
     scope: Scope,
     /// How far it has come.
-    pub(crate) scan: Scan,
+    pub(crate) scan: ScanState,
     query: Query,
     /// Where the next query starts, once the present one has ended; `None` is the end.
     next: Option<ScanCursor>,
@@ -34,7 +35,7 @@ pub(crate) struct Walk {
 }
 
 impl Walk {
-    pub(crate) fn new(commits: &Collection, scope: Scope, scan: Scan) -> Self {
+    pub(crate) fn new(commits: &Collection, scope: Scope, scan: ScanState) -> Self {
         Self {
             scope,
             scan,
@@ -49,7 +50,7 @@ impl Walk {
     }
 
     /// Begins again at `scan`, which is where the last successful read had come to.
-    pub(crate) fn restart(mut self, commits: &Collection, scan: Scan) -> Self {
+    pub(crate) fn restart(mut self, commits: &Collection, scan: ScanState) -> Self {
         self.scope.backdated.iter_mut().for_each(Backdated::repeat_chunk);
         Self::new(commits, self.scope, scan)
     }
@@ -125,7 +126,7 @@ impl Walk {
         // An index also lists a document under each element of an array, where its rank is not.
         if cursor >= self.scan.cursor && self.next.is_none_or(|next| cursor <= next) {
             self.scan.cursor = cursor;
-            entries.push(Entry::Scanned(self.scan));
+            entries.push(Entry::Scanned(self.scan.into()));
         }
     }
 
@@ -158,7 +159,9 @@ impl Walk {
                 let (filter, next) = self.stride(commits, DateTime::from_millis(millis)).await?;
                 (Index::Date, filter, Some(next))
             }
-            _ => (Index::Date, span::undated(), Some(ScanCursor::Date { millis: i64::MIN })),
+            ScanCursor::Undated => {
+                (Index::Date, span::undated(), Some(ScanCursor::Date { millis: i64::MIN }))
+            }
         };
         commits.open(&mut self.query, index, doc! { "filter": filter, "sort": index.keys() }).await
     }

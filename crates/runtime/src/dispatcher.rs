@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use dispatcher_core::machine::{Action, Fact, Machine};
-use dispatcher_core::{Event, Fault, Publisher, Settings, Source, Store};
+use dispatcher_core::{Encoder, Event, Fault, Publisher, Settings, Source, Store};
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
-use crate::encode::Encoder;
 use crate::log::Log;
 use crate::workers::{Ports, Workers};
 use crate::{Budget, Handle};
@@ -19,11 +18,11 @@ pub struct Dispatcher {
     name: String,
     settings: Settings,
     budget: Budget,
-    presence: Presence,
+    handle: StopOnDrop,
 }
 
 /// Tells the handles that the feed is over, however it ends.
-struct Presence(Handle);
+struct StopOnDrop(Handle);
 
 impl Dispatcher {
     /// A feed with the default [`Settings`].
@@ -38,7 +37,7 @@ impl Dispatcher {
             name: "default".to_owned(),
             settings: Settings::default(),
             budget: Budget::new(usize::MAX),
-            presence: Presence(Handle::new()),
+            handle: StopOnDrop(Handle::new()),
         }
     }
 
@@ -62,7 +61,7 @@ impl Dispatcher {
 
     /// A handle to watch and stop the feed.
     pub fn handle(&self) -> Handle {
-        self.presence.0.clone()
+        self.handle.0.clone()
     }
 
     /// Runs the feed on the current Tokio runtime, until it is stopped or its source ends.
@@ -79,8 +78,8 @@ impl Dispatcher {
     }
 
     async fn drive(self) -> Result<(), Fault> {
-        let handle = &self.presence.0;
-        let mut workers = self.ports.start(handle.born(), self.settings.max_in_flight.get());
+        let handle = &self.handle.0;
+        let mut workers = self.ports.start(handle.started_at(), self.settings.max_in_flight.get());
         let mut share = self.budget.share();
         let mut log = Log::default();
         *handle.machine() = Machine::new(self.settings, fastrand::u64(..));
@@ -105,7 +104,7 @@ impl Dispatcher {
             };
             for event in events {
                 log.event(&event, now);
-                handle.tell(event);
+                handle.emit(event);
             }
             log.progress(now, || handle.status());
             if let Some(result) = exit {
@@ -113,7 +112,7 @@ impl Dispatcher {
                 return result;
             }
             // A tick too many is harmless, and moving the timer for every confirm is not free.
-            let at = handle.born()
+            let at = handle.started_at()
                 + deadline.unwrap_or(Duration::MAX).min(now + crate::log::PROGRESS_INTERVAL);
             if timer.is_elapsed() || at < timer.deadline() {
                 timer.as_mut().reset(at);
@@ -150,7 +149,7 @@ impl std::fmt::Debug for Dispatcher {
     }
 }
 
-impl Drop for Presence {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         self.0.machine().handle(Fact::Stop, self.0.uptime());
         self.0.close_events();

@@ -1,23 +1,25 @@
 //! Watching and stopping a feed from outside.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use bson::DateTime;
-use dispatcher_core::machine::{Machine, Uptime};
-use dispatcher_core::{Event, Settings, Status};
+use dispatcher_core::machine::Machine;
+use dispatcher_core::{Event, Fault, Phase, Settings, Status, Uptime};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Notify, broadcast};
 use tokio::time::Instant;
 
 /// How many events a listener can fall behind.
 const EVENT_BUFFER: usize = 4096;
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Watches and stops a [`Dispatcher`](crate::Dispatcher), before, while and after it runs.
 #[derive(Clone)]
 pub struct Handle(Arc<Shared>);
 
 struct Shared {
-    born: Instant,
+    started_at: Instant,
     machine: Mutex<Machine>,
     listeners: Mutex<Listeners>,
     stop: Notify,
@@ -51,6 +53,26 @@ impl Handle {
         self.machine().status(self.uptime(), DateTime::now())
     }
 
+    /// Waits until the feed is in `phase`. It looks every 10 ms, so it can miss a shorter phase.
+    ///
+    /// # Errors
+    ///
+    /// The feed has ended in another phase. After a halt, the error is the halt's.
+    pub async fn wait_for(&self, phase: Phase) -> Result<(), Fault> {
+        loop {
+            let status = self.status();
+            match status.phase {
+                reached if reached == phase => return Ok(()),
+                Phase::Halted | Phase::Stopped => {
+                    let stopped =
+                        || Fault::fatal(format!("the feed has stopped, so it will not be {phase}"));
+                    return Err(status.reason.unwrap_or_else(stopped));
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+
     /// Starts listening to the feed's events.
     pub fn events(&self) -> EventStream {
         let mut listeners = lock(&self.0.listeners);
@@ -67,7 +89,7 @@ impl Handle {
 
     pub(crate) fn new() -> Self {
         Self(Arc::new(Shared {
-            born: Instant::now(),
+            started_at: Instant::now(),
             machine: Mutex::new(Machine::new(Settings::default(), 0)),
             listeners: Mutex::new(Listeners::None),
             stop: Notify::new(),
@@ -78,19 +100,19 @@ impl Handle {
         lock(&self.0.machine)
     }
 
-    pub(crate) fn born(&self) -> Instant {
-        self.0.born
+    pub(crate) fn started_at(&self) -> Instant {
+        self.0.started_at
     }
 
     pub(crate) fn uptime(&self) -> Uptime {
-        self.0.born.elapsed()
+        self.0.started_at.elapsed()
     }
 
     pub(crate) async fn stop_requested(&self) {
         self.0.stop.notified().await;
     }
 
-    pub(crate) fn tell(&self, event: Event) {
+    pub(crate) fn emit(&self, event: Event) {
         if let Listeners::Some(sender) = &*lock(&self.0.listeners) {
             // It fails only when every listener has gone.
             let _ = sender.send(event);

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use dispatcher_core::machine::Uptime;
-use dispatcher_core::{Event, Phase, Progress, Status};
+use dispatcher_core::{Event, Phase, Progress, Status, Uptime};
 use tracing::{debug, error, info, warn};
 
 /// How often a replay says how far it has come.
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// A line that repeats is logged once in this time, with a count.
-const QUIET_TIME: Duration = Duration::from_secs(30);
-/// No more different lines than this are logged in one quiet time.
+const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(30);
+/// No more different lines than this are logged in that time.
 const MOST_LINES: usize = 16;
 
 #[derive(Default)]
@@ -18,13 +17,13 @@ pub(crate) struct Log {
     recent: Vec<Line>,
     progress_at: Uptime,
     /// Whether an error was logged since the feed was last seen to work.
-    troubled: bool,
+    has_logged_error: bool,
 }
 
 struct Line {
     key: String,
     logged_at: Uptime,
-    held_back: u64,
+    suppressed: u64,
 }
 
 impl Log {
@@ -36,7 +35,7 @@ impl Log {
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
             Event::Standby { owner, .. } => info!(owner, "on standby"),
             Event::Dispatched(record) => {
-                debug!(id = record.id, stream = record.ordering_key, "dispatched")
+                debug!(id = record.id, stream = record.stream(), "dispatched")
             }
             Event::Unroutable(record) => {
                 if let Some(repeats) = self.admit("unroutable", now) {
@@ -60,7 +59,7 @@ impl Log {
             }
             Event::Error(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {
-                    self.troubled = true;
+                    self.has_logged_error = true;
                     warn!(repeats, fix = fault.fix(), "{fault}");
                 }
             }
@@ -76,7 +75,7 @@ impl Log {
         }
         self.progress_at = now;
         let status = status();
-        if status.phase.is_ready() && std::mem::take(&mut self.troubled) {
+        if status.phase.is_ready() && std::mem::take(&mut self.has_logged_error) {
             info!(phase = %status.phase, "working again");
         }
         if let Some(reason) = status.reason.filter(|_| status.phase == Phase::Stalled) {
@@ -87,21 +86,21 @@ impl Log {
         }
     }
 
-    /// `None` to hold the line back; otherwise how many like it were held back, if any.
+    /// `None` to suppress the line; otherwise how many like it were suppressed, if any.
     fn admit(&mut self, key: &str, now: Uptime) -> Option<Option<u64>> {
-        let is_old = |line: &Line| now >= line.logged_at + QUIET_TIME;
+        let is_old = |line: &Line| now >= line.logged_at + RATE_LIMIT_INTERVAL;
         if let Some(line) = self.recent.iter_mut().find(|line| line.key == key) {
             if !is_old(line) {
-                line.held_back += 1;
+                line.suppressed += 1;
                 return None;
             }
             line.logged_at = now;
-            return Some(Some(std::mem::take(&mut line.held_back)).filter(|count| *count > 0));
+            return Some(Some(std::mem::take(&mut line.suppressed)).filter(|count| *count > 0));
         }
         if self.recent.len() == MOST_LINES {
             self.recent.remove(self.recent.iter().position(is_old)?);
         }
-        self.recent.push(Line { key: key.to_owned(), logged_at: now, held_back: 0 });
+        self.recent.push(Line { key: key.to_owned(), logged_at: now, suppressed: 0 });
         Some(None)
     }
 }
@@ -132,6 +131,6 @@ mod tests {
         let logged =
             (0..100).filter_map(|n| log.admit(&format!("error {n}"), Duration::ZERO)).count();
         assert_eq!(logged, MOST_LINES);
-        assert_eq!(log.admit("later", QUIET_TIME), Some(None));
+        assert_eq!(log.admit("later", RATE_LIMIT_INTERVAL), Some(None));
     }
 }

@@ -6,13 +6,11 @@ use std::time::Duration;
 use dispatcher_core::machine::{
     Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply, StoreRequest,
 };
-use dispatcher_core::{Entry, Fault, FaultClass, Publisher, Source, Store};
+use dispatcher_core::{Encoder, Entry, Fault, FaultClass, Publisher, Source, Store};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
-
-use crate::encode::Encoder;
 
 const CLOSE_TIME: Duration = Duration::from_millis(500);
 /// How long a link that has failed to take a message is still listened to.
@@ -26,18 +24,18 @@ type Facts = mpsc::Sender<Fact>;
 type Requests<T> = watch::Receiver<Option<(Call, T)>>;
 
 /// The ports, with their types erased, before their tasks start.
-pub(crate) struct Ports(Box<dyn FnOnce(Wires) -> [Task; 3] + Send>);
+pub(crate) struct Ports(Box<dyn FnOnce(Channels) -> [Task; 3] + Send>);
 
-struct Wires {
-    born: Instant,
+struct Channels {
+    started_at: Instant,
     facts: Facts,
     source: Requests<SourceRequest>,
     store: Requests<StoreRequest>,
-    links: watch::Receiver<Option<(Call, Outbox)>>,
+    links: watch::Receiver<Option<(Call, SendQueue)>>,
 }
 
 /// The receiving end of one link's queue, which the publisher's task takes out.
-type Outbox = std::sync::Arc<std::sync::Mutex<Option<mpsc::Receiver<Publish>>>>;
+type SendQueue = std::sync::Arc<std::sync::Mutex<Option<mpsc::Receiver<Publish>>>>;
 
 /// The running tasks. Dropping this cancels them.
 pub(crate) struct Workers {
@@ -45,9 +43,9 @@ pub(crate) struct Workers {
     facts: mpsc::Receiver<Fact>,
     source: watch::Sender<Option<(Call, SourceRequest)>>,
     store: watch::Sender<Option<(Call, StoreRequest)>>,
-    links: watch::Sender<Option<(Call, Outbox)>>,
-    outbox: Option<mpsc::Sender<Publish>>,
-    outbox_size: usize,
+    links: watch::Sender<Option<(Call, SendQueue)>>,
+    queue: Option<mpsc::Sender<Publish>>,
+    queue_size: usize,
 }
 
 impl Ports {
@@ -57,36 +55,44 @@ impl Ports {
         store: impl Store,
         encoder: impl Encoder,
     ) -> Self {
-        Self(Box::new(|wires| {
+        Self(Box::new(|channels| {
             [
-                Box::pin(serve(Reading(source, encoder), wires.source, wires.facts.clone())),
-                Box::pin(serve(Keeping(store), wires.store, wires.facts.clone())),
                 Box::pin(serve(
-                    Publishing { publisher, born: wires.born, facts: wires.facts.clone() },
-                    wires.links,
-                    wires.facts,
+                    SourceWorker(source, encoder),
+                    channels.source,
+                    channels.facts.clone(),
+                )),
+                Box::pin(serve(StoreWorker(store), channels.store, channels.facts.clone())),
+                Box::pin(serve(
+                    PublisherWorker {
+                        publisher,
+                        started_at: channels.started_at,
+                        facts: channels.facts.clone(),
+                    },
+                    channels.links,
+                    channels.facts,
                 )),
             ]
         }))
     }
 
-    pub(crate) fn start(self, born: Instant, max_in_flight: usize) -> Workers {
+    pub(crate) fn start(self, started_at: Instant, max_in_flight: usize) -> Workers {
         let (fact_sender, facts) = mpsc::channel(16);
         let (source, store, links) =
             (watch::Sender::new(None), watch::Sender::new(None), watch::Sender::new(None));
-        let wires = Wires {
-            born,
+        let channels = Channels {
+            started_at,
             facts: fact_sender,
             source: source.subscribe(),
             store: store.subscribe(),
             links: links.subscribe(),
         };
         let mut tasks = JoinSet::new();
-        for task in self.0(wires) {
+        for task in self.0(channels) {
             tasks.spawn(task.in_current_span());
         }
-        let outbox_size = max_in_flight.min(Semaphore::MAX_PERMITS);
-        Workers { tasks, facts, source, store, links, outbox: None, outbox_size }
+        let queue_size = max_in_flight.min(Semaphore::MAX_PERMITS);
+        Workers { tasks, facts, source, store, links, queue: None, queue_size }
     }
 }
 
@@ -100,16 +106,16 @@ impl Workers {
     }
 
     pub(crate) fn connect(&mut self, call: Call) {
-        let (sender, receiver) = mpsc::channel(self.outbox_size);
-        self.links.send_replace(Some((call, Outbox::new(Some(receiver).into()))));
-        self.outbox = Some(sender);
+        let (sender, receiver) = mpsc::channel(self.queue_size);
+        self.links.send_replace(Some((call, SendQueue::new(Some(receiver).into()))));
+        self.queue = Some(sender);
     }
 
     pub(crate) fn publish(&mut self, publish: Publish) {
         // It has room for all that can be in flight, so this fails only once the link has. Closing
         // it makes sure that nothing overtakes the message.
-        if self.outbox.as_ref().is_some_and(|outbox| outbox.try_send(publish).is_err()) {
-            self.outbox = None;
+        if self.queue.as_ref().is_some_and(|queue| queue.try_send(publish).is_err()) {
+            self.queue = None;
         }
     }
 
@@ -142,8 +148,8 @@ trait Worker: Send {
 }
 
 async fn serve<W: Worker>(mut worker: W, mut requests: Requests<W::Request>, facts: Facts) {
-    let mut news = requests.changed().await;
-    while news.is_ok() {
+    let mut changed = requests.changed().await;
+    while changed.is_ok() {
         let request = requests.borrow_and_update().clone();
         let work = async {
             if let Some((call, request)) = request {
@@ -151,18 +157,18 @@ async fn serve<W: Worker>(mut worker: W, mut requests: Requests<W::Request>, fac
             }
             std::future::pending().await
         };
-        news = tokio::select! {
+        changed = tokio::select! {
             biased;
-            news = requests.changed() => news,
+            changed = requests.changed() => changed,
             never = work => never,
         };
     }
     worker.close().await;
 }
 
-struct Reading<S, E>(S, E);
+struct SourceWorker<S, E>(S, E);
 
-impl<S: Source, E: Encoder> Worker for Reading<S, E> {
+impl<S: Source, E: Encoder> Worker for SourceWorker<S, E> {
     type Request = SourceRequest;
 
     async fn answer(&mut self, call: Call, request: SourceRequest) -> Fact {
@@ -178,7 +184,7 @@ impl<S: Source, E: Encoder> Worker for Reading<S, E> {
                 source.open_replay(&replay).await.map(|()| SourceReply::Opened)
             }
             SourceRequest::Read(bytes) => match source.read(bytes).await {
-                Ok(entries) => encode(entries, encoder).await.map(SourceReply::Read),
+                Ok(entries) => Ok(SourceReply::Read(encode(entries, encoder).await)),
                 Err(fault) => Err(fault),
             },
         };
@@ -186,7 +192,7 @@ impl<S: Source, E: Encoder> Worker for Reading<S, E> {
     }
 }
 
-async fn encode(entries: Vec<Entry>, encoder: &mut impl Encoder) -> Result<Vec<Item>, Fault> {
+async fn encode(entries: Vec<Entry>, encoder: &mut impl Encoder) -> Vec<Item> {
     let mut items = Vec::with_capacity(entries.len());
     let mut bytes = 0;
     for entry in entries {
@@ -194,26 +200,17 @@ async fn encode(entries: Vec<Entry>, encoder: &mut impl Encoder) -> Result<Vec<I
             bytes = 0;
             tokio::task::yield_now().await;
         }
-        items.push(match entry {
-            Entry::Document(document) => {
-                bytes += document.as_bytes().len();
-                Item::Record(encoder.encode(&document))
-            }
-            Entry::Position(position) => Item::Position(position),
-            Entry::Scanned(scan) => Item::Scanned(scan),
-            Entry::End => Item::End,
-            _ => {
-                return Err(Fault::fatal("the source is newer than the runtime")
-                    .with_fix("use one release of both"));
-            }
-        });
+        if let Entry::Document(document) = &entry {
+            bytes += document.as_bytes().len();
+        }
+        items.push(Item::new(entry, encoder));
     }
-    Ok(items)
+    items
 }
 
-struct Keeping<S>(S);
+struct StoreWorker<S>(S);
 
-impl<S: Store> Worker for Keeping<S> {
+impl<S: Store> Worker for StoreWorker<S> {
     type Request = StoreRequest;
 
     async fn answer(&mut self, call: Call, request: StoreRequest) -> Fact {
@@ -234,19 +231,19 @@ impl<S: Store> Worker for Keeping<S> {
     }
 }
 
-struct Publishing<P> {
+struct PublisherWorker<P> {
     publisher: P,
-    born: Instant,
+    started_at: Instant,
     facts: Facts,
 }
 
-impl<P: Publisher> Worker for Publishing<P> {
-    type Request = Outbox;
+impl<P: Publisher> Worker for PublisherWorker<P> {
+    type Request = SendQueue;
 
     /// Lives as long as the link, and answers with what ended it.
-    async fn answer(&mut self, call: Call, outbox: Outbox) -> Fact {
-        let outbox = outbox.lock().ok().and_then(|mut outbox| outbox.take());
-        let Err(fault) = self.run_link(call, outbox).await;
+    async fn answer(&mut self, call: Call, queue: SendQueue) -> Fact {
+        let queue = queue.lock().ok().and_then(|mut queue| queue.take());
+        let Err(fault) = self.run_link(call, queue).await;
         Fact::Link(call, Err(fault))
     }
 
@@ -255,14 +252,14 @@ impl<P: Publisher> Worker for Publishing<P> {
     }
 }
 
-impl<P: Publisher> Publishing<P> {
+impl<P: Publisher> PublisherWorker<P> {
     async fn run_link(
         &mut self,
         call: Call,
-        outbox: Option<mpsc::Receiver<Publish>>,
+        queue: Option<mpsc::Receiver<Publish>>,
     ) -> Result<std::convert::Infallible, Fault> {
-        let given_up = || Fault::transient("the link was given up with messages waiting");
-        let mut outbox = outbox.ok_or_else(given_up)?;
+        let abandoned = || Fault::transient("the link was given up with messages waiting");
+        let mut queue = queue.ok_or_else(abandoned)?;
         self.publisher.connect().await?;
         let receiver = Receiver {
             size_limit: self.publisher.max_message_size(),
@@ -272,13 +269,13 @@ impl<P: Publisher> Publishing<P> {
         let mut batch = Vec::new();
         loop {
             tokio::select! {
-                count = outbox.recv_many(&mut batch, 256) => {
+                count = queue.recv_many(&mut batch, 256) => {
                     if count == 0 {
-                        return Err(given_up());
+                        return Err(abandoned());
                     }
                     for publish in batch.drain(..) {
                         if let Err(fault) = self.send(publish).await {
-                            let last = timeout(LAST_OUTCOMES_TIME, self.pass_on_outcomes()).await;
+                            let last = timeout(LAST_OUTCOMES_TIME, self.forward_outcomes()).await;
                             let is_fatal = |last: &Fault| last.class() == FaultClass::Fatal;
                             return Err(last.ok().filter(is_fatal).unwrap_or(fault));
                         }
@@ -292,7 +289,7 @@ impl<P: Publisher> Publishing<P> {
     }
 
     /// If one message fails on every link, those before it would otherwise be repeated for ever.
-    async fn pass_on_outcomes(&mut self) -> Fault {
+    async fn forward_outcomes(&mut self) -> Fault {
         loop {
             match self.publisher.outcomes().await {
                 Ok(outcomes) => drop(self.facts.send(Fact::Outcomes(outcomes)).await),
@@ -302,7 +299,7 @@ impl<P: Publisher> Publishing<P> {
     }
 
     async fn send(&mut self, Publish { tag, message, before }: Publish) -> Result<(), Fault> {
-        if self.born.elapsed() >= before {
+        if self.started_at.elapsed() >= before {
             return Err(Fault::transient("the lease ran out with messages waiting"));
         }
         match self.publisher.publish(tag, &message).await {

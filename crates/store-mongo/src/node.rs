@@ -23,7 +23,7 @@ pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
         _ => None,
     };
     let last_token = match &state.progress {
-        Progress::Replay(replay) => Some(replay.cursor_token()),
+        Progress::Replay(_) => Some(state.progress.time().map_or(Uuid::nil(), token_floor)),
         _ if position.is_some() => state.last_token,
         // With neither field the Node tool would start from its own present, and skip commits.
         progress => state.last_token.or(progress.time().map(token_floor)),
@@ -52,7 +52,6 @@ pub(crate) fn adopt(
             let history = std::mem::take(&mut replay.boundary.history);
             (replay.boundary, replay.scan) = (position.clone(), None);
             replay.boundary.history = history;
-            ours.last_token = Some(replay.cursor_token());
         }
         _ => {}
     }

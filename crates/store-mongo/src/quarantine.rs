@@ -73,7 +73,7 @@ impl MongoStore {
                 "format": FORMAT,
                 "checkpointKey": &self.place.key,
                 "id": clip(&record.id),
-                "streamId": clip(&record.ordering_key),
+                "streamId": clip(record.stream()),
                 "documentId": &record.document_id,
                 "reason": clip(reason),
             },

@@ -8,9 +8,10 @@ use std::time::Duration;
 use bson::DateTime;
 use dispatcher_core::{
     ClusterTime, CollectionId, DocumentId, Fault, FaultClass, Ownership, Point, Position, Progress,
-    Replay, ResumeState, Scan, ScanCursor, Shard, Store, Version,
+    Replay, ResumeState, Scan, Shard, Store, Version, token_floor, token_time,
 };
 use futures_util::future::join_all;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::eventually;
@@ -81,14 +82,22 @@ fn kinds_of_progress() -> Vec<Progress> {
     boundary.origin = Some("$rs0".into());
     kinds.push(Progress::Lost { time });
     kinds.push(Progress::Replay(Replay::new(boundary.clone(), None)));
-    for cursor in
-        [ScanCursor::Undated, ScanCursor::Date { millis: -1 }, ScanCursor::Token { token }]
-    {
+    for (cursor, reached) in [
+        (json!({ "by": "undated" }), None),
+        (json!({ "by": "date", "millis": -1 }), None),
+        (json!({ "by": "date", "millis": i64::MIN }), None),
+        (json!({ "by": "token", "token": token }), Some(token_time(token))),
+    ] {
         let mut replay = Replay::new(boundary.clone(), Some(DateTime::from_millis(1234)));
-        replay.scan = Some(Scan::new(Some(token), cursor));
+        replay.scan = Some(scan(Some(token), cursor, reached));
         kinds.push(Progress::Replay(replay));
     }
     kinds
+}
+
+fn scan(ceiling: Option<Uuid>, cursor: Value, reached: Option<DateTime>) -> Scan {
+    let state = [("ceiling".to_owned(), json!(ceiling)), ("cursor".to_owned(), cursor)];
+    Scan::new(state.into_iter().collect(), reached)
 }
 
 async fn every_kind_of_state_comes_back_as_it_was_saved(mut store: impl Store) {
@@ -201,8 +210,9 @@ pub fn full_state(epoch: i64, revision: i64) -> ResumeState {
     history.shards = Some([shard].into());
     history.collections = Some(std::collections::BTreeSet::from(["orders".to_owned()]).into());
     let mut replay = Replay::new(boundary, Some(DateTime::from_millis(1_699_999_000_000)));
-    (replay.after, replay.scan) = (id(2), Some(Scan::new(None, ScanCursor::Backdated)));
+    (replay.after, replay.scan) = (id(2), Some(scan(None, json!({ "by": "backdated" }), None)));
     let mut state = ResumeState::new(Progress::Replay(replay));
+    state.last_token = state.progress.time().map(token_floor);
     state.version = Version { epoch, revision };
     state
 }

@@ -5,9 +5,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use dispatcher_core::json::JsonStyle;
 use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Settings, Start};
 use dispatcher_daemon::{Error, Section, Size};
-use dispatcher_runtime::encode::{Envelope, JsonStyle, Template};
+use dispatcher_runtime::encode::{Envelope, Template};
 
 use super::{parse_start, require_feature};
 

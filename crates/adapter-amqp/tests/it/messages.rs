@@ -24,17 +24,17 @@ async fn a_message_arrives_persistent_with_its_properties_and_headers() {
     sent.routing_key = "a.b".into();
     sent.message_type = Some("placed".into());
     sent.headers = vec![
-        ("text", HeaderValue::Text("replaced".into())),
-        ("text", HeaderValue::Text("ü".into())),
-        ("whole", HeaderValue::Integer(i64::MIN)),
-        ("part", HeaderValue::Float(0.5)),
-        ("nan", HeaderValue::Float(f64::NAN)),
-        ("flag", HeaderValue::Bool(true)),
+        ("text".into(), HeaderValue::Text("replaced".into())),
+        ("text".into(), HeaderValue::Text("ü".into())),
+        ("whole".into(), HeaderValue::Integer(i64::MIN)),
+        ("part".into(), HeaderValue::Float(0.5)),
+        ("nan".into(), HeaderValue::Float(f64::NAN)),
+        ("flag".into(), HeaderValue::Bool(true)),
     ];
     assert_eq!(outcome(&mut publisher, &sent).await, Outcome::Confirmed);
 
     let got = rabbit.client().await.next(&queue).await;
-    assert_eq!((got.id(), &*got.routing_key, &got.body), ("é-1", "a.b", &sent.body));
+    assert_eq!((got.id(), &*got.routing_key, &*got.body), ("é-1", "a.b", &*sent.body));
     assert_eq!(
         got.headers(),
         json!({"text": "ü", "whole": i64::MIN, "part": 0.5, "nan": null, "flag": true})
@@ -113,7 +113,7 @@ async fn a_name_over_255_bytes_is_poison_and_keeps_the_link() {
         ("routing key", |message, name| message.routing_key = name),
         ("message type", |message, name| message.message_type = Some(name)),
         ("header name", |message, name| {
-            message.headers = vec![(name.leak(), HeaderValue::Bool(true))]
+            message.headers = vec![(name.into(), HeaderValue::Bool(true))]
         }),
     ];
     for (what, change) in changes {
@@ -137,7 +137,7 @@ async fn headers_may_fill_a_frame_and_one_byte_more_is_poison() {
     let mut length = 128 * 1024;
     let mut refused = 0;
     loop {
-        message.headers = vec![("streamId", HeaderValue::Text("s".repeat(length)))];
+        message.headers = vec![("streamId".into(), HeaderValue::Text("s".repeat(length)))];
         let Err(fault) = publisher.publish(Tag(1), &message).await else { break };
         assert_eq!(fault.class(), FaultClass::Poison);
         assert_says(&fault, "frame_max");

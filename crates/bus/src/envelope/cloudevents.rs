@@ -3,7 +3,7 @@
 use std::{borrow::Cow, time::SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use dispatcher_encoding::envelope::cloudevents::{CONTENT_TYPE, Head, source};
+use dispatcher_core::envelope::cloudevents::{CONTENT_TYPE, Head, source};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 

@@ -2,9 +2,7 @@
 
 use std::{collections::HashMap, time::SystemTime};
 
-use dispatcher_encoding::envelope::masstransit::{
-    CONTENT_TYPE, Head, exchange, guid, type_name, urn,
-};
+use dispatcher_core::envelope::masstransit::{CONTENT_TYPE, Head, exchange, guid, type_name, urn};
 use serde::Deserialize;
 use serde_json::{Map, Value, value::RawValue};
 

@@ -7,7 +7,7 @@ mod tapeworm;
 use std::borrow::Cow;
 
 pub use cloudevents::CloudEvents;
-use dispatcher_encoding::envelope::MAGICBUS_CONTENT_TYPE;
+use dispatcher_core::envelope::MAGICBUS_CONTENT_TYPE;
 pub use masstransit::MassTransit;
 pub use tapeworm::Tapeworm;
 

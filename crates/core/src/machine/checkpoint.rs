@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::Uptime;
-use crate::{Progress, ResumeState, Version};
+use crate::{Progress, ResumeState, Uptime, Version};
 
 /// How often a position is saved when it moved without any delivery.
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);

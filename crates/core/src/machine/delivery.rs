@@ -1,87 +1,89 @@
-//! The machine's dealings with the source and the publisher.
+//! The machine's calls to the source and the publisher.
 
+use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
 use super::reader::LARGEST_READ;
+use super::scheduler::{Next, Scheduler};
 use super::stall::Stall;
-use super::window::{Next, Window};
-use super::{Action, Call, Machine, Publish, Receiver, Role, SourceReply, unroutable};
+use super::state::{Machine, Role};
+use super::unroutable;
 use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
 
-/// Slots that the window may hold for each message in flight: records and their positions,
+/// Slots that the scheduler may hold for each message in flight: records and their positions,
 /// whether waiting, in flight or settled behind a gap.
-const SLOTS_PER_FLIGHT: usize = 8;
+const SLOTS_PER_MESSAGE: usize = 8;
 
 impl Machine {
     pub(super) fn poll_source(&mut self) -> Option<Action> {
-        let room = self.room(&self.tenure()?.window);
+        let room = self.room(&self.session()?.scheduler);
         let running = self.is_running();
-        let Role::Owner(tenure) = &mut self.role else { return None };
+        let Role::Owner(session) = &mut self.role else { return None };
         // A crash before the first save would start again from a later "now".
         let awaits_first_save =
-            tenure.checkpoint.saved_at().is_none() && tenure.reader.has_position();
+            session.checkpoint.saved_at().is_none() && session.reader.has_position();
         if !running || awaits_first_save {
             return None;
         }
-        let (call, request) = tenure.reader.poll(room, &mut self.calls, self.now)?;
+        let (call, request) = session.reader.poll(room, &mut self.calls, self.now)?;
         Some(Action::Source(call, request))
     }
 
     pub(super) fn poll_connect(&mut self) -> Option<Action> {
-        self.tenure()?.checkpoint.saved_at().filter(|_| self.is_running())?;
+        self.session()?.checkpoint.saved_at().filter(|_| self.is_running())?;
         self.link.poll_connect(&mut self.calls, self.now).map(Action::Connect)
     }
 
     pub(super) fn poll_publish(&mut self) -> Option<Action> {
         let running = self.is_running();
-        let Role::Owner(tenure) = &mut self.role else { return None };
-        let before = tenure.lease.ends_at();
-        if !running || self.now >= before || tenure.poison.is_some() {
+        let Role::Owner(session) = &mut self.role else { return None };
+        let before = self.lease.ends_at();
+        if !running || self.now >= before || session.poison.is_some() {
             return None;
         }
         let size_limits = [self.settings.max_message_size, self.link.receiver().size_limit];
         let size_limit = size_limits.into_iter().flatten().min();
-        match tenure.window.next(size_limit.unwrap_or(usize::MAX)) {
+        match session.scheduler.next(size_limit.unwrap_or(usize::MAX)) {
             Next::Wait => None,
             Next::Poison(record, fault) => {
                 match self.settings.on_poison {
                     OnPoison::Quarantine => {
-                        tenure.poison = Some((*record, fault.message().to_owned()))
+                        session.poison = Some((*record, fault.message().to_owned()))
                     }
                     OnPoison::Halt => self.stop(Some(halt_before(&record, &fault))),
                 }
                 None
             }
-            Next::Message { place, bytes } => {
-                let flying = tenure.window.flying();
+            Next::Message { message, bytes } => {
+                let in_flight = session.scheduler.in_flight();
                 let most = self.link.credit(self.now).min(self.settings.max_in_flight.get());
-                let fits = flying.messages == 0
-                    || flying.bytes + bytes <= self.settings.max_in_flight_bytes.get();
-                if flying.messages >= most || !fits {
+                let fits = in_flight.messages == 0
+                    || in_flight.bytes + bytes <= self.settings.max_in_flight_bytes.get();
+                if in_flight.messages >= most || !fits {
                     return None;
                 }
                 self.last_tag.0 += 1;
-                let message = tenure.window.send(place, self.last_tag, self.now)?;
+                let message = session.scheduler.send(message, self.last_tag, self.now)?;
                 Some(Action::Publish(Publish { tag: self.last_tag, message, before }))
             }
         }
     }
 
     pub(super) fn on_source(&mut self, call: Call, reply: Result<SourceReply, Fault>) {
-        let Role::Owner(tenure) = &mut self.role else { return };
-        if !tenure.reader.finish(call) {
+        let Role::Owner(session) = &mut self.role else { return };
+        if !session.reader.finish(call) {
             return;
         }
         match reply {
             Ok(reply) => {
-                let event = tenure.reader.replied(reply, &mut tenure.window, self.now);
+                let event = session.reader.replied(reply, &mut session.scheduler, self.now);
                 self.counters.replays += u64::from(matches!(event, Some(Event::Fallback(_))));
                 self.events.extend(event);
             }
             Err(fault) => {
                 if fault.class() == FaultClass::Transient {
-                    self.counters.reconnects += u64::from(tenure.reader.is_open());
+                    self.counters.reconnects += u64::from(session.reader.is_open());
                     self.events.push_back(Event::Error(fault.clone()));
                 }
-                tenure.reader.failed(fault, self.now);
+                session.reader.failed(fault, self.now);
             }
         }
     }
@@ -95,12 +97,12 @@ impl Machine {
     }
 
     pub(super) fn on_outcome(&mut self, tag: Tag, outcome: Outcome) {
-        let Role::Owner(tenure) = &mut self.role else { return };
+        let Role::Owner(session) = &mut self.role else { return };
         let outcome = match outcome {
             Outcome::Refused => Some(outcome),
-            _ => tenure.window.combine_copies(tag, outcome),
+            _ => session.scheduler.combine_copies(tag, outcome),
         };
-        let (Some(outcome), Some((record, message))) = (outcome, tenure.window.in_flight(tag))
+        let (Some(outcome), Some((record, message))) = (outcome, session.scheduler.sent(tag))
         else {
             return;
         };
@@ -108,10 +110,10 @@ impl Machine {
             Outcome::Confirmed => {}
             Outcome::Refused => {
                 self.counters.nacked += 1;
-                tenure.window.send_again(tag, None);
+                session.scheduler.send_again(tag, None);
                 self.link.refused(refusal(), self.now);
                 // With nothing in flight, a new link repeats nothing.
-                if self.link.only_refuses(self.now) && tenure.window.flying().messages == 0 {
+                if self.link.only_refuses(self.now) && session.scheduler.in_flight().messages == 0 {
                     self.lose_link(refusal());
                 }
                 return;
@@ -124,45 +126,45 @@ impl Machine {
                 if self.settings.on_unroutable == OnUnroutable::Hold {
                     let why =
                         unroutable::held(message, self.link.receiver().destination.as_deref());
-                    tenure.window.hold_back(tag, why.clone());
+                    session.scheduler.hold_back(tag, why.clone());
                     return self.link.refused(why, self.now);
                 }
             }
         }
-        if let Some(settled) = tenure.window.settle(tag) {
+        if let Some(settled) = session.scheduler.settle(tag) {
             self.link.confirmed();
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
-            tenure.checkpoint.record_settled();
+            session.checkpoint.record_settled();
             self.events.extend(settled.record.map(Event::Dispatched));
         }
     }
 
     pub(super) fn on_rejected(&mut self, tag: Tag, fault: Fault) {
-        if let Role::Owner(tenure) = &mut self.role {
-            tenure.window.send_again(tag, Some(fault));
+        if let Role::Owner(session) = &mut self.role {
+            session.scheduler.send_again(tag, Some(fault));
         }
     }
 
     /// Draws the conclusions that follow from any fact, or from time alone.
     pub(super) fn review_delivery(&mut self) {
-        let Role::Owner(tenure) = &mut self.role else { return };
-        if let Some(state) = tenure.window.take_checkpoint() {
-            tenure.checkpoint.advance(state);
+        let Role::Owner(session) = &mut self.role else { return };
+        if let Some(state) = session.scheduler.take_checkpoint() {
+            session.checkpoint.advance(state);
         }
         // A lost link has been reported already.
-        let stall = Stall::find(&tenure.window, &self.link, self.now)
+        let stall = Stall::find(&session.scheduler, &self.link, self.now)
             .filter(|stall| self.link.is_up() && !matches!(stall, Stall::LostLink(_)));
         let stall = stall.map(Stall::into_fault);
         let kind = stall.as_ref().map(Fault::summary);
-        if std::mem::replace(&mut tenure.reported_stall, kind) != kind {
+        if std::mem::replace(&mut session.reported_stall, kind) != kind {
             self.events.extend(stall.map(Event::Error));
         }
-        if tenure.reader.has_ended() && tenure.window.len() == 0 {
-            let halt = tenure.reader.halt().cloned();
+        if session.reader.has_ended() && session.scheduler.tracker().is_empty() {
+            let halt = session.reader.halt().cloned();
             self.stop(halt);
         } else if let Some(fault) =
-            tenure.window.flying_since().and_then(|at| self.link.overdue(at, self.now))
+            session.scheduler.oldest_sent_at().and_then(|at| self.link.overdue(at, self.now))
         {
             self.lose_link(fault);
         }
@@ -171,8 +173,8 @@ impl Machine {
     fn lose_link(&mut self, fault: Fault) {
         self.counters.reconnects += u64::from(self.link.is_up());
         self.link.lost(fault.clone(), self.now);
-        if let Role::Owner(tenure) = &mut self.role {
-            tenure.window.link_lost();
+        if let Role::Owner(session) = &mut self.role {
+            session.scheduler.link_lost();
         }
         match fault.class() {
             FaultClass::Fatal => self.stop(Some(fault)),
@@ -180,21 +182,21 @@ impl Machine {
         }
     }
 
-    /// How many more bytes the window takes. An empty one always takes a read, so that a feed
+    /// How many more bytes the scheduler takes. An empty one always takes a read, so that a feed
     /// keeps moving when others have used up the shared budget.
-    fn room(&self, window: &Window) -> Option<usize> {
+    fn room(&self, scheduler: &Scheduler) -> Option<usize> {
         let most = self.settings.max_in_flight.get();
         let bytes = self
             .settings
             .max_in_flight_bytes
             .get()
             .min(self.allowance)
-            .saturating_sub(window.held().bytes);
+            .saturating_sub(scheduler.held().bytes);
         let has_room = bytes > 0
-            && window.unsent().messages < most
-            && window.unsent().bytes < LARGEST_READ
-            && window.len() < most.saturating_mul(SLOTS_PER_FLIGHT);
-        (has_room || window.len() == 0).then_some(bytes)
+            && scheduler.unsent().messages < most
+            && scheduler.unsent().bytes < LARGEST_READ
+            && scheduler.tracker().len() < most.saturating_mul(SLOTS_PER_MESSAGE);
+        (has_room || scheduler.tracker().is_empty()).then_some(bytes)
     }
 }
 
@@ -209,7 +211,7 @@ fn halt_before(record: &RecordRef, fault: &Fault) -> Fault {
                a resync for a large change once its max_message_size is the broker's)";
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();
-    let stream: String = record.ordering_key.chars().take(80).collect();
+    let stream: String = record.stream().chars().take(80).collect();
     let document: String = record.document_id.to_string().chars().take(80).collect();
     Fault::poison(format!("cannot publish {id:?} (stream {stream:?}, _id {document}): {fault}"))
         .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}, or {fix}")))

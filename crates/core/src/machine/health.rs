@@ -6,8 +6,8 @@ use bson::DateTime;
 
 use super::link::PUBLISHER_FAILED;
 use super::stall::Stall;
-use super::{Life, Machine, Role, Tenure, Uptime};
-use crate::{Fault, Phase, Status};
+use super::state::{LeaderSession, Machine, Role, RunState};
+use crate::{Fault, Phase, Status, Uptime};
 
 /// A feed whose store is failing has stalled once its checkpoint is this old.
 const UNSAVED_TIME: Duration = Duration::from_secs(10);
@@ -17,46 +17,47 @@ impl Machine {
     pub fn status(&self, now: Uptime, clock: DateTime) -> Status {
         let (phase, reason) = self.phase(now);
         let mut status = Status { phase, reason, ..self.counters.clone() };
-        if let Some(tenure) = self.tenure() {
-            status.leader = now < tenure.lease.ends_at();
-            status.in_flight = tenure.window.flying().messages;
-            status.checkpoint_age = tenure.checkpoint.saved_at().map(|at| now.saturating_sub(at));
-            status.lag = tenure.lag(now, clock);
+        if let Some(session) = self.session() {
+            status.leader = self.lease.is_held(now);
+            status.in_flight = session.scheduler.in_flight().messages;
+            status.checkpoint_age = session.checkpoint.saved_at().map(|at| now.saturating_sub(at));
+            status.lag = session.lag(now, clock);
         }
         status
     }
 
     fn phase(&self, now: Uptime) -> (Phase, Option<Fault>) {
-        match &self.life {
-            Life::Running => {}
-            Life::Stopping { halt, .. } | Life::Ended { halt, .. } => {
+        match &self.run_state {
+            RunState::Running => {}
+            RunState::Stopping { halt, .. } | RunState::Ended { halt, .. } => {
                 return (if halt.is_some() { Phase::Halted } else { Phase::Stopped }, halt.clone());
             }
         }
         let store_fault = summarized(self.store_retry.fault(), "cannot use the checkpoint's store");
-        let tenure = match &self.role {
-            Role::Owner(tenure) => tenure,
-            Role::Candidate { owner: Some(_), .. } => return (Phase::Standby, None),
+        let session = match &self.role {
+            Role::Owner(session) => session,
+            Role::Candidate if self.lease.other_owner().is_some() => return (Phase::Standby, None),
             _ => return (Phase::Connecting, store_fault),
         };
-        let source_fault = summarized(tenure.reader.retry().fault(), "cannot read from the source");
-        let Some(saved_at) = tenure.checkpoint.saved_at() else {
+        let source_fault =
+            summarized(session.reader.retry().fault(), "cannot read from the source");
+        let Some(saved_at) = session.checkpoint.saved_at() else {
             return (Phase::Connecting, source_fault.or(store_fault));
         };
-        if !tenure.reader.is_open() && !tenure.reader.has_ended() {
+        if !session.reader.is_open() && !session.reader.has_ended() {
             (Phase::Connecting, source_fault)
         } else if !self.link.is_up() {
             (Phase::Connecting, summarized(self.link.fault(), PUBLISHER_FAILED))
-        } else if now >= tenure.lease.ends_at() {
+        } else if !self.lease.is_held(now) {
             (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
         } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
             (Phase::Stalled, store_fault)
-        } else if let Some(stall) = Stall::find(&tenure.window, &self.link, now) {
+        } else if let Some(stall) = Stall::find(&session.scheduler, &self.link, now) {
             (Phase::Stalled, Some(stall.into_fault()))
         } else if source_fault.is_some() {
             // Opening proves little. Only a read shows that the source works again.
             (Phase::Connecting, source_fault)
-        } else if tenure.checkpoint.is_replaying() {
+        } else if session.checkpoint.is_replaying() {
             (Phase::Replaying, None)
         } else {
             (Phase::Live, None)
@@ -64,9 +65,9 @@ impl Machine {
     }
 }
 
-impl Tenure {
+impl LeaderSession {
     fn lag(&self, now: Uptime, clock: DateTime) -> Duration {
-        match self.window.oldest() {
+        match self.scheduler.oldest() {
             Some((read_at, time)) => {
                 // A position's time is cut to whole seconds.
                 let written = time.map(|time| {
@@ -76,7 +77,7 @@ impl Tenure {
             }
             None => self
                 .reader
-                .blind_since(now)
+                .unhealthy_since(now)
                 .map_or(Duration::ZERO, |since| now.saturating_sub(since)),
         }
     }

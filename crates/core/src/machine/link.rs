@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::retry::Retry;
-use super::{Call, Receiver, Uptime};
-use crate::Fault;
+use super::{Call, Receiver};
+use crate::{Fault, Uptime};
 
 /// How long a confirm may take before the link is given up. A resource alarm looks the same as a
 /// lost confirm, so this doubles each time, and connections do not pile up on a blocked broker.

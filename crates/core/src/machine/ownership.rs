@@ -1,18 +1,11 @@
-//! The machine's dealings with the store: gaining the feed, keeping it, saving and letting go.
-
-use std::time::Duration;
+//! The machine's calls to the store: acquiring the lease, renewing it, saving and releasing.
 
 use super::checkpoint::Checkpoint;
-use super::lease::Lease;
+use super::protocol::{Action, Call, StoreReply, StoreRequest};
 use super::reader::Reader;
-use super::window::Window;
-use super::{Action, Call, DRAIN_TIME, Machine, Role, StoreReply, StoreRequest, Tenure, Uptime};
-use crate::{Event, Fault, FaultClass, Ownership, ResumeState};
-
-/// A standby asks at least this often, which bounds the gap after a clean stop.
-const LONGEST_STANDBY_WAIT: Duration = Duration::from_millis(750);
-/// How long a stop waits to learn whether it has just gained a lease that it should release.
-pub(super) const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
+use super::scheduler::Scheduler;
+use super::state::{DRAIN_TIME, LAST_ANSWER_TIME, LeaderSession, Machine, Role};
+use crate::{Event, Fault, FaultClass, Ownership, ResumeState, Uptime};
 
 impl Machine {
     pub(super) fn poll_store(&mut self) -> Option<Action> {
@@ -44,80 +37,72 @@ impl Machine {
     }
 
     /// Whether a stopping machine has nothing left to do with the store.
-    pub(super) fn has_resigned(&self) -> bool {
+    pub(super) fn has_released(&self) -> bool {
         match self.role {
-            Role::Candidate { .. } => {
+            Role::Candidate => {
                 self.store_call.is_none() || self.has_been_stopping_for(LAST_ANSWER_TIME)
             }
-            Role::Resigned => self.store_call.is_none(),
-            Role::Loading(_) | Role::Owner(_) => false,
+            Role::Released => self.store_call.is_none(),
+            Role::Loading | Role::Owner(_) => false,
         }
     }
 
     fn next_store_request(&mut self) -> Option<StoreRequest> {
-        let (now, ttl, running) = (self.now, self.settings.lease_ttl, self.is_running());
+        let (now, ttl, running) = (self.now, self.lease.ttl(), self.is_running());
+        let lease_is_due = running && self.lease.due(now).is_some();
         let drain_is_over = self.has_been_stopping_for(DRAIN_TIME);
         match &mut self.role {
-            Role::Candidate { ask_at, .. } => {
-                return (running && now >= *ask_at).then_some(StoreRequest::Acquire(ttl));
-            }
-            Role::Loading(_) if running => return Some(StoreRequest::Load),
-            Role::Loading(_) => {}
-            Role::Resigned => return None,
-            Role::Owner(tenure) => {
-                let leaving = !running && (drain_is_over || tenure.window.flying().messages == 0);
-                let save_is_due = tenure.checkpoint.due_at().is_some_and(|at| leaving || now >= at);
+            Role::Candidate => return lease_is_due.then_some(StoreRequest::Acquire(ttl)),
+            Role::Loading if running => return Some(StoreRequest::Load),
+            Role::Loading => {}
+            Role::Released => return None,
+            Role::Owner(session) => {
+                let leaving =
+                    !running && (drain_is_over || session.scheduler.in_flight().messages == 0);
+                let save_is_due =
+                    session.checkpoint.due_at().is_some_and(|at| leaving || now >= at);
                 // Where a write takes so long that a renewal is always due, the two take turns.
-                let yields = std::mem::take(&mut tenure.just_renewed)
-                    && (save_is_due || tenure.poison.is_some());
+                let yields = std::mem::take(&mut session.just_renewed)
+                    && (save_is_due || session.poison.is_some());
                 // A stopping feed publishes nothing, and its last save is fenced by the epoch.
-                if running && now >= tenure.lease.renew_at() && !yields {
+                if lease_is_due && !yields {
                     return Some(StoreRequest::Renew(ttl));
                 }
                 if save_is_due {
-                    return tenure.checkpoint.begin_save(now).map(StoreRequest::Save);
+                    return session.checkpoint.begin_save(now).map(StoreRequest::Save);
                 }
                 if !leaving {
-                    return tenure
+                    return session
                         .poison
                         .clone()
                         .map(|(record, reason)| StoreRequest::Quarantine(record, reason));
                 }
             }
         }
-        self.role = Role::Resigned;
+        self.role = Role::Released;
         Some(StoreRequest::Release)
     }
 
     fn on_acquired(&mut self, ownership: Ownership, asked_at: Uptime) {
-        let Role::Candidate { owner: known, .. } = &self.role else { return };
-        let ttl = self.settings.lease_ttl;
-        self.role = match ownership {
-            Ownership::Sole => Role::Loading(Lease::Sole),
-            Ownership::Leased { epoch } => Role::Loading(Lease::Timed { epoch, ttl, asked_at }),
+        let Role::Candidate = self.role else { return };
+        match &ownership {
+            Ownership::Sole | Ownership::Leased { .. } => self.role = Role::Loading,
+            Ownership::Standby { owner } if self.lease.other_owner() == Some(owner) => {}
             Ownership::Standby { owner } => {
-                if known.as_ref() != Some(&owner) {
-                    self.events.push_back(Event::Standby { owner: owner.clone() });
-                }
-                Role::Candidate {
-                    ask_at: self.now + (ttl / 8).min(LONGEST_STANDBY_WAIT),
-                    owner: Some(owner),
-                }
+                self.events.push_back(Event::Standby { owner: owner.clone() });
             }
-        };
+        }
+        self.lease.acquired(ownership, asked_at, self.now);
     }
 
     fn on_loaded(&mut self, state: Option<ResumeState>) {
-        let Role::Loading(lease) = self.role else { return };
-        let epoch = match lease {
-            Lease::Timed { epoch, .. } => epoch,
-            Lease::Sole => state.as_ref().map_or(0, |state| state.version.epoch).saturating_add(1),
-        };
+        let Role::Loading = self.role else { return };
+        let stored_epoch = state.as_ref().map_or(0, |state| state.version.epoch);
+        let epoch = self.lease.epoch().unwrap_or(stored_epoch.saturating_add(1));
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
-        self.role = Role::Owner(Box::new(Tenure {
-            lease,
+        self.role = Role::Owner(Box::new(LeaderSession {
             reader: Reader::new(state.clone(), &self.settings, self.seed, self.now),
-            window: Window::new(self.settings.ordering),
+            scheduler: Scheduler::new(self.settings.ordering),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
             reported_stall: None,
@@ -126,21 +111,21 @@ impl Machine {
     }
 
     fn on_done(&mut self, request: StoreRequest, asked_at: Uptime) {
-        let Role::Owner(tenure) = &mut self.role else { return };
+        let Role::Owner(session) = &mut self.role else { return };
         match request {
             StoreRequest::Renew(_) => {
-                tenure.lease.renewed(asked_at);
-                tenure.just_renewed = true;
+                self.lease.renewed(asked_at);
+                session.just_renewed = true;
             }
             StoreRequest::Save(state) => {
-                if tenure.checkpoint.saved(self.now) {
+                if session.checkpoint.saved(self.now) {
                     self.events.push_back(Event::Started(state.progress));
                 }
             }
             StoreRequest::Quarantine(record, reason) => {
-                tenure.poison = None;
-                tenure.window.pass_over_poison();
-                tenure.checkpoint.record_settled();
+                session.poison = None;
+                session.scheduler.skip_poison();
+                session.checkpoint.record_settled();
                 self.counters.quarantined += 1;
                 self.events.push_back(Event::Quarantined { record, reason });
             }
@@ -151,25 +136,30 @@ impl Machine {
     fn on_store_fault(&mut self, request: &StoreRequest, fault: Fault) {
         match (fault.class(), &mut self.role) {
             // A lease that could not be released runs out by itself.
-            (_, Role::Resigned) => self.events.push_back(Event::Error(fault)),
+            (_, Role::Released) => self.events.push_back(Event::Error(fault)),
             (FaultClass::Deposed, role) => {
-                *role = Role::Candidate { ask_at: self.now, owner: None };
+                *role = Role::Candidate;
+                self.lease.failed(&fault, self.now);
                 self.link.abandon();
                 self.store_retry.failed(fault.clone(), self.now);
                 self.events.push_back(Event::Error(fault));
             }
             (FaultClass::Transient, role) => {
                 match (request, role) {
-                    (StoreRequest::Save(_), Role::Owner(tenure)) => tenure.checkpoint.save_failed(),
-                    (_, Role::Candidate { owner, .. }) => *owner = None,
+                    (StoreRequest::Save(_), Role::Owner(session)) => {
+                        session.checkpoint.save_failed()
+                    }
+                    (StoreRequest::Acquire(_) | StoreRequest::Renew(_), _) => {
+                        self.lease.failed(&fault, self.now)
+                    }
                     _ => {}
                 }
                 self.store_retry.failed(fault.clone(), self.now);
                 self.events.push_back(Event::Error(fault));
             }
             (_, role) => {
-                if let Role::Owner(tenure) = role {
-                    tenure.poison = None;
+                if let Role::Owner(session) = role {
+                    session.poison = None;
                 }
                 self.stop(Some(fault));
             }

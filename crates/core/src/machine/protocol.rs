@@ -4,12 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Beginning, Event, Fault, Message, Outcome, Ownership, Position, Record, RecordRef, Replay,
-    ResumeState, Scan, Survey, Tag,
+    Beginning, Encoder, Entry, Event, Fault, Message, Outcome, Ownership, Position, Record,
+    RecordRef, Replay, ResumeState, Scan, Survey, Tag, Uptime,
 };
-
-/// Time since any fixed moment, on a clock that never goes back.
-pub type Uptime = Duration;
 
 /// Pairs a request with its reply. It is never reused, so a late reply changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,7 +104,7 @@ pub enum SourceReply {
     Read(Vec<Item>),
 }
 
-/// An [`Entry`](crate::Entry) after encoding.
+/// An [`Entry`] after encoding.
 #[derive(Debug)]
 pub enum Item {
     /// An encoded document.
@@ -118,6 +115,18 @@ pub enum Item {
     Scanned(Scan),
     /// Nothing follows.
     End,
+}
+
+impl Item {
+    /// Encodes a document, and passes any other entry on.
+    pub fn new(entry: Entry, encoder: &mut impl Encoder) -> Self {
+        match entry {
+            Entry::Document(document) => Self::Record(encoder.encode(&document)),
+            Entry::Position(position) => Self::Position(position),
+            Entry::Scanned(scan) => Self::Scanned(scan),
+            Entry::End => Self::End,
+        }
+    }
 }
 
 /// A call of the [`Store`](crate::Store) port.

@@ -2,20 +2,18 @@
 
 use std::time::Duration;
 
-use uuid::Uuid;
-
 use super::retry::Retry;
-use super::window::Window;
-use super::{Call, Item, SourceReply, SourceRequest, Uptime};
-use crate::{Beginning, Event, Fault, FaultClass, Progress, ResumeState, Settings, Survey};
+use super::scheduler::Scheduler;
+use super::{Call, Item, SourceReply, SourceRequest};
+use crate::{Beginning, Event, Fault, FaultClass, Progress, ResumeState, Settings, Survey, Uptime};
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
 const SMALLEST_READ: usize = 32 << 10;
 pub(super) const LARGEST_READ: usize = 256 << 10;
-/// A read that waits for news takes about a second.
+/// A read that waits for new documents takes about a second.
 const OVERDUE_READ: Duration = Duration::from_secs(5);
 /// An idle MongoDB writes to its oplog every 10 to 20 s.
-const LONGEST_STILLNESS: Duration = Duration::from_secs(30);
+const LONGEST_UNCHANGED_POSITION: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Reader {
@@ -24,15 +22,13 @@ pub(super) struct Reader {
     open: bool,
     /// The call in progress, and the bytes that it may bring.
     busy: Option<(Call, usize)>,
-    appetite: usize,
+    read_size: usize,
     retry: Retry,
-    heard_at: Uptime,
+    last_read_at: Uptime,
     /// When the call in progress was made.
     asked_at: Uptime,
-    /// Since when the source's idle position has stood still.
-    still_since: Option<Uptime>,
-    /// The last token that the present replay has read.
-    replayed_token: Option<Uuid>,
+    /// Since when the source's idle position has not moved.
+    unchanged_since: Option<Uptime>,
 }
 
 #[derive(Debug)]
@@ -40,7 +36,7 @@ enum Stage {
     /// It needs a survey of the source to choose where to begin. A fault says how it lost its
     /// position.
     Beginning(Beginning, Option<Fault>),
-    /// It has read up to here. That is ahead of the checkpoint by the window's content, which is
+    /// It has read up to here. That is ahead of the checkpoint by the scheduler's content, which is
     /// kept when the source is opened again.
     At(ResumeState),
     /// Nothing more will be read. With a fault, the feed halts once what it has read is delivered.
@@ -60,12 +56,11 @@ impl Reader {
                 .map_or(Stage::Beginning(Beginning::new_feed(settings.start), None), Stage::At),
             open: false,
             busy: None,
-            appetite: SMALLEST_READ,
+            read_size: SMALLEST_READ,
             retry: Retry::new(100, 5000, seed),
-            heard_at: now,
+            last_read_at: now,
             asked_at: now,
-            still_since: None,
-            replayed_token: None,
+            unchanged_since: None,
         };
         if matches!(reader.stage, Stage::At(ResumeState { progress: Progress::Lost { .. }, .. })) {
             reader.fall_back(Fault::position_lost("the checkpoint holds no position"));
@@ -73,7 +68,7 @@ impl Reader {
         reader
     }
 
-    /// The next call, if one is due. `room` is how many more bytes the window takes, if any.
+    /// The next call, if one is due. `room` is how many more bytes the scheduler takes, if any.
     pub(super) fn poll(
         &mut self,
         room: Option<usize>,
@@ -87,7 +82,7 @@ impl Reader {
         let request = match &self.stage {
             Stage::Ended(_) => return None,
             Stage::At(_) if self.open => {
-                bytes = room?.min(self.appetite).max(SMALLEST_READ);
+                bytes = room?.min(self.read_size).max(SMALLEST_READ);
                 SourceRequest::Read(bytes)
             }
             Stage::At(head) => match &head.progress {
@@ -110,21 +105,21 @@ impl Reader {
     pub(super) fn replied(
         &mut self,
         reply: SourceReply,
-        window: &mut Window,
+        scheduler: &mut Scheduler,
         now: Uptime,
     ) -> Option<Event> {
         match reply {
-            SourceReply::Surveyed(survey) => self.begin(survey, window, now),
+            SourceReply::Surveyed(survey) => self.begin(survey, scheduler, now),
             SourceReply::Opened => {
                 self.open = true;
                 None
             }
             SourceReply::Read(items) => {
                 self.retry.succeeded();
-                self.heard_at = now;
-                let before = window.held().bytes;
-                let event = self.take(items, window, now);
-                self.appetite = (2 * (window.held().bytes - before)).min(LARGEST_READ);
+                self.last_read_at = now;
+                let before = scheduler.held().bytes;
+                let event = self.take(items, scheduler, now);
+                self.read_size = (2 * (scheduler.held().bytes - before)).min(LARGEST_READ);
                 event
             }
         }
@@ -169,42 +164,34 @@ impl Reader {
     }
 
     /// Since when the source may have been holding something back, if it does not look healthy.
-    pub(super) fn blind_since(&self, now: Uptime) -> Option<Uptime> {
+    pub(super) fn unhealthy_since(&self, now: Uptime) -> Option<Uptime> {
         let is_overdue = self.busy.is_some() && now >= self.asked_at + OVERDUE_READ;
         let silent =
-            (!self.open || self.retry.fault().is_some() || is_overdue).then_some(self.heard_at);
-        self.still_since.filter(|since| now >= *since + LONGEST_STILLNESS).or(silent)
+            (!self.open || self.retry.fault().is_some() || is_overdue).then_some(self.last_read_at);
+        self.unchanged_since.filter(|since| now >= *since + LONGEST_UNCHANGED_POSITION).or(silent)
     }
 
-    fn take(&mut self, items: Vec<Item>, window: &mut Window, now: Uptime) -> Option<Event> {
+    fn take(&mut self, items: Vec<Item>, scheduler: &mut Scheduler, now: Uptime) -> Option<Event> {
         let Stage::At(head) = &mut self.stage else { return None };
-        self.still_since = match (items.as_slice(), &head.progress) {
-            ([], _) => self.still_since,
+        self.unchanged_since = match (items.as_slice(), &head.progress) {
+            ([], _) => self.unchanged_since,
             ([Item::Position(idle)], Progress::Live(last)) if idle == last => {
-                self.still_since.or(Some(now))
+                self.unchanged_since.or(Some(now))
             }
             _ => None,
         };
         for item in items {
             match (item, &mut head.progress) {
-                (Item::Record(record), progress) => {
-                    let is_live = matches!(progress, Progress::Live(_));
-                    let last =
-                        if is_live { &mut head.last_token } else { &mut self.replayed_token };
-                    *last = record.token.or(*last);
-                    window.push_record(record, now);
+                (Item::Record(record), _) => {
+                    head.last_token = record.token.or(head.last_token);
+                    scheduler.push_record(record, now);
                     continue;
                 }
                 (Item::Position(position), Progress::Live(last)) => *last = position,
-                (Item::Scanned(scan), Progress::Replay(replay)) => {
-                    replay.scan = Some(scan);
-                    head.last_token = Some(replay.cursor_token());
-                }
+                (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
-                    // The scan's cursor may be no commit's, and would drag the next replay back.
-                    head.last_token = self.replayed_token.take();
-                    window.push_mark(head.clone());
+                    scheduler.push_position(head.clone());
                     self.open = false;
                     return Some(Event::Replayed);
                 }
@@ -215,25 +202,25 @@ impl Reader {
                 }
                 (Item::Position(_) | Item::Scanned(_), _) => continue,
             }
-            window.push_mark(head.clone());
+            scheduler.push_position(head.clone());
         }
         None
     }
 
     fn fall_back(&mut self, why: Fault) {
         let Stage::At(head) = &self.stage else { return };
-        self.still_since = None;
+        self.unchanged_since = None;
         let beginning = Beginning::after_loss(head, self.settings.replay_lookback);
         self.stage = Stage::Beginning(beginning, Some(why));
     }
 
-    fn begin(&mut self, survey: Survey, window: &mut Window, now: Uptime) -> Option<Event> {
+    fn begin(&mut self, survey: Survey, scheduler: &mut Scheduler, now: Uptime) -> Option<Event> {
         let Stage::Beginning(beginning, loss) = &mut self.stage else { return None };
         let loss = loss.take();
         match beginning.decide(survey, &self.settings) {
             Ok(progress) => {
                 let head = ResumeState::new(progress);
-                window.push_mark(head.clone());
+                scheduler.push_position(head.clone());
                 self.stage = Stage::At(head);
                 loss.map(Event::Fallback)
             }

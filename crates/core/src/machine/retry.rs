@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::Uptime;
-use crate::{Backoff, Fault};
+use crate::{Backoff, Fault, Uptime};
 
 #[derive(Debug)]
 pub(super) struct Retry {

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::Uptime;
 use super::link::{Link, PUBLISHER_FAILED};
-use super::window::Window;
-use crate::Fault;
+use super::scheduler::Scheduler;
+use crate::{Fault, Uptime};
 
 /// A feed has stalled when its oldest record has been on offer to the broker for this long.
 const STALL_TIME: Duration = Duration::from_secs(5);
@@ -23,13 +22,13 @@ pub(super) enum Stall {
 }
 
 impl Stall {
-    pub(super) fn find(window: &Window, link: &Link, now: Uptime) -> Option<Self> {
-        let is_silent = window.flying_since().is_some_and(|sent| now >= sent + STALL_TIME);
+    pub(super) fn find(scheduler: &Scheduler, link: &Link, now: Uptime) -> Option<Self> {
+        let is_silent = scheduler.oldest_sent_at().is_some_and(|sent| now >= sent + STALL_TIME);
         // Unlike a full queue, a missing binding does not mend itself, so it is reported at once.
-        if let Some(fault) = window.held_back().filter(|_| !is_silent) {
+        if let Some(fault) = scheduler.held_back().filter(|_| !is_silent) {
             return Some(Self::Refusal(fault.clone()));
         }
-        let since = window.trying_since().filter(|since| now >= *since + STALL_TIME)?;
+        let since = scheduler.first_attempt_at().filter(|since| now >= *since + STALL_TIME)?;
         Some(if is_silent {
             Self::Silence
         } else if let Some(fault) = link.refusal() {
@@ -42,8 +41,9 @@ impl Stall {
     }
 
     /// When time alone can change what [`find`](Self::find) says.
-    pub(super) fn deadlines(window: &Window) -> [Option<Uptime>; 2] {
-        [window.trying_since(), window.flying_since()].map(|since| Some(since? + STALL_TIME))
+    pub(super) fn deadlines(scheduler: &Scheduler) -> [Option<Uptime>; 2] {
+        [scheduler.first_attempt_at(), scheduler.oldest_sent_at()]
+            .map(|since| Some(since? + STALL_TIME))
     }
 
     pub(super) fn into_fault(self) -> Fault {

@@ -32,8 +32,6 @@ fn show(value: &HeaderValue) -> String {
         HeaderValue::Text(text) => {
             format!("{:?}", text.chars().take(MAX_VALUE_CHARS).collect::<String>())
         }
-        HeaderValue::Integer(number) => number.to_string(),
-        HeaderValue::Float(number) => number.to_string(),
-        HeaderValue::Bool(flag) => flag.to_string(),
+        other => other.to_string(),
     }
 }

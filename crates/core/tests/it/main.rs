@@ -1,7 +1,11 @@
-//! The real machine in a simulated world.
+//! The encodings, the reusable parts, and the state machine in a simulation.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod commit;
+mod encoding;
+mod lease;
 mod random;
 mod recovery;
 mod rules;
 mod sim;
+mod tracker;

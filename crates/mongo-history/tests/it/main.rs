@@ -124,11 +124,11 @@ async fn a_scan_gives_every_commit_in_stream_order_wherever_it_is_cut() {
         assert_eq!(first_deliveries(names(&whole)).len(), 120, "seed {seed}");
 
         let marks = whole.iter().enumerate().filter_map(|(index, entry)| match entry {
-            Entry::Scanned(scan) => Some((index, *scan)),
+            Entry::Scanned(scan) => Some((index, scan)),
             _ => None,
         });
         for (index, scan) in marks.step_by(17) {
-            replay.scan = Some(scan);
+            replay.scan = Some(scan.clone());
             let delivered =
                 [names(&whole[..index]), names(&stored.scan(&replay, 4096).await)].concat();
             assert_eq!(first_deliveries(delivered).len(), 120, "seed {seed}, cut at {scan:?}");

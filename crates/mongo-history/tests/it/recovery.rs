@@ -1,9 +1,7 @@
 //! What a scan adds to its window after lost history, and what it leaves to the live history.
 
 use bson::{Bson, DateTime, RawDocumentBuf, doc};
-use dispatcher_core::{
-    Coverage, DocumentId, Entry, FaultClass, Gap, Replay, Scan, ScanCursor, Source, token_floor,
-};
+use dispatcher_core::{Coverage, DocumentId, Entry, FaultClass, Gap, Replay, Source, token_floor};
 use dispatcher_testkit::source_contract::read_documents;
 use dispatcher_testkit::{Commit, Mongo, MongoOptions};
 
@@ -131,7 +129,7 @@ async fn a_commit_that_is_dated_behind_the_scan_after_the_boundary_is_not_overta
     stored.commits.drop_index("token_1").await.unwrap();
     let mut replay = Replay::new(stored.live().now().await.unwrap(), None);
     let token = |time| token_floor(second(time).into());
-    replay.scan = Some(Scan::new(Some(token(60)), ScanCursor::Token { token: token(20) }));
+    replay.scan = Some(serde_json::from_value(serde_json::json!({ "ceiling": token(60), "cursor": { "by": "token", "token": token(20) } })).unwrap());
     stored.insert([commit(2, 10), commit(3, 30)]).await;
 
     // The boundary's snapshot is older than this index, and later there are no snapshots at all.

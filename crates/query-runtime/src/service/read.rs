@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bson::{Bson, RawDocument, RawDocumentBuf, Timestamp, doc};
+use dispatcher_core::json::{NumberLong, write_extended};
+use dispatcher_core::raw::{Fields, Value};
 use dispatcher_core::{Fault, FaultClass};
-use dispatcher_encoding::raw::{Fields, Value};
-use dispatcher_encoding::{NumberLong, write_extended};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 use dispatcher_query::engine::{Outcome, Run};
 use dispatcher_query::reply::Row;

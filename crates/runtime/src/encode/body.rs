@@ -3,17 +3,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use dispatcher_core::{Fault, HeaderValue};
-use dispatcher_encoding::raw::Value;
-use dispatcher_encoding::{JsonStyle, LostValues, lost_values, to_body};
-
-use super::poison;
+use dispatcher_core::json::{JsonStyle, LostValues, lost_values, to_body};
+use dispatcher_core::raw::Value;
+use dispatcher_core::{Fault, Header, HeaderValue};
 
 const HEADER: &str = "exactValues";
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
-
-/// A header and its name.
-pub(super) type Header = (&'static str, HeaderValue);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct BodyWriter {
@@ -29,7 +24,7 @@ impl BodyWriter {
         root: &str,
         id: &str,
     ) -> Result<(Vec<u8>, Option<Header>), Fault> {
-        let (json, is_lossy) = to_body(value, self.style).map_err(poison::unwritable)?;
+        let (json, is_lossy) = to_body(value, self.style)?;
         let text = is_lossy.then(|| match lost_values(value, self.style, root) {
             LostValues::All(text) => text,
             LostValues::Summary(text) => {
@@ -37,7 +32,7 @@ impl BodyWriter {
                 text
             }
         });
-        Ok((json, text.map(|text| (HEADER, HeaderValue::Text(text)))))
+        Ok((json, text.map(|text| (HEADER.into(), HeaderValue::Text(text)))))
     }
 
     fn warn(&self, id: &str) {

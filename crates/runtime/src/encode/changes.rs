@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 
 use bson::{Bson, RawDocument};
-use dispatcher_core::{Fault, HeaderValue, Message, Record, RecordRef};
-use dispatcher_encoding::raw::{Fields, Value};
-use dispatcher_encoding::{JsonStyle, write_json};
+use dispatcher_core::bytes::Bytes;
+use dispatcher_core::json::{JsonStyle, write_json};
+use dispatcher_core::raw::{self, Fields, Value};
+use dispatcher_core::{Encoder, Fault, HeaderValue, Message, Record, RecordRef, id};
 use tracing::error;
 
 use super::template::Values;
-use super::{Encoder, Template, names, poison};
+use super::{Template, poison};
 
 const WRITES: [&str; 4] = ["insert", "update", "replace", "delete"];
-const ANNOUNCEMENTS: [&str; 4] = ["drop", "rename", "dropDatabase", "resync"];
+const BARRIERS: [&str; 4] = ["drop", "rename", "dropDatabase", "resync"];
 
 /// Publishes change stream events in relaxed Extended JSON, ordered by document.
 ///
@@ -55,22 +56,18 @@ impl Changes {
         self
     }
 
-    /// The messages, and whether they are an announcement.
+    /// The messages, and whether they are a barrier.
     fn messages(&self, change: &Change<'_>) -> Result<(Vec<Message>, bool), Fault> {
-        change
-            .fields
-            .into_iter()
-            .try_for_each(|field| field.map(drop))
-            .map_err(poison::unwritable)?;
+        change.fields.into_iter().try_for_each(|field| field.map(drop))?;
         let Change { id, op, namespace, to, .. } = change;
         let is_write = WRITES.contains(&&**op);
-        if !is_write && !ANNOUNCEMENTS.contains(&&**op) {
+        if !is_write && !BARRIERS.contains(&&**op) {
             return Ok((Vec::new(), false));
         }
-        let body = |namespace, other| change.body(namespace, other).map_err(poison::unwritable);
+        let body = |namespace, other| change.body(namespace, other);
         let messages = match to {
             _ if op == "resync" || op == "dropDatabase" => {
-                return Ok((self.copies(change, &body(namespace, None)?)?, true));
+                return Ok((self.copies(change, body(namespace, None)?.into())?, true));
             }
             None => vec![self.message(op, id.clone(), namespace, body(namespace, None)?)?],
             Some(to) => vec![
@@ -88,16 +85,16 @@ impl Changes {
     }
 
     /// One message for the database's key, and the same for each collection's.
-    fn copies(&self, change: &Change<'_>, body: &[u8]) -> Result<Vec<Message>, Fault> {
+    fn copies(&self, change: &Change<'_>, body: Bytes) -> Result<Vec<Message>, Fault> {
         let Change { id, op, namespace, .. } = change;
         let listed = match change.collections {
-            Some(Value::Array(names)) => Some(names.flatten().map(|(_, name)| names::text(name))),
+            Some(Value::Array(names)) => Some(names.flatten().map(|(_, name)| id::text(name))),
             _ => None,
         };
         let named = listed.into_iter().flatten().chain([namespace.collection.clone()]);
         let copy = |collection| {
             let namespace = Namespace { database: namespace.database.clone(), collection };
-            self.message(op, id.clone(), &namespace, body.to_vec())
+            self.message(op, id.clone(), &namespace, body.clone())
         };
         // No queue can be bound to a key that is too long to send.
         let others = named.filter(|name| !name.is_empty()).filter_map(|name| copy(name).ok());
@@ -109,7 +106,7 @@ impl Changes {
         op: &str,
         id: String,
         Namespace { database, collection }: &Namespace<'_>,
-        body: Vec<u8>,
+        body: impl Into<Bytes>,
     ) -> Result<Message, Fault> {
         let mut message = Message::new(id, body);
         message.routing_key = match &self.routing_key {
@@ -131,7 +128,7 @@ impl Changes {
             ("tenant", &self.tenant),
         ];
         message.headers = (headers.into_iter().filter(|(_, text)| !text.is_empty()))
-            .map(|(name, text)| (name, HeaderValue::Text(text.into())))
+            .map(|(name, text)| (name.into(), HeaderValue::Text(text.into())))
             .collect();
         poison::check_names(message)
     }
@@ -141,17 +138,17 @@ impl Encoder for Changes {
     fn encode(&mut self, document: &RawDocument) -> Record {
         let change = Change::read(document);
         let messages = self.messages(&change);
-        let is_announcement = matches!(messages, Ok((_, true)));
+        let is_barrier = matches!(messages, Ok((_, true)));
         let Namespace { database, collection } = &change.namespace;
-        let key = change.document_id.map(names::text).unwrap_or_default();
+        let key = change.document_id.map(id::text).unwrap_or_default();
         let document_id = match document.get_document("documentKey") {
-            Ok(key) => names::document_id(key, change.document_id),
+            Ok(key) => id::document_id(key, change.document_id),
             Err(_) => Bson::Null,
         };
         let key = format!("{database}.{collection}/{key}");
         let messages = messages.map(|(messages, _)| messages);
         let mut record = Record::new(RecordRef::new(change.id, key, document_id), messages);
-        record.is_announcement = is_announcement;
+        record.is_barrier = is_barrier;
         record
     }
 }
@@ -185,12 +182,12 @@ impl<'a> Change<'a> {
                 "clusterTime",
                 "collections",
             ]);
-        let op = op.map(names::text).unwrap_or_default();
+        let op = op.map(id::text).unwrap_or_default();
         // A token holds the document's key, which can be of any length. A resync's is not the
         // server's, so two databases may share it.
         let id = match pick(token, ["_data"]) {
-            [Some(data)] if op != "resync" => names::digest(names::text(data).as_bytes()),
-            _ => names::digest(event.as_bytes()),
+            [Some(data)] if op != "resync" => id::digest(id::text(data).as_bytes()),
+            _ => id::digest(event.as_bytes()),
         };
         Self {
             fields,
@@ -225,7 +222,7 @@ impl<'a> Change<'a> {
         &self,
         namespace: &Namespace<'_>,
         other: Option<(&str, &Namespace<'_>)>,
-    ) -> Result<Vec<u8>, dispatcher_encoding::Error> {
+    ) -> Result<Vec<u8>, raw::Error> {
         let [updated, removed, truncated] =
             pick(self.description, ["updatedFields", "removedFields", "truncatedArrays"]);
         let truncated = truncated
@@ -259,18 +256,18 @@ struct Namespace<'a> {
 impl<'a> Namespace<'a> {
     fn read(value: Option<Value<'a>>) -> Self {
         let [database, collection] =
-            pick(value, ["db", "coll"]).map(|name| name.map(names::text).unwrap_or_default());
+            pick(value, ["db", "coll"]).map(|name| name.map(id::text).unwrap_or_default());
         Self { database, collection }
     }
 
-    fn write(&self, object: &mut Object) -> Result<(), dispatcher_encoding::Error> {
+    fn write(&self, object: &mut Object) -> Result<(), raw::Error> {
         let collection = Some(self.collection.as_bytes()).filter(|name| !name.is_empty());
         object.member("database", Some(Value::Text(self.database.as_bytes())))?;
         object.member("collection", collection.map(Value::Text))
     }
 }
 
-/// A JSON object in the making. It must get at least one member.
+/// A JSON object that is being written. It must get at least one member.
 struct Object(Vec<u8>);
 
 impl Object {
@@ -282,11 +279,7 @@ impl Object {
         &mut self.0
     }
 
-    fn member(
-        &mut self,
-        name: &str,
-        value: Option<Value<'_>>,
-    ) -> Result<(), dispatcher_encoding::Error> {
+    fn member(&mut self, name: &str, value: Option<Value<'_>>) -> Result<(), raw::Error> {
         value.map_or(Ok(()), |value| write_json(self.key(name), value, JsonStyle::Extended))
     }
 

@@ -1,18 +1,21 @@
 //! One message for each event of a commit.
 
 use bson::RawDocument;
-use dispatcher_core::{Fault, HeaderValue, Message, Record};
-use dispatcher_encoding::envelope::{MAGICBUS_CONTENT_TYPE, cloudevents, masstransit};
-use dispatcher_encoding::raw::{Fields, Value};
+use dispatcher_core::envelope::{MAGICBUS_CONTENT_TYPE, cloudevents, masstransit};
+use dispatcher_core::{
+    Commit, CommitEvent, Encoder, Fault, Header, HeaderValue, Message, Record, StreamId,
+};
 
-use super::commits::{Commit, event_type};
-use super::{Commits, Encoder, Template, names, poison};
+use super::{Commits, Template, poison};
 
 /// Every event repeats its commit's headers, so a document of tiny events could fill any memory.
 const MAX_BYTES_PER_COMMIT: usize = 256 << 20;
+/// The spare capacity and the reference count that come with a body.
+const BODY_OVERHEAD: usize = 128;
 
 /// What surrounds an event in its message.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Envelope {
     /// The event alone, with its type in the message's `type` property.
@@ -52,33 +55,20 @@ impl Events {
     }
 
     fn messages(&self, commit: &Commit<'_>) -> Result<Vec<Message>, Fault> {
-        // Otherwise a broken field before `events` would pass for an empty commit.
-        Fields::of(commit.document)
-            .try_for_each(|field| field.map(drop))
-            .map_err(poison::unwritable)?;
-        let events = match commit.events {
-            None => return Ok(Vec::new()),
-            Some(Value::Array(events)) => events,
-            Some(_) => {
-                return Err(Fault::poison("the commit's `events` is not an array")
-                    .with_fix("publish this collection as commits, or quarantine this one"));
-            }
-        };
+        let events = commit.events()?;
         let own = [
-            ("commitId", Some(HeaderValue::Text(commit.id.to_string()))),
-            ("commitSequence", commit.sequence.map(names::header)),
+            Some(("commitId".into(), HeaderValue::Text(commit.id().to_owned()))),
+            commit.raw_sequence().map(|sequence| ("commitSequence".into(), sequence.into())),
         ];
-        let headers = self.commits.headers(commit, own);
+        let headers = self.commits.headers(commit, own.into_iter().flatten());
 
         let mut messages = Vec::new();
         let mut bytes = 0;
         for (index, event) in events.enumerate() {
-            let (_, event) = event.map_err(poison::unwritable)?;
-            let message = self.message(commit, index, event, &headers).map_err(|fault| {
-                let located = Fault::poison(format!("event {index}: {fault}"));
-                fault.fix().into_iter().fold(located, Fault::with_fix)
-            })?;
-            bytes += size_of::<Message>() + message.body.capacity();
+            let message = self.message(commit, index, event?, &headers);
+            let message =
+                message.map_err(|fault| fault.with_context(format_args!("event {index}")))?;
+            bytes += size_of::<Message>() + message.body.len() + BODY_OVERHEAD;
             bytes += message.headers.iter().map(header_bytes).sum::<usize>();
             if bytes > MAX_BYTES_PER_COMMIT {
                 let limit = MAX_BYTES_PER_COMMIT >> 20;
@@ -96,22 +86,22 @@ impl Events {
         &self,
         commit: &Commit<'_>,
         index: usize,
-        event: Value<'_>,
-        headers: &[(&'static str, HeaderValue)],
+        event: CommitEvent<'_>,
+        headers: &[Header],
     ) -> Result<Message, Fault> {
         let root = match self.envelope {
             Envelope::Magicbus => "",
             Envelope::MassTransit => "/message",
             Envelope::CloudEvents => "/data",
         };
-        let (payload, exact) = self.commits.body.write(event, root, &commit.id)?;
+        let (payload, exact) = self.commits.body.write(event.value(), root, commit.id())?;
 
-        let event_type = event_type(event);
+        let event_type = event.event_type();
         let render = |template: &Option<Template>| match template {
             Some(template) => self.commits.render(template, commit, &event_type),
             None => event_type.to_string(),
         };
-        let mut message = Message::new(format!("{}:{index}", commit.id), payload);
+        let mut message = Message::new(format!("{}:{index}", commit.id()), payload);
         message.headers = headers.to_vec();
         message
             .headers
@@ -120,7 +110,7 @@ impl Events {
         let name = render(&self.message_type);
         match self.envelope {
             Envelope::Magicbus => {
-                message.content_type = MAGICBUS_CONTENT_TYPE;
+                message.content_type = MAGICBUS_CONTENT_TYPE.into();
                 message.message_type = Some(name).filter(|name| !name.is_empty());
             }
             Envelope::MassTransit => wrap_masstransit(&mut message, commit, &name)?,
@@ -142,11 +132,11 @@ impl Events {
             id: &message.id,
             source: &self.source,
             event_type: &name,
-            subject: &commit.stream_id.map(names::text).unwrap_or_default(),
-            time: commit.created,
+            subject: &commit.stream_id().map(StreamId::text).unwrap_or_default(),
+            time: commit.created(),
         };
-        message.body = head.wrap(&message.body);
-        message.content_type = cloudevents::CONTENT_TYPE;
+        message.body = head.wrap(&message.body).into();
+        message.content_type = cloudevents::CONTENT_TYPE.into();
         message.message_type = Some(name);
         Ok(())
     }
@@ -155,8 +145,7 @@ impl Events {
 impl Encoder for Events {
     fn encode(&mut self, document: &RawDocument) -> Record {
         let commit = Commit::read(document);
-        let messages = self.messages(&commit);
-        commit.into_record(messages)
+        commit.to_record(self.messages(&commit))
     }
 }
 
@@ -176,17 +165,17 @@ fn wrap_masstransit(message: &mut Message, commit: &Commit<'_>, name: &str) -> R
     }
     let urn = masstransit::urn(name);
     let headers: Vec<_> =
-        message.headers.iter().map(|(name, value)| (*name, json(value))).collect();
+        message.headers.iter().map(|(name, value)| (&**name, serde_json::json!(value))).collect();
     let head = masstransit::Head {
         message_id: masstransit::guid(&message.id),
         correlation_id: None,
         message_types: &[&urn],
-        sent_time: commit.created,
+        sent_time: commit.created(),
         headers: &headers,
     };
-    message.body = head.wrap(&message.body);
+    message.body = head.wrap(&message.body).into();
     message.id = head.message_id.to_string();
-    message.content_type = masstransit::CONTENT_TYPE;
+    message.content_type = masstransit::CONTENT_TYPE.into();
     message.message_type = Some(urn);
     message.exchange = Some(exchange);
     Ok(())
@@ -198,16 +187,6 @@ fn untyped(envelope: &str) -> Fault {
     )
 }
 
-fn header_bytes(header: &(&'static str, HeaderValue)) -> usize {
+fn header_bytes(header: &Header) -> usize {
     size_of_val(header) + if let HeaderValue::Text(text) = &header.1 { text.len() } else { 0 }
-}
-
-fn json(header: &HeaderValue) -> serde_json::Value {
-    match header {
-        HeaderValue::Text(text) => text.as_str().into(),
-        HeaderValue::Integer(number) => (*number).into(),
-        HeaderValue::Float(number) => (*number).into(),
-        HeaderValue::Bool(flag) => (*flag).into(),
-        _ => serde_json::Value::Null,
-    }
 }

@@ -5,11 +5,6 @@ use dispatcher_core::{Fault, Message};
 /// AMQP gives ids, keys, types and names one byte for their length.
 pub(super) const MAX_NAME_BYTES: usize = 255;
 
-pub(super) fn unwritable(error: dispatcher_encoding::Error) -> Fault {
-    Fault::poison(format!("the document cannot be written as JSON: {error}"))
-        .with_fix("mend the program that wrote it, and quarantine the record or move past it")
-}
-
 /// Passes a message whose names all fit.
 pub(super) fn check_names(message: Message) -> Result<Message, Fault> {
     const RETYPE: &str = "use shorter event types, or a shorter message_type template";

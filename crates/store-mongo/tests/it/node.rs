@@ -1,7 +1,6 @@
 use bson::{Bson, DateTime, Document, Timestamp, doc};
 use dispatcher_core::{
-    ClusterTime, Point, Position, Progress, Replay, ResumeState, Scan, ScanCursor, Store, Version,
-    token_floor,
+    ClusterTime, Point, Position, Progress, Replay, ResumeState, Scan, Store, Version, token_floor,
 };
 use dispatcher_testkit::store_contract::{LONG, own};
 use uuid::Uuid;
@@ -51,8 +50,8 @@ async fn load(site: &Site) -> ResumeState {
 fn replay_in_mid_scan() -> Replay {
     let boundary = Position::new(second(1_600_000_900), Point::Before);
     let mut replay = Replay::new(boundary, Some(second(1_600_000_000).to_datetime()));
-    let cursor = ScanCursor::Token { token: token_floor(second(1_600_000_500).to_datetime()) };
-    replay.scan = Some(Scan::new(Some(TOKEN), cursor));
+    let state = [("ceiling".to_owned(), TOKEN.to_string().into())].into_iter().collect();
+    replay.scan = Some(Scan::new(state, Some(second(1_600_000_500).to_datetime())));
     replay
 }
 

@@ -60,7 +60,7 @@ async fn every_bson_type_arrives_as_node_writes_it(mode: Mode) {
     feed.commits.drop_indexes().await.unwrap();
     let consumer = rabbit.consume(&feed.queue);
     let _daemon = feed.start().await;
-    let rows = rows(include_str!("../../../../../crates/encoding/tests/data/node-json.jsonl"));
+    let rows = rows(include_str!("../../../../../crates/core/tests/data/node-json.jsonl"));
 
     for (name, bson, _) in &rows {
         let id = rawdoc! { "_id": name.as_str() }.into_bytes();
@@ -83,8 +83,7 @@ async fn recorded_tapeworm_commits_arrive_byte_for_byte(mode: Mode) {
     let (feed, rabbit) = mode.shared_feed().await;
     let consumer = rabbit.consume(&feed.queue);
     let _daemon = feed.start().await;
-    let rows =
-        rows(include_str!("../../../../../crates/encoding/tests/data/tapeworm-commits.jsonl"));
+    let rows = rows(include_str!("../../../../../crates/core/tests/data/tapeworm-commits.jsonl"));
 
     for (name, bson, _) in &rows {
         if name == "stream deleted" {

@@ -72,7 +72,7 @@ impl Sim {
         );
         assert!(instance.uptime(self.now) < publish.before, "published after its own deadline");
         let flying = &self.broker.links[link].flying;
-        let announces = |(id, _): &(Id, usize)| self.history.commits[id.0].is_announcement;
+        let announces = |(id, _): &(Id, usize)| self.history.commits[id.0].is_barrier;
         assert!(
             flying.len() == 1 || !flying.values().any(announces),
             "an announcement is not alone"
@@ -111,7 +111,7 @@ impl Sim {
             );
         }
         assert!(
-            commits[commit].is_announcement
+            commits[commit].is_barrier
                 || (0..part).all(|part| self.broker.taken.contains(&(commit, part))),
             "the events of commit {commit} are out of order"
         );
@@ -151,7 +151,7 @@ impl Sim {
     fn has_arrived(&self, commit: usize) -> bool {
         let mut parts = 0..self.history.commits[commit].parts;
         let is_taken = |part| self.broker.taken.contains(&(commit, part));
-        if self.history.commits[commit].is_announcement {
+        if self.history.commits[commit].is_barrier {
             parts.any(is_taken)
         } else {
             parts.all(is_taken)

@@ -7,8 +7,7 @@ use bson::{Bson, DateTime, rawdoc};
 use dispatcher_core::machine::{Item, SourceReply, SourceRequest};
 use dispatcher_core::{
     Beginning, ClusterTime, CollectionId, Coverage, DocumentId, Fault, Message, Point, Position,
-    Progress, RECENT, Record, RecordRef, Replay, Scan, ScanCursor, Stored, Survey, token_floor,
-    token_time,
+    Progress, RECENT, Record, RecordRef, Replay, Scan, Stored, Survey, token_floor, token_time,
 };
 use uuid::Uuid;
 
@@ -44,7 +43,7 @@ pub(crate) struct Commit {
     /// Whether it shares an oplog entry with the next, so that no position lies between them.
     pub(crate) joined: bool,
     /// Whether its messages are copies of one announcement.
-    pub(crate) is_announcement: bool,
+    pub(crate) is_barrier: bool,
 }
 
 #[derive(Default)]
@@ -101,6 +100,15 @@ fn index_of(id: &DocumentId) -> usize {
     id.value().unwrap().as_i64().unwrap() as usize
 }
 
+/// `None` until the scan is past the backdated commits.
+fn scanned_token(replay: &Replay) -> Option<Uuid> {
+    Some(replay.scan.as_ref()?.state()["token"].as_str()?.parse().unwrap())
+}
+
+fn cursor_token(replay: &Replay) -> Uuid {
+    scanned_token(replay).unwrap_or_else(|| replay.since.map_or(Uuid::nil(), token_floor))
+}
+
 fn replaced() -> Fault {
     Fault::fatal("the collection was replaced")
 }
@@ -112,7 +120,7 @@ impl History {
             Progress::Live(position) => index >= position.time.increment as usize,
             Progress::Replay(replay) => {
                 index >= replay.boundary.time.increment as usize
-                    || self.commits[index].token >= replay.cursor_token()
+                    || self.commits[index].token >= cursor_token(replay)
                     || self.is_backdated(index, replay)
             }
             other => panic!("saved {other:?}"),
@@ -224,9 +232,9 @@ impl History {
 
     /// Whether only the search by storage order finds this commit, and that has not ended.
     fn is_backdated(&self, index: usize, replay: &Replay) -> bool {
-        replay.scan.is_none_or(|scan| scan.cursor == ScanCursor::Backdated)
+        scanned_token(replay).is_none()
             && replay.after.as_ref().is_some_and(|after| index > index_of(after))
-            && self.commits[index].token < replay.cursor_token()
+            && self.commits[index].token < cursor_token(replay)
     }
 
     /// The backdated commits and then the rest by token, each with its waiting predecessors ahead
@@ -236,10 +244,8 @@ impl History {
         let progress = Progress::Replay(replay.clone());
         let mut waiting: BTreeSet<usize> =
             (0..stored.len()).filter(|index| self.is_owed(*index, &progress)).collect();
-        let cursor = |index: usize| match self.is_backdated(index, replay) {
-            true => ScanCursor::Backdated,
-            false => ScanCursor::Token { token: stored[index].token },
-        };
+        let cursor =
+            |index: usize| (!self.is_backdated(index, replay)).then_some(stored[index].token);
         let mut turns = Vec::from_iter(waiting.clone());
         turns.sort_by_key(|index| cursor(*index));
         let mut items = VecDeque::new();
@@ -247,8 +253,10 @@ impl History {
             let due =
                 waiting.extract_if(..=turn, |index| stored[*index].stream == stored[turn].stream);
             items.extend(due.map(|index| self.record(index)));
-            items.push_back(Item::Scanned(Scan::new(None, cursor(turn))));
-            if cursor(turn) == ScanCursor::Backdated {
+            let state =
+                [("token".to_owned(), serde_json::json!(cursor(turn)))].into_iter().collect();
+            items.push_back(Item::Scanned(Scan::new(state, cursor(turn).map(token_time))));
+            if cursor(turn).is_none() {
                 dice.fired.insert(Mishap::BackdatedReplay);
             }
         }
@@ -280,7 +288,7 @@ impl History {
             messages,
         );
         record.token = Some(commit.token);
-        record.is_announcement = commit.is_announcement;
+        record.is_barrier = commit.is_barrier;
         Item::Record(record)
     }
 }

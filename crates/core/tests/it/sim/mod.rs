@@ -119,7 +119,7 @@ impl Sim {
     /// An announcement with this many copies.
     pub(crate) fn announce(&mut self, copies: usize) {
         self.write(usize::MAX, copies, None);
-        self.history.commits.last_mut().unwrap().is_announcement = true;
+        self.history.commits.last_mut().unwrap().is_barrier = true;
     }
 
     pub(crate) fn lose_history(&mut self) {
@@ -142,7 +142,7 @@ impl Sim {
             token,
             written: self.now,
             joined: false,
-            is_announcement: false,
+            is_barrier: false,
         });
         // A waiting read returns at once.
         let waiting: Vec<_> = self

@@ -57,7 +57,7 @@ fn a_write_carries_its_id_and_what_changed_in_extended_json() {
         assert_eq!(timeless(&message), expected);
         assert_eq!(message.routing_key, "shop.orders");
         let headers = [("op", op), ("database", "shop"), ("collection", "orders")];
-        assert_eq!(message.headers, headers.map(|(name, value)| (name, text(value))));
+        assert_eq!(message.headers, headers.map(|(name, value)| (name.into(), text(value))));
     }
 }
 
@@ -123,7 +123,7 @@ fn a_change_over_the_size_limit_becomes_a_resync() {
 
     assert_eq!(under(whole.body.len()).messages.unwrap(), std::slice::from_ref(&whole));
     let resync = under(whole.body.len() - 1);
-    assert!(resync.is_announcement);
+    assert!(resync.is_barrier);
     let copies: [Message; 2] = resync.messages.unwrap().try_into().unwrap();
     for (copy, key) in copies.iter().zip(["shop", "shop.orders"]) {
         let expected = json!({ "op": "resync", "database": "shop", "collection": "orders" });

@@ -1,7 +1,8 @@
 use bson::oid::ObjectId;
 use bson::{Bson, DateTime, doc};
 use dispatcher_core::HeaderValue;
-use dispatcher_runtime::encode::{Encoder, JsonStyle};
+use dispatcher_core::json::JsonStyle;
+use dispatcher_runtime::encode::Encoder;
 
 use super::{commits, header, only_message, poison, record, tapeworm_commits, text};
 
@@ -19,21 +20,21 @@ fn each_tapeworm_commit_gives_the_node_tools_message() {
     for ((document, json), (stream, key, aggregate)) in rows.into_iter().zip(expected) {
         let stored: serde_json::Value = serde_json::from_str(&json).unwrap();
         let record = commits().tenant("acme").encode(&document);
-        assert_eq!(record.reference.ordering_key, key);
+        assert_eq!(record.reference.stream(), key);
         assert_eq!(record.reference.document_id, document.get_object_id("_id").unwrap().into());
         assert_eq!(record.token.unwrap().to_string(), stored["token"]);
 
         let [message] = record.messages.unwrap().try_into().unwrap();
         assert_eq!(message.body, json.as_bytes());
         assert_eq!(message.id, stored["id"]);
-        assert_eq!((message.content_type, &*message.routing_key), ("application/json", ""));
+        assert_eq!((&*message.content_type, &*message.routing_key), ("application/json", ""));
         assert_eq!((message.message_type, message.exchange), (None, None));
         let headers = [
-            ("collection", text("commits")),
-            ("partitionId", text("master")),
-            ("streamId", stream),
-            ("tenant", text("acme")),
-            ("aggregateType", text(aggregate)),
+            ("collection".into(), text("commits")),
+            ("partitionId".into(), text("master")),
+            ("streamId".into(), stream),
+            ("tenant".into(), text("acme")),
+            ("aggregateType".into(), text(aggregate)),
         ];
         assert_eq!(message.headers, headers);
     }
@@ -48,7 +49,7 @@ fn a_document_that_lacks_fields_is_published_without_their_headers() {
         let commit = doc! { "_id": id, "streamId": null, "events": events };
         let message = only_message(commits(), commit);
         assert_eq!(message.id, id.to_hex());
-        assert_eq!(message.headers, [("collection", text("commits"))]);
+        assert_eq!(message.headers, [("collection".into(), text("commits"))]);
     }
 }
 
@@ -75,7 +76,7 @@ fn stream_ids_that_mongodb_takes_for_equal_share_an_ordering_key() {
     for (ids, key) in cases {
         for id in ids {
             let record = record(commits(), doc! { "id": "c", "streamId": &id });
-            assert_eq!(record.reference.ordering_key, key, "{id:?}");
+            assert_eq!(record.reference.stream(), key, "{id:?}");
         }
     }
 }
@@ -100,14 +101,17 @@ fn an_added_header_replaces_any_of_its_name() {
         .header("collection", text("second"))
         .header("replayed", HeaderValue::Bool(true));
     let headers = only_message(encoder, doc! { "id": "c" }).headers;
-    assert_eq!(headers, [("collection", text("second")), ("replayed", HeaderValue::Bool(true))]);
+    assert_eq!(
+        headers,
+        [("collection".into(), text("second")), ("replayed".into(), HeaderValue::Bool(true))]
+    );
 }
 
 #[test]
 fn extended_json_keeps_the_types() {
     let commit = doc! { "id": "c", "at": DateTime::from_millis(0) };
     let message = only_message(commits().json(JsonStyle::Extended), commit);
-    assert_eq!(message.body, br#"{"id":"c","at":{"$date":"1970-01-01T00:00:00Z"}}"#);
+    assert_eq!(*message.body, *br#"{"id":"c","at":{"$date":"1970-01-01T00:00:00Z"}}"#);
 }
 
 #[test]
@@ -124,7 +128,7 @@ fn a_commit_nested_too_deep_is_poison_and_can_still_be_found() {
     let deep = (0..200).fold(Bson::Null, |inner, _| vec![inner].into());
     let commit = doc! { "_id": 9, "id": "c", "streamId": "s", "deep": deep };
     let reference = record(commits(), commit.clone()).reference;
-    assert_eq!((&*reference.id, &*reference.ordering_key), ("c", "s"));
+    assert_eq!((&*reference.id, reference.stream()), ("c", "s"));
     assert_eq!(reference.document_id, 9.into());
     assert!(poison(commits(), commit).contains("more than 200 levels"));
 }

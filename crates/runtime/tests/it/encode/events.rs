@@ -25,7 +25,7 @@ fn each_event_of_a_tapeworm_commit_is_a_magicbus_message() {
         let whole = commits().encode(&document);
         let mut headers = whole.messages.unwrap().remove(0).headers;
         let sequence = HeaderValue::Integer(stored["commitSequence"].as_i64().unwrap());
-        headers.extend([("commitId", text(id)), ("commitSequence", sequence)]);
+        headers.extend([("commitId".into(), text(id)), ("commitSequence".into(), sequence)]);
 
         let record = events(Envelope::Magicbus).encode(&document);
         assert_eq!((record.reference, record.token), (whole.reference, whole.token));

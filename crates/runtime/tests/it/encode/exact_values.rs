@@ -1,6 +1,7 @@
 use bson::{Bson, RawDocumentBuf, doc};
+use dispatcher_core::json::JsonStyle;
 use dispatcher_core::{HeaderValue, Message};
-use dispatcher_runtime::encode::{Encoder, Envelope, Events, JsonStyle};
+use dispatcher_runtime::encode::{Encoder, Envelope, Events};
 use serde_json::{Value, json};
 
 use super::{body, commits, header, only_message, record};

@@ -19,10 +19,7 @@ fn tapeworm_commits() -> Vec<(RawDocumentBuf, String)> {
         let bytes = hex::decode(row["bson"].as_str().unwrap()).unwrap();
         (RawDocumentBuf::from_bytes(bytes).unwrap(), row["json"].as_str().unwrap().to_owned())
     };
-    include_str!("../../../../encoding/tests/data/tapeworm-commits.jsonl")
-        .lines()
-        .map(row)
-        .collect()
+    include_str!("../../../../core/tests/data/tapeworm-commits.jsonl").lines().map(row).collect()
 }
 
 fn commits() -> Commits {

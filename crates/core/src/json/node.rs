@@ -1,8 +1,6 @@
 //! What `JSON.stringify` makes of the objects that Node's driver builds.
 
-use super::Writer;
 use super::output::Output;
-use crate::Error;
 use crate::raw::Value;
 
 /// The driver keeps a 64-bit integer beyond this as an object of two halves.
@@ -21,9 +19,7 @@ pub(super) fn loses(value: Value<'_>) -> bool {
     }
 }
 
-pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Error> {
-    const CODE: [&str; 2] = ["code", "scope"];
-    let out = &mut *writer.out;
+pub(super) fn write(out: &mut Vec<u8>, value: Value<'_>) {
     match value {
         Value::Double(number) if number.is_finite() => {
             out.raw(ryu_js::Buffer::new().format_finite(number));
@@ -45,8 +41,6 @@ pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Err
             out.wrapped(r#"{"$timestamp":""#, |out| out.integer(bits), r#""}"#);
         }
         Value::Symbol(text) => out.string(text),
-        Value::Code(code) => writer.code(CODE, code, None)?,
-        Value::CodeWithScope { code, scope } => writer.code(CODE, code, Some(scope))?,
         Value::DbPointer { namespace, id } => {
             let mut parts = namespace.split(|&byte| byte == b'.');
             let (database, collection) = match (parts.next(), parts.next(), parts.next()) {
@@ -64,5 +58,4 @@ pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Err
         // Regular expressions and the min and max keys have no enumerable properties.
         _ => out.raw("{}"),
     }
-    Ok(())
 }

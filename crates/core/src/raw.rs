@@ -2,13 +2,44 @@
 //!
 //! MongoDB stores keys and strings that are not UTF-8, and the `bson` crate's iterators end at the
 //! first such key.
+//!
+//! ```
+//! use dispatcher_core::bson::rawdoc;
+//! use dispatcher_core::raw::{Fields, Value};
+//!
+//! let document = rawdoc! { "total": 5 };
+//! assert_eq!(Fields::of(&document).pick(["total", "tax"]), [Some(Value::Int32(5)), None]);
+//! ```
 
 use std::ffi::CStr;
 
 use bson::RawDocument;
 use bson::spec::ElementType;
 
-use crate::Error;
+use crate::Fault;
+
+/// The most levels that a document may have, itself included. It is MongoDB's own default limit,
+/// and keeps recursion within a small stack.
+pub const MAX_DEPTH: usize = 200;
+
+/// Why a document cannot be read to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// It has more than [`MAX_DEPTH`] levels.
+    #[error("it is nested more than {MAX_DEPTH} levels deep")]
+    TooDeep,
+    /// The bytes break the BSON grammar in the way that the text says.
+    #[error("it is not valid BSON: {0}")]
+    Malformed(&'static str),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Fault::poison(format!("the document cannot be written as JSON: {error}"))
+            .with_fix("mend the program that wrote it, and quarantine the record or move past it")
+    }
+}
 
 const CUT_SHORT: Error = Error::Malformed("a value runs past the end of its document");
 const BAD_LENGTH: Error = Error::Malformed("a length is impossible");

@@ -1,11 +1,11 @@
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, DateTime, JavaScriptCodeWithScope, Regex, Timestamp, doc, oid::ObjectId};
-use dispatcher_encoding::JsonStyle::Extended;
-use dispatcher_encoding::to_json;
+use dispatcher_core::json::JsonStyle::Extended;
+use dispatcher_core::json::to_json;
 use dispatcher_testkit::Mutator;
 use serde_json::Value;
 
-use crate::{framed, written};
+use super::{framed, written};
 
 #[test]
 fn each_type_has_the_form_of_the_specification() {

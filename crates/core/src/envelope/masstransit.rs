@@ -3,7 +3,7 @@
 use bson::DateTime;
 use uuid::Uuid;
 
-use super::{close_with, member, time_member};
+use super::members::{close_with, member, time_member};
 use crate::json::output::Output;
 
 /// The content type that selects MassTransit's JSON deserializer.

@@ -1,17 +1,24 @@
-//! Ids, keys and headers from BSON values of any type.
+//! Ids and keys from BSON values of any type.
+//!
+//! ```
+//! use dispatcher_core::id;
+//! use dispatcher_core::raw::Value;
+//!
+//! assert_eq!(id::text(Value::Double(7.0)), id::text(Value::Int32(7)));
+//! ```
 
 use std::borrow::Cow;
 
 use bson::oid::ObjectId;
 use bson::{Bson, Decimal128, RawDocument};
-use dispatcher_core::HeaderValue;
-use dispatcher_encoding::raw::Value;
-use dispatcher_encoding::{JsonStyle, write_json};
 use uuid::Uuid;
 
+use crate::json::{JsonStyle, write_json};
+use crate::raw::{Fields, Value};
+
 /// A value as text. Equal numbers give the same text whatever their types, as MongoDB takes them
-/// for the same key.
-pub(super) fn text(value: Value<'_>) -> Cow<'_, str> {
+/// for the same key. A UUID has dashes, an ObjectId is hex, and any other type is Extended JSON.
+pub fn text(value: Value<'_>) -> Cow<'_, str> {
     if let Some(number) = whole_number(value) {
         return number.to_string().into();
     }
@@ -32,36 +39,27 @@ pub(super) fn text(value: Value<'_>) -> Cow<'_, str> {
     }
 }
 
-/// Numbers and booleans keep their kind, so that a headers exchange can match them.
-pub(super) fn header(value: Value<'_>) -> HeaderValue {
-    match (whole_number(value), value) {
-        (Some(number), _) => HeaderValue::Integer(number),
-        (_, Value::Double(number)) if number.is_finite() => HeaderValue::Float(number),
-        (_, Value::Bool(flag)) => HeaderValue::Bool(flag),
-        _ => HeaderValue::Text(text(value).into_owned()),
-    }
-}
-
 /// A short id that depends on the bytes alone.
-pub(super) fn digest(bytes: &[u8]) -> String {
+pub fn digest(bytes: &[u8]) -> String {
     Uuid::new_v5(&Uuid::NAMESPACE_URL, bytes).to_string()
 }
 
 /// `id`, which is the `_id` of `document`, as an owned value; null if `Bson` cannot hold it.
-pub(super) fn document_id(document: &RawDocument, id: Option<Value<'_>>) -> Bson {
+pub fn document_id(document: &RawDocument, id: Option<Value<'_>>) -> Bson {
     if let Some(Value::ObjectId(id)) = id {
         return ObjectId::from_bytes(*id).into();
     }
     let Ok(Some(raw)) = document.get("_id") else { return Bson::Null };
     // The conversion recurses with no limit of its own.
-    let mut fields = dispatcher_encoding::raw::Fields::of(document).flatten();
+    let mut fields = Fields::of(document).flatten();
     let bounded = fields
         .find(|(key, _)| key == b"_id")
         .is_some_and(|(_, first)| write_json(&mut Vec::new(), first, JsonStyle::Extended).is_ok());
     if bounded { Bson::try_from(raw).unwrap_or(Bson::Null) } else { Bson::Null }
 }
 
-fn whole_number(value: Value<'_>) -> Option<i64> {
+/// The value, if it is a whole number of any numeric type that fits in 64 bits.
+pub fn whole_number(value: Value<'_>) -> Option<i64> {
     const RANGE: std::ops::Range<f64> = i64::MIN as f64..i64::MAX as f64;
     match value {
         Value::Int32(number) => Some(number.into()),

@@ -1,5 +1,4 @@
 //! JSON and envelopes, checked against Node's output, the `bson` crate and the specifications.
-#![allow(clippy::unwrap_used)]
 
 mod envelopes;
 mod extended;
@@ -7,10 +6,10 @@ mod hostile;
 mod node;
 
 use bson::{Bson, RawDocumentBuf, doc};
-use dispatcher_encoding::{JsonStyle, to_json};
+use dispatcher_core::json::{JsonStyle, to_json};
 
-const NODE_ROWS: &str = include_str!("../data/node-json.jsonl");
-const COMMIT_ROWS: &str = include_str!("../data/tapeworm-commits.jsonl");
+const NODE_ROWS: &str = include_str!("../../data/node-json.jsonl");
+const COMMIT_ROWS: &str = include_str!("../../data/tapeworm-commits.jsonl");
 const STYLES: [JsonStyle; 2] = [JsonStyle::Node, JsonStyle::Extended];
 
 /// A document, and the JSON that Node makes of it.

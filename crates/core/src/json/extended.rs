@@ -1,16 +1,23 @@
 //! Relaxed Extended JSON, version 2.
 
 use super::output::{LAST_MILLIS_OF_9999, Output};
-use super::{NumberLong, Writer};
-use crate::Error;
 use crate::raw::Value;
 
-pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Error> {
-    const CODE: [&str; 2] = ["$code", "$scope"];
-    let out = &mut *writer.out;
+/// Which 64-bit integers Extended JSON writes as `{"$numberLong": "…"}` rather than as numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NumberLong {
+    /// None, which is the relaxed form.
+    Never,
+    /// Those beyond ±(2⁵³ − 1), which JavaScript would round.
+    BeyondDouble,
+    /// All, so that a reader can tell them from 32-bit integers.
+    Always,
+}
+
+pub(super) fn write(out: &mut Vec<u8>, value: Value<'_>, number_long: NumberLong) {
     match value {
         Value::Double(number) => double(out, number),
-        Value::Int64(number) => match writer.number_long {
+        Value::Int64(number) => match number_long {
             NumberLong::Never => out.integer(number),
             NumberLong::BeyondDouble if number.unsigned_abs() < 1 << 53 => out.integer(number),
             _ => out.wrapped(r#"{"$numberLong":""#, |out| out.integer(number), r#""}"#),
@@ -37,8 +44,6 @@ pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Err
             out.wrapped(r#""options":"#, |out| out.string(String::from_iter(options)), "}}");
         }
         Value::Symbol(text) => out.wrapped(r#"{"$symbol":"#, |out| out.string(text), "}"),
-        Value::Code(code) => writer.code(CODE, code, None)?,
-        Value::CodeWithScope { code, scope } => writer.code(CODE, code, Some(scope))?,
         Value::DbPointer { namespace, id } => {
             out.wrapped(r#"{"$dbPointer":{"$ref":"#, |out| out.string(namespace), ",");
             out.wrapped(r#""$id":{"$oid":"#, |out| out.hex(id), "}}}");
@@ -47,7 +52,6 @@ pub(super) fn write(writer: &mut Writer<'_>, value: Value<'_>) -> Result<(), Err
         Value::MaxKey => out.raw(r#"{"$maxKey":1}"#),
         _ => out.raw(r#"{"$undefined":true}"#),
     }
-    Ok(())
 }
 
 fn double(out: &mut Vec<u8>, number: f64) {

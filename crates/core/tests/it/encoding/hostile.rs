@@ -1,8 +1,9 @@
 use bson::{RawDocumentBuf, rawdoc};
-use dispatcher_encoding::{Error, JsonStyle, MAX_DEPTH, to_json};
+use dispatcher_core::json::{JsonStyle, to_json};
+use dispatcher_core::raw::{Error, MAX_DEPTH};
 use dispatcher_testkit::Mutator;
 
-use crate::{COMMIT_ROWS, NODE_ROWS, STYLES, framed, rows};
+use super::{COMMIT_ROWS, NODE_ROWS, STYLES, framed, rows};
 
 /// `levels` documents or arrays, each the only field of the one before.
 fn nested(kind: u8, levels: usize) -> RawDocumentBuf {

@@ -1,9 +1,9 @@
 use bson::{Bson, DateTime};
-use dispatcher_encoding::JsonStyle::Node;
-use dispatcher_encoding::to_json;
+use dispatcher_core::json::JsonStyle::Node;
+use dispatcher_core::json::to_json;
 use dispatcher_testkit::Mutator;
 
-use crate::{COMMIT_ROWS, NODE_ROWS, framed, rows, written};
+use super::{COMMIT_ROWS, NODE_ROWS, framed, rows, written};
 
 /// Checks every row, so that one failure does not hide the next.
 fn assert_rows_match(file: &str, count: usize) {

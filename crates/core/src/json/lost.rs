@@ -1,8 +1,8 @@
 //! The values that a JSON body cannot hold, as the text of one header.
 
 use super::output::Output;
-use super::{JsonStyle, MAX_DEPTH, node, write_json};
-use crate::raw::Value;
+use super::{JsonStyle, node, write_json};
+use crate::raw::{MAX_DEPTH, Value};
 
 /// The most that the header's text takes.
 const MAX_BYTES: usize = 1024;

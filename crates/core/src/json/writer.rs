@@ -1,23 +1,15 @@
-//! Walks a document once, writing JSON as it goes.
-
-mod extended;
-mod lost;
-mod node;
-pub(crate) mod output;
+//! Writes a document's structure, and leaves its scalars to the style.
 
 use bson::RawDocument;
 
-pub use self::lost::{LostValues, lost_values};
-use self::output::Output;
-use crate::Error;
-use crate::raw::{Fields, Value};
-
-/// The most levels that a document may have, itself included. It is MongoDB's own default limit,
-/// and keeps the walk within a small stack.
-pub const MAX_DEPTH: usize = 200;
+use super::extended::{self, NumberLong};
+use super::node;
+use super::output::Output;
+use crate::raw::{Error, Fields, MAX_DEPTH, Value};
 
 /// How the BSON types that JSON lacks are written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum JsonStyle {
     /// As `JSON.stringify` writes what Node's MongoDB driver has read. Dates and ids are strings.
@@ -32,7 +24,7 @@ pub fn to_json(document: &RawDocument, style: JsonStyle) -> Result<Vec<u8>, Erro
     Ok(to_body(Value::Document(Fields::of(document)), style)?.0)
 }
 
-/// The value as JSON, and whether that has lost something, which [`lost_values`] then lists.
+/// The value as JSON, and whether that has lost something, which [`lost_values`](super::lost_values) then lists.
 pub fn to_body(value: Value<'_>, style: JsonStyle) -> Result<(Vec<u8>, bool), Error> {
     let size = if let Value::Document(fields) = value { fields.as_bytes().len() } else { 0 };
     // Ids and dates grow as text, while lengths and array keys vanish.
@@ -46,17 +38,6 @@ pub fn to_body(value: Value<'_>, style: JsonStyle) -> Result<(Vec<u8>, bool), Er
 /// Appends one value. After an error `out` holds a part of it.
 pub fn write_json(out: &mut Vec<u8>, value: Value<'_>, style: JsonStyle) -> Result<(), Error> {
     Writer::new(out, style).value(value)
-}
-
-/// Which 64-bit integers Extended JSON writes as `{"$numberLong": "…"}` rather than as numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NumberLong {
-    /// None, which is the relaxed form.
-    Never,
-    /// Those beyond ±(2⁵³ − 1), which JavaScript would round.
-    BeyondDouble,
-    /// All, so that a reader can tell them from 32-bit integers.
-    Always,
 }
 
 /// Like [`write_json`] in the style [`JsonStyle::Extended`], with a choice for 64-bit integers.
@@ -94,11 +75,13 @@ impl<'a> Writer<'a> {
                 let digits = bson::Decimal128::from_bytes(*bytes).to_string();
                 self.out.wrapped(r#"{"$numberDecimal":"#, |out| out.string(digits), "}");
             }
+            (Value::Code(code), _) => self.code(code, None)?,
+            (Value::CodeWithScope { code, scope }, _) => self.code(code, Some(scope))?,
             (_, JsonStyle::Node) => {
                 self.is_lossy |= node::loses(value);
-                node::write(self, value)?;
+                node::write(self.out, value);
             }
-            (_, JsonStyle::Extended) => extended::write(self, value)?,
+            (_, JsonStyle::Extended) => extended::write(self.out, value, self.number_long),
         }
         Ok(())
     }
@@ -131,12 +114,11 @@ impl<'a> Writer<'a> {
     }
 
     /// JavaScript code, under the style's names for its two parts.
-    fn code(
-        &mut self,
-        [code_key, scope_key]: [&str; 2],
-        code: &[u8],
-        scope: Option<Fields<'_>>,
-    ) -> Result<(), Error> {
+    fn code(&mut self, code: &[u8], scope: Option<Fields<'_>>) -> Result<(), Error> {
+        let [code_key, scope_key] = match self.style {
+            JsonStyle::Node => ["code", "scope"],
+            JsonStyle::Extended => ["$code", "$scope"],
+        };
         self.out.wrapped("{", |out| out.string(code_key), ":");
         self.out.string(code);
         if let Some(scope) = scope {

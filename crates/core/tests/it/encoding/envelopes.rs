@@ -1,5 +1,5 @@
 use bson::DateTime;
-use dispatcher_encoding::envelope::{cloudevents, masstransit};
+use dispatcher_core::envelope::{cloudevents, masstransit};
 use serde_json::{Value, json};
 
 fn parsed(body: &[u8]) -> Value {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bson::DateTime;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{close_with, member, time_member};
+use super::members::{close_with, member, time_member};
 use crate::json::output::Output;
 
 /// The content type that marks the structured mode.

@@ -1,0 +1,123 @@
+//! The machine's state.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::checkpoint::Checkpoint;
+use super::link::Link;
+use super::protocol::{Call, StoreRequest};
+use super::reader::Reader;
+use super::retry::Retry;
+use super::scheduler::Scheduler;
+use crate::{Event, Fault, LeaseKeeper, RecordRef, Settings, Status, Tag, Uptime};
+
+/// How long a stop waits to learn whether it has just gained a lease that it should release.
+pub(super) const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
+/// How long a stop waits for confirms.
+pub(super) const DRAIN_TIME: Duration = Duration::from_secs(4);
+/// How long a stop takes at most.
+pub(super) const STOP_TIME: Duration = Duration::from_secs(8);
+
+/// One feed's delivery rules. Any order of calls is legal.
+///
+/// After each fact, call [`Machine::poll_action`] until it gives `None`, and hand in a
+/// [`Fact::Tick`](super::Fact::Tick) by [`Machine::poll_deadline`].
+#[derive(Debug)]
+pub struct Machine {
+    pub(super) settings: Settings,
+    pub(super) seed: u64,
+    pub(super) now: Uptime,
+    pub(super) calls: Call,
+    pub(super) last_tag: Tag,
+    pub(super) role: Role,
+    pub(super) lease: LeaseKeeper,
+    pub(super) link: Link,
+    /// The store call in progress, and when it was made.
+    pub(super) store_call: Option<(Call, StoreRequest, Uptime)>,
+    pub(super) store_retry: Retry,
+    pub(super) allowance: usize,
+    pub(super) run_state: RunState,
+    pub(super) events: VecDeque<Event>,
+    pub(super) counters: Status,
+}
+
+#[derive(Debug)]
+pub(super) enum Role {
+    /// It is trying to acquire the lease.
+    Candidate,
+    /// It has the lease, and is loading the checkpoint.
+    Loading,
+    Owner(Box<LeaderSession>),
+    /// It is stopping, and has given up the lease.
+    Released,
+}
+
+/// All that lasts only as long as this instance owns the feed.
+#[derive(Debug)]
+pub(super) struct LeaderSession {
+    pub(super) reader: Reader,
+    pub(super) scheduler: Scheduler,
+    pub(super) checkpoint: Checkpoint,
+    /// The oldest record, while it waits to be quarantined, and the reason.
+    pub(super) poison: Option<(RecordRef, String)>,
+    /// The kind of the present stall, once it has been reported.
+    pub(super) reported_stall: Option<&'static str>,
+    pub(super) just_renewed: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum RunState {
+    Running,
+    Stopping { since: Uptime, halt: Option<Fault> },
+    Ended { halt: Option<Fault>, exited: bool },
+}
+
+impl Machine {
+    /// `seed` spreads out the retries of different feeds.
+    pub fn new(settings: Settings, seed: u64) -> Self {
+        Self {
+            lease: LeaseKeeper::new(settings.lease_ttl),
+            settings,
+            seed,
+            now: Uptime::ZERO,
+            calls: Call::default(),
+            last_tag: Tag(0),
+            role: Role::Candidate,
+            link: Link::new(seed.rotate_left(16)),
+            store_call: None,
+            store_retry: Retry::new(50, 1000, seed.rotate_left(32)),
+            allowance: usize::MAX,
+            run_state: RunState::Running,
+            events: VecDeque::new(),
+            counters: Status::default(),
+        }
+    }
+
+    pub(super) fn session(&self) -> Option<&LeaderSession> {
+        match &self.role {
+            Role::Owner(session) => Some(session),
+            _ => None,
+        }
+    }
+
+    /// Begins to stop: drain, save, release. The first fault is the one that counts.
+    pub(super) fn stop(&mut self, fault: Option<Fault>) {
+        if matches!(self.run_state, RunState::Running) {
+            self.run_state = RunState::Stopping { since: self.now, halt: None };
+        }
+        if let (RunState::Stopping { halt: halt @ None, .. }, Some(fault)) =
+            (&mut self.run_state, fault)
+        {
+            self.events.push_back(Event::Fatal(fault.clone()));
+            *halt = Some(fault);
+        }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        matches!(self.run_state, RunState::Running)
+    }
+
+    pub(super) fn has_been_stopping_for(&self, time: Duration) -> bool {
+        matches!(self.run_state, RunState::Stopping { since, .. } if self.now >= since + time)
+    }
+}

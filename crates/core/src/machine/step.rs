@@ -1,0 +1,92 @@
+//! One step of the machine: a fact in, and then the actions and the next deadline out.
+
+use super::protocol::{Action, Fact};
+use super::stall::Stall;
+use super::state::{DRAIN_TIME, LAST_ANSWER_TIME, Machine, Role, RunState, STOP_TIME};
+use crate::{Event, Fault, Uptime};
+
+impl Machine {
+    /// Takes in one fact.
+    pub fn handle(&mut self, fact: Fact, now: Uptime) {
+        self.now = self.now.max(now);
+        if matches!(self.run_state, RunState::Ended { .. }) {
+            return;
+        }
+        match fact {
+            Fact::Tick => {}
+            Fact::Source(call, reply) => self.on_source(call, reply),
+            Fact::Store(call, reply) => self.on_store(call, reply),
+            Fact::Link(call, result) => self.on_link(call, result),
+            Fact::Outcomes(outcomes) => {
+                outcomes.into_iter().for_each(|(tag, outcome)| self.on_outcome(tag, outcome))
+            }
+            Fact::Rejected(tag, fault) => self.on_rejected(tag, fault),
+            Fact::Allowance(bytes) => self.allowance = bytes,
+            Fact::Broken(fault) => self.stop(Some(fault)),
+            Fact::Stop => self.stop(None),
+        }
+        self.review_delivery();
+    }
+
+    /// The next thing to do.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        // Publishing comes first, since a stream that waits for its confirm is the bottleneck.
+        self.poll_publish()
+            .or_else(|| self.poll_source())
+            .or_else(|| self.poll_store())
+            .or_else(|| self.poll_connect())
+            .or_else(|| self.poll_end())
+    }
+
+    /// When the machine next needs a [`Fact::Tick`].
+    pub fn poll_deadline(&self) -> Option<Uptime> {
+        let stop = match self.run_state {
+            RunState::Running => [None; 3],
+            RunState::Stopping { since, .. } => {
+                [LAST_ANSWER_TIME, DRAIN_TIME, STOP_TIME].map(|wait| Some(since + wait))
+            }
+            RunState::Ended { .. } => return None,
+        };
+        let scheduler = self.session().map(|session| &session.scheduler);
+        let session = self.session().into_iter().flat_map(|session| {
+            let [late, silent] = Stall::deadlines(&session.scheduler);
+            [Some(session.reader.retry().at()), session.checkpoint.due_at(), late, silent]
+        });
+        let link = self.link.deadlines(scheduler.and_then(|scheduler| scheduler.oldest_sent_at()));
+        let times = stop.into_iter().chain(session).chain(link);
+        times
+            .flatten()
+            .chain([self.store_retry.at(), self.lease.due_at(), self.lease.ends_at()])
+            .filter(|at| self.now < *at && *at < Uptime::MAX)
+            .min()
+    }
+
+    /// The bytes that the feed holds, or has asked its source for.
+    pub fn held_bytes(&self) -> usize {
+        self.session()
+            .map_or(0, |session| session.scheduler.held().bytes + session.reader.reserved_bytes())
+    }
+
+    fn poll_end(&mut self) -> Option<Action> {
+        let (released, late) = (self.has_released(), self.has_been_stopping_for(STOP_TIME));
+        if let RunState::Stopping { halt, .. } = &mut self.run_state
+            && (released || late)
+        {
+            if !released {
+                let text = "stopped without the store's answer: the next owner may wait for the lease and repeat some messages";
+                self.events.push_back(Event::Error(Fault::transient(text)));
+            }
+            self.events.push_back(Event::Stopped);
+            self.run_state = RunState::Ended { halt: halt.take(), exited: false };
+            self.role = Role::Released;
+        }
+        if let Some(event) = self.events.pop_front() {
+            return Some(Action::Report(event));
+        }
+        let RunState::Ended { halt, exited: exited @ false } = &mut self.run_state else {
+            return None;
+        };
+        *exited = true;
+        Some(Action::Exit(halt.clone().map_or(Ok(()), Err)))
+    }
+}

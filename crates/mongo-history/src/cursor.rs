@@ -1,0 +1,52 @@
+//! How far a scan has come, as a checkpoint stores it.
+
+use dispatcher_core::{Fault, Scan, token_time};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+/// The state in a [`Scan`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ScanState {
+    /// The highest token at the boundary, where the scan ends; `None` if no commit had one.
+    #[serde(default)]
+    pub(crate) ceiling: Option<Uuid>,
+    /// Where to continue, inclusively.
+    pub(crate) cursor: ScanCursor,
+}
+
+/// A point in a scan, which takes the commits without a token first. Later points compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(tag = "by", rename_all = "camelCase")]
+pub(crate) enum ScanCursor {
+    /// Among the commits that are stored after `Replay::after` and dated before the scan's floor.
+    Backdated,
+    /// Among the commits with neither a token nor a date.
+    Undated,
+    /// Among the commits without a token, at this `createDateTime`.
+    Date { millis: i64 },
+    /// Among the commits with a token.
+    Token { token: Uuid },
+}
+
+impl ScanState {
+    pub(crate) fn read(scan: &Scan) -> Result<Self, Fault> {
+        Self::deserialize(scan.state()).map_err(|error| {
+            Fault::fatal(format!("the checkpoint's scan is unreadable: {error}"))
+                .with_fix("restore the checkpoint, or run `dispatcherd checkpoint reset`")
+        })
+    }
+}
+
+impl From<ScanState> for Scan {
+    fn from(state: ScanState) -> Self {
+        let reached = match state.cursor {
+            ScanCursor::Token { token } => Some(token_time(token)),
+            _ => None,
+        };
+        let Ok(Value::Object(members)) = serde_json::to_value(state) else {
+            unreachable!("a struct of numbers and text is a JSON object");
+        };
+        Scan::new(members, reached)
+    }
+}
