@@ -1,5 +1,4 @@
-//! Refuses a build that could deliver nothing. In the program itself, this one error would come
-//! with many that follow from it.
+//! Refuses a build that could deliver nothing.
 
 #[cfg(not(all(
     any(feature = "changestream", feature = "oplog"),

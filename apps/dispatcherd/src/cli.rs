@@ -3,18 +3,20 @@
 #![allow(rustdoc::broken_intra_doc_links)]
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use bson::DateTime;
 use clap::{Args, Parser, Subcommand};
-use dispatcher_core::Start;
-use dispatcher_daemon::{Error, refuse_split_list};
+use dispatcher::Start;
+use dispatcher::bson::DateTime;
+use dispatcher::config::{Flag, parse_start, parse_time};
 
-use crate::config::{parse_start, parse_time};
+/// The release and its Cargo features.
+pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} (features: {})", env!("CARGO_PKG_VERSION"), dispatcher::features().join(", ")));
 
 /// Publishes a tapeworm event store's commits from MongoDB to RabbitMQ. With no command it runs
 /// the feeds until SIGTERM or SIGINT.
 #[derive(Parser)]
-#[command(name = "dispatcherd", version = crate::features::version(), args_override_self = true)]
+#[command(name = "dispatcherd", version = VERSION.as_str(), args_override_self = true)]
 #[command(after_help = "\
 Examples:
   dispatcherd --mongodb-uri mongodb://localhost --rabbitmq-uri amqp://localhost \\
@@ -78,28 +80,22 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    /// Of a flag that stands both before and after the command, clap keeps only the later values.
-    pub(crate) fn refuse_split_lists(&self) -> Result<(), Error> {
-        refuse_split_list("--config", self.config.len())?;
-        refuse_split_list("--feed", self.feed.len())
-    }
-
-    /// The flags that set config keys.
-    pub(crate) fn values(&self) -> [(&'static str, Option<&str>); 11] {
-        [
-            ("--mongodb-uri", &self.mongodb_uri),
-            ("--rabbitmq-uri", &self.rabbitmq_uri),
-            ("--database", &self.database),
-            ("--collection", &self.collection),
-            ("--exchange", &self.exchange),
-            ("--watch-mode", &self.watch_mode),
-            ("--resume-collection", &self.resume_collection),
-            ("--tenant", &self.tenant),
-            ("--checkpoint-key", &self.checkpoint_key),
-            ("--start", &self.start),
-            ("--http-listen", &self.http_listen),
-        ]
-        .map(|(flag, value)| (flag, value.as_deref()))
+    /// The flags that set config keys, with the variables that do the same.
+    pub(crate) fn keys(&self) -> Vec<Flag> {
+        let flag = |name, variable, key, value: &Option<String>| Flag { name, variable, key, value: value.clone() };
+        vec![
+flag("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", &self.mongodb_uri),
+flag("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", &self.rabbitmq_uri),
+flag("--database", Some("DATABASE"), "feed.database", &self.database),
+flag("--collection", Some("COLLECTION"), "feed.collection", &self.collection),
+flag("--exchange", Some("EXCHANGE"), "feed.exchange", &self.exchange),
+flag("--watch-mode", Some("WATCH_MODE"), "feed.watch_mode", &self.watch_mode),
+flag("--resume-collection", Some("RESUME_COLLECTION"), "feed.resume_collection", &self.resume_collection),
+flag("--tenant", Some("TENANT"), "feed.tenant", &self.tenant),
+flag("--checkpoint-key", Some("CHECKPOINT_KEY"), "feed.checkpoint_key", &self.checkpoint_key),
+flag("--start", None, "feed.start", &self.start),
+flag("--http-listen", None, "http.listen", &self.http_listen),
+]
     }
 }
 

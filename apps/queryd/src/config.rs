@@ -3,9 +3,14 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use dispatcher_daemon::{Config, Error, Key, Layers, Size, refuse_split_list, server_keys};
+use dispatcher_amqp_link::Connector;
+use dispatcher_config::{Config, Flag, Keys, Layers, Lease, Size};
+use dispatcher_core::Fault;
+use dispatcher_daemon::{HttpConfig, LogConfig, refuse_split_list};
+use dispatcher_mongo_link::MongoLink;
 use dispatcher_query_runtime::Topology;
 use dispatcher_query_runtime::service::{Limits, Pattern, Registry, Service};
+use serde::Deserialize;
 
 use crate::cli::Flags;
 
@@ -14,110 +19,139 @@ const LARGEST_RESULT: usize = 256 << 20;
 /// A request is stored in one document.
 const LARGEST_REQUEST: usize = 8 << 20;
 
-pub(crate) fn layers(flags: &Flags) -> Result<Config, Error> {
-    refuse_split_list("--config", flags.config.len())?;
-    refuse_split_list("--allow", flags.allow.len())?;
-    let keys = [
-        Key::new("queries.allow").flag("--allow"),
-        Key::new("queries.feed").default("embedded"),
-        Key::new("limits.max_queries").default("10000"),
-        Key::new("limits.max_request_size").default("64KiB"),
-        Key::new("limits.max_result_size").default("4MiB"),
-        Key::new("limits.max_run_time").default("5s"),
-        Key::new("registry.database").default("cqdb"),
-        Key::new("registry.collection").default("cqcoll"),
-        Key::new("registry.state_collection").default("cqstate"),
-        Key::new("topology.changes_exchange").default("log.publisher.ex"),
-        Key::new("topology.changes_queue").default("cq.executor.queue"),
-        Key::new("topology.register_exchange").default("cq.client.register.ex"),
-        Key::new("topology.register_queue").default("cq.register.queue"),
-        Key::new("topology.remove_exchange").default("cq.client.remove.ex"),
-        Key::new("topology.remove_queue").default("cq.remove.queue"),
-        Key::new("topology.reply_exchange").default("cq.client.callback.ex"),
-        Key::new("lease.ttl").default("6s"),
-        Key::new("log.format").default("text"),
-        Key::new("http.listen").flag("--http-listen"),
-    ];
-    let allow = (!flags.allow.is_empty()).then(|| flags.allow.join(","));
-    let values = [
-        ("--mongodb-uri", flags.mongodb_uri.as_deref()),
-        ("--rabbitmq-uri", flags.rabbitmq_uri.as_deref()),
-        ("--allow", allow.as_deref()),
-        ("--http-listen", flags.http_listen.as_deref()),
-    ];
-    let layers = Layers::new("QUERYD", server_keys().into_iter().chain(keys));
-    Ok(layers.files(&flags.config)?.variables()?.flags(values).finish())
+#[derive(Deserialize)]
+struct QueryKeys {
+    allow: Vec<String>,
+    feed: Option<ChangeFeed>,
 }
 
-pub(crate) fn service(config: &Config) -> Result<Service, Error> {
-    let (mongo, lease) = (config.mongodb()?, config.section("lease"));
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ChangeFeed {
+    Embedded,
+    External,
+}
+
+impl Keys for QueryKeys {
+    const DEFAULTS: &[(&str, &str)] = &[("feed", "embedded")];
+}
+
+#[derive(Deserialize)]
+struct LimitKeys {
+    max_queries: NonZeroUsize,
+    max_request_size: Size,
+    max_result_size: Size,
+    max_run_time: Duration,
+}
+
+impl Keys for LimitKeys {
+    const DEFAULTS: &[(&str, &str)] = &[("max_queries", "10000"), ("max_request_size", "64KiB"), ("max_result_size", "4MiB"), ("max_run_time", "5s")];
+}
+
+#[derive(Deserialize)]
+struct RegistryKeys {
+    database: String,
+    collection: String,
+    state_collection: String,
+}
+
+impl Keys for RegistryKeys {
+    const DEFAULTS: &[(&str, &str)] = &[("database", "cqdb"), ("collection", "cqcoll"), ("state_collection", "cqstate")];
+}
+
+#[derive(Deserialize)]
+struct TopologyKeys {
+    changes_exchange: String,
+    changes_queue: String,
+    register_exchange: String,
+    register_queue: String,
+    remove_exchange: String,
+    remove_queue: String,
+    reply_exchange: String,
+}
+
+impl Keys for TopologyKeys {
+    const DEFAULTS: &[(&str, &str)] = &[("changes_exchange", "log.publisher.ex"), ("changes_queue", "cq.executor.queue"), ("register_exchange", "cq.client.register.ex"), ("register_queue", "cq.register.queue"), ("remove_exchange", "cq.client.remove.ex"), ("remove_queue", "cq.remove.queue"), ("reply_exchange", "cq.client.callback.ex")];
+}
+
+pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
+    refuse_split_list("--config", flags.config.len())?;
+    refuse_split_list("--allow", flags.allow.len())?;
+    let layers = Connector::declare(MongoLink::declare(Layers::default()))
+        .table::<QueryKeys>("queries")
+        .table::<LimitKeys>("limits")
+        .table::<RegistryKeys>("registry")
+        .table::<TopologyKeys>("topology")
+        .table::<Lease>("lease")
+        .table::<LogConfig>("log")
+        .table::<HttpConfig>("http");
+    let flag = |name, variable, key, value| Flag { name, variable, key, value };
+    let allow = (!flags.allow.is_empty()).then(|| flags.allow.join(","));
+    let keys = vec![
+        flag("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", flags.mongodb_uri.clone()),
+        flag("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", flags.rabbitmq_uri.clone()),
+        flag("--allow", None, "queries.allow", allow),
+        flag("--http-listen", None, "http.listen", flags.http_listen.clone()),
+    ];
+    Ok(layers.program("QUERYD", &flags.config, keys)?.finish())
+}
+
+pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
+    let mongo = MongoLink::from_config(config)?;
     if let Some(limit) = mongo.pool_limit().filter(|limit| *limit < 100) {
         tracing::warn!("maxPoolSize={limit} lets slow queries hold up the others; remove it");
     }
-    let ttl: Duration = lease.require("ttl")?;
-    if ttl < Duration::from_millis(100) {
-        return Err(lease.invalid("ttl", "it must be at least 100ms"));
-    }
-    let service = Service::new(mongo, config.rabbitmq()?)
+    config.section("http").read::<HttpConfig>()?;
+    let service = Service::new(mongo, Connector::from_config(config)?)
         .topology(topology(config)?)
         .registry(registry(config)?)
         .limits(limits(config)?)
-        .lease_ttl(ttl);
-    let service = allowed(config)?.into_iter().fold(service, Service::allow);
-    let feeds = [("embedded", false), ("external", true)];
-    let is_external = config.section("queries").choice("feed", &feeds)?.unwrap_or(false);
-    Ok(if is_external { service.external_feed() } else { service })
+        .lease_ttl(Lease::ttl(config)?);
+
+    let section = config.section("queries");
+    let QueryKeys { allow, feed } = section.read()?;
+    // Commas separate patterns too, since a variable cannot hold a list.
+    let texts = allow.iter().flat_map(|item| item.split(',')).map(str::trim);
+    let patterns: Result<Vec<Pattern>, _> = texts.filter(|text| !text.is_empty()).map(str::parse).collect();
+    let patterns = patterns.map_err(|failure| section.invalid("allow", failure))?;
+    if patterns.is_empty() {
+        return Err(section.missing("allow"));
+    }
+    let service = patterns.into_iter().fold(service, Service::allow);
+    Ok(if feed == Some(ChangeFeed::External) { service.external_feed() } else { service })
 }
 
-pub(crate) fn topology(config: &Config) -> Result<Topology, Error> {
-    let (section, mut topology) = (config.section("topology"), Topology::default());
-    for (key, name) in [
-        ("changes_exchange", &mut topology.changes_exchange),
-        ("changes_queue", &mut topology.changes_queue),
-        ("register_exchange", &mut topology.register_exchange),
-        ("register_queue", &mut topology.register_queue),
-        ("remove_exchange", &mut topology.remove_exchange),
-        ("remove_queue", &mut topology.remove_queue),
-        ("reply_exchange", &mut topology.reply_exchange),
-    ] {
-        *name = section.require(key)?;
-    }
-    topology
-        .check()
-        .map_err(|fault| Error::usage(fault.message()).with_fix("correct [topology]"))?;
+pub(crate) fn topology(config: &Config) -> Result<Topology, Fault> {
+    let (keys, mut topology) = (config.section("topology").read::<TopologyKeys>()?, Topology::default());
+    topology.changes_exchange = keys.changes_exchange;
+    topology.changes_queue = keys.changes_queue;
+    topology.register_exchange = keys.register_exchange;
+    topology.register_queue = keys.register_queue;
+    topology.remove_exchange = keys.remove_exchange;
+    topology.remove_queue = keys.remove_queue;
+    topology.reply_exchange = keys.reply_exchange;
+    topology.check().map_err(|fault| Fault::config(fault.message()).with_fix("correct [topology]"))?;
     Ok(topology)
 }
 
-pub(crate) fn registry(config: &Config) -> Result<Registry, Error> {
+pub(crate) fn registry(config: &Config) -> Result<Registry, Fault> {
     let (section, mut registry) = (config.section("registry"), Registry::default());
-    registry.database = section.require("database")?;
-    registry.collection = section.require("collection")?;
-    registry.state_collection = section.require("state_collection")?;
+    RegistryKeys { database: registry.database, collection: registry.collection, state_collection: registry.state_collection } = section.read()?;
     registry.check().map_err(|fault| section.invalid("state_collection", fault))?;
     Ok(registry)
 }
 
-/// Commas separate them too, since a variable cannot hold a list.
-fn allowed(config: &Config) -> Result<Vec<Pattern>, Error> {
-    let section = config.section("queries");
-    let items = section.list("allow")?.join(",");
-    let texts = items.split(',').map(str::trim).filter(|text| !text.is_empty());
-    match texts.map(str::parse).collect::<Result<Vec<_>, _>>() {
-        Ok(patterns) if patterns.is_empty() => Err(section.missing("allow")),
-        patterns => patterns.map_err(|failure| section.invalid("allow", failure)),
-    }
-}
-
-fn limits(config: &Config) -> Result<Limits, Error> {
+fn limits(config: &Config) -> Result<Limits, Fault> {
     let (section, mut limits) = (config.section("limits"), Limits::default());
-    let size = |key, most: usize| match section.require::<Size>(key)?.0.get() {
+    let keys: LimitKeys = section.read()?;
+    let at_most = |most: usize, key, Size(size)| match size.get() {
         size if size <= most => Ok(size),
         _ => Err(section.invalid(key, format_args!("it must be at most {}MiB", most >> 20))),
     };
-    limits.max_queries = section.require::<NonZeroUsize>("max_queries")?.get();
-    limits.max_request_size = size("max_request_size", LARGEST_REQUEST)?;
-    limits.max_result_size = size("max_result_size", LARGEST_RESULT)?;
-    limits.max_run_time = section.require("max_run_time")?;
+    limits.max_queries = keys.max_queries.get();
+    limits.max_request_size = at_most(LARGEST_REQUEST, "max_request_size", keys.max_request_size)?;
+    limits.max_result_size = at_most(LARGEST_RESULT, "max_result_size", keys.max_result_size)?;
+    limits.max_run_time = keys.max_run_time;
     // To MongoDB a limit of zero is none.
     if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&limits.max_run_time) {
         return Err(section.invalid("max_run_time", "it must be from 1ms to 1h"));

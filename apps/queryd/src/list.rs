@@ -1,12 +1,15 @@
 //! `queryd list`.
 
-use dispatcher_daemon::{Config, Error, report};
+use dispatcher_config::{Config, format_time};
+use dispatcher_core::Fault;
+use dispatcher_daemon::report;
+use dispatcher_mongo_link::MongoLink;
 use dispatcher_query::{Mode, request};
 use dispatcher_query_runtime::service::Registration;
 use serde_json::{Value, json};
 
-pub(crate) async fn list(config: &Config, json: bool) -> Result<(), Error> {
-    let queries = crate::config::registry(config)?.list(&config.mongodb()?).await?;
+pub(crate) async fn list(config: &Config, json: bool) -> Result<(), Fault> {
+    let queries = crate::config::registry(config)?.list(&MongoLink::from_config(config)?).await?;
     report::print(&if json {
         report::json(queries.iter().map(object).collect::<Vec<_>>())
     } else if queries.is_empty() {
@@ -23,8 +26,8 @@ fn object(stored: &Registration) -> Value {
         "private": stored.is_private,
         "conflict": stored.is_in_conflict,
         "owner": stored.owner,
-        "registered_at": report::time(stored.registered_at),
-        "expires_at": stored.expires_at.map(report::time),
+        "registered_at": format_time(stored.registered_at),
+        "expires_at": stored.expires_at.map(format_time),
         "request": body(stored),
     })
 }
@@ -37,7 +40,7 @@ fn row(stored: &Registration) -> [String; 6] {
         query.map(|query| query.find.namespace.to_string()).unwrap_or_default(),
         if is_diff { "diff" } else { "results" }.into(),
         stored.owner.clone().unwrap_or_default(),
-        stored.expires_at.map_or("never".into(), report::time),
+        stored.expires_at.map_or("never".into(), format_time),
         body(stored)["query"].to_string(),
     ]
 }

@@ -7,8 +7,8 @@ mod metrics;
 mod serve;
 mod watch;
 
-use clap::CommandFactory;
-use dispatcher_daemon::{Error, LogFormat, report, start_logs};
+use dispatcher_core::Fault;
+use dispatcher_daemon::{ report, start_logs};
 use tracing::Level;
 
 use crate::cli::{Cli, Command};
@@ -17,11 +17,10 @@ fn main() -> std::process::ExitCode {
     dispatcher_daemon::run(execute(dispatcher_daemon::parse_arguments()))
 }
 
-async fn execute(Cli { command, flags }: Cli) -> Result<(), Error> {
+async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
     let read_config = |level| {
         let config = config::layers(&flags)?;
-        start_logs(LogFormat::of(&config)?, level);
-        Ok::<_, Error>(config)
+        start_logs(&config, level).map(|()| config)
     };
     match command {
         None => serve::serve(&read_config(Level::INFO)?).await,
@@ -34,10 +33,6 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Error> {
             report::print(&report::config(&config, json))?;
             config::service(&config).map(drop)
         }
-        Some(Command::Completions { shell }) => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "queryd", &mut script);
-            report::print(&String::from_utf8_lossy(&script))
-        }
+        Some(Command::Completions { shell }) => report::print(&report::completions::<Cli>(shell)),
     }
 }

@@ -1,26 +1,27 @@
 //! Runs the service.
 
 use dispatcher_daemon::prometheus_client::registry::Registry;
-use dispatcher_daemon::{Config, Error, FeedMetrics, Http, Signals};
+use dispatcher_config::Config;
+use dispatcher_core::Fault;
+use dispatcher_daemon::{FeedMetrics, Http, Signals};
 use dispatcher_query_runtime::service::{Handle, Status};
 
 use crate::metrics::QueryMetrics;
 
-pub(crate) async fn serve(config: &Config) -> Result<(), Error> {
+pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
     let service = crate::config::service(config)?;
-    let listen = config.section("http").get("listen")?;
     let mut signals = Signals::listen()?;
     tracing::info!("queryd {}", env!("CARGO_PKG_VERSION"));
     let handle = service.handle();
-    if let Some(address) = &listen {
-        answer(Http::bind(address).await?, handle.clone());
+    if let Some(http) = Http::bind(config).await? {
+        answer(http, handle.clone());
     }
     tokio::spawn(async move {
         let signal = signals.stop_requested().await;
         tracing::info!("stopping on {signal}");
         handle.stop();
     });
-    Ok(Box::pin(service.run()).await?)
+    Box::pin(service.run()).await
 }
 
 /// What keeps it from being ready, a line each.

@@ -6,7 +6,10 @@ use std::time::Duration;
 use bson::Document;
 use dispatcher_core::json::{NumberLong, write_extended};
 use dispatcher_core::raw::{Fields, Value};
-use dispatcher_daemon::{Config, Error, Signals};
+use dispatcher_amqp_link::Connector;
+use dispatcher_config::Config;
+use dispatcher_core::Fault;
+use dispatcher_daemon::Signals;
 use dispatcher_query_runtime::{self as client, Client, Mode, Query};
 
 use crate::cli::Watch;
@@ -15,9 +18,9 @@ use crate::cli::Watch;
 const TTL: Duration = Duration::from_secs(60);
 const REMOVAL_TIME: Duration = Duration::from_secs(3);
 
-pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), Error> {
+pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), Fault> {
     let Watch { namespace: (database, collection), filter, projection, sort, limit } = *arguments;
-    let client = Client::new(config.rabbitmq()?).topology(crate::config::topology(config)?);
+    let client = Client::new(Connector::from_config(config)?).topology(crate::config::topology(config)?);
     let query =
         Query::new(format!("watch-{}", uuid::Uuid::new_v4().simple()), database, collection)
             .filter(filter)
@@ -36,22 +39,22 @@ pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), 
     outcome
 }
 
-async fn print(results: &mut client::Watch) -> Result<(), Error> {
+async fn print(results: &mut client::Watch) -> Result<(), Fault> {
     let mut last_error = None;
     while let Some(result) = results.next().await {
         match &result {
             Ok(documents) => {
                 let line = json(documents)
-                    .map_err(|error| Error::failure(format!("cannot print: {error}")))?;
+                    .map_err(|error| Fault::fatal(format!("cannot print: {error}")))?;
                 match writeln!(std::io::stdout(), "{line}") {
                     Ok(()) => {}
                     // The reader has had enough, as `head` does.
                     Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
-                    Err(error) => return Err(Error::failure(format!("cannot print: {error}"))),
+                    Err(error) => return Err(Fault::fatal(format!("cannot print: {error}"))),
                 }
             }
             Err(client::Error::Query(failure)) if failure.is_refusal() => {
-                return Err(Error::failure(format!("the query was refused: {failure}")));
+                return Err(Fault::fatal(format!("the query was refused: {failure}")));
             }
             Err(error) if last_error.as_ref() == Some(error) => {}
             Err(client::Error::Broker(fault)) => tracing::warn!(fix = fault.fix(), "{fault}"),
@@ -59,7 +62,7 @@ async fn print(results: &mut client::Watch) -> Result<(), Error> {
         }
         last_error = result.err();
     }
-    Err(Error::failure("another client has removed the query"))
+    Err(Fault::fatal("another client has removed the query"))
 }
 
 /// In the form of a reply, so that a reader in JavaScript rounds no integer.

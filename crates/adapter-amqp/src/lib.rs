@@ -10,6 +10,7 @@
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
 
+mod config;
 mod exchange_type;
 mod fault;
 mod properties;
@@ -17,6 +18,7 @@ mod publisher;
 mod stalled;
 mod target;
 
+pub use config::AmqpConfig;
 pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};
 pub use publisher::AmqpPublisher;
 pub use target::{Probe, TargetState};

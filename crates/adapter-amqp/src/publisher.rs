@@ -24,7 +24,7 @@ const KNOWN_EXCHANGES: usize = 4096;
 pub struct AmqpPublisher {
     connector: Connector,
     target: Target,
-    exchange_type: ExchangeType,
+    pub(crate) exchange_type: ExchangeType,
     declare: bool,
     name: String,
     session: Option<Session>,
@@ -57,7 +57,8 @@ impl AmqpPublisher {
     }
 
     /// The exchange's type. A missing one is declared with it, and one of another type halts the
-    /// feed. By default any will do, and a missing one is declared as `headers`.
+    /// feed. By default any type will do, and a missing exchange is declared as `headers`. With an
+    /// encoder that uses routing keys, the default is [`route_by_key`](Self::route_by_key).
     #[must_use]
     pub fn exchange_type(mut self, kind: impl Into<String>) -> Self {
         self.exchange_type = ExchangeType::Exactly(kind.into());
@@ -166,6 +167,12 @@ impl AmqpPublisher {
 }
 
 impl Publisher for AmqpPublisher {
+    fn expect_routing_keys(&mut self) {
+        if self.exchange_type == ExchangeType::Any {
+            self.exchange_type = ExchangeType::ByKey;
+        }
+    }
+
     async fn connect(&mut self) -> Result<(), Fault> {
         self.target.check()?;
         short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;

@@ -21,7 +21,7 @@ mod watch;
 
 use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
 use dispatcher_mongo_history::CommitSource;
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use self::changes::ChangeSource;
 use self::stream::Stream;
@@ -39,8 +39,6 @@ enum Content {
 
 impl ChangeStreamSource {
     /// Gives each document that is inserted into a tapeworm commits collection.
-    ///
-    /// The MongoDB user needs the actions `find` and `changeStream` on it.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let link = link.into();
         let stream = Stream::new(&link, Watch::commits(database, collection));
@@ -64,11 +62,15 @@ impl ChangeStreamSource {
     /// An event has `operationType`, `clusterTime`, the matching `collections` that it concerns
     /// and, for an update, the `paths` of its fields. It has no document, id or value. A
     /// `dropDatabase` and a `resync` name no collection.
-    #[doc(hidden)]
     pub fn invalidations(link: impl Into<MongoLink>, database: &str, pattern: &str) -> Self {
         let mut watch = Watch::changes(database, None);
         watch.invalidations = Some(pattern.to_owned());
         Self(Content::Changes(Box::new(ChangeSource::new(Stream::new(&link.into(), watch)))))
+    }
+
+    /// What the MongoDB user needs to follow a collection, or with `None` the whole database.
+    pub fn privileges(database: &str, collection: Option<&str>) -> Vec<Privilege> {
+        vec![Privilege::new(database, collection.unwrap_or(""), &["find", "changeStream"])]
     }
 
     /// Leaves out a collection's changes. A feed of a whole database must leave out its

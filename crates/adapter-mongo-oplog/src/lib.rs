@@ -20,7 +20,7 @@ mod tail;
 
 use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
 use dispatcher_mongo_history::CommitSource;
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use self::entry::Target;
 use self::tail::Tail;
@@ -31,12 +31,15 @@ pub struct OplogSource(CommitSource<Tail>);
 
 impl OplogSource {
     /// Gives each document that is inserted into a tapeworm commits collection.
-    ///
-    /// The MongoDB user needs the action `find` on it and on `local.oplog.rs`.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let link = link.into();
         let tail = Tail::new(&link, Target::new(database, collection));
         Self(CommitSource::new(tail, &link, database, collection))
+    }
+
+    /// What the MongoDB user needs.
+    pub fn privileges(database: &str, collection: &str) -> Vec<Privilege> {
+        vec![Privilege::new(database, collection, &["find"]), Privilege::new("local", "oplog.rs", &["find"])]
     }
 }
 

@@ -13,6 +13,8 @@
 //! # Ok::<(), dispatcher_amqp_link::Error>(())
 //! ```
 
+#[cfg(feature = "config")]
+mod config;
 mod confirm;
 mod connector;
 mod endpoint;

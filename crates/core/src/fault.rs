@@ -30,6 +30,8 @@ pub enum FaultClass {
     Deposed,
     /// Only an operator can mend it, so the feed halts.
     Fatal,
+    /// The config or the arguments are wrong, so nothing was tried.
+    Config,
 }
 
 impl Fault {
@@ -61,6 +63,11 @@ impl Fault {
     /// See [`FaultClass::Fatal`].
     pub fn fatal(message: impl Into<String>) -> Self {
         Self::new(FaultClass::Fatal, message)
+    }
+
+    /// See [`FaultClass::Config`].
+    pub fn config(message: impl Into<String>) -> Self {
+        Self::new(FaultClass::Config, message)
     }
 
     /// Adds what the operator should do.
@@ -106,7 +113,7 @@ impl Fault {
             FaultClass::PositionLost => "its position is lost",
             FaultClass::Poison => "a record cannot be published",
             FaultClass::Deposed => "another instance holds the lease",
-            FaultClass::Fatal => "it needs an operator",
+            FaultClass::Fatal | FaultClass::Config => "it needs an operator",
         })
     }
 

@@ -86,11 +86,21 @@ pub trait Encoder: Send + 'static {
     /// The same document always gives the same ids. One that can never be published gives a
     /// record whose `messages` is the reason.
     fn encode(&mut self, document: &RawDocument) -> Record;
+
+    /// Whether its messages are meant to be routed by their keys. See
+    /// [`Publisher::expect_routing_keys`].
+    fn uses_routing_keys(&self) -> bool {
+        false
+    }
 }
 
 impl<E: Encoder + ?Sized> Encoder for Box<E> {
     fn encode(&mut self, document: &RawDocument) -> Record {
         (**self).encode(document)
+    }
+
+    fn uses_routing_keys(&self) -> bool {
+        (**self).uses_routing_keys()
     }
 }
 
@@ -112,6 +122,10 @@ pub trait Publisher: Send + 'static {
     /// Waits for at least one outcome, in any order, or for the link to fail, even when nothing is
     /// in flight. Unlike the other calls it is cancelled often, and must lose nothing by that.
     fn outcomes(&mut self) -> impl Future<Output = Result<Vec<(Tag, Outcome)>, Fault>> + Send;
+
+    /// Called before `connect` if the encoder uses routing keys. The publisher should then refuse a
+    /// destination that ignores them, since that would give every consumer every message.
+    fn expect_routing_keys(&mut self) {}
 
     /// The largest body that the receiver takes, once known. It is asked after each `connect`.
     fn max_message_size(&self) -> Option<usize> {

@@ -9,36 +9,47 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use axum::serve::Listener;
+use dispatcher_config::{Config, Keys};
 use dispatcher_core::{Fault, Phase};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
+use serde::Deserialize;
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 
 use crate::text::{mask_words, one_line};
-use crate::{Error, FromConfig};
 
 /// Clients that connect and say nothing must not use up the sockets that delivery needs.
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
 
-/// The value of `http.listen`: `host:port`, or `:port` for every IPv4 address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Listen(String);
+/// The keys of `[http]`.
+#[derive(Debug, Deserialize)]
+pub struct HttpConfig {
+    listen: Option<Address>,
+}
 
-impl FromConfig for Listen {
-    const EXPECTED: &'static str = "an address and a port, such as \"127.0.0.1:9464\"";
+impl Keys for HttpConfig {}
 
-    fn from_config(text: &str) -> Option<Self> {
-        let (host, port) = text.rsplit_once(':')?;
-        let port: u16 = port.parse().ok()?;
+/// `host:port`, or `:port` for every IPv4 address.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+struct Address(String);
+
+impl TryFrom<String> for Address {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        const EXPECTED: &str = "it must be an address and a port, such as \"127.0.0.1:9464\"";
+        let (host, port) = text.rsplit_once(':').ok_or(EXPECTED)?;
+        let port: u16 = port.parse().map_err(|_| EXPECTED)?;
         let host = if host.is_empty() { "0.0.0.0" } else { host };
         let address = format!("{host}:{port}");
         let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        (is_name || address.parse::<SocketAddr>().is_ok()).then_some(Self(address))
+        (is_name || address.parse::<SocketAddr>().is_ok()).then_some(Self(address)).ok_or(EXPECTED)
     }
 }
 
@@ -47,16 +58,17 @@ impl FromConfig for Listen {
 pub struct Http(TcpListener);
 
 impl Http {
-    /// Takes the port, and logs which one it is.
-    pub async fn bind(Listen(address): &Listen) -> Result<Self, Error> {
+    /// Takes the port that `http.listen` names, if any, and logs which one it is.
+    pub async fn bind(config: &Config) -> Result<Option<Self>, Fault> {
+        let HttpConfig { listen: Some(Address(address)) } = config.section("http").read()? else { return Ok(None) };
         let failed = |error| {
-            Error::failure(format!("cannot listen on {address}: {error}"))
+            Fault::fatal(format!("cannot listen on {address}: {error}"))
                 .with_fix("set http.listen to a free port on an address of this machine")
         };
-        let listener = TcpListener::bind(address).await.map_err(failed)?;
+        let listener = TcpListener::bind(&address).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         tracing::info!(%address, "serving /healthz, /readyz and /metrics");
-        Ok(Self(listener))
+        Ok(Some(Self(listener)))
     }
 
     /// Answers for ever. `not_ready` lists what keeps the program from being ready, a line each.
@@ -70,7 +82,7 @@ impl Http {
         loop {
             let (socket, _) = Listener::accept(&mut self.0).await;
             open.retain(|connection| !connection.is_finished());
-            // Dropping the oldest, not the newest, lets a probe through a crowd of idle clients.
+            // Dropping the oldest, not the newest, lets a probe through when many clients are idle.
             if open.len() >= MAX_CONNECTIONS
                 && let Some(oldest) = open.pop_front()
             {

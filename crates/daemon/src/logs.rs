@@ -1,61 +1,89 @@
-//! Logs on standard error, one line an event.
+//! Logs on standard error, one line an event. A reader that stops holds up no feed.
 
 use std::io::{self, Write};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use dispatcher_config::{Config, Keys};
+use dispatcher_core::Fault;
+use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
 use crate::text::{mask_words, one_line};
-use crate::{Config, Error, stderr};
 
-/// The value of `log.format`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
-    /// For people.
+/// Lines beyond these are dropped and counted.
+const MAX_QUEUED_LINES: usize = 2048;
+
+static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// The keys of `[log]`.
+#[derive(Debug, Deserialize)]
+pub struct LogConfig {
+    #[serde(default)]
+    format: Format,
+}
+
+impl Keys for LogConfig {
+    const DEFAULTS: &[(&str, &str)] = &[("format", "text")];
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    #[default]
     Text,
-    /// One JSON object a line.
     Json,
 }
 
-impl LogFormat {
-    /// Reads `log.format`, which the program's keys must include.
-    pub fn of(config: &Config) -> Result<Self, Error> {
-        let choices = [("text", Self::Text), ("json", Self::Json)];
-        Ok(config.section("log").choice("format", &choices)?.unwrap_or(Self::Text))
-    }
-}
-
 /// Starts logging at `level`, or as `RUST_LOG` says.
-pub fn start_logs(format: LogFormat, level: tracing::Level) {
+pub fn start_logs(config: &Config, level: tracing::Level) -> Result<(), Fault> {
+    let LogConfig { format } = config.section("log").read()?;
     let wanted = std::env::var("RUST_LOG").unwrap_or_default();
     let builder = EnvFilter::builder().with_default_directive(LevelFilter::from(level).into());
     let (filter, refused) = match builder.parse(wanted.trim()) {
         Ok(filter) => (filter, None),
         Err(error) => (builder.parse_lossy(""), Some(error)),
     };
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(false)
-        .with_writer(Line::default);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(Line::default);
     let started = match format {
-        LogFormat::Text => logs.with_target(false).try_init(),
-        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).try_init(),
+        Format::Text => logs.with_target(false).try_init(),
+        Format::Json => logs.json().flatten_event(true).with_span_list(false).try_init(),
     };
-    JSON.store(started.is_ok() && format == LogFormat::Json, Ordering::Relaxed);
+    IS_JSON.store(started.is_ok() && format == Format::Json, Ordering::Relaxed);
     if let Some(error) = refused {
         tracing::warn!("RUST_LOG is ignored: {error}");
     }
+    Ok(())
 }
 
-static JSON: AtomicBool = AtomicBool::new(false);
+/// Starts the thread that writes the lines. Dropping the guard flushes them.
+pub(crate) fn start_writer() -> WorkerGuard {
+    let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES);
+    let (queue, guard) = builder.finish(Stderr { reported: 0 });
+    QUEUE.get_or_init(|| queue);
+    guard
+}
 
 /// Shows the error that ends the program, without breaking a stream of JSON lines.
-pub(crate) fn report(error: &Error) {
-    if JSON.load(Ordering::Relaxed) && tracing::enabled!(tracing::Level::ERROR) {
-        tracing::error!(fix = error.fix(), "{}", error.message());
-    } else {
-        stderr::write(format!("error: {error}\n"));
+pub(crate) fn report(fault: &Fault) {
+    if IS_JSON.load(Ordering::Relaxed) && tracing::enabled!(tracing::Level::ERROR) {
+        return tracing::error!(fix = fault.fix(), "{fault}");
+    }
+    let fix = fault.fix().map(|fix| format!("  fix: {}", clean(fix))).unwrap_or_default();
+    enqueue(&format!("error: {}{fix}", clean(fault.message())));
+}
+
+fn clean(text: &str) -> String {
+    one_line(&mask_words(text.trim_end_matches('\n'))) + "\n"
+}
+
+fn enqueue(lines: &str) {
+    if let Some(queue) = QUEUE.get() {
+        // A full queue counts the line as dropped, and returns no error.
+        let _ = queue.clone().write(lines.as_bytes());
     }
 }
 
@@ -75,7 +103,26 @@ impl Write for Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        let text = String::from_utf8_lossy(&self.0);
-        stderr::write(one_line(&mask_words(text.trim_end_matches('\n'))) + "\n");
+        enqueue(&clean(&String::from_utf8_lossy(&self.0)));
+    }
+}
+
+/// The queue's output. It is flushed whenever the queue is empty, and then reports dropped lines.
+struct Stderr {
+    reported: usize,
+}
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        io::stderr().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let total = QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines());
+        let dropped = total - std::mem::replace(&mut self.reported, total);
+        if dropped > 0 {
+            tracing::warn!(dropped, "log lines were dropped, because their reader was too slow");
+        }
+        Ok(())
     }
 }

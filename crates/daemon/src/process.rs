@@ -1,27 +1,33 @@
-//! A program's life: arguments, the async runtime, signals and the exit status.
+//! Starting and ending a program: arguments, the async runtime, signals and the exit status.
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::{Error, logs, mask, stderr};
+use dispatcher_config::mask;
+use dispatcher_core::{Fault, FaultClass};
 
-/// Runs `main` on one thread, reports its error and gives the exit status.
-pub fn run(main: impl Future<Output = Result<(), Error>>) -> ExitCode {
-    let result = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-        Ok(runtime) => {
-            let result = runtime.block_on(main);
-            // A name lookup or a write to a full pipe may never return.
-            runtime.shutdown_background();
-            result
-        }
-        Err(error) => Err(Error::failure(format!("cannot start the async runtime: {error}"))),
+use crate::logs;
+
+/// Feeds take up to 9 s to stop, and the promise is 10.
+const LOG_FLUSH_TIME: Duration = Duration::from_millis(700);
+
+/// Runs `main` on one thread and reports its error. The exit status is 2 for bad usage or config,
+/// and 1 for any other failure.
+pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
+    let writer = logs::start_writer();
+    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build().inspect_err(|error| {
+        logs::report(&Fault::fatal(format!("cannot start the async runtime: {error}")));
+    }) else {
+        return ExitCode::FAILURE;
     };
-    let status = result.inspect_err(logs::report).map_or_else(|error| error.status(), |()| 0);
-    // Feeds take up to 9 s to stop, and the promise is 10.
-    stderr::wait(Duration::from_millis(700));
-    ExitCode::from(status)
+    let result = runtime.block_on(main).inspect_err(logs::report);
+    let flush = runtime.spawn_blocking(|| drop(writer));
+    let _ = runtime.block_on(async { tokio::time::timeout(LOG_FLUSH_TIME, flush).await });
+    // A name lookup or a write to a full pipe may never return.
+    runtime.shutdown_background();
+    ExitCode::from(result.map_or_else(|fault| if fault.class() == FaultClass::Config { 2 } else { 1 }, |()| 0))
 }
 
 /// Like `T::parse`, except that a complaint never repeats the password of a misplaced URI.
@@ -43,10 +49,10 @@ pub fn parse_arguments<T: clap::Parser>() -> T {
 }
 
 /// Refuses a repeatable flag of which the parser has `kept` only those after the command.
-pub fn refuse_split_list(flag: &str, kept: usize) -> Result<(), Error> {
+pub fn refuse_split_list(flag: &str, kept: usize) -> Result<(), Fault> {
     let is_flag = |word: &OsString| word.to_string_lossy().split('=').next() == Some(flag);
     if std::env::args_os().take_while(|word| word != "--").filter(is_flag).count() > kept {
-        return Err(Error::usage(format!("{flag} stands both before and after the command"))
+        return Err(Fault::config(format!("{flag} stands both before and after the command"))
             .with_fix(format!("put every {flag} after it")));
     }
     Ok(())
@@ -63,8 +69,8 @@ pub struct Signals {
 
 impl Signals {
     /// Starts catching them.
-    pub fn listen() -> Result<Self, Error> {
-        let failed = |error| Error::failure(format!("cannot catch signals: {error}"));
+    pub fn listen() -> Result<Self, Fault> {
+        let failed = |error| Fault::fatal(format!("cannot catch signals: {error}"));
         #[cfg(unix)]
         let caught = {
             use tokio::signal::unix::{SignalKind, signal};

@@ -1,27 +1,27 @@
 //! What commands print: tables for people, or the same facts as JSON.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
-use bson::DateTime;
-use serde_json::{Value, json};
+use dispatcher_config::{Config, Row};
+use dispatcher_core::Fault;
+use serde_json::json;
 
-use crate::{Config, Error, one_line};
+use crate::one_line;
 
 /// Writes to standard output. A reader that has gone, as `head` does, is no failure.
-pub fn print(text: &str) -> Result<(), Error> {
+pub fn print(text: &str) -> Result<(), Fault> {
     let mut output = io::stdout().lock();
     match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::failure(format!("cannot write the report: {error}")))
+            Err(Fault::fatal(format!("cannot write the report: {error}")))
         }
         _ => Ok(()),
     }
 }
 
 /// Indented JSON, ending its last line.
-pub fn json(value: impl Into<Value>) -> String {
-    format!("{:#}\n", value.into())
+pub fn json(value: impl serde::Serialize) -> String {
+    format!("{:#}\n", json!(value))
 }
 
 /// Aligned columns. An empty cell shows as `-`.
@@ -48,22 +48,14 @@ pub fn titled<const N: usize>(
 
 /// Each key of the config, with its masked value and its origin.
 pub fn config(config: &Config, as_json: bool) -> String {
-    let rows = config.rows().into_iter().map(|row| [row.key, row.value, row.origin.to_string()]);
-    if !as_json {
-        return titled(["KEY", "VALUE", "ORIGIN"], rows);
-    }
-    let object =
-        |[key, value, origin]: [_; 3]| json!({ "key": key, "value": value, "origin": origin });
-    json(rows.map(object).collect::<Vec<_>>())
+    let cells = |Row { key, value, origin }| [key, value, origin];
+    if as_json { json(config.rows()) } else { titled(["KEY", "VALUE", "ORIGIN"], config.rows().into_iter().map(cells)) }
 }
 
-/// RFC 3339, in UTC.
-pub fn time(time: DateTime) -> String {
-    time.try_to_rfc3339_string().unwrap_or_else(|_| format!("{} ms", time.timestamp_millis()))
-}
-
-/// The two largest units, such as `3h 12m`.
-pub fn span(span: Duration) -> String {
-    let text = humantime::format_duration(Duration::from_secs(span.as_secs())).to_string();
-    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+/// A shell's completion script for the program whose arguments are `T`.
+pub fn completions<T: clap::CommandFactory>(shell: clap_complete::Shell) -> String {
+    let (mut command, mut script) = (T::command(), Vec::new());
+    let name = command.get_name().to_owned();
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }

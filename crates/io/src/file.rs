@@ -14,7 +14,7 @@ pub fn read_limited(path: impl AsRef<Path>, limit: u64) -> Result<Vec<u8>> {
     if bytes.len() as u64 > limit {
         return Err(Error::new(
             ErrorKind::FileTooLarge,
-            format!("it is larger than {limit} bytes"),
+            format!("it is larger than {}", bytesize::ByteSize(limit)).replace(".0 ", " "),
         ));
     }
     Ok(bytes)

@@ -14,13 +14,17 @@
 //! ```
 
 mod bell;
+#[cfg(feature = "config")]
+mod config;
 mod cursor;
 mod deployment;
 mod error;
 mod link;
+mod majority;
 mod oplog;
 mod patience;
 mod plan;
+mod privileges;
 mod uri;
 
 #[doc(hidden)]
@@ -31,3 +35,4 @@ pub use error::LinkError;
 pub use link::MongoLink;
 #[doc(hidden)]
 pub use plan::Plan;
+pub use privileges::{Privilege, Privileges};

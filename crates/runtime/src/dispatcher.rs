@@ -28,10 +28,13 @@ impl Dispatcher {
     /// A feed with the default [`Settings`].
     pub fn new(
         source: impl Source,
-        publisher: impl Publisher,
+        mut publisher: impl Publisher,
         store: impl Store,
         encoder: impl Encoder,
     ) -> Self {
+        if encoder.uses_routing_keys() {
+            publisher.expect_routing_keys();
+        }
         Self {
             ports: Ports::new(source, publisher, store, encoder),
             name: "default".to_owned(),

@@ -18,6 +18,7 @@
 
 mod access;
 mod checkpoint;
+mod config;
 #[cfg(test)]
 mod damage;
 mod inspect;
@@ -25,6 +26,7 @@ mod node;
 mod quarantine;
 mod store;
 
+pub use config::MongoStoreConfig;
 pub use inspect::Inspection;
 pub use quarantine::Quarantined;
 pub use store::MongoStore;

@@ -177,7 +177,7 @@ impl Machine {
             session.scheduler.link_lost();
         }
         match fault.class() {
-            FaultClass::Fatal => self.stop(Some(fault)),
+            FaultClass::Fatal | FaultClass::Config => self.stop(Some(fault)),
             _ => self.events.push_back(Event::Error(fault)),
         }
     }

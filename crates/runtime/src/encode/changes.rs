@@ -151,6 +151,10 @@ impl Encoder for Changes {
         record.is_barrier = is_barrier;
         record
     }
+
+    fn uses_routing_keys(&self) -> bool {
+        true
+    }
 }
 
 struct Change<'a> {

@@ -126,4 +126,8 @@ impl Encoder for Commits {
         let commit = Commit::read(document);
         commit.to_record(self.message(&commit).map(|message| vec![message]))
     }
+
+    fn uses_routing_keys(&self) -> bool {
+        self.routing_key.is_some()
+    }
 }

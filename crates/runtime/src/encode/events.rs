@@ -147,6 +147,11 @@ impl Encoder for Events {
         let commit = Commit::read(document);
         commit.to_record(self.messages(&commit))
     }
+
+    fn uses_routing_keys(&self) -> bool {
+        // MassTransit's messages go to the exchanges of their types.
+        self.envelope != Envelope::MassTransit
+    }
 }
 
 fn wrap_masstransit(message: &mut Message, commit: &Commit<'_>, name: &str) -> Result<(), Fault> {

@@ -9,7 +9,8 @@ use super::poison::MAX_NAME_BYTES;
 /// `{eventType}` and `{tenant}` stand for a record's values.
 ///
 /// A value that the record lacks is empty. `{{` and `}}` are literal braces.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(try_from = "String")]
 pub struct Template {
     parts: Vec<Part>,
 }
@@ -107,6 +108,14 @@ impl FromStr for Template {
             fixed if fixed > MAX_NAME_BYTES => Err(TemplateError::TooLong(fixed)),
             _ => Ok(template),
         }
+    }
+}
+
+impl TryFrom<String> for Template {
+    type Error = TemplateError;
+
+    fn try_from(source: String) -> Result<Self, TemplateError> {
+        source.parse()
     }
 }
 

@@ -1,0 +1,90 @@
+//! The tables `[rabbitmq]` and `[rabbitmq.tls]`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use dispatcher_config::{Config, Keys, Layers};
+use dispatcher_core::Fault;
+use serde::Deserialize;
+
+use crate::{Connector, Tls};
+
+#[derive(Deserialize)]
+struct ServerKeys {
+    uri: Option<Vec<String>>,
+    uri_file: Option<PathBuf>,
+    heartbeat: Option<Duration>,
+}
+
+#[derive(Deserialize)]
+struct TlsKeys {
+    ca_file: Option<PathBuf>,
+    cert_file: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+}
+
+impl Keys for ServerKeys {}
+impl Keys for TlsKeys {}
+
+impl Connector {
+    /// Declares the keys that [`from_config`](Self::from_config) reads.
+    pub fn declare(layers: Layers) -> Layers {
+        layers.table::<ServerKeys>("rabbitmq").table::<TlsKeys>("rabbitmq.tls")
+    }
+
+    /// Reads `[rabbitmq]` and the TLS files. It opens no connection.
+    pub fn from_config(config: &Config) -> Result<Self, Fault> {
+        let section = config.section("rabbitmq");
+        let ServerKeys { uri, uri_file, heartbeat } = section.read()?;
+        let connector = match (uri, uri_file) {
+            (Some(uris), None) => Self::from_uris(uris.iter().flat_map(|uri| split(uri))).map_err(|why| section.refused("uri", why)),
+            (None, Some(path)) => Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why)),
+            (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
+            (None, None) => Err(section.missing("uri")),
+        };
+        let connector = heartbeat.into_iter().fold(connector?, Self::heartbeat);
+
+        let section = config.section("rabbitmq.tls");
+        let TlsKeys { ca_file, cert_file, key_file } = section.read()?;
+        let (key, tls) = match (ca_file.map(|path| Tls::new().ca_file(path)), cert_file) {
+            (trust, Some(cert)) => {
+                let key = key_file.unwrap_or_else(|| cert.clone());
+                ("cert_file", trust.unwrap_or_default().client_certificate(cert, key))
+            }
+            (_, None) if key_file.is_some() => return Err(section.missing("cert_file")),
+            (Some(trust), None) => ("ca_file", trust),
+            (None, None) => return Ok(connector),
+        };
+        connector.tls(tls).map_err(|why| section.refused(key, why))
+    }
+}
+
+    /// A variable or a flag has no lists, so commas join its URIs. A password may hold one too.
+    fn split(mut text: &str) -> Vec<&str> {
+        let begins_uri = |rest: &str| {
+            let scheme = rest.trim_start().split_once("://").map(|(name, _)| name.to_lowercase());
+            matches!(scheme.as_deref(), Some("amqp" | "amqps"))
+        };
+        let mut uris = Vec::new();
+        while let Some((at, _)) =
+            text.match_indices(',').find(|(at, _)| begins_uri(&text[at + 1..]))
+        {
+            uris.push(text[..at].trim());
+            text = &text[at + 1..];
+        }
+        uris.push(text.trim());
+        uris
+    }
+
+#[cfg(test)]
+mod tests {
+use super::*;
+
+    #[test]
+    fn commas_separate_uris_and_stay_in_passwords() {
+        assert_eq!(
+            split("amqp://a:x,y@one, amqps://two,amqp://three"),
+            ["amqp://a:x,y@one", "amqps://two", "amqp://three"]
+        );
+    }
+}

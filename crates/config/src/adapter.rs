@@ -1,0 +1,109 @@
+//! What an adapter implements so that a config can choose it, and what its checks report.
+
+use dispatcher_core::{Fault, Publisher, Settings};
+use serde::Serialize;
+
+use crate::layers::Layers;
+use crate::section::Section;
+
+/// A publisher's config for one feed, with its checks. `dispatcher-adapter-stdout` has the
+/// smallest example.
+pub trait PublisherConfig: Sized {
+    /// What it builds.
+    type Publisher: Publisher;
+
+    /// Whether messages go to standard output, where a command's report must then not go.
+    const USES_STDOUT: bool = false;
+
+    /// Declares its keys: those of `feed`, and any tables of its own.
+    fn declare(layers: Layers) -> Layers {
+        layers
+    }
+
+    /// Reads a feed's keys. `earlier` is another feed's config, to share what is the same for all.
+    fn read(feed: &Section, earlier: Option<&Self>) -> Result<Self, Fault>;
+
+    /// Names where the feed publishes. A checkpoint that was saved with another name is refused.
+    fn destination(&self) -> &str;
+
+    /// Makes the publisher for the feed of this name. It opens no connection.
+    fn build(&self, feed: &str, target: &Target) -> Result<Self::Publisher, Fault>;
+
+    /// Tries the server that all of its feeds share, once.
+    fn check_server(&self, publisher: Self::Publisher) -> impl Future<Output = Option<Finding>> + Send {
+        drop(publisher);
+        std::future::ready(None)
+    }
+
+    /// Tries what one feed needs, and changes nothing.
+    fn check_feed(&self, publisher: Self::Publisher, settings: &Settings) -> impl Future<Output = Option<Finding>> + Send {
+        drop((publisher, settings));
+        std::future::ready(None)
+    }
+
+    /// Fails if a command could not publish to `target` now. A feed would wait instead.
+    fn check_target(&self, publisher: Self::Publisher, target: &Target) -> impl Future<Output = Result<(), Fault>> + Send {
+        drop((publisher, target));
+        std::future::ready(Ok(()))
+    }
+}
+
+/// Where to publish.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Target {
+    /// The feed's own destination.
+    #[default]
+    Feed,
+    /// An exchange that must exist.
+    Exchange(String),
+    /// A queue that must exist.
+    Queue(String),
+}
+
+/// The result of one check.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// The feed that it is about, unless it is about all.
+    pub feed: Option<String>,
+    /// What was checked, such as `exchange`.
+    pub check: &'static str,
+    /// How it went.
+    pub result: Verdict,
+    /// What was found.
+    pub detail: String,
+    /// What the operator should do.
+    pub fix: Option<String>,
+}
+
+/// How a check went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It passed.
+    Ok,
+    /// It could not be tested, and running does not depend on it.
+    Skip,
+    /// The feed runs, perhaps not as it was meant to.
+    Warn,
+    /// The feed would not run.
+    Fail,
+}
+
+impl Finding {
+    /// A finding with no fix.
+    pub fn new(result: Verdict, check: &'static str, detail: impl Into<String>) -> Self {
+        Self { feed: None, check, result, detail: detail.into(), fix: None }
+    }
+
+    /// A finding with the fault's cause and fix.
+    pub fn of_fault(result: Verdict, check: &'static str, fault: &Fault) -> Self {
+        Self { fix: fault.fix().map(str::to_owned), ..Self::new(result, check, fault.message()) }
+    }
+
+    /// Adds what the operator should do.
+    #[must_use]
+    pub fn with_fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+}

@@ -1,0 +1,175 @@
+//! Stacks the sources of config, and refuses the keys that the program does not know.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use config::{Value, ValueKind};
+use dispatcher_core::Fault;
+use serde_aux::serde_introspection::serde_introspect;
+
+use crate::file;
+use crate::section::{Config, Flag, Keys};
+use crate::tree::{self, Path, dotted, fold, split};
+
+/// Builds a [`Config`]. Declare the tables first. Each later call adds layers above the earlier.
+#[derive(Default)]
+pub struct Layers {
+    config: Config,
+    keys: BTreeSet<Path>,
+}
+
+impl Layers {
+    /// Declares the fields of `T` as keys of the table `name`, with their defaults. Several types
+    /// can share a table.
+    #[must_use]
+    pub fn table<T: Keys>(mut self, name: &str) -> Self {
+        for (key, text) in T::DEFAULTS {
+            let (path, value) = entry(&format!("{name}.{key}"), text, "default".to_owned());
+            tree::set(&mut self.config.root, &path, value);
+        }
+        self.allow(serde_introspect::<T>().iter().map(|key| format!("{name}.{key}")))
+    }
+
+    /// Accepts dotted keys that nothing reads.
+    #[must_use]
+    pub fn allow(mut self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.keys.extend(keys.into_iter().map(|key| split(key.as_ref())));
+        self
+    }
+
+    /// Gives each table `[parent.NAME]` the keys of `[defaults]`. See [`Config::named_sections`].
+    #[must_use]
+    pub fn named_tables(mut self, parent: &'static str, defaults: &'static str) -> Self {
+        self.config.named = Some((parent, defaults));
+        self
+    }
+
+    /// Adds a layer of TOML.
+    pub fn text(mut self, toml: &str) -> Result<Self, Fault> {
+        self.add(tree::leaves(&[], &file::parse(&"text".to_owned(), toml)?))?;
+        Ok(self)
+    }
+
+    /// Adds files, and the `*.toml` files of folders, in order. A key whose name ends in `_file`
+    /// is a path, which starts from its file's folder.
+    pub fn files(mut self, paths: &[PathBuf]) -> Result<Self, Fault> {
+        for path in paths {
+            for path in file::expand(path)? {
+                let origin = format!("file {}", path.display());
+                let mut layer = tree::leaves(&[], &file::parse(&origin, &file::read(&path)?)?);
+                for (key, value) in &mut layer {
+                    let name = tree::text(value);
+                    if let (ValueKind::String(text), Some(folder)) = (&mut value.kind, path.parent())
+                        && dotted(key).ends_with("_file")
+                        && !name.is_empty()
+                    {
+                        *text = folder.join(name).to_string_lossy().into_owned();
+                    }
+                }
+                self.add(layer)?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// Adds a program's layers: `files` or, with none, the one in `PREFIX_CONFIG`; the flags'
+    /// variables; `PREFIX_SECTION__KEY` for any key; and the flags.
+    pub fn program(self, prefix: &'static str, files: &[PathBuf], flags: Vec<Flag>) -> Result<Self, Fault> {
+        let named = variable(&format!("{prefix}_CONFIG"))?.map(|path| [path.trim().into()]);
+        let mut this = self.files(named.as_ref().filter(|_| files.is_empty()).map_or(files, |path| path))?;
+
+        let mut layer = Vec::new();
+        for (key, name) in flags.iter().filter_map(|flag| Some((flag.key, flag.variable?))) {
+            layer.extend(variable(name)?.map(|text| entry(key, &text, format!("variable {name}"))));
+        }
+        this.add(layer)?;
+
+        let mut layer = Vec::new();
+        let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        // Kubernetes injects names such as PREFIX_PORT for a service of the program's name.
+        for name in names.filter(|name| name.contains("__")).collect::<BTreeSet<_>>() {
+            let Some(key) = name.strip_prefix(&format!("{prefix}_")) else { continue };
+            let Some(text) = variable(&name)? else { continue };
+            layer.push((this.path_of_variable(key), Value::new(Some(&format!("variable {name}")), text)));
+        }
+        this.add(layer)?;
+
+        let given = |flag: &Flag| Some(entry(flag.key, flag.value.as_ref()?, format!("flag {}", flag.name)));
+        this.add(flags.iter().filter_map(given).collect())?;
+        (this.config.prefix, this.config.flags) = (Some(prefix), flags);
+        Ok(this)
+    }
+
+    /// The merged result.
+    pub fn finish(self) -> Config {
+        self.config
+    }
+
+    fn add(&mut self, layer: Vec<(Path, Value)>) -> Result<(), Fault> {
+        for (path, value) in &layer {
+            self.check_key(path, value)?;
+            // A secret is either in `uri` or in `uri_file`, whichever the higher layer sets.
+            let other = match path.last().map(String::as_str) {
+                Some("uri") if !tree::text(value).is_empty() => "uri_file",
+                Some("uri_file") if !tree::text(value).is_empty() => "uri",
+                _ => continue,
+            };
+            tree::set(&mut self.config.root, &[path[0].clone(), other.to_owned()], Value::default());
+        }
+        layer.into_iter().for_each(|(path, value)| tree::set(&mut self.config.root, &path, value));
+        Ok(())
+    }
+
+    /// Variables cannot spell case or `-`, so `FEEDS__ACME_EU` finds `[feeds.Acme-eu]`.
+    fn path_of_variable(&self, key: &str) -> Path {
+        let mut path: Path = key.to_lowercase().split("__").map(str::to_owned).collect();
+        let names = self.config.table_names();
+        if let [_, name, _, ..] = path.as_mut_slice()
+            && !names.contains(&name.as_str())
+            && let Some(known) = names.iter().find(|known| fold(known) == fold(name))
+        {
+            *name = (*known).to_owned();
+        }
+        path
+    }
+
+    fn check_key(&self, path: &[String], value: &Value) -> Result<(), Fault> {
+        let mut known: Vec<Path> = self.keys.iter().cloned().collect();
+        if let Some((parent, defaults)) = self.config.named {
+            let name = path.get(1).filter(|_| path.len() > 2 || path[0] == parent);
+            let table = [parent.to_owned(), name.map_or("NAME", String::as_str).to_owned()];
+            let named = self.keys.iter().filter(|key| key[0] == defaults);
+            known.extend(named.map(|key| [&table, &key[1..]].concat()));
+        }
+        let is_key = known.iter().any(|key| key == path);
+        let is_section = !is_key && known.iter().any(|key| key.starts_with(path));
+        if if tree::table(value).is_some() { is_section } else { is_key } {
+            return Ok(());
+        }
+        let (key, origin) = (dotted(path), value.origin().unwrap_or_default());
+        if is_section {
+            return Err(Fault::config(format!("{key} ({origin}) is a section, not a value"))
+                .with_fix(format!("write [{key}] on a line of its own, and its keys below")));
+        }
+        let leaf = |path: &[String]| fold(path.last().map_or("", String::as_str));
+        let likeness = |known: &Path| {
+            let alike = strsim::normalized_damerau_levenshtein;
+            // The last part weighs most, which finds a right key in the wrong section.
+            alike(&fold(&key), &fold(&dotted(known))) + 1.5 * alike(&leaf(path), &leaf(known))
+        };
+        let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        let fix = nearest.map(|nearest| format!("the nearest known key is {}", dotted(nearest)));
+        Err(fix.into_iter().fold(Fault::config(format!("unknown key {key} ({origin})")), Fault::with_fix))
+    }
+}
+
+fn entry(key: &str, text: &str, origin: String) -> (Path, Value) {
+    (split(key), Value::new(Some(&origin), text))
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Result<Option<String>, Fault> {
+    let text = std::env::var_os(name).map(|text| text.into_string()).transpose();
+    let text = text.map_err(|_| Fault::config(format!("the variable {name} is not UTF-8")))?;
+    Ok(text.filter(|text| !text.chars().all(tree::is_blank)))
+}

@@ -1,0 +1,178 @@
+//! The merged config, and typed access to its tables with errors that name the key and its origin.
+
+use std::cell::Cell;
+use std::fmt::Display;
+
+use config::{Value, ValueKind};
+use dispatcher_core::Fault;
+use serde::de::DeserializeOwned;
+use serde::de::value::MapDeserializer;
+use serde_aux::serde_introspection::serde_introspect;
+
+use crate::tree::{self, Path, dotted, split};
+use crate::value::{Error, ValueDeserializer};
+
+/// A struct whose fields are keys of one table.
+///
+/// A field can be text, a path, a `bool`, a `NonZeroUsize`, a `Duration`, a [`Size`](crate::Size),
+/// an enum without data, a `Vec` or an `Option` of those, or a type that serde makes from text.
+pub trait Keys: DeserializeOwned {
+    /// Keys and their defaults, as a user would write them.
+    const DEFAULTS: &[(&str, &str)] = &[];
+}
+
+/// The merged layers. It holds known keys only.
+#[derive(Default)]
+pub struct Config {
+    pub(crate) root: Value,
+    /// The parent of the named tables, and the table that has their defaults.
+    pub(crate) named: Option<(&'static str, &'static str)>,
+    pub(crate) prefix: Option<&'static str>,
+    pub(crate) flags: Vec<Flag>,
+}
+
+/// A command-line flag that sets a key.
+pub struct Flag {
+    /// Such as `--database`.
+    pub name: &'static str,
+    /// A variable without the program's prefix that sets the key too, such as `DATABASE`.
+    pub variable: Option<&'static str>,
+    /// Such as `feed.database`.
+    pub key: &'static str,
+    /// What the command line gave.
+    pub value: Option<String>,
+}
+
+/// One value as it may be shown, with its secrets masked.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Row {
+    /// The dotted key.
+    pub key: String,
+    /// The value. The items of a list are joined by commas.
+    pub value: String,
+    /// Such as `default`, `file dispatcher.toml` or `variable TENANT`.
+    pub origin: String,
+}
+
+/// One table of a [`Config`]. An empty value counts as no value, and hides those below it.
+pub struct Section<'a> {
+    config: &'a Config,
+    /// Searched in order.
+    tables: Vec<Path>,
+}
+
+impl Config {
+    /// The table with this dotted name.
+    pub fn section(&self, name: &str) -> Section<'_> {
+        Section { config: self, tables: vec![split(name)] }
+    }
+
+    /// Each [named table](crate::Layers::named_tables), sorted, with the table of defaults below it.
+    pub fn named_sections(&self) -> Vec<(&str, Section<'_>)> {
+        let Some((parent, defaults)) = self.named else { return Vec::new() };
+        let tables = |name: &str| vec![vec![parent.to_owned(), name.to_owned()], split(defaults)];
+        self.table_names().into_iter().map(|name| (name, Section { config: self, tables: tables(name) })).collect()
+    }
+
+    /// Every value, sorted by key.
+    pub fn rows(&self) -> Vec<Row> {
+        let leaves = tree::table(&self.root).into_iter().flat_map(|root| tree::leaves(&[], root));
+        let values = leaves.filter(|(_, value)| !matches!(value.kind, ValueKind::Nil | ValueKind::Table(_)));
+        let row = |(path, value): (Path, Value)| Row { key: dotted(&path), value: tree::masked(&value), origin: value.origin().unwrap_or_default().to_owned() };
+        values.map(row).collect()
+    }
+
+    pub(crate) fn table_names(&self) -> Vec<&str> {
+        let parent = self.named.and_then(|(parent, _)| tree::table(tree::get(&self.root, &split(parent))?));
+        let mut names: Vec<_> = parent.into_iter().flatten().map(|(name, _)| name.as_str()).collect();
+        names.sort_unstable();
+        names
+    }
+}
+
+impl<'a> Section<'a> {
+    /// The keys that are fields of `T`.
+    pub fn read<T: Keys>(&self) -> Result<T, Fault> {
+        let current = Cell::new("");
+        let values = serde_introspect::<T>().iter().filter_map(|key| {
+            current.set(key);
+            Some((*key, ValueDeserializer(self.value(key)?)))
+        });
+        T::deserialize(MapDeserializer::new(values)).map_err(|error| match error {
+            Error::Missing(key) => self.missing(key),
+            Error::Invalid(cause) => self.invalid(current.get(), cause),
+        })
+    }
+
+    /// The whole config, for the keys of other tables.
+    pub fn config(&self) -> &'a Config {
+        self.config
+    }
+
+    /// Where the key's value came from, if it has one. See [`Row::origin`].
+    pub fn origin(&self, key: &str) -> Option<&'a str> {
+        self.value(key)?.origin()
+    }
+
+    /// An error that gives the key, its masked value, its origin and then `cause`.
+    pub fn invalid(&self, key: &str, cause: impl Display) -> Fault {
+        let (path, Some(value)) = self.find(key) else {
+            return Fault::config(format!("{}: {cause}", self.describe(key)));
+        };
+        let shown = match value.kind {
+            ValueKind::String(_) => format!("\"{}\"", tree::masked(value)),
+            ValueKind::Array(_) => format!("[{}]", tree::masked(value)),
+            _ => tree::masked(value),
+        };
+        Fault::config(format!("{} = {shown} ({}): {cause}", dotted(&path), value.origin().unwrap_or_default()))
+    }
+
+    /// An error for a value that an adapter refused. It leaves the value out, since a URI that
+    /// cannot be parsed cannot be masked with certainty.
+    pub fn refused(&self, key: &str, fault: impl Into<Fault>) -> Fault {
+        let fault: Fault = fault.into();
+        let mut cause = fault.message().to_owned();
+        // A URI is easily given where the path of its file belongs.
+        if let Some(value) = self.value(key) {
+            cause = cause.replace(&tree::text(value), &tree::masked(value));
+        }
+        fault.fix().into_iter().fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
+    }
+
+    /// An error for two keys that exclude each other.
+    pub fn both_set(&self, one: &str, other: &str) -> Fault {
+        let (one, other) = (self.describe(one), self.describe(other));
+        Fault::config(format!("both {one} and {other} are set")).with_fix("keep one of them")
+    }
+
+    /// An error that says how to set the key.
+    pub fn missing(&self, key: &str) -> Fault {
+        let path = [self.tables[0].clone(), split(key)].concat();
+        let problem = if self.find(key).1.is_some() { "is empty" } else { "is not set" };
+        let flag = self.config.flags.iter().find(|flag| split(flag.key) == path);
+        let prefixed = self.config.prefix.map(|prefix| format!("{prefix}_{}", path.join("__").to_uppercase()));
+        let pass = flag.map(|flag| format!("pass {}, ", flag.name)).unwrap_or_default();
+        let fix = match flag.and_then(|flag| flag.variable).or(prefixed.as_deref()) {
+            Some(variable) => format!("{pass}set the variable {variable}, or set the key in a --config file"),
+            None => "set the key in the config".to_owned(),
+        };
+        Fault::config(format!("{} {problem}", self.describe(key))).with_fix(fix)
+    }
+
+    fn describe(&self, key: &str) -> String {
+        let (path, value) = self.find(key);
+        let origin = value.and_then(Value::origin).map(|origin| format!(" ({origin})"));
+        dotted(&path) + &origin.unwrap_or_default()
+    }
+
+    /// The key in the first table that has it, or else in the first table.
+    fn find(&self, key: &str) -> (Path, Option<&'a Value>) {
+        let path = |table: &Path| [table.clone(), split(key)].concat();
+        let mut found = self.tables.iter().map(path).filter_map(|path| Some((tree::get(&self.config.root, &path)?, path)));
+        found.next().map_or_else(|| (path(&self.tables[0]), None), |(value, path)| (path, Some(value)))
+    }
+
+    fn value(&self, key: &str) -> Option<&'a Value> {
+        self.find(key).1.filter(|value| !tree::text(value).is_empty())
+    }
+}

@@ -1,0 +1,27 @@
+//! What this build has in it.
+
+use dispatcher_config::Section;
+use dispatcher_core::Fault;
+
+/// Keys that a build accepts even without their adapter, so that one config serves every build.
+pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 12] = [
+    "feed.exchange",
+    "feed.exchange_type",
+    "feed.declare_exchange",
+    "feed.resume_collection",
+    "feed.checkpoint_key",
+    "feed.checkpoint_file",
+    "rabbitmq.uri",
+    "rabbitmq.uri_file",
+    "rabbitmq.heartbeat",
+    "rabbitmq.tls.ca_file",
+    "rabbitmq.tls.cert_file",
+    "rabbitmq.tls.key_file",
+];
+
+/// The error for a key whose value needs an adapter that this build left out.
+pub(super) fn lacks(section: &Section, key: &str, feature: &str) -> Fault {
+    section
+        .invalid(key, format_args!("this build lacks the Cargo feature `{feature}`"))
+        .with_fix(format!("change {key}, or build with --features {feature}"))
+}

@@ -1,0 +1,13 @@
+//! The adapters that a feed's config chooses, among those that were compiled in.
+
+mod features;
+mod publisher;
+mod source;
+mod store;
+
+pub(crate) use features::KEYS_OF_EVERY_BUILD;
+pub(crate) use publisher::{AnyPublisherConfig, PublisherCheck, PublisherName};
+pub use publisher::features;
+pub(crate) use source::{AnySource, AnySourceConfig, WatchMode};
+pub use store::StoredCheckpoint;
+pub(crate) use store::{AnyStore, AnyStoreConfig};

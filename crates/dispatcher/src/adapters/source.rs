@@ -1,0 +1,112 @@
+//! Where a feed reads.
+
+use std::collections::BTreeSet;
+
+#[cfg(feature = "changestream")]
+use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+#[cfg(feature = "oplog")]
+use dispatcher_adapter_mongo_oplog::OplogSource;
+use dispatcher_config::Section;
+use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
+use dispatcher_mongo_link::{MongoLink, Privilege};
+
+use super::features::lacks;
+
+/// A value of the key `watch_mode`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum WatchMode {
+    #[default]
+    ChangeStream,
+    Oplog,
+}
+
+/// A [`WatchMode`] that this build has.
+#[derive(Clone, Copy)]
+pub(crate) enum AnySourceConfig {
+    #[cfg(feature = "changestream")]
+    ChangeStream,
+    #[cfg(feature = "oplog")]
+    Oplog,
+}
+
+pub(crate) enum AnySource {
+    #[cfg(feature = "changestream")]
+    ChangeStream(Box<ChangeStreamSource>),
+    #[cfg(feature = "oplog")]
+    Oplog(Box<OplogSource>),
+}
+
+impl AnySourceConfig {
+    #[allow(unreachable_patterns, reason = "a build may have every source")]
+    pub(crate) fn read(mode: WatchMode, feed: &Section) -> Result<Self, Fault> {
+        match mode {
+            #[cfg(feature = "changestream")]
+            WatchMode::ChangeStream => Ok(Self::ChangeStream),
+            #[cfg(feature = "oplog")]
+            WatchMode::Oplog => Ok(Self::Oplog),
+            WatchMode::ChangeStream => Err(lacks(feed, "watch_mode", "changestream")),
+            WatchMode::Oplog => Err(lacks(feed, "watch_mode", "oplog")),
+        }
+    }
+
+    /// A source of commits or, given the collections to leave out, of changes.
+    pub(crate) fn build(self, link: &MongoLink, database: &str, collection: Option<&str>, changes_except: Option<&BTreeSet<String>>) -> AnySource {
+        let commits = collection.unwrap_or_default();
+        match self {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream => AnySource::ChangeStream(Box::new(match changes_except {
+                Some(excluded) => excluded.iter().fold(
+                    ChangeStreamSource::changes(link, database, collection),
+                    |source, name| source.exclude(name),
+                ),
+                None => ChangeStreamSource::new(link, database, commits),
+            })),
+            #[cfg(feature = "oplog")]
+            Self::Oplog => AnySource::Oplog(Box::new(OplogSource::new(link, database, commits))),
+        }
+    }
+
+    /// What it reads, in words, and the privileges that it needs.
+    pub(crate) fn needs(self, database: &str, collection: Option<&str>) -> (&'static str, Vec<Privilege>) {
+        match self {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream => ("a change stream", ChangeStreamSource::privileges(database, collection)),
+            #[cfg(feature = "oplog")]
+            Self::Oplog => ("the oplog", OplogSource::privileges(database, collection.unwrap_or_default())),
+        }
+    }
+}
+
+macro_rules! delegate {
+    ($any:expr, $($call:tt)+) => {
+        match *$any {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream(ref mut source) => source.$($call)+,
+            #[cfg(feature = "oplog")]
+            Self::Oplog(ref mut source) => source.$($call)+,
+        }
+    };
+}
+
+impl Source for AnySource {
+    async fn now(&mut self) -> Result<Position, Fault> {
+        delegate!(self, now().await)
+    }
+
+    async fn survey(&mut self, gap: Option<&Gap>) -> Result<Survey, Fault> {
+        delegate!(self, survey(gap).await)
+    }
+
+    async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        delegate!(self, open(from).await)
+    }
+
+    async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
+        delegate!(self, open_replay(replay).await)
+    }
+
+    async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        delegate!(self, read(max_bytes).await)
+    }
+}

@@ -1,0 +1,196 @@
+//! Where a feed keeps its checkpoint.
+
+use std::time::Duration;
+
+use dispatcher_config::{Layers, Section};
+use dispatcher_core::bson::DateTime;
+use dispatcher_core::{Fault, Ownership, Progress, RecordRef, ResumeState, Store};
+use dispatcher_mongo_link::{MongoLink, Privilege};
+#[cfg(feature = "store-file")]
+use dispatcher_store_file::{FileStore, FileStoreConfig};
+#[cfg(feature = "store-mongo")]
+use dispatcher_store_mongo::{Inspection, MongoStore, MongoStoreConfig};
+
+use super::features::lacks;
+
+pub(crate) enum AnyStoreConfig {
+    #[cfg(feature = "store-mongo")]
+    Mongo(MongoStoreConfig),
+    #[cfg(feature = "store-file")]
+    File(FileStoreConfig),
+}
+
+pub(crate) enum AnyStore {
+    #[cfg(feature = "store-mongo")]
+    Mongo(Box<MongoStore>),
+    #[cfg(feature = "store-file")]
+    File(FileStore),
+}
+
+/// What a feed's store holds at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoredCheckpoint {
+    /// What the feed would load, or why it would refuse to.
+    pub state: Result<Option<ResumeState>, Fault>,
+    /// Who holds a lease that has not ended.
+    pub owner: Option<String>,
+    /// When that lease ends unless it is renewed.
+    pub lease_expires_at: Option<DateTime>,
+    /// When the position was last saved.
+    pub updated_at: Option<DateTime>,
+    /// The store's own clock.
+    pub now: DateTime,
+    /// How many records are in quarantine.
+    pub quarantined: u64,
+}
+
+impl AnyStoreConfig {
+    pub(crate) fn declare(layers: Layers) -> Layers {
+        #[cfg(feature = "store-mongo")]
+        let layers = layers.table::<MongoStoreConfig>("feed");
+        #[cfg(feature = "store-file")]
+        let layers = layers.table::<FileStoreConfig>("feed");
+        layers
+    }
+
+    #[allow(unreachable_patterns, reason = "a build may have every store")]
+    pub(crate) fn read(feed: &Section) -> Result<Self, Fault> {
+        match feed.origin("checkpoint_file") {
+            #[cfg(feature = "store-mongo")]
+            None => MongoStoreConfig::read(feed).map(Self::Mongo),
+            #[cfg(feature = "store-file")]
+            Some(_) => FileStoreConfig::read(feed).map(Self::File),
+            Some(_) => Err(lacks(feed, "checkpoint_file", "store-file")),
+            None => Err(lacks(feed, "resume_collection", "store-mongo").with_fix("set checkpoint_file, or build with --features store-mongo")),
+        }
+    }
+
+    pub(crate) fn build(&self, link: &MongoLink, database: &str, collection: &str, destination: &str) -> AnyStore {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => AnyStore::Mongo(Box::new(config.build(link, collection, destination))),
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => AnyStore::File(config.build(&format!("{database}.{collection}"), destination)),
+        }
+    }
+
+    /// Where the checkpoint is, in words.
+    pub(crate) fn location(&self) -> String {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => config.to_string(),
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => config.to_string(),
+        }
+    }
+
+    /// The checkpoint's collection. A store without one has no lease and no quarantine.
+    pub(crate) fn collection(&self) -> Option<&str> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => Some(config.collection()),
+            #[cfg(feature = "store-file")]
+            Self::File(_) => None,
+        }
+    }
+
+    pub(crate) fn privileges(&self, quarantines: bool) -> Vec<Privilege> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => config.privileges(quarantines),
+            #[cfg(feature = "store-file")]
+            Self::File(_) => Vec::new(),
+        }
+    }
+
+    /// Fails if a first checkpoint could not be saved.
+    pub(crate) fn check(&self) -> Result<(), Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(_) => Ok(()),
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => config.check(),
+        }
+    }
+
+    pub(crate) async fn content(&self, link: &MongoLink) -> Option<String> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => config.content(link).await,
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => config.content(),
+        }
+    }
+}
+
+impl AnyStore {
+    pub(crate) async fn inspect(&self) -> Result<StoredCheckpoint, Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.inspect().await.map(StoredCheckpoint::from),
+            #[cfg(feature = "store-file")]
+            Self::File(ref store) => {
+                let (state, now) = (store.inspect().await, DateTime::now());
+                Ok(StoredCheckpoint { state, owner: None, lease_expires_at: None, updated_at: None, now, quarantined: 0 })
+            }
+        }
+    }
+
+    /// Gives what it replaced.
+    pub(crate) async fn reset(&mut self, progress: Progress) -> Result<StoredCheckpoint, Fault> {
+        #[cfg(feature = "store-file")]
+        let old = self.inspect().await;
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.reset(progress).await.map(StoredCheckpoint::from),
+            #[cfg(feature = "store-file")]
+            Self::File(ref mut store) => store.reset(ResumeState::new(progress)).await.and(old),
+        }
+    }
+}
+
+#[cfg(feature = "store-mongo")]
+impl From<Inspection> for StoredCheckpoint {
+    fn from(seen: Inspection) -> Self {
+        let Inspection { state, owner, lease_expires_at, updated_at, quarantined, .. } = seen;
+        Self { state, owner, lease_expires_at, updated_at, now: seen.server_time, quarantined }
+    }
+}
+
+macro_rules! delegate {
+    ($any:expr, $($call:tt)+) => {
+        match *$any {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref mut store) => store.$($call)+,
+            #[cfg(feature = "store-file")]
+            Self::File(ref mut store) => store.$($call)+,
+        }
+    };
+}
+
+impl Store for AnyStore {
+    async fn load(&mut self) -> Result<Option<ResumeState>, Fault> {
+        delegate!(self, load().await)
+    }
+
+    async fn save(&mut self, state: &ResumeState) -> Result<(), Fault> {
+        delegate!(self, save(state).await)
+    }
+
+    async fn acquire(&mut self, ttl: Duration) -> Result<Ownership, Fault> {
+        delegate!(self, acquire(ttl).await)
+    }
+
+    async fn renew(&mut self, ttl: Duration) -> Result<(), Fault> {
+        delegate!(self, renew(ttl).await)
+    }
+
+    async fn release(&mut self) -> Result<(), Fault> {
+        delegate!(self, release().await)
+    }
+
+    async fn quarantine(&mut self, record: &RecordRef, reason: &str) -> Result<(), Fault> {
+        delegate!(self, quarantine(record, reason).await)
+    }
+}

@@ -1,0 +1,106 @@
+//! The checks of one feed.
+
+use dispatcher_config::{Finding, Target, Verdict};
+use dispatcher_core::{Beginning, CollectionId, Fault, OnPoison, Progress, Source, Start};
+use dispatcher_mongo_link::{Privilege, Privileges};
+
+use crate::adapters::{AnySource, PublisherCheck};
+use crate::backlog::{Backlog, behind, plan};
+use crate::checkpoint::describe;
+use crate::feed::Feed;
+
+/// All that the feed needs of MongoDB.
+pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> Vec<Finding> {
+    let (link, database, mut source) = (&feed.mongo, &feed.keys.database, feed.new_source());
+    let (way, mut needed) = feed.source.needs(database, feed.one_collection());
+    needed.extend(feed.store.privileges(feed.settings.on_poison == OnPoison::Quarantine));
+    let mut findings = vec![check_privileges(&needed, granted)];
+    findings.extend(check_source(feed, &mut source, way).await);
+    if let Some(collection) = feed.one_collection() {
+        if let Some(warning) = link.missing_collection(database, collection).await {
+            findings.push(Finding::new(Verdict::Warn, "collection", warning));
+        } else if !feed.publishes_changes() {
+            findings.push(match dispatcher_mongo_history::check_indexes(link, database, collection).await {
+                Ok(()) => Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs"),
+                Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
+            });
+        }
+    }
+    let checkpoint = check_checkpoint(feed, &mut source).await;
+    findings.push(checkpoint.unwrap_or_else(|fault| Finding::of_fault(Verdict::Fail, "checkpoint", &fault)));
+    about(feed, findings)
+}
+
+pub(super) async fn check_publisher(feed: &Feed) -> Result<Vec<Finding>, Fault> {
+    let finding = feed.check_publisher(&Target::Feed, PublisherCheck::Feed(&feed.settings)).await?;
+    Ok(about(feed, finding.into_iter().collect()))
+}
+
+fn about(feed: &Feed, mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.iter_mut().for_each(|finding| finding.feed = Some(feed.name.clone()));
+    findings
+}
+
+fn check_privileges(needed: &[Privilege], granted: &Result<Privileges, Fault>) -> Finding {
+    let missing: Vec<_> = match granted {
+        Ok(granted) => needed.iter().filter_map(|privilege| granted.lacks(privilege)).collect(),
+        Err(fault) => return Finding::new(Verdict::Skip, "privileges", fault.message()),
+    };
+    if missing.is_empty() {
+        return Finding::new(Verdict::Ok, "privileges", "all that the feed needs");
+    }
+    Finding::new(Verdict::Fail, "privileges", format!("the user lacks {}", missing.join("; ")))
+        .with_fix("grant them to a role of the MongoDB user")
+}
+
+async fn check_source(feed: &Feed, source: &mut AnySource, way: &str) -> Vec<Finding> {
+    let watch = async {
+        let now = source.now().await?;
+        source.open(&now).await?;
+        source.read(1).await.map(|_| now.history.collection)
+    };
+    let detail = format!("reads {}.{} through {way}", feed.keys.database, feed.keys.collection);
+    match watch.await {
+        Ok(CollectionId::Unknown) if !feed.publishes_changes() => vec![
+            Finding::new(Verdict::Ok, "source", detail),
+            Finding::new(
+                Verdict::Warn,
+                "collection id",
+                "the user may not read it, so until the feed has seen a commit, lost history halts it",
+            )
+            .with_fix(format!("grant the MongoDB user the action listCollections on {}", feed.keys.database)),
+        ],
+        Ok(_) => vec![Finding::new(Verdict::Ok, "source", detail)],
+        Err(fault) => vec![Finding::of_fault(Verdict::Fail, "source", &fault)],
+    }
+}
+
+async fn check_checkpoint(feed: &Feed, source: &mut AnySource) -> Result<Finding, Fault> {
+    let finding = |verdict, detail: String| Finding::new(verdict, "checkpoint", detail);
+    let Some(state) = feed.new_store().inspect().await?.state? else {
+        feed.store.check()?;
+        let progress = plan(&Beginning::new_feed(feed.settings.start), feed, source).await?;
+        let begins = match (feed.settings.start, &progress) {
+            (Start::Now, _) => "now, as `start` says, and skips what is stored".to_owned(),
+            (Start::Auto, Progress::Live(_)) => "now, since nothing is stored".to_owned(),
+            (Start::Auto, _) if feed.publishes_changes() => {
+                "with a resync, since documents are stored".to_owned()
+            }
+            (Start::Auto, _) => "with all stored commits, since all are recent".to_owned(),
+            _ => format!("{}, as `start` says", describe(&progress)),
+        };
+        return Ok(finding(
+            Verdict::Ok,
+            format!("{} is new, so the feed begins {begins}", feed.store.location()),
+        ));
+    };
+    Ok(match behind(feed, source, &state).await? {
+        Backlog::Lost(why) => {
+            let recovery =
+                if feed.publishes_changes() { "sends a resync" } else { "catches up by itself" };
+            finding(Verdict::Warn, format!("its position is lost: {why}"))
+                .with_fix(format!("start the feed, which {recovery}; consider a larger oplog"))
+        }
+        _ => finding(Verdict::Ok, format!("resumes {}", describe(&state.progress))),
+    })
+}

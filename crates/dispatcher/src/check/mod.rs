@@ -1,0 +1,69 @@
+//! Tries what the feeds need, with the code that they run, and changes nothing.
+
+mod feed;
+
+use dispatcher_config::{Finding, Target, Verdict, format_duration};
+use dispatcher_core::Fault;
+use dispatcher_mongo_link::Privileges;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::adapters::PublisherCheck;
+use crate::backlog::between;
+use crate::feed::Feed;
+use crate::feeds::{CONCURRENCY, Feeds};
+
+impl Feeds {
+    /// Tests the servers, privileges, indexes, checkpoints and destinations. The findings that are
+    /// about all feeds come first.
+    ///
+    /// # Errors
+    ///
+    /// A publisher's config is missing or wrong. What a server refuses is a finding instead.
+    pub async fn check(&self) -> Result<Vec<Finding>, Fault> {
+        self.validate_publishers()?;
+        let count = self.feeds.len();
+        let config = Finding::new(Verdict::Ok, "config", format!("{count} feed{}", if count == 1 { "" } else { "s" }));
+        let (mongodb, publishers) = tokio::join!(self.check_mongodb(), self.check_publishers());
+        let mongodb = mongodb.unwrap_or_else(|fault| vec![Finding::of_fault(Verdict::Fail, "mongodb", &fault)]);
+        let mut findings = [vec![config], mongodb, publishers?].concat();
+        findings.sort_by(|a, b| a.feed.cmp(&b.feed));
+        Ok(findings)
+    }
+
+    async fn check_mongodb(&self) -> Result<Vec<Finding>, Fault> {
+        let deployment = self.mongo.deployment().await?;
+        let (server, window) = if deployment.sharded {
+            ("a sharded cluster", Err("each shard has an oplog of its own".to_owned()))
+        } else {
+            self.mongo.await_majority().await?;
+            ("a replica set that has a majority", self.mongo.oplog_start().await.map_err(|error| error.to_string()))
+        };
+        let (verdict, window) = window.map_or_else(
+            |why| (Verdict::Skip, why),
+            |oldest| {
+                let window = format_duration(between(oldest.to_datetime(), deployment.time.to_datetime()));
+                (Verdict::Ok, format!("{window}; a longer outage ends in a replay"))
+            },
+        );
+        let shared = vec![Finding::new(Verdict::Ok, "mongodb", format!("connected to {server}")), Finding::new(verdict, "oplog window", window)];
+        let privileges = Privileges::read(&self.mongo).await;
+        let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
+        Ok([shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat())
+    }
+
+    /// The feeds of a publisher whose server fails are not tried.
+    async fn check_publishers(&self) -> Result<Vec<Finding>, Fault> {
+        let mut findings = Vec::new();
+        let mut rest: Vec<&Feed> = self.feeds.iter().collect();
+        while let Some(&first) = rest.first() {
+            let kind = std::mem::discriminant(&first.publisher);
+            let feeds: Vec<_> = rest.extract_if(.., |feed| std::mem::discriminant(&feed.publisher) == kind).collect();
+            let server = first.check_publisher(&Target::Feed, PublisherCheck::Server).await?;
+            let has_failed = server.as_ref().is_some_and(|finding| finding.result == Verdict::Fail);
+            findings.extend(server);
+            let checks: Vec<_> = feeds.into_iter().filter(|_| !has_failed).map(feed::check_publisher).collect();
+            findings.extend(stream::iter(checks).buffered(CONCURRENCY).try_concat().await?);
+        }
+        Ok(findings)
+    }
+}

@@ -1,0 +1,149 @@
+//! One configured feed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use dispatcher_config::{Finding, Section, Target};
+use dispatcher_core::{Fault, OnPoison, Settings, Start};
+use dispatcher_mongo_link::MongoLink;
+use dispatcher_runtime::Dispatcher;
+
+use crate::adapters::{AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck, PublisherName, WatchMode};
+use crate::keys::{Content, FeedKeys};
+
+/// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
+pub struct Feed {
+    pub(crate) name: String,
+    pub(crate) keys: FeedKeys,
+    pub(crate) settings: Settings,
+    pub(crate) mongo: MongoLink,
+    pub(crate) source: AnySourceConfig,
+    pub(crate) publisher: AnyPublisherConfig,
+    pub(crate) store: AnyStoreConfig,
+    /// The collections that a feed of changes leaves out.
+    pub(crate) excluded: BTreeSet<String>,
+}
+
+impl Feed {
+    /// `NAME` for `[feeds.NAME]`, and otherwise `default`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Where its checkpoint is kept, in words.
+    pub fn checkpoint_location(&self) -> String {
+        self.store.location()
+    }
+
+    /// Whether its messages go to standard output.
+    pub fn uses_stdout(&self) -> bool {
+        self.publisher.uses_stdout()
+    }
+
+    /// The feed, ready to run by itself. It fails if the publisher's config is incomplete.
+    pub fn dispatcher(&self) -> Result<Dispatcher, Fault> {
+        let (to, encoder) = ((&*self.name, &Target::Feed), self.keys.encoder(None));
+        let dispatcher = self.publisher.dispatcher(to, self.new_source(), self.new_store(), encoder)?;
+        Ok(dispatcher.name(&*self.name).settings(self.settings.clone()))
+    }
+
+    pub(crate) fn read(name: &str, section: &Section, mongo: &MongoLink, lease_ttl: Duration, earlier: &[Self]) -> Result<Self, Fault> {
+        if name.trim().is_empty() {
+            return Err(Fault::config("a feed has an empty name").with_fix("name each one, as in [feeds.acme]"));
+        }
+        let keys: FeedKeys = section.read()?;
+        if keys.database.len() > 63 || keys.database.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
+            let cause = "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
+            return Err(section.invalid("database", cause));
+        }
+        MongoLink::check_collection_name(section, "collection", &keys.collection)?;
+        let (publisher, earlier) = (keys.publisher.unwrap_or(PublisherName::Amqp), earlier.iter().map(|feed| &feed.publisher));
+        let feed = Self {
+            name: name.to_owned(),
+            mongo: mongo.clone(),
+            source: AnySourceConfig::read(keys.watch_mode.unwrap_or_default(), section)?,
+            publisher: AnyPublisherConfig::read(publisher, section, earlier)?,
+            store: AnyStoreConfig::read(section)?,
+            settings: keys.settings(section, lease_ttl)?,
+            excluded: BTreeSet::new(),
+            keys,
+        };
+        match feed.conflict() {
+            Some((key, cause, fix)) => Err(section.invalid(key, cause).with_fix(fix)),
+            None => Ok(feed),
+        }
+    }
+
+    pub(crate) fn new_source(&self) -> AnySource {
+        let excluded = self.publishes_changes().then_some(&self.excluded);
+        self.source.build(&self.mongo, &self.keys.database, self.one_collection(), excluded)
+    }
+
+    pub(crate) fn new_store(&self) -> AnyStore {
+        let FeedKeys { database, collection, .. } = &self.keys;
+        self.store.build(&self.mongo, database, collection, self.publisher.destination())
+    }
+
+    pub(crate) async fn check_publisher(&self, target: &Target, check: PublisherCheck<'_>) -> Result<Option<Finding>, Fault> {
+        let uses_routing_keys = self.keys.encoder(None).uses_routing_keys();
+        self.publisher.check((&self.name, target), uses_routing_keys, check).await
+    }
+
+    /// `None` for a whole database.
+    pub(crate) fn one_collection(&self) -> Option<&str> {
+        Some(&*self.keys.collection).filter(|name| *name != "*")
+    }
+
+    pub(crate) fn publishes_changes(&self) -> bool {
+        self.keys.publish == Content::Changes
+    }
+
+    /// Puts the feed's name before a fault's cause.
+    pub(crate) fn named(&self, fault: Fault) -> Fault {
+        fault.with_context(format_args!("feed {:?}", self.name))
+    }
+
+    /// The key, cause and fix of a value that is valid alone, but not beside another.
+    fn conflict(&self) -> Option<(&'static str, &'static str, &'static str)> {
+        let changes = self.publishes_changes();
+        let quarantines = self.settings.on_poison == OnPoison::Quarantine;
+        let (keys, resume_collection) = (&self.keys, self.store.collection());
+        Some(if keys.collection == "*" && !changes {
+            let fix = "name the collection of commits, or set publish = \"changes\"";
+            ("collection", "only a feed of changes can watch a whole database", fix)
+        } else if keys.publish != Content::Events && keys.envelope.is_some() {
+            let fix = "set publish = \"events\", or envelope = \"\" for this feed";
+            ("envelope", "it applies to events only", fix)
+        } else if keys.publish != Content::Events && keys.message_type.is_some() {
+            let fix = "set publish = \"events\", or message_type = \"\" for this feed";
+            ("message_type", "it applies to events only", fix)
+        } else if resume_collection == Some(&keys.collection) {
+            let fix = "keep the checkpoint in another collection";
+            ("resume_collection", "the feed would publish its own checkpoint", fix)
+        } else if changes && keys.watch_mode == Some(WatchMode::Oplog) {
+            let fix = "set watch_mode = \"changeStream\" for this feed";
+            ("watch_mode", "a feed of changes needs a change stream", fix)
+        } else if changes && !matches!(self.settings.start, Start::Auto | Start::Now) {
+            (
+                "start",
+                "past changes cannot be replayed",
+                "set start = \"\" or \"now\" for this feed",
+            )
+        } else if quarantines && changes {
+            let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
+            ("on_poison", "a change cannot be read again later", fix)
+        } else if quarantines && resume_collection.is_none() {
+            let fix = "set on_poison = \"halt\", or remove checkpoint_file";
+            ("on_poison", "a checkpoint file has no quarantine", fix)
+        } else {
+            return None;
+        })
+    }
+}
+
+impl fmt::Debug for Feed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Feed").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! The keys of a feed that belong to no adapter.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use dispatcher_config::{Keys, Section, Size, parse_start};
+use dispatcher_core::json::JsonStyle;
+use dispatcher_core::{Encoder, Fault, HeaderValue, OnPoison, OnUnroutable, Ordering, Settings};
+use dispatcher_runtime::encode::{Changes, Commits, Envelope, Events, Template};
+use serde::Deserialize;
+
+use crate::adapters::{PublisherName, WatchMode};
+
+#[derive(Deserialize)]
+pub(crate) struct FeedKeys {
+    pub(crate) database: String,
+    /// `*` is the whole database, for changes only.
+    pub(crate) collection: String,
+    pub(crate) tenant: Option<String>,
+    pub(crate) watch_mode: Option<WatchMode>,
+    pub(crate) publisher: Option<PublisherName>,
+    #[serde(default)]
+    pub(crate) publish: Content,
+    pub(crate) envelope: Option<Envelope>,
+    pub(crate) message_type: Option<Template>,
+    routing_key: Option<Template>,
+    json: Option<JsonStyle>,
+    start: Option<String>,
+    ordering: Option<Ordering>,
+    max_in_flight: NonZeroUsize,
+    max_in_flight_bytes: Size,
+    checkpoint_interval: Duration,
+    replay_lookback: Option<Duration>,
+    on_unroutable: Option<OnUnroutable>,
+    on_poison: Option<OnPoison>,
+    max_message_size: Option<Size>,
+}
+
+impl Keys for FeedKeys {
+    const DEFAULTS: &[(&str, &str)] = &[
+        ("watch_mode", "changeStream"),
+        ("publisher", "amqp"),
+        ("publish", "commits"),
+        ("json", "node"),
+        ("ordering", "stream"),
+        ("max_in_flight", "1024"),
+        ("max_in_flight_bytes", "16MiB"),
+        ("checkpoint_interval", "250ms"),
+        ("on_unroutable", "hold"),
+        ("on_poison", "halt"),
+    ];
+}
+
+/// What a message holds.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Content {
+    #[default]
+    Commits,
+    Events,
+    Changes,
+}
+
+impl FeedKeys {
+    pub(crate) fn settings(&self, section: &Section, lease_ttl: Duration) -> Result<Settings, Fault> {
+        let start = self.start.as_deref().map(parse_start).transpose();
+        let mut settings = Settings::default();
+        settings.start = start.map_err(|cause| section.invalid("start", cause))?.unwrap_or_default();
+        settings.ordering = self.ordering.unwrap_or_default();
+        settings.max_in_flight = self.max_in_flight;
+        settings.max_in_flight_bytes = self.max_in_flight_bytes.0;
+        settings.checkpoint_interval = self.checkpoint_interval;
+        settings.replay_lookback = self.replay_lookback.unwrap_or(settings.replay_lookback);
+        settings.accept_replay_window = self.replay_lookback.is_some();
+        settings.lease_ttl = lease_ttl;
+        settings.on_unroutable = self.on_unroutable.unwrap_or_default();
+        settings.on_poison = self.on_poison.unwrap_or_default();
+        settings.max_message_size = self.max_message_size.map(|Size(size)| size.get());
+        Ok(settings)
+    }
+
+    /// `flag` names a header that is `true` on every message.
+    pub(crate) fn encoder(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
+        let (tenant, key) = (self.tenant.clone().unwrap_or_default(), self.routing_key.clone());
+        if self.publish == Content::Changes {
+            let changes = key.into_iter().fold(Changes::new().tenant(tenant), Changes::routing_key);
+            let limit = self.max_message_size.map(|Size(size)| size.get());
+            return Box::new(limit.into_iter().fold(changes, Changes::max_message_size));
+        }
+        let commits = Commits::new(&self.database, &self.collection).tenant(tenant);
+        let mut commits = key.into_iter().fold(commits.json(self.json.unwrap_or_default()), Commits::routing_key);
+        if let Some(name) = flag {
+            commits = commits.header(name, HeaderValue::Bool(true));
+        }
+        if self.publish == Content::Commits {
+            return Box::new(commits);
+        }
+        let events = Events::new(commits, self.envelope.unwrap_or_default());
+        Box::new(self.message_type.iter().cloned().fold(events, Events::message_type))
+    }
+}

@@ -1,0 +1,64 @@
+//! Feeds from MongoDB to RabbitMQ, as one library. `dispatcherd` is a thin program over it.
+//!
+//! [`Feeds`] reads the daemon's config, runs its feeds, and has the operations behind its commands:
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), dispatcher::Fault> {
+//! let feeds = dispatcher::Feeds::from_file("dispatcher.toml")?;
+//! for finding in feeds.check().await? {
+//!     println!("{:?} {}: {}", finding.result, finding.check, finding.detail);
+//! }
+//! feeds.start()?.run_until(std::future::pending()).await
+//! # }
+//! ```
+//!
+//! To join adapters yourself, see [`Dispatcher`]. The core, the runtime and the adapters are all
+//! exported here, the adapters by the same Cargo features as `dispatcherd` has.
+
+// A build without one of the default adapters leaves some of what they need unused.
+#![cfg_attr(
+    not(all(feature = "changestream", feature = "amqp", feature = "store-mongo")),
+    allow(dead_code, unused_imports, unused_variables, unreachable_code, clippy::unused_async)
+)]
+
+mod adapters;
+mod backlog;
+mod check;
+mod checkpoint;
+mod feed;
+mod feeds;
+mod keys;
+#[cfg(feature = "store-mongo")]
+mod quarantine;
+mod replay;
+mod resend;
+mod running;
+mod status;
+
+pub use adapters::{StoredCheckpoint, features};
+pub use checkpoint::{Reset, describe};
+#[cfg(feature = "amqp")]
+pub use dispatcher_adapter_amqp::{AmqpPublisher, Connector, Tls};
+#[cfg(feature = "changestream")]
+pub use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+#[cfg(feature = "oplog")]
+pub use dispatcher_adapter_mongo_oplog::OplogSource;
+#[cfg(feature = "stdout")]
+pub use dispatcher_adapter_stdout::StdoutPublisher;
+pub use dispatcher_config as config;
+pub use dispatcher_core::*;
+pub use dispatcher_mongo_history::HistorySource;
+pub use dispatcher_mongo_link::MongoLink;
+pub use dispatcher_runtime::*;
+#[cfg(feature = "store-file")]
+pub use dispatcher_store_file::FileStore;
+#[cfg(feature = "store-mongo")]
+pub use dispatcher_store_mongo::{MongoStore, Quarantined};
+pub use feed::Feed;
+pub use feeds::Feeds;
+pub use mongodb;
+#[cfg(feature = "store-mongo")]
+pub use quarantine::{Redrive, RedriveResult};
+pub use replay::{ReplayReport, ReplayRequest};
+pub use running::Running;
+pub use status::FeedStatus;

@@ -1,0 +1,96 @@
+//! Each feed as MongoDB shows it, whether or not it runs.
+
+use std::time::Duration;
+
+use dispatcher_core::bson::DateTime;
+use dispatcher_core::{Beginning, Fault, FaultClass, Progress};
+use futures_util::{StreamExt, stream};
+
+use crate::backlog::{Backlog, behind, between, plan};
+use crate::feed::Feed;
+use crate::feeds::{CONCURRENCY, Feeds};
+
+/// What [`Feeds::status`] found for one feed.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct FeedStatus {
+    /// The feed's name.
+    pub feed: String,
+    /// The instance that holds its lease.
+    pub owner: Option<String>,
+    /// One of `new`, `live`, `stopped`, `saved`, `replaying`, `replay-pending`, `lost`, `halted`
+    /// and `unknown`.
+    pub phase: &'static str,
+    /// The time of its checkpoint.
+    pub position: Option<DateTime>,
+    /// The age of its oldest undelivered commit.
+    pub lag: Option<Duration>,
+    /// The span of oplog before its position, if the user may read that.
+    pub oplog_headroom: Option<Duration>,
+    /// How many of its records are in quarantine.
+    pub quarantined: Option<u64>,
+    /// Why it would halt, or why the rest could not be found.
+    pub error: Option<Fault>,
+}
+
+impl Feeds {
+    /// Each feed's owner, position and lag. It needs no broker.
+    pub async fn status(&self) -> Result<Vec<FeedStatus>, Fault> {
+        let sharded = self.mongo.deployment().await?.sharded;
+        // Neither a router nor a user with the least privileges can read the oplog.
+        let oldest = if sharded { None } else { self.mongo.oplog_start().await.ok() };
+        let oldest = oldest.map(|time| time.to_datetime());
+        let reads: Vec<_> = self.feeds.iter().map(|feed| FeedStatus::read(feed, oldest)).collect();
+        Ok(stream::iter(reads).buffered(CONCURRENCY).collect().await)
+    }
+}
+
+impl FeedStatus {
+    async fn read(feed: &Feed, oldest: Option<DateTime>) -> Self {
+        let mut status = Self { feed: feed.name.clone(), phase: "unknown", ..Self::default() };
+        status.error = status.fill(feed, oldest).await.err();
+        status
+    }
+
+    async fn fill(&mut self, feed: &Feed, oldest: Option<DateTime>) -> Result<(), Fault> {
+        let (saved, mut source) = (feed.new_store().inspect().await?, feed.new_source());
+        (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
+        let Some(state) = saved.state? else {
+            let begins = plan(&Beginning::new_feed(feed.settings.start), feed, &mut source).await;
+            self.phase = "new";
+            return begins.map(drop).inspect_err(|fault| self.note_failure(fault));
+        };
+        self.position = state.progress.time();
+        self.lag = self.position.map(|time| between(time, saved.now));
+        let needed = match &state.progress {
+            Progress::Live(position) => Some(position),
+            Progress::Replay(replay) => Some(&replay.boundary),
+            _ => None,
+        };
+        self.oplog_headroom =
+            oldest.zip(needed).map(|(oldest, needed)| between(oldest, needed.time.to_datetime()));
+        let backlog = behind(feed, &mut source, &state).await;
+        let backlog = backlog.inspect_err(|fault| self.note_failure(fault))?;
+        self.phase = match (&backlog, &self.owner, feed.store.collection()) {
+            (Backlog::Lost(_), ..) => "lost",
+            (Backlog::Replaying, Some(_), _) => "replaying",
+            (Backlog::Replaying, None, _) => "replay-pending",
+            (_, Some(_), _) => "live",
+            (_, None, Some(_)) => "stopped",
+            // A file has no lease, so it does not tell whether the feed runs.
+            (_, None, None) => "saved",
+        };
+        match backlog {
+            Backlog::Empty => self.lag = Some(Duration::ZERO),
+            Backlog::Since(time) => self.lag = Some(between(time, saved.now)),
+            Backlog::Replaying | Backlog::Lost(_) => {}
+        }
+        Ok(())
+    }
+
+    fn note_failure(&mut self, fault: &Fault) {
+        if fault.class() == FaultClass::Fatal {
+            self.phase = "halted";
+        }
+    }
+}

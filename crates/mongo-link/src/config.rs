@@ -1,0 +1,43 @@
+//! The table `[mongodb]`.
+
+use std::path::PathBuf;
+
+use dispatcher_config::{Config, Keys, Layers, Section};
+use dispatcher_core::Fault;
+
+use crate::MongoLink;
+
+#[derive(serde::Deserialize)]
+struct ServerKeys {
+    uri: Option<String>,
+    uri_file: Option<PathBuf>,
+}
+
+impl Keys for ServerKeys {}
+
+impl MongoLink {
+    /// Declares the keys that [`from_config`](Self::from_config) reads.
+    pub fn declare(layers: Layers) -> Layers {
+        layers.table::<ServerKeys>("mongodb")
+    }
+
+    /// Reads `[mongodb]`. It opens no connection.
+    pub fn from_config(config: &Config) -> Result<Self, Fault> {
+        let section = config.section("mongodb");
+        let ServerKeys { uri, uri_file } = section.read()?;
+        match (uri, uri_file) {
+            (Some(uri), None) => Self::from_uri(&uri).map_err(|why| section.refused("uri", why)),
+            (None, Some(path)) => Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why)),
+            (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
+            (None, None) => Err(section.missing("uri")),
+        }
+    }
+
+    /// Refuses a `name`, the value of `key`, that no collection can have.
+    pub fn check_collection_name(section: &Section, key: &str, name: &str) -> Result<(), Fault> {
+        if name.len() > 255 || name.contains(['$', '\0']) {
+            return Err(section.invalid(key, "a collection's name has at most 255 bytes, and no $"));
+        }
+        Ok(())
+    }
+}

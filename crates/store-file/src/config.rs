@@ -1,0 +1,49 @@
+//! The key and the check of a feed whose checkpoint is in a file.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use dispatcher_config::{Keys, Section};
+use dispatcher_core::Fault;
+
+use crate::FileStore;
+
+/// Which file holds a feed's checkpoint.
+#[derive(Clone, Debug, serde::Deserialize)]
+pub struct FileStoreConfig {
+    checkpoint_file: PathBuf,
+}
+
+impl Keys for FileStoreConfig {}
+
+impl FileStoreConfig {
+    /// Reads a feed's keys.
+    pub fn read(feed: &Section) -> Result<Self, Fault> {
+        let path = feed.read::<Self>()?.checkpoint_file;
+        Ok(Self { checkpoint_file: std::path::absolute(&path).unwrap_or(path) })
+    }
+
+    /// The store of a feed that takes `namespace` to `destination`.
+    pub fn build(&self, namespace: &str, destination: &str) -> FileStore {
+        FileStore::new(&self.checkpoint_file, format!("{namespace} -> {destination}"))
+    }
+
+    /// Fails if the file's folder is missing.
+    pub fn check(&self) -> Result<(), Fault> {
+        if self.checkpoint_file.parent().is_some_and(Path::is_dir) {
+            return Ok(());
+        }
+        Err(Fault::fatal(format!("the folder of {self} is missing")).with_fix("create it"))
+    }
+
+    /// The file's text, whether or not a feed can open it.
+    pub fn content(&self) -> Option<String> {
+        String::from_utf8(dispatcher_io::read_limited(&self.checkpoint_file, 1 << 20).ok()?).ok()
+    }
+}
+
+impl fmt::Display for FileStoreConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.checkpoint_file.display().fmt(f)
+    }
+}

@@ -1,0 +1,65 @@
+//! The keys of a feed whose checkpoint is in MongoDB.
+
+use std::fmt;
+use std::time::Duration;
+
+use bson::{Document, doc};
+use dispatcher_config::{Keys, Section};
+use dispatcher_core::Fault;
+use dispatcher_mongo_link::{MongoLink, Privilege};
+
+use crate::MongoStore;
+
+/// Which document holds a feed's checkpoint.
+#[derive(Clone, Debug, serde::Deserialize)]
+pub struct MongoStoreConfig {
+    database: String,
+    resume_collection: String,
+    checkpoint_key: String,
+}
+
+impl Keys for MongoStoreConfig {
+    const DEFAULTS: &[(&str, &str)] = &[("resume_collection", "tw_dispatcher_state"), ("checkpoint_key", "dispatcher_resume")];
+}
+
+impl MongoStoreConfig {
+    /// Reads a feed's keys.
+    pub fn read(feed: &Section) -> Result<Self, Fault> {
+        let config: Self = feed.read()?;
+        MongoLink::check_collection_name(feed, "resume_collection", &config.resume_collection)?;
+        Ok(config)
+    }
+
+    /// The collection that holds the checkpoint.
+    pub fn collection(&self) -> &str {
+        &self.resume_collection
+    }
+
+    /// The store of a feed that takes `collection` to `destination`.
+    pub fn build(&self, link: &MongoLink, collection: &str, destination: &str) -> MongoStore {
+        let store = MongoStore::new(link, &self.database).collection(&self.resume_collection);
+        store.key(&self.checkpoint_key).feed(collection, destination)
+    }
+
+    /// What the MongoDB user needs.
+    pub fn privileges(&self, quarantines: bool) -> Vec<Privilege> {
+        let quarantine = quarantines.then(|| format!("{}_quarantine", self.resume_collection));
+        let collections = [self.resume_collection.clone()].into_iter().chain(quarantine);
+        collections.map(|name| Privilege::new(&self.database, &name, &["find", "insert", "update"])).collect()
+    }
+
+    /// The stored document as text, whether or not a feed can open it.
+    pub async fn content(&self, link: &MongoLink) -> Option<String> {
+        let read = link.call("read the checkpoint", Duration::from_secs(5), async |client| {
+            let checkpoints = client.database(&self.database).collection::<Document>(&self.resume_collection);
+            checkpoints.find_one(doc! { "_id": &self.checkpoint_key }).await
+        });
+        Some(read.await.ok()??.to_string())
+    }
+}
+
+impl fmt::Display for MongoStoreConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} in {}.{}", self.checkpoint_key, self.database, self.resume_collection)
+    }
+}
