@@ -1,5 +1,12 @@
 //! `cargo xtask lint`.
 
+mod imports;
+mod modules;
+mod snippets;
+
+use std::fs;
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
@@ -28,6 +35,10 @@ enum Check {
     Format,
     /// Core depends only on the crates that it may
     Core,
+    /// No source files of a crate import each other in a circle
+    Imports,
+    /// Each Rust snippet of the docs is in an example or a test, and so is compiled
+    Snippets,
     /// Clippy finds nothing, in tests and examples too
     Clippy,
     /// rustdoc finds nothing
@@ -55,6 +66,8 @@ impl Check {
         match self {
             Self::Format => cargo::run(&mut cargo::command(&["fmt", "--all", "--check"])),
             Self::Core => core_dependencies(&packages()?),
+            Self::Imports => import_circles(&packages()?),
+            Self::Snippets => doc_snippets(&packages()?),
             Self::Clippy => {
                 cargo::run(everywhere("clippy").args(["--all-targets", "--", "-D", "warnings"]))
             }
@@ -82,6 +95,45 @@ fn core_dependencies(packages: &[Value]) -> Result<()> {
         .filter(|name| !CORE_MAY_USE.contains(name))
         .collect();
     ensure!(forbidden.is_empty(), "core depends on {forbidden:?}; it may use {CORE_MAY_USE:?}");
+    Ok(())
+}
+
+/// The root files of the targets whose kind is one of `kinds`.
+fn target_roots<'a>(packages: &'a [Value], kinds: &[&str]) -> Vec<&'a Path> {
+    let targets = packages.iter().filter_map(|package| package["targets"].as_array()).flatten();
+    let wanted = targets.filter(|target| kinds.iter().any(|kind| target["kind"][0] == *kind));
+    wanted.filter_map(|target| target["src_path"].as_str()).map(Path::new).collect()
+}
+
+fn import_circles(packages: &[Value]) -> Result<()> {
+    let mut circles = Vec::new();
+    for root in target_roots(packages, &["lib", "bin"]) {
+        circles.extend(imports::circles(root)?);
+    }
+    ensure!(circles.is_empty(), circles.join("\n"));
+    Ok(())
+}
+
+fn doc_snippets(packages: &[Value]) -> Result<()> {
+    let mut sources = Vec::new();
+    for root in target_roots(packages, &["example", "test"]) {
+        for module in modules::load(root)? {
+            sources.push(fs::read_to_string(module.file)?);
+        }
+    }
+    let mut pages = vec![cargo::root().join("README.md")];
+    for entry in fs::read_dir(cargo::root().join("docs"))? {
+        pages.push(entry?.path());
+    }
+    let mut missing = Vec::new();
+    for page in pages.iter().filter(|page| page.extension().is_some_and(|ending| ending == "md")) {
+        let lines = snippets::uncompiled(&fs::read_to_string(page)?, &sources);
+        missing.extend(lines.iter().map(|line| format!("{}:{line}", page.display())));
+    }
+    ensure!(
+        missing.is_empty(),
+        "nothing compiles the snippets at {missing:?}; copy each into apps/xtask/examples/snippets"
+    );
     Ok(())
 }
 

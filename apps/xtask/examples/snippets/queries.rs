@@ -1,0 +1,16 @@
+//! docs/queries.md
+
+use bson::doc;
+use dispatcher_query_runtime::{Client, Connector, Query};
+
+use crate::Result;
+
+async fn watch() -> Result {
+    let client = Client::new(Connector::from_uri("amqp://localhost")?);
+    let query = Query::new("open-orders", "shop", "orders").filter(doc! { "status": "open" });
+    let mut results = client.watch(query);
+    while let Some(result) = results.next().await {
+        println!("{:?}", result);
+    }
+    Ok(())
+}
