@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use mongodb::options::WriteConcern;
 use tokio::time::sleep;
 
-use super::{LEASE, Lane, World};
+use super::world::{LEASE, Lane, World};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Fault {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use dispatcher_testkit::{Commit, Delivery, Feed, Ledger, tapeworm};
 
-use super::{Stage, heading};
+use super::stage::{Stage, heading};
 
 pub(super) async fn play(stage: &Stage) -> Result<Feed> {
     heading("dispatcherd publishes each commit as tapeworm writes it");

@@ -3,10 +3,12 @@
 mod commits;
 mod projector;
 mod queries;
+mod stage;
 
 use anyhow::{Result, bail};
-use dispatcher_testkit::{Feed, Mongo, MongoOptions, Rabbit, RabbitOptions};
+use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, RabbitOptions};
 
+use self::stage::{Stage, heading};
 use crate::cargo;
 
 #[derive(clap::Args)]
@@ -14,20 +16,6 @@ pub(crate) struct Args {
     /// Leaves the servers and dispatcherd running until Ctrl-C, and prints a config to try
     #[arg(long)]
     keep: bool,
-}
-
-/// What the scenes play on. Each makes its own database and exchange, and stops what it started.
-pub(crate) struct Stage {
-    pub(crate) mongo: Mongo,
-    pub(crate) rabbit: Rabbit,
-    dispatcherd: std::path::PathBuf,
-}
-
-impl Stage {
-    /// A feed from the database `name` to the exchange `<name>.commits`, with a queue on it.
-    pub(crate) async fn feed(&self, name: &str) -> Feed {
-        Feed::named(&self.dispatcherd, &self.mongo, &self.rabbit, name).await
-    }
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -61,9 +49,4 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         bail!("interrupted");
     }
     Ok(())
-}
-
-/// Opens a scene.
-pub(crate) fn heading(text: &str) {
-    println!("\n== {text}");
 }

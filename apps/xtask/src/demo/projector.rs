@@ -8,7 +8,7 @@ use bson::{Document, doc};
 use dispatcher_testkit::{Commit, Feed, Ledger, Process, Signal, eventually};
 use futures_util::TryStreamExt;
 
-use super::{Stage, heading};
+use super::stage::{Stage, heading};
 use crate::cargo;
 
 pub(super) async fn play(stage: &Stage) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bson::doc;
 use dispatcher_testkit::{Process, QuerySite, eventually};
 
-use super::{Stage, heading};
+use super::stage::{Stage, heading};
 use crate::cargo;
 
 pub(super) async fn play(stage: &Stage) -> Result<()> {

@@ -7,7 +7,6 @@ use bson::{Document, doc};
 use futures_util::future::join_all;
 use mongodb::{Client, Database};
 
-use super::Mongo;
 use crate::programs::{Launch, MONGODB};
 use crate::server::Server;
 use crate::{Authority, Scratch, eventually, free_port, unique};
@@ -60,12 +59,12 @@ impl MongoOptions {
         Self { shape: Shape::Sharded, ..self }
     }
 
-    /// The same, but `shard1` joins only on [`Mongo::add_spare_shard`].
+    /// The same, but `shard1` joins only on [`Mongo::add_spare_shard`](crate::Mongo::add_spare_shard).
     pub fn spare_shard(self) -> Self {
         Self { spare_shard: true, ..self.sharded() }
     }
 
-    /// An oplog of 1 MB, for [`Mongo::roll_oplog`].
+    /// An oplog of 1 MB, for [`Mongo::roll_oplog`](crate::Mongo::roll_oplog).
     pub fn small_oplog(self) -> Self {
         // The oplog is only cut up to the last storage checkpoint.
         self.arg("--oplogSize=1").arg("--syncdelay=1")
@@ -76,17 +75,17 @@ impl MongoOptions {
         self.arg("--setParameter=enableTestCommands=1")
     }
 
-    /// Requires a login. [`Mongo::uri`] has that of a root user, whom a shard itself does not know.
+    /// Requires a login. [`Mongo::uri`](crate::Mongo::uri) has that of a root user, whom a shard itself does not know.
     pub fn auth(self) -> Self {
         Self { auth: true, ..self }
     }
 
-    /// Requires TLS, with a certificate from [`Mongo::authority`].
+    /// Requires TLS, with a certificate from [`Mongo::authority`](crate::Mongo::authority).
     pub fn tls(self) -> Self {
         Self { tls: true, ..self }
     }
 
-    /// Requires TLS, and a client certificate from [`Mongo::authority`].
+    /// Requires TLS, and a client certificate from [`Mongo::authority`](crate::Mongo::authority).
     pub fn client_certificates(self) -> Self {
         Self { tls: true, client_certificates: true, ..self }
     }
@@ -97,7 +96,8 @@ impl MongoOptions {
         self
     }
 
-    pub(super) async fn deploy(self) -> Mongo {
+    /// Returns the deployment's URI, its servers, its certificate authority and its folder.
+    pub(super) async fn deploy(self) -> (String, Vec<Server>, Option<Authority>, Scratch) {
         let authority = self.tls.then(Authority::generate);
         let plan = Plan::new(self, authority.as_ref());
         let (servers, set) = match plan.options.shape {
@@ -119,7 +119,7 @@ impl MongoOptions {
             None => (hosts(&servers[..1]), "directConnection=false".to_owned()),
         };
         let uri = format!("mongodb://{login}{hosts}/?{topology}{}", plan.uri_options);
-        Mongo { uri, shared: false, servers, authority, _folder: Some(plan.folder) }
+        (uri, servers, authority, plan.folder)
     }
 }
 

@@ -44,7 +44,8 @@ impl Mongo {
 
     /// Starts a deployment for one test, and waits until it takes writes.
     pub async fn start(options: MongoOptions) -> Self {
-        Box::pin(options.deploy()).await
+        let (uri, servers, authority, folder) = Box::pin(options.deploy()).await;
+        Self { uri, shared: false, servers, authority, _folder: Some(folder) }
     }
 
     /// A URI with every right. It ends in options, so that more can follow after `&`.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use super::variable;
+use super::launch::variable;
 use crate::Process;
 
 /// Returns the cache folder `name`, after `install` has filled it unless `complete` says that it is.

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{cache, folder_on_path};
+use super::cache;
+use super::launch::folder_on_path;
 
 /// Returns the folder that holds `program`, or `None` if it needs an installer and there is none.
 pub(super) fn install(package: &str, version: &str, program: &str) -> Option<PathBuf> {

@@ -9,7 +9,7 @@ use testcontainers::core::Mount;
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{ContainerAsync, GenericImage, ImageExt, TestcontainersError};
 
-use super::{Launch, folder_on_path};
+use super::launch::{Launch, folder_on_path};
 use crate::watchdog::Watchdog;
 use crate::{Signal, eventually, unique};
 

@@ -3,6 +3,7 @@
 pub(crate) mod cache;
 mod conda;
 mod container;
+mod launch;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::OnceCell;
 
 use self::container::Container;
+use self::launch::folder_on_path;
+pub(crate) use self::launch::{Launch, variable};
 use crate::{Process, Signal};
 
 pub(crate) static MONGODB: Package = Package {
@@ -55,14 +58,6 @@ pub(crate) struct Package {
 enum Source {
     Folder(PathBuf),
     Image(&'static str),
-}
-
-/// A program to start, which may be started again after it has ended.
-#[derive(Clone, Debug)]
-pub(crate) struct Launch {
-    pub(crate) program: &'static str,
-    pub(crate) args: Vec<String>,
-    pub(crate) env: Vec<(&'static str, String)>,
 }
 
 pub(crate) enum Running {
@@ -174,11 +169,6 @@ impl Running {
     }
 }
 
-/// An environment variable, where empty counts as unset.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 /// MongoDB keeps a file open for each collection and index, and aborts at the limit that it
 /// inherits. The usual 1,024 would not last through the tests.
 fn allow_many_files() {
@@ -186,8 +176,4 @@ fn allow_many_files() {
         // A system that refuses may still have enough.
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(64_000)), hard);
     }
-}
-
-fn folder_on_path(program: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).find(|folder| folder.join(program).is_file())
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod consumer;
+mod delivery;
 mod deploy;
 
 use futures_util::future::join_all;
@@ -10,7 +11,8 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 pub use self::client::Amqp;
-pub use self::consumer::{Consumer, Delivery};
+pub use self::consumer::Consumer;
+pub use self::delivery::Delivery;
 use self::deploy::Deployment;
 pub use self::deploy::RabbitOptions;
 use crate::programs::variable;

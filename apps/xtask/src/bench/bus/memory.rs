@@ -8,7 +8,7 @@ use dispatcher_testkit::{Rabbit, in_time, unique};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
 
-use super::{IN_FLIGHT, Order, on_one_thread};
+use super::workload::{IN_FLIGHT, Order, on_one_thread};
 use crate::bench::{Args, Table, grouped};
 
 const STEPS: usize = 5;

@@ -2,20 +2,11 @@
 
 mod memory;
 mod rates;
+mod workload;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 use super::Args;
-
-/// The window of the bare publisher.
-const IN_FLIGHT: usize = 1024;
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Order {
-    number: usize,
-    note: String,
-}
 
 pub(super) async fn run(args: &Args) -> Result<()> {
     let scenarios = args.scenarios(&["memory", "publish", "consume"], &[])?;
@@ -29,18 +20,4 @@ pub(super) async fn run(args: &Args) -> Result<()> {
         }
     }
     Ok(())
-}
-
-impl Order {
-    fn sample() -> Self {
-        Self { number: 1, note: "x".repeat(1000) }
-    }
-}
-
-/// Gives the client one thread, as Node and the bare publisher have.
-async fn on_one_thread<T: Send + 'static>(
-    work: impl AsyncFnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    tokio::task::spawn_blocking(move || runtime()?.block_on(work())).await?
 }

@@ -11,7 +11,7 @@ use dispatcher_testkit::{Amqp, Delivery, Rabbit, Signal, eventually, in_time, ma
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Notify;
 
-use super::{IN_FLIGHT, Order, on_one_thread};
+use super::workload::{IN_FLIGHT, Order, on_one_thread};
 use crate::bench::{Args, Table, dispatcher::baseline, grouped, median};
 
 pub(super) async fn publish(args: &Args) -> Result<()> {

@@ -8,7 +8,7 @@ use dispatcher_testkit::{Daemon, Feed, Ledger, PATIENCE};
 use mongodb::options::WriteConcern;
 use serde_json::json;
 
-use super::{Build, MODES, Rig, megabytes};
+use super::rig::{Build, MODES, Rig, megabytes};
 
 pub(super) struct Backlog<'a> {
     rig: &'a Rig<'a>,

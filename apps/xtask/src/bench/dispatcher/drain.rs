@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::backlog::{Backlog, Sample, Shape, Way};
-use super::{Build, MODES, Rig, baseline, chart, figure};
+use super::rig::{Build, MODES, Rig, figure};
+use super::{baseline, chart};
 use crate::bench::{Table, grouped, median};
 
 #[derive(Clone, Copy)]

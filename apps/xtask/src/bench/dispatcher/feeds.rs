@@ -8,7 +8,7 @@ use dispatcher_testkit::{Commit, Feed, unique};
 
 use super::backlog::stop;
 use super::latency::{Pace, measure};
-use super::{MODES, Rig, figure, megabytes};
+use super::rig::{MODES, Rig, figure, megabytes};
 use crate::bench::{Table, median};
 
 pub(super) async fn run(rig: &Rig<'_>) -> Result<()> {

@@ -11,7 +11,7 @@ use mongodb::options::WriteConcern;
 use tokio::task::JoinSet;
 
 use super::backlog::stop;
-use super::{Rig, figure};
+use super::rig::{Rig, figure};
 use crate::bench::{Table, grouped, median, percentile};
 
 /// The most inserts that wait at once. A machine that cannot keep the pace shows a lower rate.

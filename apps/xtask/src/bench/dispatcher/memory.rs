@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::backlog::{Backlog, Shape, Way};
 use super::drain::middle;
-use super::{Build, MODES, Rig, figure};
+use super::rig::{Build, MODES, Rig, figure};
 use crate::bench::{Table, grouped};
 
 pub(super) async fn backlog(rig: &Rig<'_>) -> Result<()> {
