@@ -10,28 +10,26 @@ use bson::{Document, RawDocument, RawDocumentBuf, doc};
 use mongodb::options::SelectionCriteria;
 use mongodb::{Client, ClientSession, ServerType};
 
-use crate::bell::Ear;
-use crate::patience::Patience;
+use crate::notifier::Subscription;
+use crate::timeout::AdaptiveTimeout;
 use crate::{LinkError, MongoLink};
 
-const KILL_TIME: Duration = Duration::from_secs(5);
-/// The shortest wait that a tailing cursor can ask for.
-const GLANCE: Duration = Duration::from_millis(1);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs one query at a time. After an error or a cancellation it must be opened again.
 pub struct Cursor {
-    link: MongoLink,
+    pub(crate) link: MongoLink,
     database: String,
     action: String,
-    patience: Patience,
+    timeout: AdaptiveTimeout,
     /// The last batch that held anything: how many documents, and their bytes.
     last: (usize, usize),
-    open: Option<Open>,
-    /// The one namespace whose writes a tailing cursor is after.
-    followed: Option<String>,
-    ear: Option<Ear>,
-    /// The bell was listening through a whole wait that brought nothing, and nothing has come since.
-    dozing: bool,
+    open: Option<ServerCursor>,
+    /// The one namespace whose writes a tailing cursor looks for.
+    pub(crate) followed: Option<String>,
+    pub(crate) subscription: Option<Subscription>,
+    /// Whether the last read found nothing while the shared oplog cursor covered the namespace.
+    pub(crate) is_idle: bool,
 }
 
 /// One reply of the server.
@@ -43,7 +41,7 @@ pub struct Batch {
     pub resume_token: Option<String>,
 }
 
-struct Open {
+struct ServerCursor {
     session: ClientSession,
     server: SelectionCriteria,
     database: String,
@@ -59,12 +57,12 @@ impl Cursor {
             link: link.clone(),
             database: database.to_owned(),
             action,
-            patience: Patience::default(),
+            timeout: AdaptiveTimeout::default(),
             last: (1, usize::MAX),
             open: None,
             followed: None,
-            ear: None,
-            dozing: false,
+            subscription: None,
+            is_idle: false,
         }
     }
 
@@ -74,21 +72,19 @@ impl Cursor {
         Self { followed: namespace.into(), ..self }
     }
 
-    /// Another cursor like this one. They share what they learn of how slow the server is.
+    /// A new cursor on the same database. The two share one adaptive time limit.
     pub fn sibling(&self) -> Self {
-        Self {
-            patience: self.patience.clone(),
-            ..Self::new(&self.link, &self.database, self.action.clone())
-        }
+        let timeout = self.timeout.clone();
+        Self { timeout, ..Self::new(&self.link, &self.database, self.action.clone()) }
     }
 
     /// Runs a `find` or an `aggregate` in place of any earlier one, and gives its first batch.
     pub async fn open(&mut self, command: Document) -> Result<Batch, LinkError> {
         self.close();
         let start = async |client: Client| client.start_session().causal_consistency(false).await;
-        let session = self.link.call(&self.action, self.patience.limit(), start).await?;
+        let session = self.link.call(&self.action, self.timeout.limit(), start).await?;
         let (database, collection) = (self.database.clone(), String::new());
-        let open = Open { session, server: one_primary(), database, collection, id: 0 };
+        let open = ServerCursor { session, server: one_primary(), database, collection, id: 0 };
         self.run(open, command).await
     }
 
@@ -100,30 +96,18 @@ impl Cursor {
         wait: Option<Duration>,
     ) -> Result<Batch, LinkError> {
         let Some(open) = self.open.take() else { return Ok(Batch::default()) };
-        let mut command = doc! { "getMore": open.id, "collection": &open.collection, "batchSize": self.batch_size(max_bytes) };
+        let size = self.batch_size(max_bytes);
+        let mut command =
+            doc! { "getMore": open.id, "collection": &open.collection, "batchSize": size };
         if let Some(wait) = wait {
             command.insert("maxTimeMS", wait.as_millis() as i64);
         }
         self.run(open, command).await
     }
 
-    /// The next batch of a tailing cursor, which is empty if nothing comes for about `wait`.
-    pub async fn follow(&mut self, max_bytes: usize, wait: Duration) -> Result<Batch, LinkError> {
-        let Some(namespace) = &self.followed else { return self.more(max_bytes, Some(wait)).await };
-        let ear = self.ear.get_or_insert_with(|| self.link.ear(namespace));
-        self.link.ask_for_bell();
-        // The bell can ring before a majority has the write, so a ring is followed by a whole wait.
-        let glances = self.dozing && tokio::time::timeout(wait, ear.changed()).await.is_err();
-        let is_covered = glances || *ear.borrow_and_update();
-        self.dozing = false;
-        let batch = self.more(max_bytes, Some(if glances { GLANCE } else { wait })).await?;
-        self.dozing = is_covered && batch.documents.is_empty();
-        Ok(batch)
-    }
-
-    /// Whether the next [`follow`](Self::follow) leaves the waiting to the link.
-    pub fn is_dozing(&self) -> bool {
-        self.dozing
+    /// Whether the next [`follow`](Self::follow) waits for the link's shared oplog cursor.
+    pub fn is_idle(&self) -> bool {
+        self.is_idle
     }
 
     /// Whether more can come.
@@ -133,7 +117,7 @@ impl Cursor {
 
     /// Frees the query on the server.
     pub fn close(&mut self) {
-        (self.open, self.dozing) = (None, false);
+        (self.open, self.is_idle) = (None, false);
     }
 
     /// A few small documents say little about the next thousand, so batches grow in steps.
@@ -143,16 +127,14 @@ impl Cursor {
         fitting.clamp(1, (8 * count).min(8192)) as i32
     }
 
-    async fn run(&mut self, mut open: Open, command: Document) -> Result<Batch, LinkError> {
-        let (began, limit) = (Instant::now(), self.patience.limit());
+    async fn run(&mut self, mut open: ServerCursor, command: Document) -> Result<Batch, LinkError> {
+        let (began, limit) = (Instant::now(), self.timeout.limit());
         let reply = self.link.call(&self.action, limit, |_| open.send(command)).await;
-        self.patience.spent(began.elapsed(), limit);
+        self.timeout.record(began.elapsed(), limit);
         let batch = open.read(&reply?).map_err(|why| LinkError::unreadable(&self.action, &why))?;
         if !batch.documents.is_empty() {
-            self.last = (
-                batch.documents.len(),
-                batch.documents.iter().map(|document| document.as_bytes().len()).sum(),
-            );
+            let bytes = batch.documents.iter().map(|document| document.as_bytes().len()).sum();
+            self.last = (batch.documents.len(), bytes);
         }
         self.open = (open.id != 0).then_some(open);
         Ok(batch)
@@ -165,7 +147,7 @@ impl std::fmt::Debug for Cursor {
     }
 }
 
-impl Open {
+impl ServerCursor {
     async fn send(&mut self, command: Document) -> mongodb::error::Result<RawDocumentBuf> {
         let database = self.session.client().database(&self.database);
         database
@@ -195,7 +177,7 @@ impl Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for ServerCursor {
     /// A cursor lives as long as its session, and the driver keeps sessions for reuse.
     fn drop(&mut self) {
         if self.id == 0 {
@@ -207,7 +189,7 @@ impl Drop for Open {
             (self.session.client().database(&self.database), self.server.clone());
         runtime.spawn(async move {
             let kill = database.run_command(command).selection_criteria(server);
-            tokio::time::timeout(KILL_TIME, kill).await.is_ok()
+            tokio::time::timeout(KILL_TIMEOUT, kill).await.is_ok()
         });
     }
 }

@@ -11,8 +11,8 @@ use mongodb::options::ReadPreference;
 
 use crate::{Cursor, LinkError, MongoLink};
 
-const PROBE_TIME: Duration = Duration::from_secs(10);
-const MOST_SUGGESTIONS: usize = 3;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_SUGGESTIONS: usize = 3;
 /// A bad value, a parse failure, invalid options, a field outside the stable API, an unknown field.
 const UNSUPPORTED_FIELD: [i32; 5] = [2, 9, 72, 323, 40415];
 
@@ -31,7 +31,7 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// Whether this reply to `hello` is a lone server's. A member that is starting, or out of its
+    /// Whether this reply to `hello` is a standalone server's. A member that is starting, or out of its
     /// set, has no name for the set, and says `isreplicaset` instead.
     pub fn is_standalone(hello: &Document) -> bool {
         !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(hello)
@@ -64,9 +64,8 @@ fn is_router(hello: &Document) -> bool {
     hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
 }
 
-#[doc(hidden)]
 impl MongoLink {
-    /// Asks the primary. A standalone server is a fatal fault.
+    /// Asks the primary for the state of its deployment. A standalone server is a fatal fault.
     pub async fn deployment(&self) -> Result<Deployment, Fault> {
         let action = "read the replica set's state";
         let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await?;
@@ -157,21 +156,18 @@ impl MongoLink {
         let list = async |client: Client| {
             client.database(database).list_collection_names().authorized_collections(true).await
         };
-        let mut names = self.call("list the collections", PROBE_TIME, list).await.ok()?;
+        let mut names = self.call("list the collections", PROBE_TIMEOUT, list).await.ok()?;
         if names.iter().any(|name| name == collection) {
             return None;
         }
-        let likeness =
+        let similarity =
             |name: &String| strsim::jaro_winkler(&name.to_lowercase(), &collection.to_lowercase());
-        names.retain(|name| likeness(name) > 0.7);
-        names.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
-        names.truncate(MOST_SUGGESTIONS);
-        let similar = if names.is_empty() {
-            String::new()
-        } else {
-            format!("; similar names: {}", names.join(", "))
-        };
-        Some(format!("the collection {database}.{collection} does not exist yet{similar}"))
+        names.retain(|name| similarity(name) > 0.7);
+        names.sort_by(|a, b| similarity(b).total_cmp(&similarity(a)));
+        names.truncate(MAX_SUGGESTIONS);
+        let label = if names.is_empty() { "" } else { "; similar names: " };
+        let names = names.join(", ");
+        Some(format!("the collection {database}.{collection} does not exist yet{label}{names}"))
     }
 
     async fn replica_set_id(&self, action: &str) -> Result<Option<ObjectId>, LinkError> {
@@ -224,7 +220,7 @@ impl MongoLink {
         database: &str,
         command: Document,
     ) -> Result<Document, LinkError> {
-        self.run_on_primary(action, PROBE_TIME, database, command).await
+        self.run_on_primary(action, PROBE_TIMEOUT, database, command).await
     }
 
     pub(crate) async fn run_on_primary(
@@ -235,11 +231,8 @@ impl MongoLink {
         command: Document,
     ) -> Result<Document, LinkError> {
         let run = async |client: Client| {
-            client
-                .database(database)
-                .run_command(command)
-                .selection_criteria(ReadPreference::Primary.into())
-                .await
+            let database = client.database(database);
+            database.run_command(command).selection_criteria(ReadPreference::Primary.into()).await
         };
         self.call(action, limit, run).await
     }

@@ -1,7 +1,5 @@
 //! The driver's errors, shortened and classified.
 
-use std::time::Duration;
-
 use dispatcher_core::{Fault, FaultClass};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
 
@@ -15,16 +13,17 @@ const NOT_A_REPLICA_SET: [i32; 3] = [76, 123, 40573];
 const REFUSALS: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
 const MAX_CAUSE_CHARS: usize = 400;
 
-/// A failed call. As a [`Fault`] it is transient unless only an operator can mend it.
+/// A failed call: a [`Fault`] with the server's error code. The fault is transient unless only an
+/// operator can mend it. Its source is the driver's error, unless that could quote a secret.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot {action}: {cause}")]
+#[error("{fault}")]
 pub struct LinkError {
-    action: String,
-    cause: String,
+    fault: Fault,
+    /// Where the cause begins in the fault's message, after the action.
+    cause_start: usize,
     code: Option<i32>,
-    class: FaultClass,
-    fix: Option<String>,
-    blames_credentials: bool,
+    /// Whether a new client, with the credentials read again, might succeed.
+    pub(crate) blames_credentials: bool,
 }
 
 impl LinkError {
@@ -45,135 +44,114 @@ impl LinkError {
 
     /// What went wrong, without the action.
     pub fn cause(&self) -> &str {
-        &self.cause
+        &self.fault.message()[self.cause_start..]
     }
 
     /// Replaces the advice on what the operator should do.
     #[must_use]
-    pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
-        self.fix = Some(fix.into());
-        self
+    pub fn with_fix(self, fix: impl Into<String>) -> Self {
+        Self { fault: self.fault.with_fix(fix), ..self }
     }
 
     /// If the user lacks a privilege, advises granting `privileges`, such as
     /// "the action find on shop.orders". Any other error is left as it is.
     #[must_use]
     pub fn needing(self, privileges: &str) -> Self {
-        if self.code == Some(UNAUTHORIZED) && self.cause == "not authorized" {
+        if self.code == Some(UNAUTHORIZED) && self.cause() == "not authorized" {
             self.with_fix(format!("grant the MongoDB user {privileges}"))
         } else {
             self
         }
     }
 
-    /// `logs_in` says that the client is known to have credentials.
-    pub(crate) fn classify(action: &str, error: &Error, logs_in: bool) -> Self {
-        let failure = Self { code: code(error), ..Self::transient(action, cause(error)) };
-        let says = |words| failure.cause.contains(words);
-        let kind = error.kind.as_ref();
-        match failure.code {
+    /// The server's reply lacks what it should hold.
+    pub fn unreadable(action: &str, why: &bson::error::Error) -> Self {
+        Self::transient(action, &clip(&format!("the server's reply is unreadable: {why}")))
+    }
+
+    pub(crate) fn classify(action: &str, error: &Error, has_credentials: bool) -> Self {
+        let (code, cause, kind) = (error_code(error), cause(error), error.kind.as_ref());
+        let says = |words| cause.contains(words);
+        let fatal = |fix| Self::of_class(FaultClass::Fatal, action, &cause).with_fix(fix);
+        let credentials = |cause: &str, fix| {
+            Self { blames_credentials: true, ..Self::transient(action, cause) }.with_fix(fix)
+        };
+        let login = || {
+            let fix = "check the user name, password and authSource in the MongoDB URI";
+            credentials(&format!("the login to MongoDB failed ({cause})"), fix)
+        };
+        let mut failure = match (code, kind) {
             // Dropping a user logs its connections out, as happens when credentials rotate.
-            Some(UNAUTHORIZED) if says("requires authentication") && logs_in => failure.login(),
-            Some(UNAUTHORIZED) if says("requires authentication") => {
-                failure.fatal("put a user name and password in the MongoDB URI")
-            }
+            (Some(UNAUTHORIZED), _) if says("requires authentication") => match has_credentials {
+                true => login(),
+                false => fatal("put a user name and password in the MongoDB URI"),
+            },
             // The server's text repeats the whole command, documents included.
-            Some(UNAUTHORIZED) => Self { cause: "not authorized".into(), ..failure }
-                .fatal("grant the MongoDB user the privileges for this"),
-            Some(AUTHENTICATION_FAILED) => failure.login(),
-            Some(code)
-                if NOT_A_REPLICA_SET.contains(&code)
-                    || code == ILLEGAL_OPERATION && says("replica set") =>
-            {
-                Self { code: Some(code), ..Self::standalone(action) }
+            (Some(UNAUTHORIZED), _) => Self::of_class(FaultClass::Fatal, action, "not authorized")
+                .with_fix("grant the MongoDB user the privileges for this"),
+            (Some(ILLEGAL_OPERATION), _) if says("replica set") => Self::standalone(action),
+            (Some(code), _) if NOT_A_REPLICA_SET.contains(&code) => Self::standalone(action),
+            (Some(INVALID_NAMESPACE), _) => fatal("correct the database or collection name"),
+            (Some(DOCUMENT_VALIDATION_FAILURE), _) => {
+                fatal("remove the collection's validator, or use another collection")
             }
-            Some(INVALID_NAMESPACE) => failure.fatal("correct the database or collection name"),
-            Some(DOCUMENT_VALIDATION_FAILURE) => {
-                failure.fatal("remove the collection's validator, or use another collection")
+            (Some(AUTHENTICATION_FAILED), _) | (None, ErrorKind::Authentication { .. }) => login(),
+            (None, _) if says("SCRAM failure") => login(),
+            (None, ErrorKind::InvalidTlsConfig { .. }) => {
+                fatal("check that tlsCAFile and tlsCertificateKeyFile name PEM files")
             }
-            Some(_) => failure,
-            None if matches!(kind, ErrorKind::Authentication { .. }) || says("SCRAM failure") => {
-                failure.login()
-            }
-            None if matches!(kind, ErrorKind::InvalidTlsConfig { .. }) => {
-                failure.fatal("check that tlsCAFile and tlsCertificateKeyFile name PEM files")
-            }
-            None if matches!(kind, ErrorKind::IncompatibleServer { .. }) => {
-                failure.fatal("upgrade the MongoDB server")
-            }
+            (None, ErrorKind::IncompatibleServer { .. }) => fatal("upgrade the MongoDB server"),
             // A new client reads the certificate files again, in case they were renewed.
-            None if says("certificate") || says("received fatal alert") => {
-                Self { blames_credentials: true, ..failure }.with_fix(
-                    "check that tlsCAFile names the server's CA, that its certificate lists this \
-                     host name, and that tlsCertificateKeyFile is one that it accepts",
-                )
-            }
-            None => failure,
+            (None, _) if says("certificate") || says("received fatal alert") => credentials(
+                &cause,
+                "check that tlsCAFile names the server's CA, that its certificate lists this host \
+                 name, and that tlsCertificateKeyFile is one that it accepts",
+            ),
+            _ => Self::transient(action, &cause),
+        };
+        // Programs log a fault's sources, so the server's raw reply is left out, and so are the
+        // errors that concern credentials or quote a document.
+        let quotes_document = matches!(code, Some(UNAUTHORIZED | DOCUMENT_VALIDATION_FAILURE));
+        if !quotes_document && !failure.blames_credentials {
+            failure.fault = failure.fault.with_source(Error::from(kind.clone()));
         }
+        Self { code, ..failure }
     }
 
     pub(crate) fn standalone(action: &str) -> Self {
-        Self::transient(action, "the server is standalone, not a replica set".into())
-            .fatal("start mongod with --replSet rs0, then run rs.initiate() once in mongosh")
+        Self::of_class(FaultClass::Fatal, action, "the server is standalone, not a replica set")
+            .with_fix("start mongod with --replSet rs0, then run rs.initiate() once in mongosh")
     }
 
-    /// The server's reply lacks what it should hold.
-    #[doc(hidden)]
-    pub fn unreadable(action: &str, why: &bson::error::Error) -> Self {
-        Self::transient(action, clip(&format!("the server's reply is unreadable: {why}")))
-    }
-
-    pub(crate) fn timed_out(action: &str, limit: Duration) -> Self {
-        Self::transient(action, format!("MongoDB did not answer within {limit:.0?}"))
-    }
-
+    /// A transient error with the cause and the fix of `why`.
     pub(crate) fn retry(action: &str, why: &Fault) -> Self {
-        Self { fix: why.fix().map(Into::into), ..Self::transient(action, why.message().into()) }
+        why.fix().into_iter().fold(Self::transient(action, why.message()), Self::with_fix)
     }
 
-    pub(crate) fn blames_credentials(&self) -> bool {
-        self.blames_credentials
+    pub(crate) fn transient(action: &str, cause: &str) -> Self {
+        Self::of_class(FaultClass::Transient, action, cause)
     }
 
-    fn transient(action: &str, cause: String) -> Self {
-        let class = FaultClass::Transient;
-        Self {
-            action: action.into(),
-            cause,
-            code: None,
-            class,
-            fix: None,
-            blames_credentials: false,
-        }
-    }
-
-    fn fatal(self, fix: &str) -> Self {
-        Self { class: FaultClass::Fatal, ..self }.with_fix(fix)
-    }
-
-    fn login(self) -> Self {
-        let cause = format!("the login to MongoDB failed ({})", self.cause);
-        Self { cause, blames_credentials: true, ..self }
-            .with_fix("check the user name, password and authSource in the MongoDB URI")
+    fn of_class(class: FaultClass, action: &str, cause: &str) -> Self {
+        let fault = Fault::new(class, format!("cannot {action}: {cause}"));
+        let cause_start = fault.message().len() - cause.len();
+        Self { fault, cause_start, code: None, blames_credentials: false }
     }
 }
 
 impl From<LinkError> for Fault {
     fn from(error: LinkError) -> Self {
-        let fault = Fault::new(error.class, error.to_string()).with_summary(match error.code {
+        error.fault.with_summary(match error.code {
             _ if error.blames_credentials => "cannot log in to MongoDB",
             Some(UNAUTHORIZED) => "the MongoDB user lacks a privilege",
             Some(_) => "MongoDB answers with an error",
             None => "cannot reach MongoDB",
-        });
-        match error.fix {
-            Some(fix) => fault.with_fix(fix),
-            None => fault,
-        }
+        })
     }
 }
 
-fn code(error: &Error) -> Option<i32> {
+/// The server's code for a failed command, or for the first write that failed.
+pub fn error_code(error: &Error) -> Option<i32> {
     server_error(error).map(|(code, _)| code)
 }
 
@@ -192,7 +170,7 @@ fn server_error(error: &Error) -> Option<(i32, &str)> {
     }
 }
 
-/// One short line.
+/// Describes an error in one short line.
 pub(crate) fn cause(error: &Error) -> String {
     let text = match (server_error(error), error.kind.as_ref()) {
         (Some((code, message)), _) => return format!("{} (code {code})", clip(message)),
@@ -246,7 +224,22 @@ fn summarize_server(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::error::Error as _;
+
     use super::*;
+
+    fn fault_with_code(code: i32) -> Fault {
+        let reply = bson::doc! { "code": code, "codeName": "", "errmsg": "{ pwd: hunter2 }" };
+        let error = ErrorKind::Command(bson::deserialize_from_document(reply).unwrap());
+        LinkError::new("read", &error.into()).into()
+    }
+
+    #[test]
+    fn the_drivers_error_is_the_source_unless_it_quotes_the_command() {
+        let fault = fault_with_code(91);
+        assert_eq!(fault.source().and_then(|e| e.downcast_ref()).and_then(error_code), Some(91));
+        assert!(!format!("{:?}", fault_with_code(UNAUTHORIZED)).contains("hunter2"));
+    }
 
     #[test]
     fn a_topology_dump_shrinks_to_each_servers_state() {

@@ -1,7 +1,7 @@
 //! Connecting to MongoDB: URIs, secrets and error classes.
 //!
 //! A [`MongoLink`] is what the sources and the store are built from. Its clones share one
-//! connection pool.
+//! connection pool. The other items are the parts that the MongoDB adapters share.
 //!
 //! ```
 //! use dispatcher_mongo_link::MongoLink;
@@ -13,21 +13,20 @@
 //! # }
 //! ```
 
-mod bell;
 mod cursor;
 mod deployment;
 mod error;
+mod follow;
 mod link;
+mod notifier;
 mod oplog;
-mod patience;
 mod plan;
+mod timeout;
 mod uri;
 
-#[doc(hidden)]
 pub use cursor::{Batch, Cursor};
-#[doc(hidden)]
 pub use deployment::Deployment;
-pub use error::LinkError;
-pub use link::MongoLink;
-#[doc(hidden)]
+pub use error::{LinkError, error_code};
+pub use link::{MongoLink, durable_database};
+pub use oplog::oplog_operations;
 pub use plan::Plan;

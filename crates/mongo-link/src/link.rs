@@ -1,17 +1,16 @@
 //! The shared client, and when to build it anew.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use dispatcher_core::Fault;
-use mongodb::Client;
-use mongodb::options::{ClientOptions, ReadPreference};
-use tokio::sync::Mutex;
+use mongodb::options::{ClientOptions, DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use mongodb::{Client, Database};
 
 use crate::LinkError;
-use crate::bell::Bell;
+use crate::notifier::{MIN_SUBSCRIBERS, OplogNotifier};
 use crate::uri::Uri;
 
 /// The driver's 30 s would hide an outage, and its cause, for that long.
@@ -24,26 +23,28 @@ const DRIVER_POOL_SIZE: u32 = 10;
 /// [`Client`] uses that client as it is.
 #[derive(Clone)]
 pub struct MongoLink {
-    inner: Inner,
-    pub(crate) bell: Arc<Bell>,
+    source: ClientSource,
+    notifier: Arc<Mutex<OplogNotifier>>,
 }
 
 #[derive(Clone)]
-enum Inner {
+enum ClientSource {
     Given(Client),
-    Managed(Arc<Managed>),
+    Managed(Arc<ManagedClient>),
 }
 
-struct Managed {
+/// Builds a client from a URI, and builds another after a failed login.
+struct ManagedClient {
     uri: Uri,
     file: Option<PathBuf>,
     pool_size: AtomicU32,
-    current: Mutex<Option<Arc<Built>>>,
+    has_built: AtomicBool,
+    current: tokio::sync::Mutex<Option<Arc<BuiltClient>>>,
 }
 
-struct Built {
+struct BuiltClient {
     client: Client,
-    logs_in: bool,
+    has_credentials: bool,
 }
 
 impl MongoLink {
@@ -59,79 +60,95 @@ impl MongoLink {
         Ok(Self::managed(Uri::read(path)?, Some(path.to_owned())))
     }
 
-    fn managed(uri: Uri, file: Option<PathBuf>) -> Self {
-        uri.warn_of_dropped_options();
-        let pool_size = AtomicU32::new(DRIVER_POOL_SIZE);
-        let managed = Managed { uri, file, pool_size, current: Mutex::default() };
-        Self { inner: Inner::Managed(Arc::new(managed)), bell: Arc::default() }
-    }
-
     /// Lets the pool grow to at least `connections` a server, unless the URI sets `maxPoolSize`.
     /// Each waiting cursor holds one. Call this before the link's first use.
     #[must_use]
     pub fn pool_size(self, connections: u32) -> Self {
-        if let Inner::Managed(managed) = &self.inner {
+        if let ClientSource::Managed(managed) = &self.source {
             managed.pool_size.fetch_max(connections, Ordering::Relaxed);
         }
         self
     }
 
     /// The `maxPoolSize` that the URI sets, if any.
-    #[doc(hidden)]
     pub fn pool_limit(&self) -> Option<u32> {
-        match &self.inner {
-            Inner::Given(_) => None,
-            Inner::Managed(managed) => managed.uri.parsed.max_pool_size,
-        }
+        let ClientSource::Managed(managed) = &self.source else { return None };
+        managed.uri.parsed.max_pool_size
+    }
+
+    /// How many connections this many tailing cursors can keep waiting at once.
+    pub fn waiting_connections(cursors: usize) -> usize {
+        cursors + usize::from(cursors >= MIN_SUBSCRIBERS)
     }
 
     /// The driver's client. Ask for it at each use, since it is replaced after a failed login.
     pub async fn client(&self) -> Result<Client, Fault> {
-        match &self.inner {
-            Inner::Given(client) => Ok(client.clone()),
-            Inner::Managed(managed) => Ok(managed.built("connect").await?.client.clone()),
+        match &self.source {
+            ClientSource::Given(client) => Ok(client.clone()),
+            ClientSource::Managed(managed) => Ok(managed.get("connect").await?.client.clone()),
         }
     }
 
     /// Runs `work` for at most `limit`. A failure reads "cannot {action}: {cause}".
     ///
     /// Finding that no server answers takes 4 s, so a shorter limit loses that cause.
-    pub async fn call<T, F>(
+    pub async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
         &self,
         action: &str,
         limit: Duration,
         work: impl FnOnce(Client) -> F,
-    ) -> Result<T, LinkError>
-    where
-        F: Future<Output = mongodb::error::Result<T>>,
-    {
+    ) -> Result<T, LinkError> {
         let attempt = async {
-            match &self.inner {
-                Inner::Given(client) => {
-                    work(client.clone()).await.map_err(|error| LinkError::new(action, &error))
+            let managed = match &self.source {
+                ClientSource::Managed(managed) => managed,
+                ClientSource::Given(client) => {
+                    return work(client.clone()).await.map_err(|e| LinkError::new(action, &e));
                 }
-                Inner::Managed(managed) => {
-                    let built = managed.built(action).await?;
-                    let error = match work(built.client.clone()).await {
-                        Ok(value) => return Ok(value),
-                        Err(error) => LinkError::classify(action, &error, built.logs_in),
-                    };
-                    if error.blames_credentials() {
-                        managed.discard(&built).await;
-                    }
-                    Err(error)
-                }
+            };
+            let built = managed.get(action).await?;
+            let error = match work(built.client.clone()).await {
+                Ok(value) => return Ok(value),
+                Err(error) => LinkError::classify(action, &error, built.has_credentials),
+            };
+            if error.blames_credentials {
+                // Many callers fail on one client, and only the first may discard it.
+                managed.current.lock().await.take_if(|current| Arc::ptr_eq(current, &built));
             }
+            Err(error)
         };
         // The driver's futures are large, and would otherwise swell every caller's.
-        let timed = tokio::time::timeout(limit, Box::pin(attempt)).await;
-        timed.unwrap_or_else(|_| Err(LinkError::timed_out(action, limit)))
+        tokio::time::timeout(limit, Box::pin(attempt)).await.unwrap_or_else(|_| {
+            Err(LinkError::transient(action, &format!("MongoDB did not answer within {limit:.0?}")))
+        })
     }
+
+    pub(crate) fn notifier(&self) -> MutexGuard<'_, OplogNotifier> {
+        self.notifier.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn managed(uri: Uri, file: Option<PathBuf>) -> Self {
+        uri.warn_of_dropped_options();
+        let (pool_size, has_built) = (DRIVER_POOL_SIZE.into(), false.into());
+        let managed = ManagedClient { uri, file, pool_size, has_built, current: None.into() };
+        Self { source: ClientSource::Managed(Arc::new(managed)), notifier: Arc::default() }
+    }
+}
+
+/// A database that reads the primary's latest data, and whose writes wait for a majority for up to
+/// `write_timeout`, however the client was set up.
+pub fn durable_database(client: &Client, name: &str, write_timeout: Option<Duration>) -> Database {
+    let mut majority = WriteConcern::majority();
+    majority.w_timeout = write_timeout;
+    let options = DatabaseOptions::builder()
+        .selection_criteria(Some(ReadPreference::Primary.into()))
+        .read_concern(ReadConcern::local())
+        .write_concern(majority);
+    client.database_with_options(name, options.build())
 }
 
 impl From<Client> for MongoLink {
     fn from(client: Client) -> Self {
-        Self { inner: Inner::Given(client), bell: Arc::default() }
+        Self { source: ClientSource::Given(client), notifier: Arc::default() }
     }
 }
 
@@ -144,23 +161,27 @@ impl From<&MongoLink> for MongoLink {
 impl std::fmt::Debug for MongoLink {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut link = f.debug_struct("MongoLink");
-        if let Inner::Managed(managed) = &self.inner {
+        if let ClientSource::Managed(managed) = &self.source {
             link.field("hosts", &managed.uri.parsed.host_info).field("file", &managed.file);
         }
         link.finish_non_exhaustive()
     }
 }
 
-impl Managed {
-    async fn built(&self, action: &str) -> Result<Arc<Built>, LinkError> {
+impl ManagedClient {
+    /// The current client, which is built first if there is none.
+    async fn get(&self, action: &str) -> Result<Arc<BuiltClient>, LinkError> {
         let mut current = self.current.lock().await;
         if let Some(built) = &*current {
             return Ok(Arc::clone(built));
         }
+        // The file was read when the link was made, so only a rebuild reads it again. It was good
+        // once, so a failure probably means that it is in the middle of a rotation.
         let parsed = match &self.file {
-            // The file was good once, so it is probably in the middle of a rotation.
-            Some(path) => Uri::read(path).map_err(|why| LinkError::retry(action, &why))?.parsed,
-            None => self.uri.parsed.clone(),
+            Some(path) if self.has_built.swap(true, Ordering::Relaxed) => {
+                Uri::read(path).map_err(|why| LinkError::retry(action, &why))?.parsed
+            }
+            _ => self.uri.parsed.clone(),
         };
         let failed = |error| LinkError::new(action, &error);
         let mut options =
@@ -170,13 +191,8 @@ impl Managed {
         options.max_pool_size.get_or_insert_with(|| {
             self.pool_size.load(Ordering::Relaxed).max(options.min_pool_size.unwrap_or(0))
         });
-        let logs_in = options.credential.is_some();
+        let has_credentials = options.credential.is_some();
         let client = Client::with_options(options).map_err(failed)?;
-        Ok(Arc::clone(current.insert(Arc::new(Built { client, logs_in }))))
-    }
-
-    /// Many callers fail on one client, and only the first may throw it away.
-    async fn discard(&self, failed: &Arc<Built>) {
-        self.current.lock().await.take_if(|current| Arc::ptr_eq(current, failed));
+        Ok(Arc::clone(current.insert(Arc::new(BuiltClient { client, has_credentials }))))
     }
 }

@@ -1,13 +1,21 @@
 //! Queries on a replica set's oplog.
 
-use bson::{Document, RawDocumentBuf, Timestamp, doc};
+use bson::{Document, RawDocument, RawDocumentBuf, Timestamp, doc};
 
 use crate::{Cursor, LinkError, MongoLink};
 
 pub(crate) const ACTION: &str = "read the oplog";
 
+/// An oplog entry itself, and then each operation that it batches in an `applyOps`.
+pub fn oplog_operations(entry: &RawDocument) -> impl Iterator<Item = &RawDocument> {
+    let batched = entry.get_document("o").and_then(|command| command.get_array("applyOps"));
+    [entry]
+        .into_iter()
+        .chain(batched.into_iter().flatten().filter_map(|one| one.ok()?.as_document()))
+}
+
 impl Cursor {
-    /// A cursor for the queries below.
+    /// A cursor on the database `local`, for queries on the oplog.
     pub fn oplog(link: &MongoLink) -> Self {
         Self::new(link, "local", ACTION.to_owned())
     }
@@ -22,7 +30,7 @@ impl Cursor {
         Ok(self.open(find).await?.documents.into_iter().next())
     }
 
-    /// The same, leaving no cursor open.
+    /// Like [`find_in_oplog`](Self::find_in_oplog), but leaves no cursor open.
     pub async fn find_one_in_oplog(
         &mut self,
         mut options: Document,

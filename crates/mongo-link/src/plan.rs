@@ -8,13 +8,12 @@ use crate::{LinkError, MongoLink};
 
 const NAMESPACE_NOT_FOUND: i32 = 26;
 /// Enough to read a whole oplog.
-const RUN_TIME: Duration = Duration::from_secs(1800);
+const EXECUTION_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// The reply to `explain`. Its layout differs by version and behind `mongos`, so it is searched.
 #[derive(Debug, Default)]
 pub struct Plan(Document);
 
-#[doc(hidden)]
 impl MongoLink {
     /// Plans a `find` or an `aggregate`, and does not run it.
     pub async fn explain(
@@ -39,7 +38,7 @@ impl MongoLink {
         command: Document,
     ) -> Result<i64, LinkError> {
         let explain = doc! { "explain": command, "verbosity": "executionStats" };
-        let reply = self.run_on_primary(action, RUN_TIME, database, explain).await?;
+        let reply = self.run_on_primary(action, EXECUTION_TIMEOUT, database, explain).await?;
         let counts = documents(&reply, |_| true)
             .into_iter()
             .filter_map(|part| part.get("totalDocsExamined"));

@@ -1,14 +1,11 @@
 //! Reading URIs as people write them for other drivers.
 
-use std::io::Read;
 use std::path::Path;
 
 use dispatcher_core::Fault;
 use mongodb::options::{ConnectionString, Tls};
 
 use crate::error::cause;
-
-const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 /// Options that the driver rejects and that change nothing about safety or delivery.
 const HARMLESS: &[&str] = &[
@@ -100,7 +97,7 @@ impl Uri {
             }
         })?;
         // The driver would find this only when it connects.
-        if parsed.max_pool_size.is_some_and(|most| Some(most) < parsed.min_pool_size) {
+        if parsed.max_pool_size.is_some_and(|max| Some(max) < parsed.min_pool_size) {
             return Err(invalid("minPoolSize is above maxPoolSize").with_fix("remove one of them"));
         }
         check_tls_files(&parsed)?;
@@ -116,13 +113,11 @@ impl Uri {
         if !path.metadata().map_err(|error| refused(&error))?.is_file() {
             return Err(refused(&"it is not a regular file"));
         }
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| refused(&error))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(refused(&"it is larger than 64 KiB"));
-        }
+        let bytes =
+            dispatcher_io::read_limited(path, 64 << 10).map_err(|error| match error.kind() {
+                std::io::ErrorKind::FileTooLarge => refused(&"it is larger than 64 KiB"),
+                _ => refused(&error),
+            })?;
         let text = str::from_utf8(&bytes).map_err(|_| refused(&"it is not UTF-8 text"))?;
         Self::parse(text).map_err(|fault| refused(&fault).with_fix(fault.fix().unwrap_or(FORM)))
     }
