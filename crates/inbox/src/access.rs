@@ -4,13 +4,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
-use dispatcher_mongo_link::{Deployment, MongoLink};
-use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
-use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use dispatcher_mongo_link::{Deployment, MongoLink, durable_database};
+use mongodb::error::{ErrorKind as DriverErrorKind, Result as DriverResult, WriteFailure};
 use mongodb::{Client, Collection, Database};
 
-use crate::Error;
 use crate::indexes::{self, Layout};
+use crate::limits::check_name;
+use crate::{Error, ErrorKind};
 
 /// A crashed client's transaction keeps its locks for up to 90 s, which a call has to outlast.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -67,11 +67,7 @@ impl Access {
 
     /// The database, with concerns that do not depend on how the client was set up.
     pub(crate) fn database(&self, client: &Client) -> Database {
-        let options = DatabaseOptions::builder()
-            .selection_criteria(Some(ReadPreference::Primary.into()))
-            .read_concern(ReadConcern::local())
-            .write_concern(WriteConcern::majority());
-        client.database_with_options(&self.database, options.build())
+        durable_database(client, &self.database, None)
     }
 
     pub(crate) fn collection(&self, client: &Client) -> Collection<Document> {
@@ -79,33 +75,27 @@ impl Access {
     }
 
     /// Runs `work` on the prepared collection. A failure reads "cannot {action} in {namespace}".
-    pub(crate) async fn call<T, F>(
+    pub(crate) async fn call<T, F: Future<Output = DriverResult<T>>>(
         &self,
         action: &str,
         work: impl FnOnce(Collection<Document>) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, DriverError>>,
-    {
+    ) -> Result<T, Error> {
         self.prepare().await?;
         self.run(action, self.timeout, work).await
     }
 
     /// Like [`Self::call`], for work that grows with the collection.
-    pub(crate) async fn maintain<T, F>(
+    pub(crate) async fn maintain<T, F: Future<Output = DriverResult<T>>>(
         &self,
         action: &str,
         work: impl FnOnce(Collection<Document>) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, DriverError>>,
-    {
+    ) -> Result<T, Error> {
         self.prepare().await?;
         self.run(action, self.timeout.max(MAINTENANCE_TIMEOUT), work).await
     }
 
-    /// Callers that come together each do the work, which is harmless. Were they to queue behind
-    /// one, an outage would cost the last of them everyone's time.
+    /// Concurrent callers each prepare the collection, which is harmless. If they queued behind a
+    /// lock, an outage would make the last caller wait for the sum of their timeouts.
     pub(crate) async fn prepare(&self) -> Result<(), Error> {
         if self.prepared.get().is_none() {
             Box::pin(self.set_up(self.timeout)).await?;
@@ -123,8 +113,8 @@ impl Access {
     }
 
     async fn set_up(&self, limit: Duration) -> Result<(), Error> {
-        crate::limits::check_name("database name", &self.database)?;
-        crate::limits::check_name("collection name", &self.collection)?;
+        check_name("database name", &self.database)?;
+        check_name("collection name", &self.collection)?;
         let ttl = self.ttl.map(indexes::ttl_seconds).transpose()?;
         let hello = self.run("reach the inbox", self.timeout, async |collection| {
             collection.client().database("admin").run_command(doc! { "hello": 1 }).await
@@ -132,17 +122,17 @@ impl Access {
         if Deployment::is_standalone(&hello.await?) {
             let text = "the MongoDB server is standalone, and the inbox needs a replica set";
             let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
-            return Err(Error::new(crate::ErrorKind::Standalone, text).with_fix(fix));
+            return Err(Error::new(ErrorKind::Standalone, text).with_fix(fix));
         }
-        let look = async |collection| indexes::has_collation(&collection).await;
-        let has_collation = self.run("set up the indexes", self.timeout, look).await?;
+        let inspect = async |collection| indexes::has_collation(&collection).await;
+        let has_collation = self.run("set up the indexes", self.timeout, inspect).await?;
         if has_collation && !(self.layout)().allows_collation {
             let text = format!(
                 "{}.{} has a collation, under which two names or keys can pass for one",
                 self.database, self.collection
             );
             let fix = "copy its documents to a collection that is created with no collation";
-            return Err(Error::new(crate::ErrorKind::Config, text).with_fix(fix));
+            return Err(Error::new(ErrorKind::Config, text).with_fix(fix));
         }
         let ensure = async |collection| indexes::ensure(&collection, (self.layout)(), ttl).await;
         self.run("set up the indexes", limit, ensure).await?;
@@ -150,15 +140,12 @@ impl Access {
         Ok(())
     }
 
-    async fn run<T, F>(
+    async fn run<T, F: Future<Output = DriverResult<T>>>(
         &self,
         action: &str,
         limit: Duration,
         work: impl FnOnce(Collection<Document>) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, DriverError>>,
-    {
+    ) -> Result<T, Error> {
         let (database, collection) = (&self.database, &self.collection);
         let action = format!("{action} in {database}.{collection}");
         let call = self.link.call(&action, limit, |client| work(self.collection(&client)));
@@ -175,22 +162,13 @@ impl Access {
     }
 }
 
-/// The server's code for a failed command or a single failed write.
-pub(crate) fn error_code(error: &DriverError) -> Option<i32> {
-    match &*error.kind {
-        ErrorKind::Command(error) => Some(error.code),
-        ErrorKind::Write(WriteFailure::WriteError(error)) => Some(error.code),
-        _ => None,
-    }
-}
-
-/// The reply to a raw write command, which reports success even where a statement failed.
-pub(crate) fn written(reply: Document) -> Result<Document, DriverError> {
+/// A raw write command reports success even where a statement failed, so its reply is checked.
+pub(crate) fn check_write_errors(reply: Document) -> DriverResult<Document> {
     let Some(first) = reply.get_array("writeErrors").ok().and_then(|errors| errors.first()) else {
         return Ok(reply);
     };
     let error = bson::deserialize_from_bson(first.clone())?;
-    Err(ErrorKind::Write(WriteFailure::WriteError(error)).into())
+    Err(DriverErrorKind::Write(WriteFailure::WriteError(error)).into())
 }
 
 /// A duration for arithmetic on the server's dates. A century stands in for anything longer.

@@ -1,4 +1,4 @@
-//! Each consumer's place in each event's messages.
+//! Each consumer's position in each event's messages.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -24,7 +24,7 @@ pub struct Checkpoints {
     access: Access,
 }
 
-/// One consumer's place.
+/// One consumer's position.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Checkpoint {
@@ -72,7 +72,7 @@ impl Checkpoints {
 
     /// The saved value, if there is one.
     pub async fn load(&self, event: &str, consumer: &str) -> Result<Option<String>, Error> {
-        let found = self.find(Pair::new(event, consumer)?).await?;
+        let found = self.find(CheckpointKey::new(event, consumer)?).await?;
         check_format(found.as_ref())?;
         Ok(found.map(|document| read(&document).value))
     }
@@ -90,7 +90,7 @@ impl Checkpoints {
 
     /// Deletes one checkpoint, and says whether there was one.
     pub async fn delete(&self, event: &str, consumer: &str) -> Result<bool, Error> {
-        Ok(self.delete_all(Pair::new(event, consumer)?.filter()).await? > 0)
+        Ok(self.delete_all(CheckpointKey::new(event, consumer)?.filter()).await? > 0)
     }
 
     /// Deletes every consumer's checkpoint for `event`, and says how many there were.
@@ -122,22 +122,22 @@ impl Checkpoints {
         list.await?
     }
 
-    pub(crate) fn beside(access: &Access, collection: &str) -> Self {
+    pub(crate) fn in_database_of(access: &Access, collection: &str) -> Self {
         Self { access: access.sibling(collection, layout) }
     }
 
-    /// An advance for a transaction to make.
+    /// Prepares an advance, for a transaction to write.
     pub(crate) async fn plan_advance(
         &self,
         event: &str,
         consumer: &str,
         id: SequenceId,
-    ) -> Result<Write<'_>, Error> {
+    ) -> Result<Upsert<'_>, Error> {
         self.plan(event, consumer, higher(id)).await
     }
 
     /// The Go package may have added a document of its own for the pair, so the latest counts.
-    async fn find(&self, pair: Pair<'_>) -> Result<Option<Document>, Error> {
+    async fn find(&self, pair: CheckpointKey<'_>) -> Result<Option<Document>, Error> {
         let find = self.access.call("load a checkpoint", async |collection| {
             collection.find_one(pair.filter()).sort(doc! { "updated_at": -1 }).await
         });
@@ -145,8 +145,13 @@ impl Checkpoints {
     }
 
     /// `value` is an expression over the stored document.
-    async fn plan(&self, event: &str, consumer: &str, value: Document) -> Result<Write<'_>, Error> {
-        let pair = Pair::new(event, consumer)?;
+    async fn plan(
+        &self,
+        event: &str,
+        consumer: &str,
+        value: Document,
+    ) -> Result<Upsert<'_>, Error> {
+        let pair = CheckpointKey::new(event, consumer)?;
         self.access.prepare().await?;
         let filter = if pair.is_ambiguous() {
             // A document in the old form is written in place, where its first writer still looks.
@@ -166,11 +171,11 @@ impl Checkpoints {
         let (newer, merged) =
             (doc! { "$gt": ["$format", FORMAT] }, doc! { "$mergeObjects": ["$$ROOT", fields] });
         let update = doc! { "$replaceWith": { "$cond": [newer, "$$ROOT", merged] } };
-        Ok(Write { access: &self.access, filter, update })
+        Ok(Upsert { access: &self.access, filter, update })
     }
 
     async fn write(&self, event: &str, consumer: &str, value: Document) -> Result<(), Error> {
-        let Write { filter, update, .. } = self.plan(event, consumer, value).await?;
+        let Upsert { filter, update, .. } = self.plan(event, consumer, value).await?;
         let write = self.access.call("save a checkpoint", async |collection| {
             let write = collection.find_one_and_update(filter, vec![update]).upsert(true);
             write.projection(doc! { "format": 1 }).await
@@ -185,14 +190,14 @@ impl Checkpoints {
 }
 
 /// The upsert of one checkpoint.
-pub(crate) struct Write<'a> {
+pub(crate) struct Upsert<'a> {
     access: &'a Access,
     filter: Document,
     update: Document,
 }
 
-impl Write<'_> {
-    pub(crate) async fn make(&self, session: &mut ClientSession) -> Result<(), Failure> {
+impl Upsert<'_> {
+    pub(crate) async fn write(&self, session: &mut ClientSession) -> Result<(), Failure> {
         let collection = self.access.collection(&session.client());
         let write = collection.find_one_and_update(self.filter.clone(), vec![self.update.clone()]);
         let before = write.upsert(true).projection(doc! { "format": 1 }).session(session).await?;
@@ -201,12 +206,12 @@ impl Write<'_> {
 }
 
 #[derive(Clone, Copy)]
-struct Pair<'a> {
+struct CheckpointKey<'a> {
     event: &'a str,
     consumer: &'a str,
 }
 
-impl<'a> Pair<'a> {
+impl<'a> CheckpointKey<'a> {
     fn new(event: &'a str, consumer: &'a str) -> Result<Self, Error> {
         check_event(event)?;
         check_consumer(consumer)?;

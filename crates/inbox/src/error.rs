@@ -14,10 +14,10 @@ pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
-    fix: Option<String>,
+    pub(crate) fault: Fault,
     id: Option<SequenceId>,
-    pub(crate) source: Option<BoxError>,
+    /// The effect's own error, which the middleware takes back.
+    pub(crate) effect_error: Option<BoxError>,
 }
 
 /// The class of an [`Error`].
@@ -77,7 +77,7 @@ impl Error {
 
     /// What to do about it, where that is known.
     pub fn fix(&self) -> Option<&str> {
-        self.fix.as_deref()
+        self.fault.fix()
     }
 
     /// The message that is unknown, is not dead, or has the stale claim.
@@ -86,11 +86,11 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None, id: None, source: None }
+        Self { kind, ..Self::database(Fault::fatal(message)) }
     }
 
     pub(crate) fn with_fix(self, fix: &str) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self { fault: self.fault.with_fix(fix), ..self }
     }
 
     pub(crate) fn stale_claim(id: SequenceId) -> Self {
@@ -113,7 +113,7 @@ impl Error {
     pub(crate) fn effect(error: impl Into<BoxError>) -> Self {
         let error = error.into();
         let text = format!("the effect failed: {error}");
-        Self { source: Some(error), ..Self::new(ErrorKind::Effect, text) }
+        Self { effect_error: Some(error), ..Self::new(ErrorKind::Effect, text) }
     }
 
     pub(crate) fn database(fault: impl Into<Fault>) -> Self {
@@ -122,28 +122,19 @@ impl Error {
             FaultClass::Transient => ErrorKind::Transient,
             _ => ErrorKind::Refused,
         };
-        Self { fix: fault.fix().map(Into::into), ..Self::new(kind, fault.message()) }
-    }
-
-    /// All but the source, which cannot be cloned.
-    pub(crate) fn copy(&self) -> Self {
-        Self { fix: self.fix.clone(), id: self.id, ..Self::new(self.kind, &*self.message) }
+        Self { kind, fault, id: None, effect_error: None }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
-        match &self.fix {
-            Some(fix) if f.alternate() => write!(f, "\n  fix: {fix}"),
-            _ => Ok(()),
-        }
+        self.fault.fmt(f)
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.source.as_deref()?)
+        self.effect_error.as_deref().map_or_else(|| self.fault.source(), |error| Some(error))
     }
 }
 

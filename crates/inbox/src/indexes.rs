@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use bson::{Bson, Document, doc};
+use dispatcher_mongo_link::error_code;
 use futures_util::TryStreamExt;
 use mongodb::error::Error as DriverError;
 use mongodb::options::IndexOptions;
 use mongodb::{Collection, IndexModel};
 
-use crate::access::error_code;
 use crate::{Error, ErrorKind};
 
 const UNAUTHORIZED: i32 = 13;
 const NAMESPACE_NOT_FOUND: i32 = 26;
 const INDEX_NOT_FOUND: i32 = 27;
-const NAMED_OTHERWISE: i32 = 85;
+const INDEX_OPTIONS_CONFLICT: i32 = 85;
 
 /// The indexes of one kind of collection.
 pub(crate) struct Layout {
@@ -34,7 +34,7 @@ pub(crate) fn partial(keys: Document, filter: Document) -> IndexModel {
     IndexModel::builder().keys(keys).options(options).build()
 }
 
-/// Rounds up, so that nothing goes before its time.
+/// Rounds up, so that no document expires early.
 pub(crate) fn ttl_seconds(ttl: Duration) -> Result<u32, Error> {
     match ttl.as_nanos().div_ceil(1_000_000_000) {
         seconds @ 1..=0x7fff_ffff => Ok(seconds as u32),
@@ -65,11 +65,8 @@ pub(crate) async fn ensure(
             Some(current) if current.expire_after != ttl => {
                 let index = doc! { "name": current.name, "expireAfterSeconds": seconds as i32 };
                 let change = doc! { "collMod": collection.name(), "index": index };
-                collection
-                    .client()
-                    .database(&collection.namespace().db)
-                    .run_command(change)
-                    .await?;
+                let database = collection.client().database(&collection.namespace().db);
+                database.run_command(change).await?;
             }
             Some(_) => {}
         }
@@ -81,7 +78,9 @@ pub(crate) async fn ensure(
     // for that. One under another name, or a user who may not ask, is no reason to fail.
     for index in present {
         match collection.create_index(index).await {
-            Err(error) if !matches!(error_code(&error), Some(UNAUTHORIZED | NAMED_OTHERWISE)) => {
+            Err(error)
+                if !matches!(error_code(&error), Some(UNAUTHORIZED | INDEX_OPTIONS_CONFLICT)) =>
+            {
                 return Err(error);
             }
             _ => {}

@@ -2,7 +2,7 @@
 //!
 //! [`Receipts`] applies a broker's deliveries once each, however often they arrive.
 //! [`MessageStore`] is a work queue with fenced claims, and [`Checkpoints`] holds each consumer's
-//! place. All three need a replica set.
+//! position. All three need a replica set.
 //!
 //! ```no_run
 //! use dispatcher_inbox::Receipts;

@@ -1,6 +1,8 @@
-//! What a caller may pass in.
+//! Checks the values that a caller passes in.
 
-use crate::{Error, ErrorKind};
+use std::str::FromStr;
+
+use crate::{Error, ErrorKind, SequenceId};
 
 /// The largest payload. It leaves room for the other fields in a MongoDB document.
 pub const MAX_PAYLOAD_BYTES: usize = 15 << 20;
@@ -10,6 +12,19 @@ pub const MAX_NAME_BYTES: usize = 1024;
 
 /// The most messages that one call takes or returns.
 pub const MAX_BATCH: usize = 1000;
+
+impl FromStr for SequenceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let malformed = |_| {
+            let start: String = text.chars().take(40).collect();
+            let text = format!("{start:?} is not a sequence id, which is 24 hexadecimal digits");
+            Error::new(ErrorKind::MalformedId, text)
+        };
+        bson::oid::ObjectId::parse_str(text).map(Self).map_err(malformed)
+    }
+}
 
 pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
     match name.len() {

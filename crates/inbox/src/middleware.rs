@@ -4,16 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 
 use dispatcher_bus::{Failure, Message, Middleware, Next};
+use dispatcher_mongo_link::error_code;
 use mongodb::error::{
     Error as DriverError, ErrorKind as DriverErrorKind, TRANSIENT_TRANSACTION_ERROR,
 };
 
-use crate::access::error_code;
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
 use crate::receipt::Receipt;
 use crate::receipts::Due;
-use crate::transaction::Loan;
+use crate::transaction::WeakTransaction;
 use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
 const NOT_CONVERTIBLE: &str = "a value cannot be converted to or from BSON";
@@ -86,10 +86,10 @@ impl Transaction {
     /// The transaction that [`Once`] opened for a handler's message. Only one can be held at a
     /// time, and it must be dropped before the handler returns.
     pub fn of(message: &Message) -> Result<Self, Failure> {
-        let loan = message.get::<Loan>().ok_or_else(|| {
+        let handle = message.get::<WeakTransaction>().ok_or_else(|| {
             Failure::permanent("the message has no transaction; add Receipts::middleware")
         })?;
-        loan.take().ok_or_else(|| {
+        handle.take().ok_or_else(|| {
             Failure::permanent("the message's transaction has ended, or is already being held")
         })
     }
@@ -99,22 +99,29 @@ impl Middleware for Once {
     async fn handle(&self, message: Message, next: Next) -> Result<(), Failure> {
         let id = (self.id_of)(&message).unwrap_or_default();
         let mut receipt = Receipt::new(&self.consumer, &id).map_err(Failure::permanent)?;
-        let (fingerprint, passed_over) =
+        let (fingerprint, unhandled) =
             (Fingerprint::of(&message), next.events_without_handler(&message));
-        (receipt.fingerprint, receipt.passed_over) = (Some(&fingerprint), &passed_over);
+        (receipt.fingerprint, receipt.unhandled) = (Some(&fingerprint), &unhandled);
 
         let run = |transaction, due| run(message.clone(), &next, transaction, due);
         let Err(mut error) = self.receipts.apply(vec![receipt], run).await else { return Ok(()) };
-        match error.source.take().map(|source| source.downcast::<Undo>().map(|undo| *undo)) {
-            Some(Ok(Undo::Failed(failure))) => Err(failure),
-            Some(Ok(Undo::PassedOver)) => Ok(()),
+        match error
+            .effect_error
+            .take()
+            .map(|source| source.downcast::<Rollback>().map(|boxed| *boxed))
+        {
+            Some(Ok(Rollback::Failed(failure))) => Err(failure),
+            Some(Ok(Rollback::Unhandled)) => Ok(()),
             Some(Err(misuse)) => Err(Failure::permanent(misuse)),
             None if error.kind() == ErrorKind::IdReused => {
                 let reason = format!("{error}; {}", error.fix().unwrap_or_default());
                 Err(Failure::permanent(error).with_reason(reason))
             }
             // The message is not at fault, and goes through once the server or a setting is mended.
-            None => Err(Failure::retryable(error)),
+            None => {
+                let reason = error.to_string();
+                Err(Failure::retryable(error).with_reason(reason))
+            }
         }
     }
 }
@@ -125,31 +132,31 @@ async fn run(
     transaction: Transaction,
     due: Due,
 ) -> Result<(), EffectError> {
-    let loan = Loan::of(transaction);
-    let used = Arc::clone(&loan.used);
-    message.insert(loan);
+    let handle = WeakTransaction::of(transaction);
+    let used = Arc::clone(&handle.used);
+    message.insert(handle);
     if !due.events.is_empty() {
         message.only_events(due.events);
     }
-    next.run(message.clone()).await.map_err(carry)?;
+    next.run(message.clone()).await.map_err(to_effect_error)?;
     match message.has_reached_handler() || used.get().is_some() {
         true => Ok(()),
-        false => Err(Undo::PassedOver.into()),
+        false => Err(Rollback::Unhandled.into()),
     }
 }
 
 /// Why a run is not committed.
 #[derive(Debug, thiserror::Error)]
-enum Undo {
+enum Rollback {
     /// The handler's failure, to be passed on to the bus.
     #[error("{0}")]
     Failed(Failure),
     /// With no receipt, a replay can deliver it once it has a handler.
     #[error("no handler took the message")]
-    PassedOver,
+    Unhandled,
 }
 
-fn carry(failure: Failure) -> EffectError {
+fn to_effect_error(failure: Failure) -> EffectError {
     let reason = match failure.downcast_ref::<DriverError>() {
         Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
             return error.clone().into();
@@ -157,7 +164,7 @@ fn carry(failure: Failure) -> EffectError {
         Some(error) => without_values(error),
         None => failure.downcast_ref::<bson::error::Error>().map(|_| NOT_CONVERTIBLE.to_owned()),
     };
-    Undo::Failed(match reason {
+    Rollback::Failed(match reason {
         Some(reason) => failure.with_reason(reason),
         None => failure,
     })
@@ -168,12 +175,8 @@ fn carry(failure: Failure) -> EffectError {
 fn without_values(error: &DriverError) -> Option<String> {
     let code = match &*error.kind {
         DriverErrorKind::Command(error) => format!("{} ({})", error.code, error.code_name),
-        DriverErrorKind::Write(_) => error_code(error)?.to_string(),
-        DriverErrorKind::InsertMany(error) => {
-            error.write_errors.as_ref()?.first()?.code.to_string()
-        }
         DriverErrorKind::Bson(_) => return Some(NOT_CONVERTIBLE.to_owned()),
-        _ => return None,
+        _ => error_code(error)?.to_string(),
     };
     Some(format!("MongoDB refused an operation of the handler with the error code {code}"))
 }

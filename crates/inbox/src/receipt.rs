@@ -5,7 +5,7 @@ use bson::{Binary, Bson, Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::error::Error as DriverError;
 
-use crate::access::{Access, written};
+use crate::access::{Access, check_write_errors};
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_name;
 use crate::transaction::Failure;
@@ -16,7 +16,7 @@ pub(crate) struct Receipt<'a> {
     message_id: &'a str,
     pub(crate) fingerprint: Option<&'a Fingerprint>,
     /// The indexes of a commit's events that have no handler, in ascending order.
-    pub(crate) passed_over: &'a [usize],
+    pub(crate) unhandled: &'a [usize],
     /// Whether its key is stored as bytes, which no collation compares.
     is_binary: bool,
 }
@@ -30,7 +30,7 @@ impl<'a> Receipt<'a> {
             );
         }
         check_name("message id", message_id)?;
-        Ok(Self { consumer, message_id, fingerprint: None, passed_over: &[], is_binary: false })
+        Ok(Self { consumer, message_id, fingerprint: None, unhandled: &[], is_binary: false })
     }
 
     /// Takes the binary key if it is in use, or if the collection's collation has given the plain
@@ -50,9 +50,9 @@ impl<'a> Receipt<'a> {
         Ok(())
     }
 
-    /// Compares it with the stored receipt, and fails if that is for a different message. Returns
-    /// the events that were passed over then and have a handler now, and records them as applied.
-    pub(crate) async fn repeat(
+    /// Compares this receipt with the stored one, and fails if that is for another message. Returns
+    /// the events that had no handler then and have a handler now, and records them as applied.
+    pub(crate) async fn check_duplicate(
         &self,
         access: &Access,
         transaction: &mut Transaction,
@@ -69,7 +69,7 @@ impl<'a> Receipt<'a> {
         let earlier = stored.get_array("passed_over").into_iter().flatten();
         let earlier = earlier.filter_map(|index| usize::try_from(index.as_i64()?).ok());
         let (still, due): (Vec<_>, Vec<_>) =
-            earlier.partition(|index| self.passed_over.binary_search(index).is_ok());
+            earlier.partition(|index| self.unhandled.binary_search(index).is_ok());
         if !due.is_empty() {
             let update = doc! { "$set": { "passed_over": indexes(&still) } };
             receipts.update_one(this, update).session(transaction.session()).await?;
@@ -101,8 +101,8 @@ impl<'a> Receipt<'a> {
         if let Some(Fingerprint(parts)) = self.fingerprint {
             set_once("fingerprint", parts.into());
         }
-        if !self.passed_over.is_empty() {
-            set_once("passed_over", indexes(self.passed_over));
+        if !self.unhandled.is_empty() {
+            set_once("passed_over", indexes(self.unhandled));
         }
         doc! { "q": { "_id": self.key(self.is_binary) }, "u": [{ "$set": fields }], "upsert": true }
     }
@@ -118,8 +118,9 @@ pub(crate) async fn write(
     let session = transaction.session();
     let upserts: Vec<_> = receipts.iter().map(|receipt| receipt.upsert(expiry)).collect();
     let command = doc! { "update": access.name(), "updates": upserts };
-    let reply =
-        written(access.database(&session.client()).run_command(command).session(session).await?)?;
+    let reply = check_write_errors(
+        access.database(&session.client()).run_command(command).session(session).await?,
+    )?;
 
     let upserted = reply.get_array("upserted").into_iter().flatten();
     let position = |entry: &Bson| entry.as_document()?.get_i32("index").ok()?.try_into().ok();

@@ -185,7 +185,7 @@ where
             due.messages = receipt::write(receipts, expiry, access, &mut transaction).await?;
         }
         if let ([receipt], []) = (&receipts[..], &due.messages[..]) {
-            due.events = receipt.repeat(access, &mut transaction).await?;
+            due.events = receipt.check_duplicate(access, &mut transaction).await?;
         }
         // The transaction is committed even so. That waits until a majority has the old receipts,
         // without which the broker would be told of an effect that a failover could undo.

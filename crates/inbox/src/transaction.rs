@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dispatcher_core::Backoff;
-use dispatcher_mongo_link::LinkError;
+use dispatcher_mongo_link::{LinkError, error_code};
 use mongodb::error::{
     Error as DriverError, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
 };
@@ -13,14 +13,14 @@ use mongodb::options::{ReadConcern, ReadPreference, WriteConcern};
 use mongodb::{Client, ClientSession, Database};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::access::{Access, error_code};
+use crate::access::Access;
 use crate::{EffectError, Error, ErrorKind, TransactionCollection};
 
 const NO_SUCH_TRANSACTION: i32 = 251;
-/// A failover loses a transaction once or twice. An effect that loses it every time never ends.
-const MAX_LOSSES_IN_A_ROW: u32 = 5;
+/// A failover aborts a transaction once or twice. More aborts than this are caused by the effect.
+const MAX_ABORTS_IN_A_ROW: u32 = 5;
 
-/// An open transaction, lent to an effect. Only what is given [`Self::session`] is part of it.
+/// An open transaction, given to an effect. Only what is given [`Self::session`] is part of it.
 pub struct Transaction {
     session: OwnedMutexGuard<ClientSession>,
     database: Database,
@@ -47,9 +47,9 @@ impl fmt::Debug for Transaction {
     }
 }
 
-/// A transaction that another piece of code can take up. It lapses when the transaction ends.
+/// A weak handle through which a bus handler takes the transaction.
 #[cfg(feature = "bus")]
-pub(crate) struct Loan {
+pub(crate) struct WeakTransaction {
     session: std::sync::Weak<Mutex<ClientSession>>,
     database: Database,
     /// Set once the transaction has been taken.
@@ -57,7 +57,7 @@ pub(crate) struct Loan {
 }
 
 #[cfg(feature = "bus")]
-impl Loan {
+impl WeakTransaction {
     pub(crate) fn of(Transaction { session, database }: Transaction) -> Self {
         let session = Arc::downgrade(OwnedMutexGuard::mutex(&session));
         Self { session, database, used: Arc::default() }
@@ -148,7 +148,7 @@ async fn until_committed<W: Work>(
 ) -> Result<Result<W::Output, Error>, DriverError> {
     let backoff = Backoff::new(Duration::from_millis(4), Duration::from_secs(1), fastrand::u64(..));
     let mut retries = Retries { backoff, last_error };
-    let mut losses = 0;
+    let mut aborts = 0;
     loop {
         // With a session of its own, whatever an earlier run left behind cannot reach this one.
         let session = Arc::new(Mutex::new(client.start_session().await?));
@@ -166,8 +166,8 @@ async fn until_committed<W: Work>(
             Failure::Driver(error) => error,
             Failure::Final(error) => return Ok(Err(error)),
         };
-        losses = if error_code(&error) == Some(NO_SUCH_TRANSACTION) { losses + 1 } else { 0 };
-        if losses == MAX_LOSSES_IN_A_ROW {
+        aborts = if error_code(&error) == Some(NO_SUCH_TRANSACTION) { aborts + 1 } else { 0 };
+        if aborts == MAX_ABORTS_IN_A_ROW {
             let text = "the server keeps aborting the transaction: the effect ignores a write that \
                         failed, or runs for longer than transactionLifetimeLimitSeconds";
             let fix = "return every write's error, use an upsert where a duplicate is expected, and \

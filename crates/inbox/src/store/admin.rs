@@ -1,4 +1,4 @@
-//! What an operator does.
+//! An operator's calls: counting, purging and reviving messages.
 
 use std::time::Duration;
 
@@ -93,28 +93,20 @@ impl MessageStore {
         Ok(dead)
     }
 
-    /// Makes a dead message due, in its old place and with all its attempts ahead of it.
+    /// Makes a dead message due, at its old position and with its count of attempts reset.
     pub async fn revive(&self, id: SequenceId) -> Result<(), Error> {
-        let update = doc! {
-            "$set": { "status": PENDING, "retry_count": 0 },
-            "$unset": { "dead_reason": "", "due_at": "" },
-        };
-        let revive = self.access.call("revive a message", async |messages| {
-            messages.update_one(doc! { "_id": id.0, "status": DEAD }, update).await
-        });
-        match revive.await?.matched_count {
-            0 => Err(self.refusal(id, Error::not_dead).await),
-            _ => Ok(()),
-        }
+        let update = vec![
+            doc! { "$set": { "status": PENDING, "retry_count": 0 } },
+            doc! { "$unset": ["dead_reason", "due_at"] },
+        ];
+        let filter = doc! { "status": DEAD };
+        self.update_one("revive a message", id, filter, update, Error::not_dead).await
     }
 
     /// The operator's override: acks a message in any status, with no claim and no effect. A
     /// worker that holds it is refused afterwards.
     pub async fn force_ack(&self, id: SequenceId) -> Result<(), Error> {
         let update = vec![schema::ack(), doc! { "$unset": ["claim", "due_at", "dead_reason"] }];
-        let ack = self.access.call("ack a message", async |messages| {
-            messages.update_one(doc! { "_id": id.0 }, update).await
-        });
-        if ack.await?.matched_count == 0 { Err(Error::unknown_id(id)) } else { Ok(()) }
+        self.update_one("ack a message", id, doc! {}, update, Error::unknown_id).await
     }
 }

@@ -3,10 +3,10 @@
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, doc};
 use dispatcher_core::Fault;
+use dispatcher_mongo_link::error_code;
 
 use super::MessageStore;
 use super::schema::{PENDING, by_dedup_key};
-use crate::access::error_code;
 use crate::limits::{check_event, check_name, check_payload};
 use crate::{Error, FORMAT, SequenceId};
 
@@ -55,7 +55,7 @@ impl MessageStore {
                         return Ok((result.upserted_id, false));
                     }
                     Ok(_) => {}
-                    // Going round again waits until a majority has the rival's message.
+                    // The next attempt waits until a majority has the other writer's message.
                     Err(error) if lost_race(&error) => continue,
                     Err(error) => return Err(error),
                 }

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 
-use super::fetch::by_id;
 use super::message::fenced;
-use super::schema::{self, INFLIGHT};
-use super::settle::{fences_only, lapsed};
+use super::schema::{self, INFLIGHT, by_id};
+use super::settle::stale_ids;
 use super::{Claim, MessageStore};
 use crate::access::Access;
-use crate::checkpoints::Write;
+use crate::checkpoints::Upsert;
 use crate::limits::check_batch;
 use crate::transaction::{self, Attempt, Failure, Work};
 use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction};
@@ -65,7 +64,7 @@ impl MessageStore {
         let work = Complete { access: &self.access, claims, advances, effect };
         let outcome = transaction::run(&self.access, work).await;
         match outcome.as_ref().err().and_then(Error::sequence_id) {
-            Some(stale) => Err(self.refusal(stale, Error::stale_claim).await),
+            Some(stale) => Err(self.explain_mismatch(stale, Error::stale_claim).await),
             None => outcome,
         }
     }
@@ -74,7 +73,7 @@ impl MessageStore {
 struct Complete<'a, E> {
     access: &'a Access,
     claims: &'a [Claim],
-    advances: Vec<Write<'a>>,
+    advances: Vec<Upsert<'a>>,
     effect: E,
 }
 
@@ -91,24 +90,18 @@ where
 
         let mut transaction = attempt.open()?;
         for advance in &self.advances {
-            advance.make(transaction.session()).await?;
+            advance.write(transaction.session()).await?;
         }
         // The ack comes last because it locks the messages: a worker that hangs in its effect
         // must not keep them from expiring.
         let messages = transaction.collection::<Document>(self.access.name());
         let update = vec![schema::ack(), doc! { "$set": { "completed": true } }];
-        let ack = messages.update_many(held(self.claims), update).hint(by_id());
+        let ack = messages.update_many(fenced(self.claims, &[INFLIGHT]), update).hint(by_id());
         if ack.session(transaction.session()).await?.matched_count != self.claims.len() as u64 {
             return Err(Failure::Final(Error::effect("it changed a claimed message")));
         }
         Ok(output)
     }
-}
-
-fn held(claims: &[Claim]) -> Document {
-    let mut filter = fenced(claims);
-    filter.insert("status", INFLIGHT);
-    filter
 }
 
 /// Reads the transaction's snapshot. A claim that ends later makes the ack a write conflict.
@@ -118,10 +111,11 @@ async fn check_claims(
     claims: &[Claim],
 ) -> Result<(), Failure> {
     let messages = transaction.collection::<Document>(access.name());
-    let find = messages.find(held(claims)).hint(by_id()).projection(fences_only());
+    let filter = fenced(claims, &[INFLIGHT]);
+    let find = messages.find(filter).hint(by_id()).projection(doc! { "claim": 1 });
     let mut cursor = find.batch_size(MAX_BATCH as u32 + 1).session(transaction.session()).await?;
     let found: Vec<Document> = cursor.stream(transaction.session()).try_collect().await?;
-    match lapsed(claims, &found).first() {
+    match stale_ids(claims, &found).first() {
         Some(&stale) => Err(Failure::Final(Error::stale_claim(stale))),
         None => Ok(()),
     }

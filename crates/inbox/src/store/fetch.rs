@@ -1,18 +1,19 @@
 //! Claiming messages.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 use std::time::Duration;
 
 use bson::{Bson, Document, RawDocumentBuf, Uuid, doc};
+use dispatcher_mongo_link::error_code;
 use futures_util::TryStreamExt;
 use mongodb::Collection;
 use mongodb::error::Error as DriverError;
 use mongodb::options::{Hint, ReturnDocument};
 use tokio::time::Instant;
 
-use super::schema::{self, DEAD, INFLIGHT, PENDING};
+use super::schema::{self, DEAD, INFLIGHT, PENDING, by_id};
 use super::{Claim, MessageStore};
-use crate::access::{error_code, millis, written};
+use crate::access::{check_write_errors, millis};
 use crate::limits::check_event;
 use crate::{Error, MAX_BATCH};
 
@@ -22,22 +23,6 @@ const MAX_TIME_EXPIRED: i32 = 50;
 /// minute. So a sweep gives up after this long, and the next comes only after [`SWEEP_PAUSE`].
 const SWEEP_LIMIT: Duration = Duration::from_millis(500);
 const SWEEP_PAUSE: Duration = Duration::from_secs(2);
-
-/// When a sweep last gave up.
-#[derive(Debug, Default)]
-pub(super) struct Sweeps(Mutex<Option<Instant>>);
-
-impl Sweeps {
-    /// How long it is until the next sweep may run.
-    pub(super) fn pause(&self) -> Duration {
-        let gave_up = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        gave_up.map_or(Duration::ZERO, |time| SWEEP_PAUSE.saturating_sub(time.elapsed()))
-    }
-
-    fn give_up(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
-    }
-}
 
 impl MessageStore {
     /// Claims the oldest message of `event` that is due, if there is one.
@@ -52,8 +37,8 @@ impl MessageStore {
             loop {
                 let token = Uuid::new();
                 let claimed = (raw.find_one_and_update(ready(event), schema::claim(token)))
-                    .sort(turn())
-                    .hint(Hint::Keys(schema::pending_by_turn()))
+                    .sort(fetch_order())
+                    .hint(Hint::Keys(schema::pending_by_due_time()))
                     .return_document(ReturnDocument::After);
                 let Some(stored) = claimed.await? else { return Ok(None) };
                 if let Some(claim) = accept(&messages, &stored, token).await? {
@@ -73,8 +58,8 @@ impl MessageStore {
             self.sweep(&messages, event).await?;
             let mut claims = Vec::new();
             while claims.is_empty() {
-                let index = schema::pending_by_turn();
-                let ids = first_ids(&messages, ready(event), turn(), index, limit).await?;
+                let index = schema::pending_by_due_time();
+                let ids = first_ids(&messages, ready(event), fetch_order(), index, limit).await?;
                 if ids.is_empty() {
                     break;
                 }
@@ -85,8 +70,8 @@ impl MessageStore {
                 if claim.await?.matched_count == 0 {
                     continue;
                 }
-                let won = doc! { "_id": { "$in": ids }, "status": INFLIGHT, "claim": token };
-                for stored in read_all(&messages, won).await? {
+                let claimed = doc! { "_id": { "$in": ids }, "status": INFLIGHT, "claim": token };
+                for stored in read_all(&messages, claimed).await? {
                     claims.extend(accept(&messages, &stored, token).await?);
                 }
             }
@@ -96,10 +81,16 @@ impl MessageStore {
         fetch.await
     }
 
+    /// How long it is until the next sweep may run.
+    pub(super) fn sweep_pause(&self) -> Duration {
+        let timed_out = *self.sweep_timed_out.lock().unwrap_or_else(PoisonError::into_inner);
+        timed_out.map_or(Duration::ZERO, |time| SWEEP_PAUSE.saturating_sub(time.elapsed()))
+    }
+
     /// Makes ready the messages whose delay has passed or whose claim has expired. Choosing among
     /// all three kinds at once would sort them all at every fetch.
     async fn sweep(&self, messages: &Collection<Document>, event: &str) -> Result<(), DriverError> {
-        if !self.sweeps.pause().is_zero() {
+        if !self.sweep_pause().is_zero() {
             return Ok(());
         }
         let expiry = doc! { "$subtract": ["$$NOW", millis(self.visibility_timeout)] };
@@ -112,7 +103,7 @@ impl MessageStore {
                         "$expr": { "$lte": ["$due_at", "$$NOW"] },
                     },
                     "u": { "$unset": { "due_at": "" } },
-                    "hint": schema::pending_by_turn(),
+                    "hint": schema::pending_by_due_time(),
                     "multi": true,
                 },
                 {
@@ -129,8 +120,12 @@ impl MessageStore {
             "writeConcern": { "w": 1 },
             "maxTimeMS": millis(SWEEP_LIMIT),
         };
-        match self.access.database(messages.client()).run_command(command).await.and_then(written) {
-            Err(error) if error_code(&error) == Some(MAX_TIME_EXPIRED) => self.sweeps.give_up(),
+        let reply = self.access.database(messages.client()).run_command(command).await;
+        match reply.and_then(check_write_errors) {
+            Err(error) if error_code(&error) == Some(MAX_TIME_EXPIRED) => {
+                *self.sweep_timed_out.lock().unwrap_or_else(PoisonError::into_inner) =
+                    Some(Instant::now());
+            }
             outcome => drop(outcome?),
         }
         Ok(())
@@ -191,11 +186,11 @@ async fn accept(
     };
     let id = stored.get("_id")?.map_or(Ok(Bson::Null), Bson::try_from)?;
     tracing::warn!(%id, "a message in {} is dead, because {reason}", messages.namespace());
-    let bury = doc! {
+    let mark_dead = doc! {
         "$set": { "status": DEAD, "dead_reason": reason },
         "$unset": { "claim": "", "inflight_at": "" },
     };
-    messages.update_one(doc! { "_id": { "$eq": id }, "claim": token }, bury).await?;
+    messages.update_one(doc! { "_id": { "$eq": id }, "claim": token }, mark_dead).await?;
     Ok(None)
 }
 
@@ -204,10 +199,6 @@ fn ready(event: &str) -> Document {
 }
 
 /// The index's own order, so that nothing is sorted. `due_at` is null in every match.
-fn turn() -> Document {
+fn fetch_order() -> Document {
     doc! { "due_at": 1, "timestamp": 1, "_id": 1 }
-}
-
-pub(super) fn by_id() -> Hint {
-    Hint::Keys(doc! { "_id": 1 })
 }

@@ -1,22 +1,13 @@
-//! A work queue in one collection.
+//! The store's handle and its settings.
 
-mod admin;
-mod append;
-mod complete;
-mod fetch;
-mod message;
-mod schema;
-mod settle;
-mod wait;
-
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dispatcher_mongo_link::MongoLink;
+use tokio::time::Instant;
 
-pub use self::admin::Stats;
-pub use self::append::Appended;
-pub use self::message::{Claim, StoredMessage};
+use super::schema;
+use super::watcher::SharedWatcher;
 use crate::access::Access;
 use crate::{Checkpoints, Error, ErrorKind};
 
@@ -51,13 +42,14 @@ use crate::{Checkpoints, Error, ErrorKind};
 /// ```
 #[derive(Clone, Debug)]
 pub struct MessageStore {
-    access: Access,
-    visibility_timeout: Duration,
-    max_attempts: u32,
+    pub(super) access: Access,
+    pub(super) visibility_timeout: Duration,
+    pub(super) max_attempts: u32,
     /// Where `complete` records its progress, and for which consumer.
-    checkpoint: Option<(Checkpoints, Arc<str>)>,
-    sweeps: Arc<fetch::Sweeps>,
-    watcher: Arc<wait::SharedWatcher>,
+    pub(super) checkpoint: Option<(Checkpoints, Arc<str>)>,
+    /// When a sweep last timed out.
+    pub(super) sweep_timed_out: Arc<Mutex<Option<Instant>>>,
+    pub(super) watcher: Arc<SharedWatcher>,
 }
 
 impl MessageStore {
@@ -68,7 +60,7 @@ impl MessageStore {
             visibility_timeout: Duration::from_secs(300),
             max_attempts: 10,
             checkpoint: None,
-            sweeps: Arc::default(),
+            sweep_timed_out: Arc::default(),
             watcher: Arc::default(),
         }
     }
@@ -108,7 +100,8 @@ impl MessageStore {
     /// `collection` holds the [`Checkpoints`], and is in the store's database.
     #[must_use]
     pub fn checkpoint(mut self, collection: &str, consumer: &str) -> Self {
-        self.checkpoint = Some((Checkpoints::beside(&self.access, collection), consumer.into()));
+        self.checkpoint =
+            Some((Checkpoints::in_database_of(&self.access, collection), consumer.into()));
         self
     }
 
@@ -123,16 +116,14 @@ impl MessageStore {
         self.access.remove_ttl().await
     }
 
-    fn check_settings(&self) -> Result<(), Error> {
-        if self.visibility_timeout < Duration::from_millis(1) {
-            return Err(Error::new(
-                ErrorKind::Config,
-                "the visibility timeout must be at least 1 ms",
-            ));
-        }
-        if self.max_attempts == 0 {
-            return Err(Error::new(ErrorKind::Config, "max_attempts must be at least 1"));
-        }
-        Ok(())
+    pub(super) fn check_settings(&self) -> Result<(), Error> {
+        let problem = if self.visibility_timeout < Duration::from_millis(1) {
+            "the visibility timeout must be at least 1 ms"
+        } else if self.max_attempts == 0 {
+            "max_attempts must be at least 1"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Config, problem))
     }
 }

@@ -1,4 +1,4 @@
-//! A stored message, and a worker's hold on it.
+//! A stored message, and a worker's claim on it.
 
 use std::collections::HashMap;
 use std::time::SystemTime;
@@ -87,8 +87,8 @@ impl Claim {
     }
 }
 
-/// Matches each message that still bears its claim's fence, whatever its status.
-pub(super) fn fenced(claims: &[Claim]) -> Document {
+/// Matches each message that still has its claim's fence, and one of `statuses`.
+pub(super) fn fenced(claims: &[Claim], statuses: &[&str]) -> Document {
     let mut groups: HashMap<Fence, Vec<_>> = HashMap::new();
     for claim in claims {
         groups.entry(claim.fence).or_default().push(claim.id().0);
@@ -98,7 +98,8 @@ pub(super) fn fenced(claims: &[Claim]) -> Document {
     };
     // With the ids outside the branches too, the hinted index is read as points and not whole.
     let ids: Vec<_> = claims.iter().map(|claim| claim.id().0).collect();
-    doc! { "_id": { "$in": ids }, "$or": groups.into_iter().map(branch).collect::<Vec<_>>() }
+    let branches: Vec<_> = groups.into_iter().map(branch).collect();
+    doc! { "_id": { "$in": ids }, "$or": branches, "status": { "$in": statuses } }
 }
 
 pub(super) fn whole_number(document: &RawDocument, key: &str) -> Option<i64> {

@@ -1,6 +1,7 @@
 //! The statuses, the indexes, and the updates that more than one operation makes.
 
 use bson::{Bson, Document, doc};
+use mongodb::options::Hint;
 
 use crate::indexes::{Layout, index, partial};
 
@@ -17,12 +18,16 @@ pub(super) fn layout() -> Layout {
         index(by_status()),
         index(doc! { "event_name": 1, "_id": 1 }),
         index(doc! { "status": 1, "inflight_at": 1 }),
-        partial(pending_by_turn(), doc! { "status": PENDING }),
+        partial(pending_by_due_time(), doc! { "status": PENDING }),
         partial(inflight_by_age(), doc! { "status": INFLIGHT }),
         unique,
     ];
     let expiring = Some(partial(doc! { "acked_at": 1 }, doc! { "status": ACKED }));
     Layout { required, expiring, allows_collation: false }
+}
+
+pub(super) fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
 }
 
 pub(super) fn by_status() -> Document {
@@ -34,7 +39,7 @@ pub(super) fn by_dedup_key() -> Document {
 }
 
 /// Ready messages have no `due_at`, so they come first, and a fetch never steps over delayed ones.
-pub(super) fn pending_by_turn() -> Document {
+pub(super) fn pending_by_due_time() -> Document {
     doc! { "event_name": 1, "due_at": 1, "timestamp": 1, "_id": 1 }
 }
 
@@ -44,15 +49,15 @@ pub(super) fn inflight_by_age() -> Document {
 
 /// Ends a claim as a failed attempt. The message is due at `due_at`, or dead at the limit.
 pub(super) fn release(max_attempts: u32, reason: &str, due_at: Option<Bson>) -> Vec<Document> {
-    // A count that another program has spoilt must not make every sweep fail.
+    // A count that another program has corrupted must not make every sweep fail.
     let count = doc! { "input": "$retry_count", "to": "long", "onError": 0, "onNull": 0 };
-    let spent = doc! { "$gte": ["$retry_count", i64::from(max_attempts)] };
+    let exhausted = doc! { "$gte": ["$retry_count", i64::from(max_attempts)] };
     vec![
         doc! { "$set": { "retry_count": { "$add": [{ "$convert": count }, 1] } } },
         doc! { "$set": {
-            "status": { "$cond": [&spent, DEAD, PENDING] },
-            "dead_reason": { "$cond": [&spent, reason, "$$REMOVE"] },
-            "due_at": { "$cond": [&spent, "$$REMOVE", due_at.unwrap_or_else(|| "$$REMOVE".into())] },
+            "status": { "$cond": [&exhausted, DEAD, PENDING] },
+            "dead_reason": { "$cond": [&exhausted, reason, "$$REMOVE"] },
+            "due_at": { "$cond": [&exhausted, "$$REMOVE", due_at.unwrap_or_else(|| "$$REMOVE".into())] },
         } },
         doc! { "$unset": ["inflight_at", "extended_at", "claim"] },
     ]

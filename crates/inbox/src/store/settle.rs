@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bson::{Bson, Document, Uuid, doc};
 use futures_util::TryStreamExt;
+use mongodb::Collection;
 use mongodb::options::ReturnDocument;
 
-use super::fetch::by_id;
 use super::message::{Fence, fenced};
-use super::schema::{self, ACKED, INFLIGHT};
+use super::schema::{self, ACKED, INFLIGHT, by_id};
 use super::{Claim, MessageStore};
 use crate::access::millis;
 use crate::limits::check_batch;
@@ -20,7 +20,8 @@ impl MessageStore {
     pub async fn ack(&self, claim: &Claim) -> Result<(), Error> {
         let mut filter = claim.filter();
         filter.insert("status", doc! { "$in": [INFLIGHT, ACKED] });
-        self.settle("ack a message", claim, filter, vec![schema::ack()]).await
+        let update = vec![schema::ack()];
+        self.update_one("ack a message", claim.id(), filter, update, Error::stale_claim).await
     }
 
     /// Acks each claim that still holds, and returns the ids of those that do not.
@@ -29,20 +30,19 @@ impl MessageStore {
         if claims.is_empty() {
             return Ok(Vec::new());
         }
-        let mut filter = fenced(claims);
-        filter.insert("status", doc! { "$in": [INFLIGHT, ACKED] });
+        let filter = fenced(claims, &[INFLIGHT, ACKED]);
         let ack = self.access.call("ack messages", async |messages| {
             let acked = messages.update_many(filter.clone(), vec![schema::ack()]).hint(by_id());
             if acked.await?.matched_count == claims.len() as u64 {
                 return Ok(Vec::new());
             }
-            let find = messages.find(filter).hint(by_id()).projection(fences_only());
-            Ok(lapsed(claims, &find.await?.try_collect::<Vec<_>>().await?))
+            let find = messages.find(filter).hint(by_id()).projection(doc! { "claim": 1 });
+            Ok(stale_ids(claims, &find.await?.try_collect::<Vec<_>>().await?))
         });
         ack.await
     }
 
-    /// Counts a failed attempt, and makes the message due again at once, in its old place. At
+    /// Counts a failed attempt, and makes the message due again at once, at its old position. At
     /// [`Self::max_attempts`] it is dead instead.
     pub async fn nack(&self, claim: &Claim) -> Result<(), Error> {
         self.nack_after(claim, Duration::ZERO).await
@@ -53,7 +53,8 @@ impl MessageStore {
         self.check_settings()?;
         let due_at = (!delay.is_zero()).then(|| doc! { "$add": ["$$NOW", millis(delay)] }.into());
         let release = schema::release(self.max_attempts, "its last claim was nacked", due_at);
-        self.settle("nack a message", claim, claim.filter(), release).await
+        self.update_one("nack a message", claim.id(), claim.filter(), release, Error::stale_claim)
+            .await
     }
 
     /// Starts the visibility timeout anew, and renews the claim's fence.
@@ -63,7 +64,7 @@ impl MessageStore {
     pub async fn extend(&self, claim: &mut Claim) -> Result<(), Error> {
         let token = u128::from_be_bytes(claim.fence.token.bytes()).wrapping_add(1);
         let token = Uuid::from_bytes(token.to_be_bytes());
-        // A Go worker's takeover leaves the token, but parts the two times.
+        // A Go worker's takeover leaves the token, but makes the two times differ.
         let unchanged = doc! { "$eq": ["$inflight_at", "$extended_at"] };
         let extended = doc! { "status": INFLIGHT, "claim": token, "$expr": unchanged };
         let filter = doc! { "_id": claim.id().0, "$or": [claim.filter(), extended] };
@@ -78,13 +79,13 @@ impl MessageStore {
         });
         match extend.await?.and_then(|stored| stored.get_datetime("inflight_at").ok().copied()) {
             Some(inflight_at) => claim.fence = Fence { token, inflight_at },
-            None => return Err(self.refusal(claim.id(), Error::stale_claim).await),
+            None => return Err(self.explain_mismatch(claim.id(), Error::stale_claim).await),
         }
         Ok(())
     }
 
     /// The error for a write that matched nothing: `otherwise`, unless the message is not there.
-    pub(super) async fn refusal(
+    pub(super) async fn explain_mismatch(
         &self,
         id: SequenceId,
         otherwise: fn(SequenceId) -> Error,
@@ -99,35 +100,32 @@ impl MessageStore {
         }
     }
 
-    async fn settle(
+    /// Updates the message `id` if it matches `filter`. If not, see [`Self::explain_mismatch`].
+    pub(super) async fn update_one(
         &self,
         action: &str,
-        claim: &Claim,
-        filter: Document,
+        id: SequenceId,
+        mut filter: Document,
         update: Vec<Document>,
+        otherwise: fn(SequenceId) -> Error,
     ) -> Result<(), Error> {
-        let settle = self
-            .access
-            .call(action, async |messages| messages.update_one(filter, update).hint(by_id()).await);
-        match settle.await?.matched_count {
-            0 => Err(self.refusal(claim.id(), Error::stale_claim).await),
+        filter.insert("_id", id.0);
+        let write = async |all: Collection<_>| all.update_one(filter, update).hint(by_id()).await;
+        match self.access.call(action, write).await?.matched_count {
+            0 => Err(self.explain_mismatch(id, otherwise).await),
             _ => Ok(()),
         }
     }
 }
 
-/// The projection that [`lapsed`] needs.
-pub(super) fn fences_only() -> Document {
-    doc! { "claim": 1 }
-}
-
-/// The ids of the claims that are not among `found`. A claim that is given twice holds once.
-pub(super) fn lapsed(claims: &[Claim], found: &[Document]) -> Vec<SequenceId> {
+/// The ids of the claims that are not among `found`, whose documents need the field `claim`.
+/// A claim that is given twice is stale the second time.
+pub(super) fn stale_ids(claims: &[Claim], found: &[Document]) -> Vec<SequenceId> {
     let key = |found: &Document| match (found.get_object_id("_id"), found.get("claim")) {
         (Ok(id), Some(Bson::Binary(token))) => Some((id, token.to_uuid().ok()?)),
         _ => None,
     };
     let mut held: HashSet<_> = found.iter().filter_map(key).collect();
-    let lapsed = claims.iter().filter(|claim| !held.remove(&(claim.id().0, claim.fence.token)));
-    lapsed.map(Claim::id).collect()
+    let stale = claims.iter().filter(|claim| !held.remove(&(claim.id().0, claim.fence.token)));
+    stale.map(Claim::id).collect()
 }
