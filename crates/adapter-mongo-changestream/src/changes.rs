@@ -10,22 +10,22 @@ use tracing::warn;
 use crate::stream::Stream;
 
 /// The most names of collections that a position keeps, since every save repeats them.
-const MOST_NAMES: usize = 1000;
+const MAX_NAMES: usize = 1000;
 
 #[derive(Debug)]
 pub(crate) struct ChangeSource {
     pub(crate) stream: Stream,
     /// The `resync` event that the next read returns.
     resync: Option<RawDocumentBuf>,
-    /// For a whole database, its collections. A dropped one stays, since a queue that is bound to
-    /// its key must still hear of a `dropDatabase`, or of a resync that hides the drop.
+    /// For a whole database, its collections. A dropped collection stays, since a queue that is bound to
+    /// its key must still be told of a `dropDatabase`, or of a resync that hides the drop.
     names: Option<Arc<BTreeSet<String>>>,
-    has_looked_for_collection: bool,
+    has_checked_existence: bool,
 }
 
 impl ChangeSource {
     pub(crate) fn new(stream: Stream) -> Self {
-        Self { stream, resync: None, names: None, has_looked_for_collection: false }
+        Self { stream, resync: None, names: None, has_checked_existence: false }
     }
 
     /// For a whole database: the collections that exist, and those that `position` knows.
@@ -47,19 +47,18 @@ impl ChangeSource {
         position: Option<&Position>,
     ) -> Result<Option<Arc<BTreeSet<String>>>, Fault> {
         let names = match self.affected_collections(position).await? {
-            Some(names) if names.len() >= MOST_NAMES => self.affected_collections(None).await?,
+            Some(names) if names.len() >= MAX_NAMES => self.affected_collections(None).await?,
             names => names,
         };
-        Ok(names.map(|names| Arc::new(names.into_iter().take(MOST_NAMES).collect())))
+        Ok(names.map(|names| Arc::new(names.into_iter().take(MAX_NAMES).collect())))
     }
 
     async fn has_documents(&self) -> Result<bool, Fault> {
         let Stream { link, watch, .. } = &self.stream;
         for name in watch.collections(link).await? {
             let find = doc! { "find": &name, "projection": { "_id": 1 } };
-            let found = link
-                .find_one(&format!("read {}.{name}", watch.database), &watch.database, find)
-                .await;
+            let action = format!("read {}.{name}", watch.database);
+            let found = link.find_one(&action, &watch.database, find).await;
             if found.map_err(|error| watch.needing_privileges(error))?.is_some() {
                 return Ok(true);
             }
@@ -67,8 +66,8 @@ impl ChangeSource {
         Ok(false)
     }
 
-    /// Notes the collections that an event names, and lists them all in a `dropDatabase`.
-    fn note(&mut self, event: &mut RawDocumentBuf) {
+    /// Records the collections that an event names, and lists them all in a `dropDatabase`.
+    fn track_collections(&mut self, event: &mut RawDocumentBuf) {
         let Some(names) = &mut self.names else { return };
         let operation = event.get_str("operationType").unwrap_or_default();
         if operation == "dropDatabase" {
@@ -78,7 +77,7 @@ impl ChangeSource {
         let field = if operation == "rename" { "to" } else { "ns" };
         let Ok(namespace) = event.get_document(field) else { return };
         if let Ok(name) = namespace.get_str("coll")
-            && names.len() < MOST_NAMES
+            && names.len() < MAX_NAMES
             && !names.contains(name)
             && namespace.get_str("db").is_ok_and(|name| name == self.stream.watch.database)
         {
@@ -112,11 +111,11 @@ impl Source for ChangeSource {
         self.names = self.names_to_keep(Some(from)).await?;
         let Stream { link, watch, .. } = &self.stream;
         if let Some(collection) = &watch.collection
-            && !std::mem::replace(&mut self.has_looked_for_collection, true)
+            && !std::mem::replace(&mut self.has_checked_existence, true)
         {
             link.missing_collection(&watch.database, collection)
                 .await
-                .inspect(|warning| warn!("{warning}"));
+                .inspect(|why| warn!("{why}"));
         }
         Ok(())
     }
@@ -145,7 +144,7 @@ impl Source for ChangeSource {
         let mut entries = self.stream.read(max_bytes).await?;
         for entry in &mut entries {
             match entry {
-                Entry::Document(event) => self.note(event),
+                Entry::Document(event) => self.track_collections(event),
                 Entry::Position(position) => position.history.collections.clone_from(&self.names),
                 _ => {}
             }

@@ -152,11 +152,11 @@ impl Shards {
         Ok(())
     }
 
-    /// The names of the shards that hold any of the watched data. The search ends at `most` names.
-    async fn with_data(&self, watch: &Watch, most: usize) -> Result<BTreeSet<String>, Fault> {
+    /// The names of the shards that hold any of the watched data. The search ends at `limit` names.
+    async fn with_data(&self, watch: &Watch, limit: usize) -> Result<BTreeSet<String>, Fault> {
         let mut names = BTreeSet::new();
         for collection in watch.collections(&self.link).await? {
-            if names.len() < most {
+            if names.len() < limit {
                 let plan =
                     self.link.explain(ACTION, &watch.database, doc! { "find": collection }).await;
                 names.extend(

@@ -21,7 +21,7 @@ pub(crate) struct Stream {
     cursor: Cursor,
     shards: Shards,
     shards_seen_at: Instant,
-    /// All before this has been given.
+    /// Everything before this position has been returned.
     position: Option<Position>,
 }
 
@@ -86,7 +86,7 @@ impl Source for Stream {
         deployment.recognize(from)?;
         self.start(start_after(from)).await?;
         let mut position = from.clone();
-        // The server accepts any early position while an oplog still begins with its set's birth.
+        // The server accepts any early position while an oplog still begins with its replica set's first entry.
         if deployment.sharded {
             position.history.shards = Some(self.shards.verify(&self.watch, from).await?);
             self.shards_seen_at = Instant::now();
@@ -125,7 +125,7 @@ impl Source for Stream {
         if let Some(data) = batch.resume_token.filter(|_| self.cursor.is_open()) {
             let mut idle = position.clone();
             token::advance(&mut idle, data);
-            // One that stands still is given too: it is the only sign of a shard without a majority.
+            // An unchanged position is given too: it is the only sign of a shard without a majority.
             if idle.time >= position.time && (entries.is_empty() || idle != position) {
                 position = idle;
                 entries.push(Entry::Position(position.clone()));

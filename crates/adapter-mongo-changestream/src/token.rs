@@ -1,4 +1,4 @@
-//! What a resume token says. It is hex of: a time, a version, a kind, a place in its transaction,
+//! What a resume token says. It is hex of: a time, a version, a kind, an index in its transaction,
 //! whether it is an invalidation, and for an event the collection's UUID.
 
 use dispatcher_core::uuid::Uuid;

@@ -1,4 +1,4 @@
-//! What a change stream asks for, and what it makes of each event.
+//! What a change stream asks for, and what it publishes for each event.
 
 use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
 use dispatcher_core::{CollectionId, Fault, Position};
@@ -8,7 +8,7 @@ use tracing::warn;
 use crate::{invalidations, token};
 
 /// The events that end a collection, and the one that then closes the stream.
-const ENDINGS: [&str; 4] = ["drop", "rename", "dropDatabase", "invalidate"];
+const FINAL_EVENTS: [&str; 4] = ["drop", "rename", "dropDatabase", "invalidate"];
 
 #[derive(Debug)]
 pub(crate) struct Watch {
@@ -75,7 +75,7 @@ impl Watch {
     fn pipeline(&self, start: Document) -> Vec<Document> {
         let writes: &[&str] =
             if self.commits { &["insert"] } else { &["insert", "update", "replace", "delete"] };
-        let operations = [writes, &ENDINGS].concat();
+        let operations = [writes, &FINAL_EVENTS].concat();
         let mut filter = doc! { "operationType": { "$in": operations } };
         if !self.excluded.is_empty() {
             filter.insert("ns.coll", doc! { "$nin": &self.excluded });

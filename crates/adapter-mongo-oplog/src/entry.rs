@@ -4,6 +4,7 @@ use bson::error::Result;
 use bson::{Document, RawDocument, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::CollectionId;
 use dispatcher_core::uuid::Uuid;
+use dispatcher_mongo_link::oplog_operations;
 
 const NO_TIME: Timestamp = Timestamp { time: 0, increment: 0 };
 
@@ -16,34 +17,34 @@ pub(crate) struct Target {
     commands: String,
 }
 
-/// An entry that the tail has come to.
+/// What one entry does to the watched collection.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Meaning {
+pub(crate) struct ParsedEntry {
     pub(crate) time: Timestamp,
     pub(crate) term: Option<i64>,
     /// The last of the earlier entries that take effect with this one, if it may end a transaction.
     pub(crate) previous: Option<Timestamp>,
     pub(crate) inserts: Vec<RawDocumentBuf>,
-    pub(crate) ending: Option<Ending>,
+    pub(crate) ending: Option<CollectionEnd>,
 }
 
 /// How the collection lost its name.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum CollectionEnd {
     /// The command of this name dropped it, or renamed it.
     Gone(&'static str),
     /// Another collection was renamed to it.
     Replaced,
 }
 
-/// An earlier entry of a transaction, as [`Target::link_projection`] shows it.
+/// An earlier entry of a transaction, as [`Target::transaction_part_projection`] shows it.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Link {
+pub(crate) struct TransactionPart {
     pub(crate) previous: Option<Timestamp>,
     pub(crate) has_inserts: bool,
 }
 
-/// What every insert is asked for, found in one pass, since each lookup by name starts at the top.
+/// The fields that are needed of every insert, found in one pass, since each lookup by name starts at the top.
 #[derive(Default)]
 struct Operation<'a> {
     time: Option<Timestamp>,
@@ -85,15 +86,15 @@ impl Target {
         doc! { "ts": { "$gte": start }, "$or": [{ "op": "i", "ns": namespace }, commands, { "ts": start }] }
     }
 
-    /// Leaves out the operations, which can be 16 MiB of other people's.
-    pub(crate) fn link_projection(&self) -> Document {
+    /// Leaves out the operations, which can be 16 MiB of writes to other collections.
+    pub(crate) fn transaction_part_projection(&self) -> Document {
         doc! { "prevOpTime": 1, "o.partialTxn": 1, "o.prepare": 1, "o.applyOps.ns": 1 }
     }
 
-    pub(crate) fn meaning(&self, entry: &RawDocument) -> Result<Meaning> {
+    pub(crate) fn parse(&self, entry: &RawDocument) -> Result<ParsedEntry> {
         let operation = Operation::of(entry)?;
         let time = operation.time.map_or_else(|| entry.get_timestamp("ts"), Ok)?;
-        let mut meaning = Meaning {
+        let mut parsed = ParsedEntry {
             time,
             term: operation.term,
             previous: None,
@@ -101,35 +102,38 @@ impl Target {
             ending: None,
         };
         if operation.kind != Some("c") {
-            meaning.inserts.extend(self.inserted(entry, &operation)?);
-            return Ok(meaning);
+            parsed.inserts.extend(self.inserted(entry, &operation)?);
+            return Ok(parsed);
         }
         let command = entry.get_document("o")?;
         if awaits_commit(command) {
-            return Ok(meaning);
+            return Ok(parsed);
         }
         let has = |name| command.get(name).is_ok_and(|value| value.is_some());
         let is = |name, text: &str| command.get_str(name).is_ok_and(|value| value == text);
-        // A batched `insertMany` that can be retried also points back, to entries that have had their turn.
+        // A batched retryable `insertMany` also points back, to entries that were already read.
         let is_batch = entry.get_i32("multiOpType").is_ok_and(|kind| kind == 1);
         if has("commitTransaction") || has("applyOps") && !is_batch {
-            meaning.previous = previous(entry).filter(|previous| *previous < time);
+            parsed.previous = previous(entry).filter(|previous| *previous < time);
         }
-        meaning.inserts = self.applied(entry)?;
+        parsed.inserts = self.applied(entry)?;
         let in_database = operation.namespace == Some(&self.commands);
-        meaning.ending = [
-            (Ending::Gone("drop"), in_database && is("drop", &self.collection)),
-            (Ending::Gone("dropDatabase"), in_database && has("dropDatabase")),
-            (Ending::Gone("rename"), is("renameCollection", &self.namespace)),
-            (Ending::Replaced, is("to", &self.namespace)),
+        parsed.ending = [
+            (CollectionEnd::Gone("drop"), in_database && is("drop", &self.collection)),
+            (CollectionEnd::Gone("dropDatabase"), in_database && has("dropDatabase")),
+            (CollectionEnd::Gone("rename"), is("renameCollection", &self.namespace)),
+            (CollectionEnd::Replaced, is("to", &self.namespace)),
         ]
         .into_iter()
         .find_map(|(ending, happened)| happened.then_some(ending));
-        Ok(meaning)
+        Ok(parsed)
     }
 
     /// `None` if the entry took effect by itself, and so belongs to no later one.
-    pub(crate) fn link(&self, entry: &RawDocument) -> Result<Option<Link>> {
+    pub(crate) fn parse_transaction_part(
+        &self,
+        entry: &RawDocument,
+    ) -> Result<Option<TransactionPart>> {
         let command = entry.get_document("o")?;
         if !awaits_commit(command) {
             return Ok(None);
@@ -139,7 +143,7 @@ impl Target {
             has_inserts |=
                 operation?.as_document().is_some_and(|operation| self.is_ours(operation));
         }
-        Ok(Some(Link { previous: previous(entry), has_inserts }))
+        Ok(Some(TransactionPart { previous: previous(entry), has_inserts }))
     }
 
     /// The documents that an `applyOps` entry inserts.
@@ -158,9 +162,7 @@ impl Target {
 
     /// The collection's id, from an entry that inserts into it.
     pub(crate) fn collection_id(&self, entry: &RawDocument) -> CollectionId {
-        let batched = entry.get_document("o").and_then(|command| command.get_array("applyOps"));
-        let batched = batched.into_iter().flatten().filter_map(|one| one.ok()?.as_document());
-        let ours = [entry].into_iter().chain(batched).find(|operation| self.is_ours(operation));
+        let ours = oplog_operations(entry).find(|operation| self.is_ours(operation));
         let uuid = ours.and_then(|ours| Uuid::from_slice(ours.get_binary("ui").ok()?.bytes).ok());
         uuid.map_or(CollectionId::Unknown, |uuid| CollectionId::Known { uuid })
     }
@@ -217,14 +219,15 @@ fn previous(entry: &RawDocument) -> Option<Timestamp> {
 #[cfg(test)]
 mod tests {
     use bson::rawdoc;
+    use dispatcher_testkit::Mutator;
 
     use super::*;
 
     const EARLIER: Timestamp = Timestamp { time: 5, increment: 1 };
 
-    fn meaning(mut entry: Document) -> Meaning {
+    fn parsed(mut entry: Document) -> ParsedEntry {
         entry.insert("ts", Timestamp { time: 9, increment: 1 });
-        Target::new("shop", "commits").meaning(&RawDocumentBuf::try_from(&entry).unwrap()).unwrap()
+        Target::new("shop", "commits").parse(&RawDocumentBuf::try_from(&entry).unwrap()).unwrap()
     }
 
     fn insert(namespace: &str) -> Document {
@@ -242,28 +245,63 @@ mod tests {
         let update = doc! { "op": "u", "ns": "shop.commits", "o": { "_id": 1 } };
         let operations = [insert("shop.commits2"), moved.clone(), update, insert("shop.commits")];
         assert_eq!(
-            meaning(applying(doc! { "applyOps": operations.to_vec() })).inserts,
+            parsed(applying(doc! { "applyOps": operations.to_vec() })).inserts,
             [rawdoc! { "_id": 1 }]
         );
-        assert!(meaning(moved).inserts.is_empty());
+        assert!(parsed(moved).inserts.is_empty());
     }
 
     #[test]
     fn a_transaction_counts_only_at_its_commit() {
         for flag in ["partialTxn", "prepare"] {
-            let early =
-                meaning(applying(doc! { "applyOps": [insert("shop.commits")], flag: true }));
+            let early = parsed(applying(doc! { "applyOps": [insert("shop.commits")], flag: true }));
             assert_eq!((early.inserts.len(), early.previous), (0, None));
         }
-        assert_eq!(meaning(applying(doc! { "abortTransaction": 1 })).previous, None);
-        assert_eq!(meaning(applying(doc! { "commitTransaction": 1 })).previous, Some(EARLIER));
+        assert_eq!(parsed(applying(doc! { "abortTransaction": 1 })).previous, None);
+        assert_eq!(parsed(applying(doc! { "commitTransaction": 1 })).previous, Some(EARLIER));
     }
 
     #[test]
     fn a_batched_insert_is_no_transaction() {
         let mut entry = applying(doc! { "applyOps": [insert("shop.commits")] });
         entry.insert("multiOpType", 1);
-        let batch = meaning(entry);
+        let batch = parsed(entry);
         assert_eq!((batch.inserts.len(), batch.previous), (1, None));
+    }
+
+    #[test]
+    fn a_damaged_entry_is_an_error_or_gives_only_documents_that_it_holds() {
+        let at = |time| Timestamp { time, increment: 1 };
+        let insert = doc! { "op": "i", "ns": "shop.commits", "o": { "_id": 1 }, "ts": at(9) };
+        let commands = [
+            doc! { "applyOps": [&insert, &insert] },
+            doc! { "applyOps": [&insert], "partialTxn": true },
+            doc! { "commitTransaction": 1 },
+            doc! { "renameCollection": "shop.commits", "to": "shop.old" },
+        ];
+        let entries = commands.map(|command| {
+            doc! { "op": "c", "ns": "admin.$cmd", "o": command, "ts": at(9), "prevOpTime": { "ts": at(8) } }
+        });
+        let (target, mut mutator) = (Target::new("shop", "commits"), Mutator::new(1));
+        let (mut inserts, mut parts, mut errors) = (0, 0, 0);
+        for (round, original) in entries.iter().chain([&insert]).cycle().take(10_000).enumerate() {
+            let entry = match round % 2 {
+                0 => mutator.raw_document(&original.to_vec().unwrap()),
+                _ => RawDocumentBuf::try_from(&mutator.document(original)).unwrap(),
+            };
+            parts +=
+                usize::from(target.parse_transaction_part(&entry).is_ok_and(|part| part.is_some()));
+            let Ok(parsed) = target.parse(&entry) else {
+                errors += 1;
+                continue;
+            };
+            // A transaction that pointed at itself would be followed for ever.
+            assert!(parsed.previous.is_none_or(|previous| previous < parsed.time));
+            for document in parsed.inserts.iter().map(|document| document.as_bytes()) {
+                assert!(entry.as_bytes().windows(document.len()).any(|part| part == document));
+                inserts += 1;
+            }
+        }
+        assert!(inserts > 100 && parts > 100 && errors > 100, "{inserts}, {parts}, {errors}");
     }
 }

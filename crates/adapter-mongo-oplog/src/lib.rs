@@ -12,8 +12,6 @@
 //! # Ok::<(), dispatcher_core::Fault>(())
 //! ```
 
-#[cfg(test)]
-mod damage;
 mod entry;
 mod oplog;
 mod tail;

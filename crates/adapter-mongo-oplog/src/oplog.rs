@@ -17,9 +17,9 @@ impl Oplog {
     }
 
     /// The newest entry's time and term, once a tail can see it and all before it.
-    pub(crate) async fn top(&mut self) -> Result<(Timestamp, Option<i64>), Fault> {
+    pub(crate) async fn newest(&mut self) -> Result<(Timestamp, Option<i64>), Fault> {
         let time = self.0.newest_oplog_time().await.map_err(fault)?;
-        // Entries are not committed in order. Reading backwards passes over the holes, while
+        // Entries are not committed in order. Reading backwards skips the holes, while
         // reading forwards waits until they are filled.
         let entry = self.first(doc! { "filter": { "ts": time }, "projection": { "t": 1 } }).await?;
         let entry = entry.ok_or_else(|| {
@@ -29,17 +29,19 @@ impl Oplog {
     }
 
     /// The times of a transaction's earlier entries that touch `target`, newest first.
-    pub(crate) async fn chain(
+    pub(crate) async fn transaction_parts(
         &mut self,
         target: &Target,
         last: Timestamp,
     ) -> Result<Vec<Timestamp>, Fault> {
         let (mut times, mut next) = (Vec::new(), Some(last));
         while let Some(time) = next {
-            let entry = self.entry(time, target.link_projection()).await?;
-            let Some(link) = target.link(&entry).map_err(unreadable)? else { break };
-            times.extend(link.has_inserts.then_some(time));
-            next = link.previous.filter(|previous| *previous < time);
+            let entry = self.entry(time, target.transaction_part_projection()).await?;
+            let Some(part) = target.parse_transaction_part(&entry).map_err(unreadable)? else {
+                break;
+            };
+            times.extend(part.has_inserts.then_some(time));
+            next = part.previous.filter(|previous| *previous < time);
         }
         Ok(times)
     }

@@ -9,7 +9,7 @@ use dispatcher_core::{CollectionId, Entry, Fault, Point, Position, Source};
 use dispatcher_mongo_link::{Cursor, Deployment, MongoLink};
 use tracing::warn;
 
-use crate::entry::{Ending, Target};
+use crate::entry::{CollectionEnd, Target};
 use crate::oplog::{Oplog, fault, unreadable};
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
@@ -21,12 +21,12 @@ pub(crate) struct Tail {
     cursor: Cursor,
     oplog: Oplog,
     origin: Option<Arc<str>>,
-    /// As of the last entry that was unfolded.
+    /// As of the last entry that was expanded.
     collection: CollectionId,
     /// What has been fetched and not yet given.
     steps: VecDeque<Step>,
     /// An entry that was the newest before the cursor's next batch is asked for.
-    top: Option<Position>,
+    idle_position: Option<Position>,
 }
 
 #[derive(Debug)]
@@ -49,13 +49,13 @@ impl Tail {
             origin: None,
             collection: CollectionId::Unknown,
             steps: VecDeque::new(),
-            top: None,
+            idle_position: None,
         }
     }
 
     async fn reset(&mut self) -> Result<Deployment, Fault> {
         self.cursor.close();
-        (self.steps, self.top) = (VecDeque::new(), None);
+        (self.steps, self.idle_position) = (VecDeque::new(), None);
         let deployment = self.link.deployment().await?;
         if deployment.sharded {
             return Err(Fault::fatal(
@@ -68,7 +68,7 @@ impl Tail {
     }
 
     async fn newest(&mut self) -> Result<Position, Fault> {
-        let (time, term) = self.oplog.top().await?;
+        let (time, term) = self.oplog.newest().await?;
         Ok(self.after(time, term))
     }
 
@@ -77,23 +77,25 @@ impl Tail {
             return Err(Fault::transient("the server closed the oplog cursor"));
         }
         let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
-        // An empty batch means that the cursor has reached the end, and so has passed `top`.
-        match self.top.take() {
+        // An empty batch means that the cursor has reached the end, and so has passed `idle_position`.
+        match self.idle_position.take() {
             _ if !batch.documents.is_empty() => {
                 self.steps.extend(batch.documents.into_iter().map(Step::Unread))
             }
             _ if !self.cursor.is_open() => {}
-            Some(top) => self.steps.push_back(Step::Ready(Entry::Position(top))),
-            None => self.top = Some(self.newest().await?),
+            Some(idle_position) => {
+                self.steps.push_back(Step::Ready(Entry::Position(idle_position)))
+            }
+            None => self.idle_position = Some(self.newest().await?),
         }
         Ok(())
     }
 
-    async fn unfold(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
-        let meaning = self.target.meaning(entry).map_err(unreadable)?;
-        match meaning.ending {
-            Some(Ending::Replaced) => self.collection = CollectionId::Replaced,
-            Some(Ending::Gone(command)) => {
+    async fn expand(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
+        let parsed = self.target.parse(entry).map_err(unreadable)?;
+        match parsed.ending {
+            Some(CollectionEnd::Replaced) => self.collection = CollectionId::Replaced,
+            Some(CollectionEnd::Gone(command)) => {
                 warn!(
                     "a {command} affected {}; the feed goes on with whatever is inserted under that name",
                     self.target.namespace
@@ -102,18 +104,18 @@ impl Tail {
             }
             None => {}
         }
-        self.steps.push_front(Step::Ready(Entry::Position(self.after(meaning.time, meaning.term))));
-        self.give_first(entry, meaning.inserts);
-        if let Some(previous) = meaning.previous {
-            for time in self.oplog.chain(&self.target, previous).await? {
+        self.steps.push_front(Step::Ready(Entry::Position(self.after(parsed.time, parsed.term))));
+        self.queue_first(entry, parsed.inserts);
+        if let Some(previous) = parsed.previous {
+            for time in self.oplog.transaction_parts(&self.target, previous).await? {
                 self.steps.push_front(Step::Fetch(time));
             }
         }
         Ok(())
     }
 
-    /// `documents` are those that `entry` inserts.
-    fn give_first(&mut self, entry: &RawDocumentBuf, documents: Vec<RawDocumentBuf>) {
+    /// Puts the `documents` that `entry` inserts at the front of the queue.
+    fn queue_first(&mut self, entry: &RawDocumentBuf, documents: Vec<RawDocumentBuf>) {
         if !documents.is_empty() && !matches!(self.collection, CollectionId::Known { .. }) {
             self.collection = self.target.collection_id(entry);
         }
@@ -143,7 +145,7 @@ impl Source for Tail {
         let start = Timestamp::from(from.time);
         let options = doc! { "filter": self.target.filter(start), "tailable": true, "awaitData": true, "batchSize": 1 };
         // A position that a change stream gave may lie among writes that are not yet visible.
-        self.oplog.top().await?;
+        self.oplog.newest().await?;
         let first = self.cursor.find_in_oplog(options).await.map_err(fault)?;
         let Point::Entry { term } = from.point else {
             self.steps.extend(first.map(Step::Unread));
@@ -178,10 +180,10 @@ impl Source for Tail {
                     }
                     entries.push(entry);
                 }
-                Step::Unread(entry) => self.unfold(&entry).await?,
+                Step::Unread(entry) => self.expand(&entry).await?,
                 Step::Fetch(time) => {
                     let entry = self.oplog.entry(time, Document::new()).await?;
-                    self.give_first(&entry, self.target.applied(&entry).map_err(unreadable)?);
+                    self.queue_first(&entry, self.target.applied(&entry).map_err(unreadable)?);
                 }
             }
         }

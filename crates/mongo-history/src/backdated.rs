@@ -1,4 +1,4 @@
-//! Missed commits that a scan by time does not come to: those from a writer whose clock is behind,
+//! Missed commits that a scan by time does not reach: those from a writer whose clock is behind,
 //! and those with no time at all.
 //!
 //! Storage order follows insertion and needs no clock. So they are found by reading the collection
@@ -9,16 +9,17 @@ use std::collections::{HashSet, VecDeque};
 use bson::{Document, RawDocument, doc};
 use dispatcher_core::{DocumentId, Fault};
 
-use crate::collection::{Collection, Index};
+use crate::collection::Collection;
 use crate::commit;
+use crate::index::Index;
 use crate::span::Span;
 
 /// How far the search goes on past the delivered commit. Secondaries apply inserts in parallel, and
-/// can store one a few hundred places from its place in the oplog.
+/// can store one a few hundred records away from its order in the oplog.
 const MARGIN: usize = 1000;
 /// A search keeps the oldest this many, or this many bytes of ids, and the next one finds the rest.
-const MOST_IDS: usize = 50 * MARGIN;
-const MOST_ID_BYTES: usize = 8 << 20;
+const MAX_IDS: usize = 50 * MARGIN;
+const MAX_ID_BYTES: usize = 8 << 20;
 /// One query asks for no more than these.
 const CHUNK_IDS: usize = 1000;
 const CHUNK_BYTES: usize = 1 << 20;
@@ -31,9 +32,9 @@ pub(crate) struct Backdated {
     span: Span,
     delivered: DocumentId,
     skipped_through: Option<DocumentId>,
-    /// The last one that has gone out, from which the next search goes on.
+    /// The last commit that was sent, from which the next search continues.
     sent_through: Option<DocumentId>,
-    /// Those that have been found and have not gone out, oldest first.
+    /// The commits that were found and are not sent yet, oldest first.
     found: VecDeque<DocumentId>,
     lookup: HashSet<DocumentId>,
     /// How many of `found` the query in progress asks for.
@@ -62,7 +63,7 @@ impl Backdated {
         }
     }
 
-    /// Whether `commit` is one of them, and may not have gone out yet.
+    /// Whether `commit` is backdated, and may not have been sent yet.
     pub(crate) fn is_waiting(&self, commit: &RawDocument) -> bool {
         DocumentId::of(commit).is_some_and(|id| self.lookup.contains(&id))
     }
@@ -72,7 +73,7 @@ impl Backdated {
         self.chunk = 0;
     }
 
-    /// Notes that the last chunk has gone out, and gives the filter for the next one, if any.
+    /// Notes that the last chunk has been sent, and gives the filter for the next one, if any.
     pub(crate) async fn next_chunk(&mut self) -> Result<Option<Document>, Fault> {
         for id in self.found.drain(..std::mem::take(&mut self.chunk)) {
             self.lookup.remove(&id);
@@ -101,7 +102,7 @@ impl Backdated {
     async fn search(&mut self) -> Result<(), Fault> {
         self.found.clear();
         self.is_complete = true;
-        let (mut query, mut bytes) = (self.commits.query(), 0);
+        let (mut query, mut bytes) = (self.commits.cursor(), 0);
         // How many more to read, once the search has come to where it was last.
         let mut left: Option<usize> = None;
         let find = doc! { "projection": { "token": 1, "createDateTime": 1 }, "batchSize": 101 };
@@ -115,11 +116,11 @@ impl Backdated {
                 }
                 let is_known = id == self.delivered || self.sent_through.as_ref() == Some(&id);
                 left = left.map(|left| left - 1).or(is_known.then_some(MARGIN));
-                if !is_known && self.span.begins_after(commit::rank(stored)) {
+                if !is_known && self.span.begins_after(commit::scan_position(stored)) {
                     bytes += id.size();
                     self.found.push_front(id);
                 }
-                while self.found.len() > MOST_IDS || bytes > MOST_ID_BYTES {
+                while self.found.len() > MAX_IDS || bytes > MAX_ID_BYTES {
                     bytes -= self.found.pop_back().map_or(0, |newest| newest.size());
                     self.is_complete = false;
                 }

@@ -7,7 +7,7 @@ use dispatcher_core::{ClusterTime, CollectionId, Fault};
 use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use uuid::Uuid;
 
-use crate::collection::Index;
+use crate::index::Index;
 
 const BAD_VALUE: i32 = 2;
 const COLLECTION_UUID_MISMATCH: i32 = 361;
@@ -84,7 +84,7 @@ impl Catalog {
     }
 
     /// Halts if the collection with this id is there under another name. Unlike a missing id, that
-    /// is no trace of a restore from a dump.
+    /// is no sign of a restore from a dump.
     pub(crate) async fn refuse_renamed(&self, id: CollectionId) -> Result<(), Fault> {
         let CollectionId::Known { uuid } = id else { return Ok(()) };
         match self.name_of(uuid).await? {
@@ -101,7 +101,7 @@ impl Catalog {
         }
     }
 
-    /// The halt of a feed whose collection is not the one that it was reading.
+    /// The fault that halts a feed whose collection is not the one that it was reading.
     pub(crate) fn replaced(&self, how: &str) -> Fault {
         Fault::fatal(format!("{self} is not the collection that the position belongs to: {how}"))
             .with_fix(
@@ -112,7 +112,7 @@ impl Catalog {
             .with_summary("its collection was replaced")
     }
 
-    /// The same halt, for a collection that no longer has this id.
+    /// The same fault, for a collection that no longer has this id.
     pub(crate) async fn replaced_since(&self, uuid: Uuid) -> Result<Fault, Fault> {
         Ok(self.replaced(&match self.name_of(uuid).await? {
             Some(name) => format!("that one was renamed to {name:?}, and may hold unsent commits"),

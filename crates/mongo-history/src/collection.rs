@@ -5,27 +5,16 @@ use dispatcher_core::{ClusterTime, Fault};
 use dispatcher_mongo_link::{Cursor, LinkError};
 
 use crate::catalog::Catalog;
+use crate::index::Index;
 
 /// The server has no snapshot of that moment, or none at all, or the index is newer than it.
 const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Index {
-    Token,
-    Date,
-    Stream,
-    Id,
-    /// No index: storage order, from the newest commit back.
-    Newest,
-    /// No index: storage order.
-    Oldest,
-}
-
 #[derive(Debug)]
 pub(crate) struct Collection {
     pub(crate) catalog: Catalog,
-    /// Never opened. Its siblings are, so that a slow server's time limit outlives each of them.
-    cursors: Cursor,
+    /// The template for every cursor, so that they all share one adaptive time limit.
+    template: Cursor,
     pub(crate) view: View,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
@@ -41,17 +30,10 @@ pub(crate) enum View {
     After(ClusterTime),
 }
 
-/// A query in progress.
-#[derive(Debug)]
-pub(crate) struct Query {
-    cursor: Cursor,
-    index: Index,
-}
-
 impl Collection {
     pub(crate) fn new(catalog: Catalog) -> Self {
         Self {
-            cursors: Cursor::new(&catalog.link, &catalog.database, format!("scan {catalog}")),
+            template: Cursor::new(&catalog.link, &catalog.database, format!("scan {catalog}")),
             catalog,
             view: View::Latest,
             snapshot_lost: false,
@@ -60,8 +42,8 @@ impl Collection {
 
     /// The same collection at another moment.
     pub(crate) fn at(&self, view: View) -> Self {
-        let (catalog, cursors) = (self.catalog.clone(), self.cursors.sibling());
-        Self { catalog, cursors, view, snapshot_lost: false }
+        let (catalog, template) = (self.catalog.clone(), self.template.sibling());
+        Self { catalog, template, view, snapshot_lost: false }
     }
 
     /// Whether the last error was the loss of the snapshot, so that the work can be redone in
@@ -70,14 +52,14 @@ impl Collection {
         std::mem::take(&mut self.snapshot_lost)
     }
 
-    pub(crate) fn query(&self) -> Query {
-        Query { cursor: self.cursors.sibling(), index: Index::Id }
+    pub(crate) fn cursor(&self) -> Cursor {
+        self.template.sibling()
     }
 
-    /// Starts `query` anew. `options` are those of the `find` command.
+    /// Opens `cursor` on a new query. `options` are those of the `find` command.
     pub(crate) async fn open(
         &mut self,
-        query: &mut Query,
+        cursor: &mut Cursor,
         index: Index,
         options: Document,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
@@ -92,32 +74,26 @@ impl Collection {
         };
         let mut find = doc! { "find": &self.catalog.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
         find.extend(options);
-        query.index = index;
-        query
-            .cursor
-            .open(find)
-            .await
-            .map(|batch| batch.documents)
-            .map_err(|error| self.fault(index, error))
+        let batch = cursor.open(find).await;
+        batch.map(|batch| batch.documents).map_err(|error| self.fault(Some(index), error))
     }
 
     pub(crate) async fn more(
         &mut self,
-        query: &mut Query,
+        cursor: &mut Cursor,
         max_bytes: usize,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
-        let batch = query.cursor.more(max_bytes, None).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(query.index, error))
+        let batch = cursor.more(max_bytes, None).await;
+        batch.map(|batch| batch.documents).map_err(|error| self.fault(None, error))
     }
 
     pub(crate) async fn first(
         &mut self,
-        query: &mut Query,
         index: Index,
         mut options: Document,
     ) -> Result<Option<RawDocumentBuf>, Fault> {
         options.extend(doc! { "limit": 1, "singleBatch": true });
-        Ok(self.open(query, index, options).await?.pop())
+        Ok(self.open(&mut self.cursor(), index, options).await?.pop())
     }
 
     pub(crate) async fn count(&self, filter: Document) -> Result<u64, Fault> {
@@ -133,40 +109,13 @@ impl Collection {
         Ok(link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
     }
 
-    fn fault(&mut self, index: Index, error: LinkError) -> Fault {
+    /// `index` is the hint of a query that failed to open.
+    fn fault(&mut self, index: Option<Index>, error: LinkError) -> Fault {
         self.snapshot_lost = matches!(self.view, View::Snapshot(_))
             && error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code));
-        if self.snapshot_lost { error.into() } else { self.catalog.fault(index, error) }
-    }
-}
-
-impl Query {
-    pub(crate) fn is_open(&self) -> bool {
-        self.cursor.is_open()
-    }
-
-    pub(crate) fn close(&mut self) {
-        self.cursor.close();
-    }
-}
-
-impl Index {
-    pub(crate) fn keys(self) -> Document {
-        match self {
-            Self::Token => doc! { "token": 1 },
-            Self::Date => doc! { "createDateTime": 1 },
-            Self::Stream => doc! { "streamId": 1, "commitSequence": 1 },
-            Self::Id => doc! { "_id": 1 },
-            Self::Newest => doc! { "$natural": -1 },
-            Self::Oldest => doc! { "$natural": 1 },
-        }
-    }
-
-    pub(crate) fn options(self) -> &'static str {
-        match self {
-            Self::Token => ", { sparse: true }",
-            Self::Stream => ", { unique: true }",
-            _ => "",
+        match index.filter(|_| !self.snapshot_lost) {
+            Some(index) => self.catalog.fault(index, error),
+            None => self.catalog.needing_find(error),
         }
     }
 }

@@ -5,41 +5,45 @@ use dispatcher_core::{Commit, DocumentId, StreamKey};
 
 use crate::cursor::ScanCursor;
 
-/// A commit's place in its stream.
+/// A commit's stream, and its sequence in that stream.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct StreamPosition {
     pub(crate) stream: Bson,
     pub(crate) key: StreamKey,
     pub(crate) sequence: i64,
 }
 
-/// A commit of the page that a scan is working through, with its place read once.
+/// A commit of the page that a scan is working through, with its positions read once.
 #[derive(Debug)]
-pub(crate) struct Listed {
+pub(crate) struct ScannedCommit {
     pub(crate) document: RawDocumentBuf,
-    pub(crate) place: Option<Place>,
-    pub(crate) rank: ScanCursor,
+    pub(crate) position: Option<StreamPosition>,
+    pub(crate) scan_position: ScanCursor,
 }
 
-impl Listed {
+impl ScannedCommit {
     pub(crate) fn new(document: RawDocumentBuf) -> Self {
-        Self { place: place(&document), rank: rank(&document), document }
+        Self {
+            position: stream_position(&document),
+            scan_position: scan_position(&document),
+            document,
+        }
     }
 }
 
-/// The projection that keeps what [`place`] and [`rank`] read.
+/// The projection that keeps what [`stream_position`] and [`scan_position`] read.
 pub(crate) fn fields() -> Document {
     doc! { "streamId": 1, "commitSequence": 1, "token": 1, "createDateTime": 1 }
 }
 
-pub(crate) fn place(commit: &RawDocument) -> Option<Place> {
+pub(crate) fn stream_position(commit: &RawDocument) -> Option<StreamPosition> {
     let commit = Commit::read(commit);
     let (stream, sequence) = (commit.stream_id()?, commit.sequence().filter(|n| *n >= 0)?);
-    Some(Place { stream: stream.to_bson()?, key: stream.key(), sequence })
+    Some(StreamPosition { stream: stream.to_bson()?, key: stream.key(), sequence })
 }
 
-/// Where a scan comes to this commit.
-pub(crate) fn rank(commit: &RawDocument) -> ScanCursor {
+/// The point at which a scan reaches this commit.
+pub(crate) fn scan_position(commit: &RawDocument) -> ScanCursor {
     let commit = Commit::read(commit);
     match (commit.token(), commit.created()) {
         (Some(token), _) => ScanCursor::Token { token },

@@ -4,6 +4,7 @@ use dispatcher_core::{
     CollectionId, DocumentId, Entry, Fault, Gap, History, Position, Replay, Source, Survey,
 };
 use dispatcher_mongo_link::MongoLink;
+use tracing::warn;
 
 use crate::catalog::Catalog;
 use crate::collection::View;
@@ -23,7 +24,7 @@ pub struct CommitSource<L> {
     /// The last commit that was given, until a position follows it.
     last_commit: Option<DocumentId>,
     replay: Option<(Position, LaterWrites)>,
-    has_looked_for_collection: bool,
+    has_checked_existence: bool,
 }
 
 impl<L: Source> CommitSource<L> {
@@ -35,7 +36,7 @@ impl<L: Source> CommitSource<L> {
             history: History::default(),
             last_commit: None,
             replay: None,
-            has_looked_for_collection: false,
+            has_checked_existence: false,
         }
     }
 
@@ -72,7 +73,7 @@ impl<L: Source> CommitSource<L> {
                 Entry::Position(position) => self.note_position(position),
                 _ => {}
             }
-            // That position is saved, so that the halt outlasts the event's place in the oplog.
+            // That position is saved, so that the halt outlasts the event's entry in the oplog.
             if self.history.collection == CollectionId::Replaced {
                 break;
             }
@@ -96,7 +97,7 @@ impl<L: Source> CommitSource<L> {
     async fn read_stored(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let mut entries = self.scanner.read(max_bytes).await?;
         let Some((boundary, mut later)) = self.replay.take() else { return Ok(entries) };
-        let Some(walk) = &mut self.scanner.walk else {
+        let Some(running) = &mut self.scanner.running else {
             self.require_same_collection(&boundary, later).await?;
             return Ok(entries);
         };
@@ -104,20 +105,20 @@ impl<L: Source> CommitSource<L> {
             |entry: &Entry| matches!(entry, Entry::Document(commit) if commit::is_deletion(commit));
         match self.scanner.commits.view {
             View::Snapshot(time) if time > boundary.time => {
-                later.catch_up(&mut self.live, time, Some(walk.progress())).await?;
+                later.catch_up(&mut self.live, time, Some(running.progress())).await?;
             }
             // Catching up with the live history can take seconds, so it is not done for every page.
             View::After(_)
                 if !later.has_begun()
-                    || walk.must_look_back()
+                    || running.needs_predecessor_query()
                     || entries.iter().any(is_deletion) =>
             {
                 let now = self.scanner.commits.catalog.cluster_time().await?;
-                later.catch_up(&mut self.live, now, Some(walk.progress().to_end())).await?;
+                later.catch_up(&mut self.live, now, Some(running.progress().to_end())).await?;
             }
             _ => {}
         }
-        walk.fetched.retain(|commit| !later.is_deferred(&commit.document));
+        running.fetched.retain(|commit| !later.is_deferred(&commit.document));
         entries
             .retain(|entry| !matches!(entry, Entry::Document(commit) if later.is_deferred(commit)));
         self.replay = Some((boundary, later));
@@ -172,11 +173,9 @@ impl<L: Source> Source for CommitSource<L> {
         }
         self.live.open(&from).await?;
         self.history = from.history;
-        if !std::mem::replace(&mut self.has_looked_for_collection, true) {
+        if !std::mem::replace(&mut self.has_checked_existence, true) {
             let Catalog { link, database, name } = self.catalog();
-            link.missing_collection(database, name)
-                .await
-                .inspect(|warning| tracing::warn!("{warning}"));
+            link.missing_collection(database, name).await.inspect(|why| warn!("{why}"));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! A scan that reads a later snapshot than the boundary's can see two such things. One is a stream's
 //! deletion, without the commits before it. The other is a new commit that a slow clock has dated
-//! where the scan has already been, which the scan would take for sent. The live history gives both
+//! where the scan has already been, which the scan would treat as sent. The live history gives both
 //! in order after the replay, so the scan leaves the stream to it from that commit on.
 
 use std::collections::HashMap;
@@ -12,12 +12,12 @@ use dispatcher_core::{
     ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source, StreamKey,
 };
 
-use crate::commit::{self, Place};
+use crate::commit::{self, StreamPosition};
 use crate::span::ScanProgress;
 
 const READ_BYTES: usize = 256 << 10;
 /// The most that the streams' ids may take, with `ENTRY_BYTES` for each.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 const ENTRY_BYTES: usize = 64;
 
 #[derive(Debug)]
@@ -62,7 +62,7 @@ impl LaterWrites {
                 Err(fault) if fault.class() == FaultClass::PositionLost => self.known_until = None,
                 entries => self.note(&entries?, time, scan),
             }
-            if self.bytes > MOST_BYTES {
+            if self.bytes > MAX_BYTES {
                 return Err(Fault::position_lost(
                     "too many streams were deleted or given backdated commits during the replay",
                 ));
@@ -74,9 +74,11 @@ impl LaterWrites {
     /// Whether the scan leaves this commit to the live history.
     pub(crate) fn is_deferred(&self, commit: &RawDocument) -> bool {
         !self.streams.is_empty()
-            && commit::place(commit).is_some_and(|Place { key, sequence, .. }| {
-                self.streams.get(&key).is_some_and(|lowest| sequence >= *lowest)
-            })
+            && commit::stream_position(commit).is_some_and(
+                |StreamPosition { key, sequence, .. }| {
+                    self.streams.get(&key).is_some_and(|lowest| sequence >= *lowest)
+                },
+            )
     }
 
     async fn read(&mut self, live: &mut impl Source) -> Result<Vec<Entry>, Fault> {
@@ -100,11 +102,13 @@ impl LaterWrites {
                     );
                 }
                 Entry::Document(commit) => {
-                    let Some((place, scan)) = commit::place(commit).zip(scan) else { continue };
+                    let Some((position, scan)) = commit::stream_position(commit).zip(scan) else {
+                        continue;
+                    };
                     if commit::is_deletion(commit) {
-                        self.defer(place.key, 0);
-                    } else if scan.has_reached(commit::rank(commit)) {
-                        self.defer(place.key, place.sequence);
+                        self.defer(position.key, 0);
+                    } else if scan.has_reached(commit::scan_position(commit)) {
+                        self.defer(position.key, position.sequence);
                     }
                 }
                 _ => {}

@@ -21,13 +21,14 @@ mod collection;
 mod commit;
 mod commit_source;
 mod cursor;
+mod index;
 mod later_writes;
 mod order;
+mod scan;
 mod scanner;
 mod source;
 mod span;
 mod survey;
-mod walk;
 
 pub use catalog::check_indexes;
 pub use commit_source::CommitSource;

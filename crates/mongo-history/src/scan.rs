@@ -1,51 +1,53 @@
-//! The order of a scan: backdated commits, those with no date, those with no token, and then the
-//! rest by token.
+//! Reads a scan in its order: backdated commits, those with no date, those with no token, and
+//! then the rest by token.
 
 use std::collections::VecDeque;
 
 use bson::{DateTime, Document, RawDocumentBuf, doc};
 use dispatcher_core::{Entry, Fault};
+use dispatcher_mongo_link::Cursor;
 
 use crate::backdated::Backdated;
-use crate::collection::{Collection, Index, Query};
-use crate::commit::Listed;
+use crate::collection::Collection;
+use crate::commit::ScannedCommit;
 use crate::cursor::{ScanCursor, ScanState};
+use crate::index::Index;
 use crate::order::{Order, Scope};
 use crate::span::{self, ScanProgress};
 
-/// Commits without tokens are sifted out of this many at a time, so that no query runs for long.
-const DATE_STRIDE: i32 = 20_000;
+/// Commits without tokens are searched for among this many at a time, so that no query runs for long.
+const DATE_RANGE_COMMITS: i32 = 20_000;
 
 #[derive(Debug)]
-pub(crate) struct Walk {
+pub(crate) struct RunningScan {
     scope: Scope,
-    /// How far it has come.
-    pub(crate) scan: ScanState,
-    query: Query,
+    /// How far the scan has come.
+    pub(crate) state: ScanState,
+    query: Cursor,
     /// Where the next query starts, once the present one has ended; `None` is the end.
     next: Option<ScanCursor>,
     /// The next page. A read ends once it has fetched one, so that its caller can take commits out.
-    pub(crate) fetched: Vec<Listed>,
-    page: VecDeque<Listed>,
+    pub(crate) fetched: Vec<ScannedCommit>,
+    page: VecDeque<ScannedCommit>,
     order: Order,
-    /// Commits that must go out before the first of `page`.
-    pull: Query,
-    /// Whether those have been looked for.
-    looked_back: bool,
+    /// Reads the commits that must be sent before the first of `page`.
+    predecessors: Cursor,
+    /// Whether the first of `page` has been checked for such predecessors.
+    has_checked_predecessors: bool,
 }
 
-impl Walk {
+impl RunningScan {
     pub(crate) fn new(commits: &Collection, scope: Scope, scan: ScanState) -> Self {
         Self {
             scope,
-            scan,
-            query: commits.query(),
+            state: scan,
+            query: commits.cursor(),
             next: Some(scan.cursor),
             fetched: Vec::new(),
             page: VecDeque::new(),
             order: Order::new(commits),
-            pull: commits.query(),
-            looked_back: false,
+            predecessors: commits.cursor(),
+            has_checked_predecessors: false,
         }
     }
 
@@ -56,11 +58,11 @@ impl Walk {
     }
 
     pub(crate) fn progress(&self) -> ScanProgress {
-        ScanProgress { span: self.scope.span, scan: self.scan }
+        ScanProgress { span: self.scope.span, scan: self.state }
     }
 
     /// Whether a commit of the fetched page needs a query for its predecessors.
-    pub(crate) fn must_look_back(&self) -> bool {
+    pub(crate) fn needs_predecessor_query(&self) -> bool {
         !self.order.knows_predecessors(&self.fetched)
     }
 
@@ -78,26 +80,29 @@ impl Walk {
                 _ if self.query.is_open() => commits.more(&mut self.query, max_bytes).await?,
                 None => return Ok(vec![Entry::End]),
                 Some(cursor) => {
-                    self.reach(cursor, &mut entries);
+                    self.advance(cursor, &mut entries);
                     self.start_query(commits, cursor).await?
                 }
             };
-            self.fetched = page.into_iter().map(Listed::new).collect();
-            if self.scan.cursor == ScanCursor::Backdated {
-                self.fetched.iter_mut().for_each(|commit| commit.rank = ScanCursor::Backdated);
+            self.fetched = page.into_iter().map(ScannedCommit::new).collect();
+            if self.state.cursor == ScanCursor::Backdated {
+                self.fetched
+                    .iter_mut()
+                    .for_each(|commit| commit.scan_position = ScanCursor::Backdated);
             }
         }
         let mut bytes = 0;
         while let Some(commit) = self.page.front().filter(|_| bytes < max_bytes) {
-            let early = if self.pull.is_open() {
-                commits.more(&mut self.pull, max_bytes - bytes).await?
-            } else if !self.looked_back
-                && let Some(filter) = self.order.owed_before(commits, &self.scope, commit).await?
+            let early = if self.predecessors.is_open() {
+                commits.more(&mut self.predecessors, max_bytes - bytes).await?
+            } else if !self.has_checked_predecessors
+                && let Some(filter) =
+                    self.order.unsent_predecessors(commits, &self.scope, commit).await?
             {
-                self.looked_back = true;
+                self.has_checked_predecessors = true;
                 let find =
                     doc! { "filter": filter, "sort": { "commitSequence": 1 }, "batchSize": 2 };
-                commits.open(&mut self.pull, Index::Stream, find).await?
+                commits.open(&mut self.predecessors, Index::Stream, find).await?
             } else {
                 bytes += commit.document.as_bytes().len();
                 self.send_first(&mut entries);
@@ -114,19 +119,19 @@ impl Walk {
 
     fn send_first(&mut self, entries: &mut Vec<Entry>) {
         let Some(commit) = self.page.pop_front() else { return };
-        self.looked_back = false;
+        self.has_checked_predecessors = false;
         if !self.order.take_early(&commit.document) {
             self.order.sent(&commit);
             entries.push(Entry::Document(commit.document));
         }
-        self.reach(commit.rank, entries);
+        self.advance(commit.scan_position, entries);
     }
 
-    fn reach(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
-        // An index also lists a document under each element of an array, where its rank is not.
-        if cursor >= self.scan.cursor && self.next.is_none_or(|next| cursor <= next) {
-            self.scan.cursor = cursor;
-            entries.push(Entry::Scanned(self.scan.into()));
+    fn advance(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
+        // An index also lists a document under each element of an array, away from its scan position.
+        if cursor >= self.state.cursor && self.next.is_none_or(|next| cursor <= next) {
+            self.state.cursor = cursor;
+            entries.push(Entry::Scanned(self.state.into()));
         }
     }
 
@@ -149,14 +154,15 @@ impl Walk {
                 (Index::Id, filter, Some(cursor))
             }
             ScanCursor::Token { token } => {
-                let Some(ceiling) = self.scan.ceiling else {
+                let Some(ceiling) = self.state.ceiling else {
                     self.next = None;
                     return Ok(Vec::new());
                 };
                 (Index::Token, span::with_token(token, ceiling), None)
             }
             ScanCursor::Date { millis } => {
-                let (filter, next) = self.stride(commits, DateTime::from_millis(millis)).await?;
+                let (filter, next) =
+                    self.next_date_range(commits, DateTime::from_millis(millis)).await?;
                 (Index::Date, filter, Some(next))
             }
             ScanCursor::Undated => {
@@ -167,7 +173,7 @@ impl Walk {
     }
 
     /// The filter for the next run of dates, and what follows it.
-    async fn stride(
+    async fn next_date_range(
         &mut self,
         commits: &mut Collection,
         first: DateTime,
@@ -176,10 +182,10 @@ impl Walk {
         let find = doc! {
             "filter": { "createDateTime": { "$gte": first, "$lt": end } },
             "sort": Index::Date.keys(),
-            "skip": DATE_STRIDE,
+            "skip": DATE_RANGE_COMMITS,
             "projection": { "_id": 0, "createDateTime": 1 },
         };
-        let last = commits.first(&mut self.query, Index::Date, find).await?;
+        let last = commits.first(Index::Date, find).await?;
         Ok(match last.and_then(|last| last.get_datetime("createDateTime").ok()) {
             Some(last) => {
                 (span::dated(first, last), ScanCursor::Date { millis: last.timestamp_millis() + 1 })

@@ -6,11 +6,12 @@ use uuid::Uuid;
 
 use crate::backdated::Backdated;
 use crate::catalog::Catalog;
-use crate::collection::{Collection, Index, View};
+use crate::collection::{Collection, View};
 use crate::cursor::{ScanCursor, ScanState};
+use crate::index::Index;
 use crate::order::Scope;
+use crate::scan::RunningScan;
 use crate::span::{self, Span};
-use crate::walk::Walk;
 
 /// Reads stored commits, each stream in order. It begins with a snapshot of a given moment, and
 /// takes a new one whenever the server has discarded the last.
@@ -18,14 +19,14 @@ use crate::walk::Walk;
 pub(crate) struct Scanner {
     pub(crate) commits: Collection,
     /// `None` unless it is open.
-    pub(crate) walk: Option<Box<Walk>>,
+    pub(crate) running: Option<Box<RunningScan>>,
     /// Whether the view is a new snapshot that has given nothing yet.
     is_view_untried: bool,
 }
 
 impl Scanner {
     pub(crate) fn new(catalog: Catalog) -> Self {
-        Self { commits: Collection::new(catalog), walk: None, is_view_untried: false }
+        Self { commits: Collection::new(catalog), running: None, is_view_untried: false }
     }
 
     pub(crate) async fn open_replay(
@@ -58,28 +59,29 @@ impl Scanner {
             Some(scan) => scan,
             None => ScanState { ceiling: self.ceiling(scope.span).await?, cursor: start },
         };
-        self.walk = Some(Box::new(Walk::new(&self.commits, scope, scan)));
+        self.running = Some(Box::new(RunningScan::new(&self.commits, scope, scan)));
         Ok(())
     }
 
     pub(crate) fn close(&mut self) {
-        self.walk = None;
+        self.running = None;
     }
 
     /// See [`Source::read`](dispatcher_core::Source::read).
     pub(crate) async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
-        let mut walk = self.walk.take().ok_or_else(|| Fault::transient("the scan is not open"))?;
-        let scan = walk.scan;
-        let entries = match walk.read(&mut self.commits, max_bytes).await {
+        let mut running =
+            self.running.take().ok_or_else(|| Fault::transient("the scan is not open"))?;
+        let state = running.state;
+        let entries = match running.read(&mut self.commits, max_bytes).await {
             Err(_) if self.commits.take_snapshot_loss() => {
                 self.renew_view().await?;
-                *walk = walk.restart(&self.commits, scan);
+                *running = running.restart(&self.commits, state);
                 Vec::new()
             }
             entries => entries?,
         };
-        self.is_view_untried &= walk.scan == scan || entries.is_empty();
-        self.walk = (entries.last() != Some(&Entry::End)).then_some(walk);
+        self.is_view_untried &= running.state == state || entries.is_empty();
+        self.running = (entries.last() != Some(&Entry::End)).then_some(running);
         Ok(entries)
     }
 
@@ -94,9 +96,8 @@ impl Scanner {
     async fn ceiling(&mut self, span: Span) -> Result<Option<Uuid>, Fault> {
         let filter = span::with_token(Uuid::nil(), span.highest_token());
         let find = doc! { "filter": filter, "sort": { "token": -1 }, "projection": { "token": 1 } };
-        let mut query = self.commits.query();
         let highest = loop {
-            match self.commits.first(&mut query, Index::Token, find.clone()).await {
+            match self.commits.first(Index::Token, find.clone()).await {
                 Err(_) if self.commits.take_snapshot_loss() => self.renew_view().await?,
                 highest => break highest?,
             }

@@ -2,11 +2,11 @@
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
 use dispatcher_core::{Entry, Fault, Point, Position, Source, StreamId};
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{Cursor, MongoLink};
 
 use crate::catalog::Catalog;
-use crate::collection::{Index, Query};
 use crate::cursor::ScanState;
+use crate::index::Index;
 use crate::order::Scope;
 use crate::scanner::Scanner;
 use crate::span::{self, Span};
@@ -27,8 +27,8 @@ pub struct HistorySource {
 #[derive(Debug)]
 enum Reading {
     Scan(Position),
-    /// A few chosen commits, which are all read again after a failure.
-    Chosen(Box<Query>, Vec<RawDocumentBuf>),
+    /// The commits of one stream or of given ids, which are all read again after a failure.
+    Selection(Box<Cursor>, Vec<RawDocumentBuf>),
 }
 
 impl HistorySource {
@@ -72,7 +72,7 @@ impl HistorySource {
     ///
     /// The server failed, or took over 10 s to count.
     pub async fn count(&self) -> Result<u64, Fault> {
-        let filter = match (self.choice(), self.span) {
+        let filter = match (self.selection(), self.span) {
             (Some((_, filter)), _) => filter,
             (None, Span { since: None, until: None }) => Document::new(),
             (None, span) => span::with_token(span.lowest_token(), span.highest_token()),
@@ -80,7 +80,8 @@ impl HistorySource {
         self.scanner.commits.count(filter).await
     }
 
-    fn choice(&self) -> Option<(Index, Document)> {
+    /// The index and the filter, if only one stream or some ids are wanted.
+    fn selection(&self) -> Option<(Index, Document)> {
         let mut filter = self.span.filter();
         let mut index = None;
         for (field, values, by) in
@@ -101,7 +102,7 @@ impl Source for HistorySource {
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
-        self.reading = Some(match self.choice() {
+        self.reading = Some(match self.selection() {
             None => {
                 let scope = Scope { span: self.span, backdated: None };
                 self.scanner.open(scope, from.time, scan_at(from)).await?;
@@ -111,12 +112,12 @@ impl Source for HistorySource {
                 if matches!(index, Index::Stream) {
                     self.scanner.commits.catalog.check_index(index).await?;
                 }
-                let mut query = self.scanner.commits.query();
+                let mut query = self.scanner.commits.cursor();
                 let mut find =
                     doc! { "filter": filter, "sort": Index::Stream.keys(), "allowDiskUse": true };
                 find.insert("readConcern", doc! { "level": "majority", "afterClusterTime": bson::Timestamp::from(from.time) });
                 let first = self.scanner.commits.open(&mut query, index, find).await?;
-                Reading::Chosen(Box::new(query), first)
+                Reading::Selection(Box::new(query), first)
             }
         });
         Ok(())
@@ -125,7 +126,7 @@ impl Source for HistorySource {
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         match &mut self.reading {
             None => Err(Fault::transient("the scan is not open")),
-            Some(Reading::Chosen(query, first)) => {
+            Some(Reading::Selection(query, first)) => {
                 let mut commits = std::mem::take(first);
                 commits.extend(self.scanner.commits.more(query, max_bytes).await?);
                 Ok(commits

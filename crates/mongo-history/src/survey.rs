@@ -5,22 +5,22 @@ use dispatcher_core::{
     CollectionId, Coverage, DocumentId, Fault, Gap, History, Position, RECENT, Stored, Survey,
 };
 
-use crate::collection::{Collection, Index, View};
+use crate::collection::{Collection, View};
+use crate::index::Index;
 use crate::{commit, span};
 
-/// The collection's id and its newest commit. Taken before a position is, they are true of it, or
-/// err towards a longer replay or a halt.
+/// The collection's id and its newest commit. They are read before the position is taken, so any
+/// change in between causes a longer replay or a halt, and never a loss.
 pub(crate) async fn history(commits: &Collection) -> Result<History, Fault> {
     let mut history = History::default();
     history.collection = commits.catalog.id().await?;
     let (mut latest, find) = (commits.at(View::Latest), doc! { "projection": { "_id": 1 } });
-    match latest.first(&mut commits.query(), Index::Newest, find).await? {
+    match latest.first(Index::Newest, find).await? {
         None => history.commits = Some([].into()),
-        Some(newest) => {
-            DocumentId::of(&newest)
-                .into_iter()
-                .for_each(|id| history.note_commit(id, Default::default()));
+        Some(newest) if let Some(id) = DocumentId::of(&newest) => {
+            history.note_commit(id, Default::default());
         }
+        Some(_) => {}
     }
     Ok(history)
 }
@@ -62,7 +62,7 @@ pub(crate) async fn survey(
 /// An old commit, if there is any, is nearly always the first.
 async fn has_any(commits: &mut Collection, filter: Document) -> Result<bool, Fault> {
     let find = doc! { "filter": filter, "projection": { "_id": 1 } };
-    Ok(commits.first(&mut commits.query(), Index::Oldest, find).await?.is_some())
+    Ok(commits.first(Index::Oldest, find).await?.is_some())
 }
 
 async fn coverage(
@@ -121,7 +121,7 @@ async fn by_storage_order(commits: &mut Collection, gap: &Gap) -> Result<Coverag
     }
     for (index, filter) in lookups {
         let find = doc! { "filter": filter, "projection": { "_id": 1 }, "showRecordId": true };
-        let Some(found) = commits.first(&mut commits.query(), index, find).await? else { continue };
+        let Some(found) = commits.first(index, find).await? else { continue };
         // Only an ordinary collection numbers its records as they come.
         if found.get_i64("$recordId").is_err() {
             return unordered("is clustered, so its commits are stored in the order of their _id");

@@ -1,7 +1,7 @@
 //! The blocking work on the checkpoint file.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use dispatcher_core::{Fault, ResumeState, Version};
@@ -36,7 +36,7 @@ impl Disk {
         if self.lock.is_some() {
             return Ok(());
         }
-        let file = File::options().create(true).append(true).open(self.beside(".lock"));
+        let file = File::options().create(true).append(true).open(self.with_suffix(".lock"));
         let file = file.map_err(|error| self.failed("lock", &error))?;
         match file.try_lock() {
             Ok(()) => self.lock = Some(file),
@@ -62,15 +62,18 @@ impl Disk {
     }
 
     pub(crate) fn read(&self) -> Result<Option<ResumeState>, Fault> {
-        let mut bytes = Vec::new();
-        match File::open(&self.path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            result => result.map_err(|error| self.failed("read", &error))?,
-        };
-        let content: Content = serde_json::from_slice(&bytes).map_err(|error| {
-            self.refuse(&format!("is unreadable: {error}"))
+        let unreadable = |why: &dyn std::fmt::Display| {
+            self.refuse(&format!("is unreadable: {why}"))
                 .with_fix("run the release that wrote it, restore it, or reset the checkpoint")
-        })?;
+        };
+        let content: Content = match dispatcher_io::read_limited(&self.path, MAX_BYTES) {
+            Ok(bytes) => serde_json::from_slice(&bytes).map_err(|error| unreadable(&error))?,
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+                return Err(unreadable(&error));
+            }
+            Err(error) => return Err(self.failed("read", &error)),
+        };
         if content.feed != self.feed {
             return Err(self
                 .refuse(&format!("belongs to {:?}, not to {:?}", content.feed, self.feed))
@@ -100,7 +103,7 @@ impl Disk {
     }
 
     fn write(&mut self, state: ResumeState) -> Result<(), Fault> {
-        // A failure may come after the rename, so the next save has to look for itself.
+        // A failure may come after the rename, so the next save has to read the file again.
         self.saved = None;
         let content = Content { feed: self.feed.clone(), state };
         self.replace(&content).map_err(|error| self.failed("write", &error))?;
@@ -109,7 +112,7 @@ impl Disk {
     }
 
     fn replace(&self, content: &Content) -> io::Result<()> {
-        let temporary = self.beside(".tmp");
+        let temporary = self.with_suffix(".tmp");
         let mut file = File::create(&temporary)?;
         file.write_all((serde_json::to_string_pretty(content)? + "\n").as_bytes())?;
         file.sync_all()?;
@@ -122,7 +125,7 @@ impl Disk {
         Ok(())
     }
 
-    fn beside(&self, suffix: &str) -> PathBuf {
+    fn with_suffix(&self, suffix: &str) -> PathBuf {
         let mut name = self.path.clone().into_os_string();
         name.push(suffix);
         name.into()
@@ -133,7 +136,7 @@ impl Disk {
     }
 
     fn failed(&self, action: &str, error: &io::Error) -> Fault {
-        use io::ErrorKind::*;
+        use ErrorKind::*;
         let text = format!("cannot {action} the checkpoint file {}: {error}", self.path.display());
         match error.kind() {
             NotFound | PermissionDenied | NotADirectory | IsADirectory | ReadOnlyFilesystem => {

@@ -1,12 +1,15 @@
 //! The checkpoint document. docs/formats.md describes it.
 
+use std::fmt::Display;
+
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::{Fault, ResumeState};
 use serde::Deserialize;
 
 use crate::node;
 
-pub(crate) const FORMAT: i32 = 2;
+const FORMAT: i32 = 2;
+const RESET: &str = "run `dispatcherd checkpoint reset --to <time>` to replace it";
 
 /// The document as read, with the server's time at that moment.
 pub(crate) struct Stored {
@@ -21,45 +24,63 @@ pub(crate) struct Feed {
     pub(crate) exchange: String,
 }
 
-/// Why a document cannot be used.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    /// With the time up to which that feed has delivered.
-    OtherFeed(Feed, Option<DateTime>),
-    Newer(i64),
-    Unreadable(String),
-}
-
-#[derive(Deserialize)]
-struct Ours {
+/// The document's field `dispatcherd`, which the Node tool leaves alone.
+#[derive(Default, Deserialize)]
+struct OwnFields {
     feed: Option<Feed>,
     state: Option<ResumeState>,
 }
 
 impl Stored {
-    /// Where the feed stands, after any move by the Node tool.
-    pub(crate) fn state(&self, feed: Option<&Feed>) -> Result<Option<ResumeState>, Refusal> {
-        let Some(ours) = self.document.get("dispatcherd") else {
-            return node::adopt(&self.document, None);
+    /// Where the feed stands, after any move by the Node tool. `name` is for the fault's text.
+    pub(crate) fn state(
+        &self,
+        feed: Option<&Feed>,
+        name: impl Display,
+    ) -> Result<Option<ResumeState>, Fault> {
+        let refuse = |why: String, fix: String| {
+            let fault = Fault::fatal(format!("{name} {why}")).with_fix(fix);
+            fault.with_summary("its checkpoint cannot be used")
         };
-        match self.number("format") {
-            Some(format) if (1..=i64::from(FORMAT)).contains(&format) => {}
-            Some(format) if format > i64::from(FORMAT) => return Err(Refusal::Newer(format)),
-            _ => {
-                return Err(Refusal::Unreadable("dispatcherd.format is not a known format".into()));
+        let unreadable = |why: &dyn Display| {
+            let fix = format!("check resume_collection and checkpoint_key, or {RESET}");
+            refuse(format!("is unreadable: {why}"), fix)
+        };
+        let ours = match (self.document.get("dispatcherd"), self.number("format")) {
+            (None, _) => OwnFields::default(),
+            (Some(ours), Some(format)) if (1..=FORMAT.into()).contains(&format) => {
+                bson::deserialize_from_bson(ours.clone()).map_err(|error| unreadable(&error))?
             }
-        }
-        let ours: Ours = bson::deserialize_from_bson(ours.clone())
-            .map_err(|error| Refusal::Unreadable(error.to_string()))?;
-        match ours.feed {
-            Some(theirs) if feed.is_some_and(|feed| *feed != theirs) => {
-                Err(Refusal::OtherFeed(theirs, ours.state.and_then(|state| state.progress.time())))
+            (_, Some(format)) if format > FORMAT.into() => {
+                let why =
+                    format!("has format {format}, and this release reads formats 1 and {FORMAT}");
+                return Err(refuse(
+                    why,
+                    format!("run the newer release that wrote it, or {RESET}"),
+                ));
             }
-            _ => node::adopt(&self.document, ours.state),
-        }
+            _ => return Err(unreadable(&"dispatcherd.format is not a known format")),
+        };
+        let Some(Feed { collection, exchange }) =
+            ours.feed.filter(|stored| feed.is_some_and(|feed| feed != stored))
+        else {
+            return node::adopt(&self.document, ours.state).map_err(|why| unreadable(&why));
+        };
+        // That feed may have held its messages for long before it stopped.
+        let time = ours.state.and_then(|state| state.progress.time()?.try_to_rfc3339_string().ok());
+        let or_time = time.map_or_else(String::new, |time| {
+            format!(", or a time well before that feed's position, which is {time}")
+        });
+        Err(refuse(
+            format!("belongs to the feed from collection {collection:?} to exchange {exchange:?}"),
+            format!(
+                "give this feed a checkpoint_key of its own, or {RESET}; to skip no commit, start \
+                 at \"beginning\"{or_time}"
+            ),
+        ))
     }
 
-    /// Like the lease, it is read even from a refused document, which a reset must fence.
+    /// Like the lease, the epoch is read even from a refused document, which a reset must fence.
     pub(crate) fn epoch(&self) -> i64 {
         self.number("epoch").unwrap_or(0)
     }
@@ -91,41 +112,6 @@ impl Stored {
     }
 }
 
-impl Refusal {
-    pub(crate) fn into_fault(self, place: impl std::fmt::Display) -> Fault {
-        let reset = "run `dispatcherd checkpoint reset --to <time>` to replace it";
-        let (why, fix) = match self {
-            Self::OtherFeed(Feed { collection, exchange }, time) => {
-                // That feed may have held its messages for long before it stopped.
-                let time = time.and_then(|time| time.try_to_rfc3339_string().ok());
-                let or_time = time.map_or_else(String::new, |time| {
-                    format!(", or a time well before that feed's position, which is {time}")
-                });
-                (
-                    format!(
-                        "belongs to the feed from collection {collection:?} to exchange {exchange:?}"
-                    ),
-                    format!(
-                        "give this feed a checkpoint_key of its own, or {reset}; to skip no commit, \
-                         start at \"beginning\"{or_time}"
-                    ),
-                )
-            }
-            Self::Newer(format) => (
-                format!("has format {format}, and this release reads formats 1 and {FORMAT}"),
-                format!("run the newer release that wrote it, or {reset}"),
-            ),
-            Self::Unreadable(why) => (
-                format!("is unreadable: {why}"),
-                format!("check resume_collection and checkpoint_key, or {reset}"),
-            ),
-        };
-        Fault::fatal(format!("{place} {why}"))
-            .with_fix(fix)
-            .with_summary("its checkpoint cannot be used")
-    }
-}
-
 /// The update stages that start an epoch. `lease` is an expression.
 pub(crate) fn begin_epoch(epoch: i64, feed: Option<&Feed>, lease: Bson) -> Vec<Document> {
     let mut fields = doc! { "dispatcherd.format": FORMAT, "dispatcherd.epoch": epoch };
@@ -151,4 +137,65 @@ pub(crate) fn write_state(state: &ResumeState) -> Result<Vec<Document>, Fault> {
         } },
         doc! { "$unset": node::LATER_FIELDS.as_slice() },
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::Timestamp;
+    use dispatcher_testkit::Mutator;
+
+    use super::*;
+    use crate::node::mirror;
+
+    const TOKEN: &str = "01a2ab25-b0ba-731c-9a25-e28ed2588c0a";
+
+    fn read(document: Document) -> Result<Option<ResumeState>, Fault> {
+        Stored { document, now: DateTime::MIN }.state(None, "the checkpoint")
+    }
+
+    fn originals() -> [Document; 5] {
+        let (ts, updated) = (Timestamp { time: 5, increment: 1 }, DateTime::from_millis(9000));
+        let replay = doc! {
+            "phase": "replay",
+            "boundary": { "time": { "seconds": 5, "increment": 1 }, "point": { "kind": "entry", "term": 2 } },
+            "since": 77,
+            "scan": { "ceiling": TOKEN, "cursor": { "by": "token", "token": TOKEN } },
+        };
+        let state =
+            doc! { "format": 1, "version": { "epoch": 1, "revision": 2 }, "progress": replay };
+        [
+            serde_json::from_str(include_str!("../tests/it/checkpoint-1.json")).unwrap(),
+            serde_json::from_str(include_str!("../tests/it/checkpoint-2.json")).unwrap(),
+            doc! { "lastCommitToken": TOKEN, "dispatcherd": { "format": 1, "state": state } },
+            doc! { "changeStreamToken": { "ts": ts }, "lastCommitToken": TOKEN, "updatedAt": updated },
+            doc! { "version": 1, "primary": { "kind": "oplog", "ts": ts }, "recovery": { "lower": TOKEN } },
+        ]
+    }
+
+    #[test]
+    fn a_damaged_checkpoint_is_refused_or_gives_a_state_that_can_be_saved_and_read_again() {
+        let mut mutator = Mutator::new(1);
+        let (mut accepted, mut refused) = (0, 0);
+        for original in originals().iter().cycle().take(8000) {
+            match read(mutator.document(original)) {
+                Ok(Some(state)) => {
+                    let (position, last_token) = mirror(&state);
+                    let ours = bson::serialize_to_bson(&state).unwrap();
+                    let saved = doc! {
+                        "changeStreamToken": position,
+                        "lastCommitToken": last_token,
+                        "dispatcherd": { "format": FORMAT, "state": ours },
+                    };
+                    assert_eq!(read(saved), Ok(Some(state)));
+                    accepted += 1;
+                }
+                Ok(None) => {}
+                Err(refusal) => {
+                    assert!(refusal.fix().is_some());
+                    refused += 1;
+                }
+            }
+        }
+        assert!(accepted > 500 && refused > 500, "{accepted} accepted, {refused} refused");
+    }
 }

@@ -5,7 +5,7 @@ use dispatcher_core::{Fault, Progress, ResumeState};
 
 use crate::MongoStore;
 use crate::checkpoint::{Stored, begin_epoch, write_state};
-use crate::store::RACES;
+use crate::store::MAX_RACES;
 
 /// A checkpoint at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub struct Inspection {
 impl MongoStore {
     /// Reads the checkpoint and its lease, and writes nothing.
     pub async fn inspect(&self) -> Result<Inspection, Fault> {
-        self.describe(self.place.read().await?.as_ref()).await
+        self.describe(self.location.read().await?.as_ref()).await
     }
 
     /// Replaces the checkpoint, even one that feeds refuse, and returns what it was.
@@ -36,22 +36,26 @@ impl MongoStore {
     /// It fails while a lease is held. It ends the epoch, so that no earlier owner can undo it.
     pub async fn reset(&self, progress: Progress) -> Result<Inspection, Fault> {
         let mut state = ResumeState::new(progress);
-        for _ in 0..RACES {
-            let seen = self.place.read().await?;
+        for _ in 0..MAX_RACES {
+            let seen = self.location.read().await?;
             let old = self.describe(seen.as_ref()).await?;
             if let Some(owner) = &old.owner {
-                return Err(Fault::fatal(format!("{owner:?} holds the lease on {}", self.place))
-                    .with_fix("stop every instance that runs this feed, then reset it"));
+                return Err(Fault::fatal(format!(
+                    "{owner:?} holds the lease on {}",
+                    self.location
+                ))
+                .with_fix("stop every instance that runs this feed, then reset it"));
             }
             state.version.epoch = seen.as_ref().map_or(0, Stored::epoch).saturating_add(1);
             let mut stages = vec![doc! { "$unset": "dispatcherd" }];
             stages.extend(begin_epoch(state.version.epoch, self.feed.as_ref(), bson::Bson::Null));
             stages.extend(write_state(&state)?);
-            if self.place.swap("reset the checkpoint", seen.as_ref(), stages).await? {
+            if self.location.compare_and_swap("reset the checkpoint", seen.as_ref(), stages).await?
+            {
                 return Ok(old);
             }
         }
-        Err(Fault::transient(format!("{} keeps changing", self.place)))
+        Err(Fault::transient(format!("{} keeps changing", self.location)))
     }
 
     async fn describe(&self, stored: Option<&Stored>) -> Result<Inspection, Fault> {
@@ -63,7 +67,7 @@ impl MongoStore {
             updated_at: stored.and_then(|s| s.document.get_datetime("updatedAt").ok().copied()),
             server_time: match stored {
                 Some(stored) => stored.now,
-                None => self.place.server_time().await?,
+                None => self.location.server_time().await?,
             },
             quarantined: self.count_quarantined().await?,
         })

@@ -16,11 +16,9 @@
 //! # }
 //! ```
 
-mod access;
 mod checkpoint;
-#[cfg(test)]
-mod damage;
 mod inspect;
+mod location;
 mod node;
 mod quarantine;
 mod store;

@@ -4,12 +4,9 @@ use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, Utf8Lossy, doc};
 use dispatcher_core::Fault;
-use dispatcher_mongo_link::{LinkError, MongoLink};
+use dispatcher_mongo_link::{LinkError, MongoLink, durable_database};
 use mongodb::Collection;
-use mongodb::options::{
-    Acknowledgment, CollectionOptions, ReadConcern, ReadPreference, UpdateModifications,
-    WriteConcern,
-};
+use mongodb::options::UpdateModifications;
 
 use crate::checkpoint::Stored;
 
@@ -20,36 +17,31 @@ const DUPLICATE_KEY: i32 = 11000;
 
 /// Where a checkpoint document is.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub(crate) link: MongoLink,
     pub(crate) database: String,
     pub(crate) collection: String,
     pub(crate) key: String,
 }
 
-impl Place {
-    pub(crate) async fn call<T, F>(
+impl Location {
+    /// The same key in the collection of quarantine records.
+    pub(crate) fn quarantine(&self) -> Self {
+        Self { collection: format!("{}_quarantine", self.collection), ..self.clone() }
+    }
+
+    pub(crate) async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
         &self,
         verb: &str,
-        collection: &str,
         work: impl FnOnce(Collection<Document>) -> F,
-    ) -> Result<T, LinkError>
-    where
-        F: Future<Output = mongodb::error::Result<T>>,
-    {
-        let majority =
-            WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(MAJORITY_LIMIT);
+    ) -> Result<T, LinkError> {
+        let namespace = format!("{}.{}", self.database, self.collection);
+        let action = format!("{verb} in {namespace}");
         // A state is true from the moment it is sent, so one that is not yet replicated is safe to
         // read, while a majority read could miss the first save just after a failover.
-        let options = CollectionOptions::builder()
-            .read_concern(ReadConcern::local())
-            .selection_criteria(Some(ReadPreference::Primary.into()))
-            .write_concern(majority.build())
-            .build();
-        let namespace = format!("{}.{collection}", self.database);
-        let action = format!("{verb} in {namespace}");
         let call = self.link.call(&action, CALL_LIMIT, |client| {
-            work(client.database(&self.database).collection_with_options(collection, options))
+            let database = durable_database(&client, &self.database, Some(MAJORITY_LIMIT));
+            work(database.collection(&self.collection))
         });
         call.await.map_err(|e| e.needing(&format!("find, insert and update on {namespace}")))
     }
@@ -59,7 +51,7 @@ impl Place {
             doc! { "$match": { "_id": &self.key } },
             doc! { "$project": { "document": "$$ROOT", "now": "$$NOW" } },
         ];
-        let row = self.call("read the checkpoint", &self.collection, async |collection| {
+        let row = self.call("read the checkpoint", async |collection| {
             let mut rows = collection.aggregate(pipeline).with_type::<RawDocumentBuf>().await?;
             if !rows.advance().await? {
                 return Ok(None);
@@ -83,15 +75,13 @@ impl Place {
         change: impl Into<UpdateModifications>,
     ) -> Result<bool, Fault> {
         condition.insert("_id", &self.key);
-        let result = self.call(verb, &self.collection, async |collection| {
-            collection.update_one(condition, change).await
-        });
+        let result = self.call(verb, async |all| all.update_one(condition, change).await);
         Ok(result.await?.matched_count > 0)
     }
 
     /// Runs `stages` on the document, or on a new one, unless our part differs from what was
     /// `seen`. Each renewal alters that part, so a lease that was seen to have ended still has.
-    pub(crate) async fn swap(
+    pub(crate) async fn compare_and_swap(
         &self,
         verb: &str,
         seen: Option<&Stored>,
@@ -100,7 +90,7 @@ impl Place {
         let ours = seen.and_then(|stored| stored.document.get("dispatcherd"));
         let unchanged = ours.map_or(doc! { "$exists": false }, |ours| doc! { "$eq": ours });
         let condition = doc! { "_id": &self.key, "dispatcherd": unchanged };
-        let result = self.call(verb, &self.collection, async |collection| {
+        let result = self.call(verb, async |collection| {
             collection.update_one(condition, stages).upsert(seen.is_none()).await
         });
         match result.await {
@@ -119,7 +109,7 @@ impl Place {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for Location {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "the checkpoint {:?} in {}.{}", self.key, self.database, self.collection)
     }

@@ -6,9 +6,7 @@ use dispatcher_core::{
 };
 use uuid::Uuid;
 
-use crate::checkpoint::Refusal;
-
-/// Only its later versions write these. Each save of ours removes them.
+/// Only the Node tool's later versions write these. Each save of ours removes them.
 pub(crate) const LATER_FIELDS: [&str; 3] = ["version", "primary", "recovery"];
 
 /// The values of `changeStreamToken` and `lastCommitToken` that stand for `state`.
@@ -31,23 +29,24 @@ pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
     (position.into(), last_token.map(|token| token.to_string()).into())
 }
 
-/// Joins our last state with whatever the Node tool has written since.
+/// Joins our last state with whatever the Node tool has written since. An error says
+/// why the document is unreadable.
 pub(crate) fn adopt(
     document: &Document,
     ours: Option<ResumeState>,
-) -> Result<Option<ResumeState>, Refusal> {
+) -> Result<Option<ResumeState>, String> {
     if ours.as_ref().is_some_and(|ours| !has_moved(document, ours)) {
         return Ok(ours);
     }
-    let Some(mut theirs) = read(document).map_err(Refusal::Unreadable)? else { return Ok(ours) };
+    let Some(mut theirs) = read(document)? else { return Ok(ours) };
     let Some(mut ours) = ours else { return Ok(Some(theirs)) };
     match (&mut ours.progress, &theirs.progress) {
         (Progress::Live(_), _) => {
             theirs.version = ours.version;
             return Ok(Some(theirs));
         }
-        // Its own catch-up misses late tokens, so ours is still owed. The scan begins again, since
-        // it has not seen what was inserted between the old boundary and the new one.
+        // The Node tool's catch-up misses late tokens, so our replay is still needed. Its scan
+        // begins again, since it has not seen what was inserted between the two boundaries.
         (Progress::Replay(replay), Progress::Live(position)) => {
             let history = std::mem::take(&mut replay.boundary.history);
             (replay.boundary, replay.scan) = (position.clone(), None);

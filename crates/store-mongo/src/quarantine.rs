@@ -13,7 +13,7 @@ const FORMAT: i32 = 1;
 const MAX_TEXT_BYTES: usize = 1024;
 const UNAUTHORIZED: i32 = 13;
 
-/// A record that a feed passed over.
+/// A record that a feed skipped.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -29,7 +29,7 @@ pub struct Quarantined {
     pub document_id: Bson,
     /// Why it could not be published.
     pub reason: String,
-    /// When it was last passed over.
+    /// When it was last skipped.
     pub quarantined_at: DateTime,
 }
 
@@ -50,20 +50,20 @@ impl MongoStore {
     pub async fn remove_quarantined(&self, record: &Quarantined) -> Result<bool, Fault> {
         let mut filter = self.pending();
         filter.insert("_id", &record.key);
-        let name = self.quarantine_collection();
+        let location = self.location.quarantine();
         // Marking needs no privilege beyond those that the feed runs with; deleting would.
-        let result = self.place.call("remove a quarantine record", &name, async |records| {
+        let result = location.call("remove a quarantine record", async |records| {
             records.update_one(filter, doc! { "$currentDate": { "removedAt": true } }).await
         });
         Ok(result.await?.matched_count > 0)
     }
 
-    pub(crate) async fn note_quarantined(
+    pub(crate) async fn add_quarantined(
         &self,
         record: &RecordRef,
         reason: &str,
     ) -> Result<(), Fault> {
-        let identity = doc! { "k": &self.place.key, "i": &record.id, "d": &record.document_id };
+        let identity = doc! { "k": &self.location.key, "i": &record.id, "d": &record.document_id };
         let identity = identity.to_vec().map_err(|error| {
             Fault::fatal(format!("cannot quarantine {:?}: {error}", clip(&record.id)))
         })?;
@@ -71,7 +71,7 @@ impl MongoStore {
         let change = doc! {
             "$set": {
                 "format": FORMAT,
-                "checkpointKey": &self.place.key,
+                "checkpointKey": &self.location.key,
                 "id": clip(&record.id),
                 "streamId": clip(record.stream()),
                 "documentId": &record.document_id,
@@ -80,16 +80,16 @@ impl MongoStore {
             "$currentDate": { "quarantinedAt": true },
             "$unset": { "removedAt": true },
         };
-        let name = self.quarantine_collection();
-        let result = self.place.call("quarantine a record", &name, async |records| {
+        let location = self.location.quarantine();
+        let result = location.call("quarantine a record", async |records| {
             records.update_one(doc! { "_id": key }, change).upsert(true).await
         });
         Ok(result.await.map(drop)?)
     }
 
     pub(crate) async fn count_quarantined(&self) -> Result<u64, Fault> {
-        let name = self.quarantine_collection();
-        let count = self.place.call("count quarantine records", &name, async |records| {
+        let location = self.location.quarantine();
+        let count = location.call("count quarantine records", async |records| {
             records.count_documents(self.pending()).await
         });
         match count.await {
@@ -108,11 +108,12 @@ impl MongoStore {
         if limit == 0 {
             return Ok(Vec::new());
         }
-        let name = self.quarantine_collection();
-        let found = self.place.call("read quarantine records", &name, async |records| {
+        let location = self.location.quarantine();
+        let found = location.call("read quarantine records", async |records| {
             let find = records.find(filter).sort(doc! { "quarantinedAt": 1, "_id": 1 });
             find.skip(skip).limit(limit.into()).await?.try_collect::<Vec<_>>().await
         });
+        let name = &location.collection;
         let read = |record: Document| {
             let key = record.get("_id").map(Bson::to_string).unwrap_or_default();
             let unreadable = |why: &dyn std::fmt::Display| {
@@ -128,11 +129,7 @@ impl MongoStore {
     }
 
     fn pending(&self) -> Document {
-        doc! { "checkpointKey": &self.place.key, "removedAt": Bson::Null }
-    }
-
-    fn quarantine_collection(&self) -> String {
-        format!("{}_quarantine", self.place.collection)
+        doc! { "checkpointKey": &self.location.key, "removedAt": Bson::Null }
     }
 }
 

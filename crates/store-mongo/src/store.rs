@@ -7,12 +7,12 @@ use dispatcher_core::{Fault, Ownership, RecordRef, ResumeState, Store};
 use dispatcher_mongo_link::MongoLink;
 use uuid::Uuid;
 
-use crate::access::Place;
 use crate::checkpoint::{Feed, Stored, begin_epoch, write_state};
+use crate::location::Location;
 
 /// A contender that loses a race sees the winner at its next read, so a few tries are plenty.
-pub(crate) const RACES: usize = 4;
-const LONGEST_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(crate) const MAX_RACES: usize = 4;
+const MAX_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// One feed's checkpoint document, as seen by one instance.
 ///
@@ -20,18 +20,18 @@ const LONGEST_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 /// `dropDatabase`, the store writes its last known state back.
 #[derive(Debug)]
 pub struct MongoStore {
-    pub(crate) place: Place,
+    pub(crate) location: Location,
     pub(crate) feed: Option<Feed>,
     owner: String,
     /// Unlike `owner`, never shared by two stores.
     instance: String,
-    tenure: Option<Tenure>,
+    held: Option<HeldLease>,
     last_epoch: i64,
     last_state: Option<ResumeState>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Tenure {
+struct HeldLease {
     epoch: i64,
     ttl: Duration,
 }
@@ -39,18 +39,18 @@ struct Tenure {
 impl MongoStore {
     /// The document `dispatcher_resume` in the collection `tw_dispatcher_state` of `database`.
     pub fn new(link: impl Into<MongoLink>, database: impl Into<String>) -> Self {
-        let place = Place {
+        let location = Location {
             link: link.into(),
             database: database.into(),
             collection: "tw_dispatcher_state".into(),
             key: "dispatcher_resume".into(),
         };
         Self {
-            place,
+            location,
             feed: None,
-            owner: format!("{}:{}", host_name(), std::process::id()),
+            owner: format!("{}:{}", gethostname::gethostname().display(), std::process::id()),
             instance: Uuid::new_v4().to_string(),
-            tenure: None,
+            held: None,
             last_epoch: 0,
             last_state: None,
         }
@@ -59,14 +59,14 @@ impl MongoStore {
     /// The collection that holds the document.
     #[must_use]
     pub fn collection(mut self, name: impl Into<String>) -> Self {
-        self.place.collection = name.into();
+        self.location.collection = name.into();
         self
     }
 
     /// The document's `_id`. Each feed needs its own.
     #[must_use]
     pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.place.key = key.into();
+        self.location.key = key.into();
         self
     }
 
@@ -85,12 +85,12 @@ impl MongoStore {
     }
 
     pub(crate) fn state_of(&self, stored: &Stored) -> Result<Option<ResumeState>, Fault> {
-        stored.state(self.feed.as_ref()).map_err(|refusal| refusal.into_fault(&self.place))
+        stored.state(self.feed.as_ref(), &self.location)
     }
 
-    /// Reads the document, refuses it or remembers what it says.
-    async fn look(&mut self) -> Result<Option<Stored>, Fault> {
-        let stored = self.place.read().await?;
+    /// Reads the document, and remembers its state and epoch unless it is refused.
+    async fn refresh(&mut self) -> Result<Option<Stored>, Fault> {
+        let stored = self.location.read().await?;
         if let Some(stored) = &stored {
             self.last_state = self.state_of(stored)?.or(self.last_state.take());
             self.last_epoch = self.last_epoch.max(stored.epoch());
@@ -98,123 +98,117 @@ impl MongoStore {
         Ok(stored)
     }
 
-    async fn claim(&self, tenure: Tenure, seen: Option<&Stored>) -> Result<bool, Fault> {
+    async fn claim(&self, held: HeldLease, seen: Option<&Stored>) -> Result<bool, Fault> {
         let lease = doc! {
             "owner": { "$literal": &self.owner },
             "instance": &self.instance,
-            "expiresAt": expiry(tenure.ttl),
+            "expiresAt": expiry(held.ttl),
         };
-        let mut stages = begin_epoch(tenure.epoch, self.feed.as_ref(), lease.into());
+        let mut stages = begin_epoch(held.epoch, self.feed.as_ref(), lease.into());
         if let (None, Some(state)) = (seen, &self.last_state) {
-            tracing::warn!("{} was deleted; writing it back", self.place);
+            tracing::warn!("{} was deleted; writing it back", self.location);
             stages.extend(write_state(state)?);
         }
-        self.place.swap("take the lease", seen, stages).await
+        self.location.compare_and_swap("take the lease", seen, stages).await
     }
 
-    fn while_held(&self, tenure: Tenure) -> Document {
-        doc! { "dispatcherd.epoch": tenure.epoch, "dispatcherd.lease.instance": &self.instance }
+    fn while_held(&self, held: HeldLease) -> Document {
+        doc! { "dispatcherd.epoch": held.epoch, "dispatcherd.lease.instance": &self.instance }
     }
 
-    fn tenure(&self) -> Result<Tenure, Fault> {
-        self.tenure.ok_or_else(|| self.deposed(None))
+    fn held(&self) -> Result<HeldLease, Fault> {
+        self.held.ok_or_else(|| self.deposed(None))
     }
 
-    /// After a write that matched nothing: is that because the epoch has ended?
-    async fn confirm(&self, tenure: Tenure) -> Result<(), Fault> {
-        match self.place.read().await? {
+    /// Finds out whether a write matched nothing because the epoch has ended.
+    async fn check_still_held(&self, held: HeldLease) -> Result<(), Fault> {
+        match self.location.read().await? {
             Some(stored)
-                if stored.epoch() == tenure.epoch && stored.instance() == Some(&self.instance) =>
+                if stored.epoch() == held.epoch && stored.instance() == Some(&self.instance) =>
             {
                 Ok(())
             }
             Some(stored) => Err(self.deposed(stored.live_lease().map(|(owner, _)| owner))),
-            None if self.claim(tenure, None).await? => Ok(()),
+            None if self.claim(held, None).await? => Ok(()),
             None => Err(self.deposed(None)),
         }
     }
 
     fn deposed(&self, owner: Option<&str>) -> Fault {
         Fault::deposed(match owner {
-            Some(owner) => format!("{owner:?} now holds the lease on {}", self.place),
-            None => format!("this instance does not hold the lease on {}", self.place),
+            Some(owner) => format!("{owner:?} now holds the lease on {}", self.location),
+            None => format!("this instance does not hold the lease on {}", self.location),
         })
     }
 }
 
 impl Store for MongoStore {
     async fn load(&mut self) -> Result<Option<ResumeState>, Fault> {
-        self.look().await?;
+        self.refresh().await?;
         Ok(self.last_state.clone())
     }
 
     async fn save(&mut self, state: &ResumeState) -> Result<(), Fault> {
-        let tenure = self.tenure()?;
-        if state.version.epoch != tenure.epoch {
+        let held = self.held()?;
+        if state.version.epoch != held.epoch {
             return Err(self.deposed(None));
         }
         if self.last_state.as_ref().is_none_or(|last| last.version < state.version) {
             self.last_state = Some(state.clone());
         }
-        let mut condition = self.while_held(tenure);
+        let mut condition = self.while_held(held);
         let superseded = doc! {
-            "dispatcherd.state.version.epoch": tenure.epoch,
+            "dispatcherd.state.version.epoch": held.epoch,
             "dispatcherd.state.version.revision": { "$gte": state.version.revision },
         };
         condition.insert("$nor", vec![superseded]);
         // A write that matches nothing also waits for a majority, so what superseded it is durable.
-        if self.place.update("save the checkpoint", condition, write_state(state)?).await? {
+        if self.location.update("save the checkpoint", condition, write_state(state)?).await? {
             return Ok(());
         }
-        self.confirm(tenure).await
+        self.check_still_held(held).await
     }
 
     async fn acquire(&mut self, ttl: Duration) -> Result<Ownership, Fault> {
-        for _ in 0..RACES {
-            let seen = self.look().await?;
+        for _ in 0..MAX_RACES {
+            let seen = self.refresh().await?;
             if let Some(stored) = &seen
                 && let Some((owner, _)) = stored.live_lease()
                 && stored.instance() != Some(&self.instance)
             {
                 return Ok(Ownership::Standby { owner: owner.into() });
             }
-            let tenure = Tenure { epoch: self.last_epoch.saturating_add(1), ttl };
-            // Noted first, so that `release` can end a lease whose grant was never heard.
-            self.tenure = Some(tenure);
-            if self.claim(tenure, seen.as_ref()).await? {
-                self.last_epoch = tenure.epoch;
-                return Ok(Ownership::Leased { epoch: tenure.epoch });
+            let held = HeldLease { epoch: self.last_epoch.saturating_add(1), ttl };
+            // Set first, so that `release` can end a lease that was granted with no reply.
+            self.held = Some(held);
+            if self.claim(held, seen.as_ref()).await? {
+                self.last_epoch = held.epoch;
+                return Ok(Ownership::Leased { epoch: held.epoch });
             }
         }
-        Err(Fault::transient(format!("{} keeps changing while its lease is free", self.place)))
+        Err(Fault::transient(format!("{} keeps changing while its lease is free", self.location)))
     }
 
     async fn renew(&mut self, ttl: Duration) -> Result<(), Fault> {
-        let tenure = Tenure { ttl, ..self.tenure()? };
+        let held = HeldLease { ttl, ..self.held()? };
         let extend = vec![doc! { "$set": { "dispatcherd.lease.expiresAt": expiry(ttl) } }];
-        if self.place.update("renew the lease", self.while_held(tenure), extend).await? {
+        if self.location.update("renew the lease", self.while_held(held), extend).await? {
             return Ok(());
         }
-        self.confirm(tenure).await
+        self.check_still_held(held).await
     }
 
     async fn release(&mut self) -> Result<(), Fault> {
-        let Some(tenure) = self.tenure else { return Ok(()) };
+        let Some(held) = self.held else { return Ok(()) };
         let end = doc! { "$set": { "dispatcherd.lease.expiresAt": Bson::Null } };
-        self.place.update("release the lease", self.while_held(tenure), end).await.map(drop)
+        self.location.update("release the lease", self.while_held(held), end).await.map(drop)
     }
 
     async fn quarantine(&mut self, record: &RecordRef, reason: &str) -> Result<(), Fault> {
-        self.note_quarantined(record, reason).await
+        self.add_quarantined(record, reason).await
     }
 }
 
 fn expiry(ttl: Duration) -> Document {
-    doc! { "$add": ["$$NOW", ttl.min(LONGEST_LEASE).as_millis() as i64] }
-}
-
-fn host_name() -> String {
-    let kernel = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
-    let variable = || ["HOSTNAME", "COMPUTERNAME"].iter().find_map(|name| std::env::var(name).ok());
-    kernel.or_else(variable).map_or("unknown".into(), |name| name.trim().into())
+    doc! { "$add": ["$$NOW", ttl.min(MAX_LEASE).as_millis() as i64] }
 }
