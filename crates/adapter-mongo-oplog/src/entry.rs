@@ -37,14 +37,14 @@ pub(crate) enum CollectionEnd {
     Replaced,
 }
 
-/// An earlier entry of a transaction, as [`Target::transaction_part_projection`] shows it.
+/// An earlier entry of a transaction, as [`Target::part_projection`] shows it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct TransactionPart {
     pub(crate) previous: Option<Timestamp>,
     pub(crate) has_inserts: bool,
 }
 
-/// The fields that are needed of every insert, found in one pass, since each lookup by name starts at the top.
+/// An entry's common fields, found in one pass, since each lookup by name starts at the top.
 #[derive(Default)]
 struct Operation<'a> {
     time: Option<Timestamp>,
@@ -87,7 +87,7 @@ impl Target {
     }
 
     /// Leaves out the operations, which can be 16 MiB of writes to other collections.
-    pub(crate) fn transaction_part_projection(&self) -> Document {
+    pub(crate) fn part_projection(&self) -> Document {
         doc! { "prevOpTime": 1, "o.partialTxn": 1, "o.prepare": 1, "o.applyOps.ns": 1 }
     }
 
@@ -111,7 +111,7 @@ impl Target {
         }
         let has = |name| command.get(name).is_ok_and(|value| value.is_some());
         let is = |name, text: &str| command.get_str(name).is_ok_and(|value| value == text);
-        // A batched retryable `insertMany` also points back, to entries that were already read.
+        // A retryable batch of inserts also points back, to entries that were already read.
         let is_batch = entry.get_i32("multiOpType").is_ok_and(|kind| kind == 1);
         if has("commitTransaction") || has("applyOps") && !is_batch {
             parsed.previous = previous(entry).filter(|previous| *previous < time);
@@ -130,10 +130,7 @@ impl Target {
     }
 
     /// `None` if the entry took effect by itself, and so belongs to no later one.
-    pub(crate) fn parse_transaction_part(
-        &self,
-        entry: &RawDocument,
-    ) -> Result<Option<TransactionPart>> {
+    pub(crate) fn parse_part(&self, entry: &RawDocument) -> Result<Option<TransactionPart>> {
         let command = entry.get_document("o")?;
         if !awaits_commit(command) {
             return Ok(None);
@@ -289,8 +286,7 @@ mod tests {
                 0 => mutator.raw_document(&original.to_vec().unwrap()),
                 _ => RawDocumentBuf::try_from(&mutator.document(original)).unwrap(),
             };
-            parts +=
-                usize::from(target.parse_transaction_part(&entry).is_ok_and(|part| part.is_some()));
+            parts += usize::from(target.parse_part(&entry).is_ok_and(|part| part.is_some()));
             let Ok(parsed) = target.parse(&entry) else {
                 errors += 1;
                 continue;

@@ -36,8 +36,8 @@ impl Oplog {
     ) -> Result<Vec<Timestamp>, Fault> {
         let (mut times, mut next) = (Vec::new(), Some(last));
         while let Some(time) = next {
-            let entry = self.entry(time, target.transaction_part_projection()).await?;
-            let Some(part) = target.parse_transaction_part(&entry).map_err(unreadable)? else {
+            let entry = self.entry(time, target.part_projection()).await?;
+            let Some(part) = target.parse_part(&entry).map_err(unreadable)? else {
                 break;
             };
             times.extend(part.has_inserts.then_some(time));

@@ -77,15 +77,13 @@ impl Tail {
             return Err(Fault::transient("the server closed the oplog cursor"));
         }
         let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
-        // An empty batch means that the cursor has reached the end, and so has passed `idle_position`.
+        // An empty batch means that the cursor is at the end, and so is past `idle_position`.
         match self.idle_position.take() {
             _ if !batch.documents.is_empty() => {
                 self.steps.extend(batch.documents.into_iter().map(Step::Unread))
             }
             _ if !self.cursor.is_open() => {}
-            Some(idle_position) => {
-                self.steps.push_back(Step::Ready(Entry::Position(idle_position)))
-            }
+            Some(idle) => self.steps.push_back(Step::Ready(Entry::Position(idle))),
             None => self.idle_position = Some(self.newest().await?),
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use bson::{Bson, Document, doc};
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{MongoLink, whole_number};
 use futures_util::TryStreamExt;
 use mongodb::ClientSession;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -126,16 +126,6 @@ impl Checkpoints {
         Self { access: access.sibling(collection, layout) }
     }
 
-    /// Prepares an advance, for a transaction to write.
-    pub(crate) async fn plan_advance(
-        &self,
-        event: &str,
-        consumer: &str,
-        id: SequenceId,
-    ) -> Result<Upsert<'_>, Error> {
-        self.plan(event, consumer, higher(id)).await
-    }
-
     /// The Go package may have added a document of its own for the pair, so the latest counts.
     async fn find(&self, pair: CheckpointKey<'_>) -> Result<Option<Document>, Error> {
         let find = self.access.call("load a checkpoint", async |collection| {
@@ -144,8 +134,8 @@ impl Checkpoints {
         find.await
     }
 
-    /// `value` is an expression over the stored document.
-    async fn plan(
+    /// Prepares the write of `value`, which is an expression over the stored document.
+    pub(crate) async fn plan(
         &self,
         event: &str,
         consumer: &str,
@@ -247,17 +237,16 @@ fn layout() -> Layout {
 }
 
 /// The higher of `id` and the stored value, where that is a sequence id.
-fn higher(id: SequenceId) -> Document {
+pub(crate) fn higher(id: SequenceId) -> Document {
     let stored = doc! { "$convert": { "input": "$checkpoint", "to": "objectId", "onError": null } };
     doc! { "$toString": { "$max": [stored, id.0] } }
 }
 
 fn check_format(stored: Option<&Document>) -> Result<(), Error> {
-    let known = [Bson::Null, FORMAT.into(), i64::from(FORMAT).into(), f64::from(FORMAT).into()];
-    let Some(format) = stored.and_then(|it| it.get("format")).filter(|it| !known.contains(it))
-    else {
+    let format = stored.and_then(|it| it.get("format")).unwrap_or(&Bson::Null);
+    if *format == Bson::Null || whole_number(format) == Some(FORMAT.into()) {
         return Ok(());
-    };
+    }
     let text = format!("a checkpoint has format {format}, and this release reads format {FORMAT}");
     let fix = "run the release that wrote it, or delete the checkpoint";
     Err(Error::new(ErrorKind::NewerFormat, text).with_fix(fix))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bson::{Bson, Document, doc};
-use dispatcher_mongo_link::error_code;
+use dispatcher_mongo_link::{error_code, whole_number};
 use futures_util::TryStreamExt;
 use mongodb::error::Error as DriverError;
 use mongodb::options::IndexOptions;
@@ -123,8 +123,7 @@ fn find(existing: &[IndexModel], wanted: &IndexModel) -> Option<IndexOptions> {
     Some(found.options.clone().unwrap_or_default())
 }
 
-/// Shells write a direction as a double, and drivers as either size of integer.
 fn same_keys(one: &Document, other: &Document) -> bool {
-    let ascending = |value: &Bson| [Bson::Int32(1), 1_i64.into(), 1.0.into()].contains(value);
+    let ascending = |value: &Bson| whole_number(value) == Some(1);
     one.keys().eq(other.keys()) && one.values().chain(other.values()).all(ascending)
 }

@@ -105,23 +105,17 @@ impl Middleware for Once {
 
         let run = |transaction, due| run(message.clone(), &next, transaction, due);
         let Err(mut error) = self.receipts.apply(vec![receipt], run).await else { return Ok(()) };
-        match error
-            .effect_error
-            .take()
-            .map(|source| source.downcast::<Rollback>().map(|boxed| *boxed))
-        {
+        let (reason, effect_error) = (error.to_string(), error.effect_error.take());
+        match effect_error.map(|error| error.downcast::<Rollback>().map(|boxed| *boxed)) {
             Some(Ok(Rollback::Failed(failure))) => Err(failure),
             Some(Ok(Rollback::Unhandled)) => Ok(()),
             Some(Err(misuse)) => Err(Failure::permanent(misuse)),
             None if error.kind() == ErrorKind::IdReused => {
-                let reason = format!("{error}; {}", error.fix().unwrap_or_default());
+                let reason = format!("{reason}; {}", error.fix().unwrap_or_default());
                 Err(Failure::permanent(error).with_reason(reason))
             }
             // The message is not at fault, and goes through once the server or a setting is mended.
-            None => {
-                let reason = error.to_string();
-                Err(Failure::retryable(error).with_reason(reason))
-            }
+            None => Err(Failure::retryable(error).with_reason(reason)),
         }
     }
 }

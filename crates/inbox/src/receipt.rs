@@ -25,9 +25,8 @@ impl<'a> Receipt<'a> {
     pub(crate) fn new(consumer: &'a str, message_id: &'a str) -> Result<Self, Error> {
         if message_id.is_empty() {
             let text = "the message has no id, so it cannot be applied exactly once";
-            return Err(
-                Error::new(ErrorKind::MissingMessageId, text).with_fix("publish it with one")
-            );
+            let fix = "publish it with one";
+            return Err(Error::new(ErrorKind::MissingMessageId, text).with_fix(fix));
         }
         check_name("message id", message_id)?;
         Ok(Self { consumer, message_id, fingerprint: None, unhandled: &[], is_binary: false })
@@ -118,9 +117,8 @@ pub(crate) async fn write(
     let session = transaction.session();
     let upserts: Vec<_> = receipts.iter().map(|receipt| receipt.upsert(expiry)).collect();
     let command = doc! { "update": access.name(), "updates": upserts };
-    let reply = check_write_errors(
-        access.database(&session.client()).run_command(command).session(session).await?,
-    )?;
+    let reply = access.database(&session.client()).run_command(command).session(session).await;
+    let reply = reply.and_then(check_write_errors)?;
 
     let upserted = reply.get_array("upserted").into_iter().flatten();
     let position = |entry: &Bson| entry.as_document()?.get_i32("index").ok()?.try_into().ok();

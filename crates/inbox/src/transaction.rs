@@ -20,7 +20,7 @@ const NO_SUCH_TRANSACTION: i32 = 251;
 /// A failover aborts a transaction once or twice. More aborts than this are caused by the effect.
 const MAX_ABORTS_IN_A_ROW: u32 = 5;
 
-/// An open transaction, given to an effect. Only what is given [`Self::session`] is part of it.
+/// An open transaction, for an effect to use. Only what is given [`Self::session`] is part of it.
 pub struct Transaction {
     session: OwnedMutexGuard<ClientSession>,
     database: Database,

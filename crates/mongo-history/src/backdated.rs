@@ -10,7 +10,7 @@ use bson::{Document, RawDocument, doc};
 use dispatcher_core::{DocumentId, Fault};
 
 use crate::collection::Collection;
-use crate::commit;
+use crate::commit::{self, Positions};
 use crate::index::Index;
 use crate::span::Span;
 
@@ -116,7 +116,7 @@ impl Backdated {
                 }
                 let is_known = id == self.delivered || self.sent_through.as_ref() == Some(&id);
                 left = left.map(|left| left - 1).or(is_known.then_some(MARGIN));
-                if !is_known && self.span.begins_after(commit::scan_position(stored)) {
+                if !is_known && self.span.begins_after(Positions::of(stored).scan) {
                     bytes += id.size();
                     self.found.push_front(id);
                 }

@@ -62,11 +62,9 @@ impl Catalog {
             CollectionId::Unknown => {}
             present => return Ok(present == CollectionId::Known { uuid }),
         }
-        let find = doc! {
-            "find": &self.name, "collectionUUID": bson::Uuid::from(uuid),
-            "projection": { "_id": 1 }, "limit": 1, "singleBatch": true,
-        };
-        match self.link.probe(&format!("identify {self}"), &self.database, find).await {
+        let id = bson::Uuid::from(uuid);
+        let find = doc! { "find": &self.name, "collectionUUID": id, "projection": { "_id": 1 } };
+        match self.link.find_one(&format!("identify {self}"), &self.database, find).await {
             Ok(_) => Ok(true),
             Err(error) if error.code() == Some(COLLECTION_UUID_MISMATCH) => Ok(false),
             Err(error) => Err(self.needing_find(error)),

@@ -6,51 +6,44 @@ use dispatcher_core::{Commit, DocumentId, StreamKey};
 use crate::cursor::ScanCursor;
 
 /// A commit's stream, and its sequence in that stream.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct StreamPosition {
-    pub(crate) stream: Bson,
+    pub(crate) id: Bson,
     pub(crate) key: StreamKey,
     pub(crate) sequence: i64,
 }
 
-/// A commit of the page that a scan is working through, with its positions read once.
+/// Where a commit is in its stream, and in a scan.
 #[derive(Debug)]
-pub(crate) struct ScannedCommit {
-    pub(crate) document: RawDocumentBuf,
-    pub(crate) position: Option<StreamPosition>,
-    pub(crate) scan_position: ScanCursor,
+pub(crate) struct Positions {
+    /// `None` if it has no stream id or no sequence that a query can match.
+    pub(crate) stream: Option<StreamPosition>,
+    pub(crate) scan: ScanCursor,
 }
 
-impl ScannedCommit {
-    pub(crate) fn new(document: RawDocumentBuf) -> Self {
-        Self {
-            position: stream_position(&document),
-            scan_position: scan_position(&document),
-            document,
-        }
+impl Positions {
+    pub(crate) fn of(document: &RawDocument) -> Self {
+        let commit = Commit::read(document);
+        let sequence = commit.sequence().filter(|sequence| *sequence >= 0);
+        let stream = commit.stream_id().zip(sequence).and_then(|(id, sequence)| {
+            Some(StreamPosition { id: id.to_bson()?, key: id.key(), sequence })
+        });
+        let scan = match (commit.token(), commit.created()) {
+            (Some(token), _) => ScanCursor::Token { token },
+            (None, Some(date)) => ScanCursor::Date { millis: date.timestamp_millis() },
+            (None, None) => ScanCursor::Undated,
+        };
+        Self { stream, scan }
+    }
+
+    /// The projection that keeps the fields that [`Self::of`] reads.
+    pub(crate) fn projection() -> Document {
+        doc! { "streamId": 1, "commitSequence": 1, "token": 1, "createDateTime": 1 }
     }
 }
 
-/// The projection that keeps what [`stream_position`] and [`scan_position`] read.
-pub(crate) fn fields() -> Document {
-    doc! { "streamId": 1, "commitSequence": 1, "token": 1, "createDateTime": 1 }
-}
-
-pub(crate) fn stream_position(commit: &RawDocument) -> Option<StreamPosition> {
-    let commit = Commit::read(commit);
-    let (stream, sequence) = (commit.stream_id()?, commit.sequence().filter(|n| *n >= 0)?);
-    Some(StreamPosition { stream: stream.to_bson()?, key: stream.key(), sequence })
-}
-
-/// The point at which a scan reaches this commit.
-pub(crate) fn scan_position(commit: &RawDocument) -> ScanCursor {
-    let commit = Commit::read(commit);
-    match (commit.token(), commit.created()) {
-        (Some(token), _) => ScanCursor::Token { token },
-        (None, Some(date)) => ScanCursor::Date { millis: date.timestamp_millis() },
-        (None, None) => ScanCursor::Undated,
-    }
-}
+/// A commit of the page that a scan is working through.
+pub(crate) type ScannedCommit = (RawDocumentBuf, Positions);
 
 /// Whether this is the commit that tapeworm leaves in place of a stream that it deletes.
 pub(crate) fn is_deletion(commit: &RawDocument) -> bool {

@@ -118,7 +118,7 @@ impl<L: Source> CommitSource<L> {
             }
             _ => {}
         }
-        running.fetched.retain(|commit| !later.is_deferred(&commit.document));
+        running.fetched.retain(|(commit, _)| !later.is_deferred(commit));
         entries
             .retain(|entry| !matches!(entry, Entry::Document(commit) if later.is_deferred(commit)));
         self.replay = Some((boundary, later));

@@ -12,7 +12,7 @@ use dispatcher_core::{
     ClusterTime, CollectionId, Entry, Fault, FaultClass, Position, Source, StreamKey,
 };
 
-use crate::commit::{self, StreamPosition};
+use crate::commit::{self, Positions};
 use crate::span::ScanProgress;
 
 const READ_BYTES: usize = 256 << 10;
@@ -74,11 +74,9 @@ impl LaterWrites {
     /// Whether the scan leaves this commit to the live history.
     pub(crate) fn is_deferred(&self, commit: &RawDocument) -> bool {
         !self.streams.is_empty()
-            && commit::stream_position(commit).is_some_and(
-                |StreamPosition { key, sequence, .. }| {
-                    self.streams.get(&key).is_some_and(|lowest| sequence >= *lowest)
-                },
-            )
+            && Positions::of(commit).stream.is_some_and(|stream| {
+                self.streams.get(&stream.key).is_some_and(|lowest| stream.sequence >= *lowest)
+            })
     }
 
     async fn read(&mut self, live: &mut impl Source) -> Result<Vec<Entry>, Fault> {
@@ -102,13 +100,12 @@ impl LaterWrites {
                     );
                 }
                 Entry::Document(commit) => {
-                    let Some((position, scan)) = commit::stream_position(commit).zip(scan) else {
-                        continue;
-                    };
+                    let at = Positions::of(commit);
+                    let Some((stream, scan)) = at.stream.zip(scan) else { continue };
                     if commit::is_deletion(commit) {
-                        self.defer(position.key, 0);
-                    } else if scan.has_reached(commit::scan_position(commit)) {
-                        self.defer(position.key, position.sequence);
+                        self.defer(stream.key, 0);
+                    } else if scan.has_reached(at.scan) {
+                        self.defer(stream.key, stream.sequence);
                     }
                 }
                 _ => {}

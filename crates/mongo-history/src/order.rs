@@ -15,8 +15,7 @@ use lru::LruCache;
 
 use crate::backdated::Backdated;
 use crate::collection::Collection;
-use crate::commit::{self, ScannedCommit, StreamPosition};
-use crate::cursor::ScanCursor;
+use crate::commit::{Positions, ScannedCommit, StreamPosition};
 use crate::index::Index;
 use crate::span::Span;
 
@@ -24,7 +23,7 @@ const CACHE_ENTRIES: NonZeroUsize = NonZeroUsize::new(28_000).unwrap();
 const LOOKUP_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub(crate) struct Order {
+pub(crate) struct StreamOrder {
     lookup: Cursor,
     hasher: RandomState,
     /// For each stream, by its key's hash, the sequence up to which every commit has been sent.
@@ -41,7 +40,7 @@ pub(crate) struct Scope {
     pub(crate) backdated: Option<Backdated>,
 }
 
-impl Order {
+impl StreamOrder {
     pub(crate) fn new(commits: &Collection) -> Self {
         Self {
             lookup: commits.cursor(),
@@ -55,11 +54,9 @@ impl Order {
     /// or comes earlier in `page`.
     pub(crate) fn knows_predecessors(&self, page: &[ScannedCommit]) -> bool {
         let mut last = HashMap::new();
-        page.iter().filter_map(|commit| commit.position.as_ref()).all(|position| {
-            let key = self.key(position);
-            let previous =
-                last.insert(key, position.sequence).unwrap_or_else(|| self.sent_through(key));
-            previous >= position.sequence - 1
+        page.iter().filter_map(|(_, at)| at.stream.as_ref()).all(|stream| {
+            let previous = last.insert(&stream.key, stream.sequence);
+            previous.unwrap_or_else(|| self.sent_through(stream)) >= stream.sequence - 1
         })
     }
 
@@ -71,72 +68,76 @@ impl Order {
         scope: &Scope,
         page: &[ScannedCommit],
     ) -> Result<(), Fault> {
-        let Some(start) = page.first().map(|first| first.scan_position) else { return Ok(()) };
-        let mut seen = HashSet::new();
-        let mut previous = Vec::new();
-        for position in page.iter().filter_map(|commit| commit.position.as_ref()) {
-            let key = self.key(position);
-            if seen.insert(key) && self.sent_through(key) < position.sequence - 1 {
-                previous.push(doc! { "streamId": { "$eq": &position.stream }, "commitSequence": position.sequence - 1 });
+        let Some((_, start)) = page.first() else { return Ok(()) };
+        let (mut seen, mut branches) = (HashSet::new(), Vec::new());
+        for stream in page.iter().filter_map(|(_, at)| at.stream.as_ref()) {
+            let (id, previous) = (&stream.id, stream.sequence - 1);
+            if seen.insert(&stream.key) && self.sent_through(stream) < previous {
+                branches.push(doc! { "streamId": { "$eq": id }, "commitSequence": previous });
             }
         }
         // Planning an `$or` costs more with each branch.
-        for branches in previous.chunks(100) {
-            let find = doc! { "filter": { "$or": branches }, "projection": commit::fields(), "batchSize": 101, "singleBatch": true };
+        for branches in branches.chunks(100) {
+            let find = doc! {
+                "filter": { "$or": branches }, "projection": Positions::projection(),
+                "batchSize": 101, "singleBatch": true,
+            };
             for found in commits.open(&mut self.lookup, Index::Stream, find).await? {
-                if let Some(position) =
-                    commit::stream_position(&found).filter(|_| scope.is_passed(&found, start))
-                {
-                    self.mark_sent(&position);
+                let at = Positions::of(&found);
+                if scope.is_passed(&found, &at, start) {
+                    self.mark_sent(&at);
                 }
             }
         }
         Ok(())
     }
 
-    /// The filter for the commits that must be sent before `commit`, if there are any.
+    /// The filter for the commits that must be sent before the one at `next`, if there are any.
     pub(crate) async fn unsent_predecessors(
         &mut self,
         commits: &mut Collection,
         scope: &Scope,
-        commit: &ScannedCommit,
+        next: &Positions,
     ) -> Result<Option<Document>, Fault> {
-        let Some(ref position @ StreamPosition { ref stream, sequence, .. }) = commit.position
-        else {
-            return Ok(None);
-        };
-        let sent_through = self.sent_through(self.key(position));
-        if sent_through >= sequence - 1 {
+        let Some(stream) = &next.stream else { return Ok(None) };
+        let sent_through = self.sent_through(stream);
+        if sent_through >= stream.sequence - 1 {
             return Ok(None);
         }
-        let between = |above: i64| doc! { "streamId": { "$eq": stream }, "commitSequence": { "$gt": above, "$lt": sequence } };
-        let find = doc! { "filter": between(sent_through), "sort": { "commitSequence": -1 }, "projection": commit::fields(), "batchSize": 4 };
-        let (scan_position, mut lowest) = (commit.scan_position, None);
+        let after = |sequence: i64| {
+            let between = doc! { "$gt": sequence, "$lt": stream.sequence };
+            doc! { "streamId": { "$eq": &stream.id }, "commitSequence": between }
+        };
+        let find = doc! {
+            "filter": after(sent_through), "sort": { "commitSequence": -1 },
+            "projection": Positions::projection(), "batchSize": 4,
+        };
         let mut earlier = commits.open(&mut self.lookup, Index::Stream, find).await?;
+        let mut lowest = None;
         loop {
-            let unsent =
-                earlier.iter().take_while(|found| !scope.is_passed(found, scan_position)).count();
-            lowest = earlier[..unsent]
-                .iter()
-                .rev()
-                .find_map(|found| commit::stream_position(found))
-                .or(lowest);
-            if unsent < earlier.len() || !self.lookup.is_open() {
-                self.lookup.close();
-                return Ok(lowest.map(|lowest: StreamPosition| between(lowest.sequence - 1)));
+            for found in &earlier {
+                let at = Positions::of(found);
+                if scope.is_passed(found, &at, next) {
+                    self.lookup.close();
+                    break;
+                }
+                lowest = at.stream.or(lowest);
+            }
+            if !self.lookup.is_open() {
+                return Ok(lowest.map(|lowest| after(lowest.sequence - 1)));
             }
             earlier = commits.more(&mut self.lookup, LOOKUP_BYTES).await?;
         }
     }
 
-    /// Records that `commit` and all its predecessors are sent.
-    pub(crate) fn sent(&mut self, commit: &ScannedCommit) {
-        if let Some(position) = &commit.position {
-            self.mark_sent(position);
-        }
+    /// Records that the commit at these positions and all its predecessors are sent.
+    pub(crate) fn mark_sent(&mut self, at: &Positions) {
+        let Some(stream) = &at.stream else { return };
+        let sent = self.sent_through.get_or_insert_mut(self.hasher.hash_one(&stream.key), || -1);
+        *sent = stream.sequence.max(*sent);
     }
 
-    pub(crate) fn sent_early(&mut self, commit: &RawDocument) {
+    pub(crate) fn mark_sent_early(&mut self, commit: &RawDocument) {
         if let Some(id) = DocumentId::of(commit) {
             self.sent_early.put(id, ());
         }
@@ -148,25 +149,16 @@ impl Order {
             && DocumentId::of(commit).is_some_and(|id| self.sent_early.pop(&id).is_some())
     }
 
-    fn mark_sent(&mut self, position: &StreamPosition) {
-        let key = self.key(position);
-        self.sent_through.put(key, self.sent_through(key).max(position.sequence));
-    }
-
-    fn sent_through(&self, key: u64) -> i64 {
-        self.sent_through.peek(&key).copied().unwrap_or(-1)
-    }
-
-    fn key(&self, position: &StreamPosition) -> u64 {
-        self.hasher.hash_one(&position.key)
+    fn sent_through(&self, stream: &StreamPosition) -> i64 {
+        self.sent_through.peek(&self.hasher.hash_one(&stream.key)).copied().unwrap_or(-1)
     }
 }
 
 impl Scope {
-    /// Commits at the same scan position come in no known order, so they count as still ahead.
-    fn is_passed(&self, commit: &RawDocument, cursor: ScanCursor) -> bool {
-        let scan_position = commit::scan_position(commit);
+    /// Whether a scan that is at `now` has passed `commit`, which is at `at`. Commits at the same
+    /// scan position come in no known order, so they count as still ahead.
+    fn is_passed(&self, commit: &RawDocument, at: &Positions, now: &Positions) -> bool {
         let is_waiting = self.backdated.as_ref().is_some_and(|all| all.is_waiting(commit));
-        !is_waiting && (scan_position < cursor || self.span.begins_after(scan_position))
+        !is_waiting && (at.scan < now.scan || self.span.begins_after(at.scan))
     }
 }

@@ -9,13 +9,13 @@ use dispatcher_mongo_link::Cursor;
 
 use crate::backdated::Backdated;
 use crate::collection::Collection;
-use crate::commit::ScannedCommit;
+use crate::commit::{Positions, ScannedCommit};
 use crate::cursor::{ScanCursor, ScanState};
 use crate::index::Index;
-use crate::order::{Order, Scope};
+use crate::order::{Scope, StreamOrder};
 use crate::span::{self, ScanProgress};
 
-/// Commits without tokens are searched for among this many at a time, so that no query runs for long.
+/// One query for commits without a token examines this many, so that it does not run for long.
 const DATE_RANGE_COMMITS: i32 = 20_000;
 
 #[derive(Debug)]
@@ -29,32 +29,32 @@ pub(crate) struct RunningScan {
     /// The next page. A read ends once it has fetched one, so that its caller can take commits out.
     pub(crate) fetched: Vec<ScannedCommit>,
     page: VecDeque<ScannedCommit>,
-    order: Order,
+    order: StreamOrder,
     /// Reads the commits that must be sent before the first of `page`.
     predecessors: Cursor,
     /// Whether the first of `page` has been checked for such predecessors.
-    has_checked_predecessors: bool,
+    is_first_checked: bool,
 }
 
 impl RunningScan {
-    pub(crate) fn new(commits: &Collection, scope: Scope, scan: ScanState) -> Self {
+    pub(crate) fn new(commits: &Collection, scope: Scope, state: ScanState) -> Self {
         Self {
             scope,
-            state: scan,
+            state,
             query: commits.cursor(),
-            next: Some(scan.cursor),
+            next: Some(state.cursor),
             fetched: Vec::new(),
             page: VecDeque::new(),
-            order: Order::new(commits),
+            order: StreamOrder::new(commits),
             predecessors: commits.cursor(),
-            has_checked_predecessors: false,
+            is_first_checked: false,
         }
     }
 
-    /// Begins again at `scan`, which is where the last successful read had come to.
-    pub(crate) fn restart(mut self, commits: &Collection, scan: ScanState) -> Self {
+    /// Begins again at `state`, which is where the last successful read had come to.
+    pub(crate) fn restart(mut self, commits: &Collection, state: ScanState) -> Self {
         self.scope.backdated.iter_mut().for_each(Backdated::repeat_chunk);
-        Self::new(commits, self.scope, scan)
+        Self::new(commits, self.scope, state)
     }
 
     pub(crate) fn progress(&self) -> ScanProgress {
@@ -84,33 +84,34 @@ impl RunningScan {
                     self.start_query(commits, cursor).await?
                 }
             };
-            self.fetched = page.into_iter().map(ScannedCommit::new).collect();
-            if self.state.cursor == ScanCursor::Backdated {
-                self.fetched
-                    .iter_mut()
-                    .for_each(|commit| commit.scan_position = ScanCursor::Backdated);
+            for commit in page {
+                let mut at = Positions::of(&commit);
+                if self.state.cursor == ScanCursor::Backdated {
+                    at.scan = ScanCursor::Backdated;
+                }
+                self.fetched.push((commit, at));
             }
         }
         let mut bytes = 0;
-        while let Some(commit) = self.page.front().filter(|_| bytes < max_bytes) {
+        while let Some((commit, at)) = self.page.front().filter(|_| bytes < max_bytes) {
             let early = if self.predecessors.is_open() {
                 commits.more(&mut self.predecessors, max_bytes - bytes).await?
-            } else if !self.has_checked_predecessors
+            } else if !self.is_first_checked
                 && let Some(filter) =
-                    self.order.unsent_predecessors(commits, &self.scope, commit).await?
+                    self.order.unsent_predecessors(commits, &self.scope, at).await?
             {
-                self.has_checked_predecessors = true;
+                self.is_first_checked = true;
                 let find =
                     doc! { "filter": filter, "sort": { "commitSequence": 1 }, "batchSize": 2 };
                 commits.open(&mut self.predecessors, Index::Stream, find).await?
             } else {
-                bytes += commit.document.as_bytes().len();
+                bytes += commit.as_bytes().len();
                 self.send_first(&mut entries);
                 continue;
             };
             for commit in early {
                 bytes += commit.as_bytes().len();
-                self.order.sent_early(&commit);
+                self.order.mark_sent_early(&commit);
                 entries.push(Entry::Document(commit));
             }
         }
@@ -118,17 +119,17 @@ impl RunningScan {
     }
 
     fn send_first(&mut self, entries: &mut Vec<Entry>) {
-        let Some(commit) = self.page.pop_front() else { return };
-        self.has_checked_predecessors = false;
-        if !self.order.take_early(&commit.document) {
-            self.order.sent(&commit);
-            entries.push(Entry::Document(commit.document));
+        let Some((commit, at)) = self.page.pop_front() else { return };
+        self.is_first_checked = false;
+        if !self.order.take_early(&commit) {
+            self.order.mark_sent(&at);
+            entries.push(Entry::Document(commit));
         }
-        self.advance(commit.scan_position, entries);
+        self.advance(at.scan, entries);
     }
 
     fn advance(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
-        // An index also lists a document under each element of an array, away from its scan position.
+        // An index also lists a document under each element of an array, and so out of order.
         if cursor >= self.state.cursor && self.next.is_none_or(|next| cursor <= next) {
             self.state.cursor = cursor;
             entries.push(Entry::Scanned(self.state.into()));
@@ -161,8 +162,7 @@ impl RunningScan {
                 (Index::Token, span::with_token(token, ceiling), None)
             }
             ScanCursor::Date { millis } => {
-                let (filter, next) =
-                    self.next_date_range(commits, DateTime::from_millis(millis)).await?;
+                let (filter, next) = self.next_date_range(commits, millis).await?;
                 (Index::Date, filter, Some(next))
             }
             ScanCursor::Undated => {
@@ -176,9 +176,9 @@ impl RunningScan {
     async fn next_date_range(
         &mut self,
         commits: &mut Collection,
-        first: DateTime,
+        from_millis: i64,
     ) -> Result<(Document, ScanCursor), Fault> {
-        let end = self.scope.span.last_date();
+        let (first, end) = (DateTime::from_millis(from_millis), self.scope.span.last_date());
         let find = doc! {
             "filter": { "createDateTime": { "$gte": first, "$lt": end } },
             "sort": Index::Date.keys(),
@@ -186,14 +186,11 @@ impl RunningScan {
             "projection": { "_id": 0, "createDateTime": 1 },
         };
         let last = commits.first(Index::Date, find).await?;
-        Ok(match last.and_then(|last| last.get_datetime("createDateTime").ok()) {
-            Some(last) => {
-                (span::dated(first, last), ScanCursor::Date { millis: last.timestamp_millis() + 1 })
-            }
-            None => (
-                span::dated(first, end),
-                ScanCursor::Token { token: self.scope.span.lowest_token() },
-            ),
-        })
+        let last = last.and_then(|last| last.get_datetime("createDateTime").ok());
+        let next = match last {
+            Some(last) => ScanCursor::Date { millis: last.timestamp_millis() + 1 },
+            None => ScanCursor::Token { token: self.scope.span.lowest_token() },
+        };
+        Ok((span::dated(first, last.unwrap_or(end)), next))
     }
 }

@@ -20,8 +20,8 @@ impl Span {
         })
     }
 
-    pub(crate) fn begins_after(self, scan_position: ScanCursor) -> bool {
-        self.since.is_some_and(|since| match scan_position {
+    pub(crate) fn begins_after(self, cursor: ScanCursor) -> bool {
+        self.since.is_some_and(|since| match cursor {
             ScanCursor::Token { token } => token_time(token) < since,
             ScanCursor::Date { millis } => millis < since.timestamp_millis(),
             _ => true,
@@ -69,8 +69,8 @@ impl ScanProgress {
         self
     }
 
-    pub(crate) fn has_reached(self, scan_position: ScanCursor) -> bool {
-        scan_position <= self.scan.cursor || self.span.begins_after(scan_position)
+    pub(crate) fn has_reached(self, cursor: ScanCursor) -> bool {
+        cursor <= self.scan.cursor || self.span.begins_after(cursor)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bson::{Bson, Document, doc};
 
-use crate::{LinkError, MongoLink};
+use crate::{LinkError, MongoLink, whole_number};
 
 const NAMESPACE_NOT_FOUND: i32 = 26;
 /// Enough to read a whole oplog.
@@ -39,10 +39,8 @@ impl MongoLink {
     ) -> Result<i64, LinkError> {
         let explain = doc! { "explain": command, "verbosity": "executionStats" };
         let reply = self.run_on_primary(action, EXECUTION_TIMEOUT, database, explain).await?;
-        let counts = documents(&reply, |_| true)
-            .into_iter()
-            .filter_map(|part| part.get("totalDocsExamined"));
-        Ok(counts.filter_map(|count| count.as_i64().or(count.as_i32().map(i64::from))).sum())
+        let parts = documents(&reply, |_| true).into_iter();
+        Ok(parts.filter_map(|part| whole_number(part.get("totalDocsExamined")?)).sum())
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::{Fault, ResumeState};
+use dispatcher_mongo_link::whole_number;
 use serde::Deserialize;
 
 use crate::node;
@@ -102,13 +103,7 @@ impl Stored {
     }
 
     fn number(&self, field: &str) -> Option<i64> {
-        match self.document.get_document("dispatcherd").ok()?.get(field)? {
-            Bson::Int32(number) => Some((*number).into()),
-            Bson::Int64(number) => Some(*number),
-            // Shells and export tools turn integers into doubles.
-            Bson::Double(number) if number.fract() == 0.0 => Some(*number as i64),
-            _ => None,
-        }
+        whole_number(self.document.get_document("dispatcherd").ok()?.get(field)?)
     }
 }
 

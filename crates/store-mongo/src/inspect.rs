@@ -37,21 +37,19 @@ impl MongoStore {
     pub async fn reset(&self, progress: Progress) -> Result<Inspection, Fault> {
         let mut state = ResumeState::new(progress);
         for _ in 0..MAX_RACES {
-            let seen = self.location.read().await?;
-            let old = self.describe(seen.as_ref()).await?;
+            let stored = self.location.read().await?;
+            let seen = stored.as_ref();
+            let old = self.describe(seen).await?;
             if let Some(owner) = &old.owner {
-                return Err(Fault::fatal(format!(
-                    "{owner:?} holds the lease on {}",
-                    self.location
-                ))
-                .with_fix("stop every instance that runs this feed, then reset it"));
+                let fix = "stop every instance that runs this feed, then reset it";
+                let why = format!("{owner:?} holds the lease on {}", self.location);
+                return Err(Fault::fatal(why).with_fix(fix));
             }
-            state.version.epoch = seen.as_ref().map_or(0, Stored::epoch).saturating_add(1);
+            state.version.epoch = seen.map_or(0, Stored::epoch).saturating_add(1);
             let mut stages = vec![doc! { "$unset": "dispatcherd" }];
             stages.extend(begin_epoch(state.version.epoch, self.feed.as_ref(), bson::Bson::Null));
             stages.extend(write_state(&state)?);
-            if self.location.compare_and_swap("reset the checkpoint", seen.as_ref(), stages).await?
-            {
+            if self.location.compare_and_swap("reset the checkpoint", seen, stages).await? {
                 return Ok(old);
             }
         }

@@ -4,6 +4,7 @@ use bson::{Bson, Document, doc};
 use dispatcher_core::{
     ClusterTime, Point, Position, Progress, ResumeState, token_floor, token_time,
 };
+use dispatcher_mongo_link::whole_number;
 use uuid::Uuid;
 
 /// Only the Node tool's later versions write these. Each save of ours removes them.
@@ -67,7 +68,7 @@ fn has_moved(document: &Document, ours: &ResumeState) -> bool {
 }
 
 fn read(document: &Document) -> Result<Option<ResumeState>, String> {
-    if field(document, "version").is_some_and(|version| !is_one(version)) {
+    if field(document, "version").is_some_and(|version| whole_number(version) != Some(1)) {
         return Err("its version is not 1".into());
     }
     let last_token = match field(document, "lastCommitToken") {
@@ -148,10 +149,6 @@ fn token(value: &Bson) -> Option<Uuid> {
         Bson::Binary(binary) => Uuid::from_slice(&binary.bytes).ok(),
         _ => None,
     }
-}
-
-fn is_one(value: &Bson) -> bool {
-    matches!(value, Bson::Int32(1) | Bson::Int64(1) | Bson::Double(1.0))
 }
 
 fn field<'a>(document: &'a Document, name: &str) -> Option<&'a Bson> {

@@ -10,7 +10,7 @@ use super::schema::{self, INFLIGHT, by_id};
 use super::settle::stale_ids;
 use super::{Claim, MessageStore};
 use crate::access::Access;
-use crate::checkpoints::Upsert;
+use crate::checkpoints::{Upsert, higher};
 use crate::limits::check_batch;
 use crate::transaction::{self, Attempt, Failure, Work};
 use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction};
@@ -58,7 +58,7 @@ impl MessageStore {
                 *id = claim.id().max(*id);
             }
             for (event, id) in highest {
-                advances.push(checkpoints.plan_advance(event, consumer, id).await?);
+                advances.push(checkpoints.plan(event, consumer, higher(id)).await?);
             }
         }
         let work = Complete { access: &self.access, claims, advances, effect };

@@ -103,12 +103,7 @@ pub(super) fn fenced(claims: &[Claim], statuses: &[&str]) -> Document {
 }
 
 pub(super) fn whole_number(document: &RawDocument, key: &str) -> Option<i64> {
-    match document.get(key).ok()?? {
-        RawBsonRef::Int32(number) => Some(number.into()),
-        RawBsonRef::Int64(number) => Some(number),
-        RawBsonRef::Double(number) => Some(number as i64),
-        _ => None,
-    }
+    dispatcher_mongo_link::whole_number(&document.get(key).ok()??.try_into().ok()?)
 }
 
 /// Go's driver reads a string into a byte slice too.
