@@ -16,12 +16,10 @@
 //! # }
 //! ```
 
-mod access;
 mod checkpoint;
 mod config;
-#[cfg(test)]
-mod damage;
 mod inspect;
+mod location;
 mod node;
 mod quarantine;
 mod store;

@@ -4,11 +4,10 @@ use bson::{Bson, Document, doc};
 use dispatcher_core::{
     ClusterTime, Point, Position, Progress, ResumeState, token_floor, token_time,
 };
+use dispatcher_mongo_link::whole_number;
 use uuid::Uuid;
 
-use crate::checkpoint::Refusal;
-
-/// Only its later versions write these. Each save of ours removes them.
+/// Only the Node tool's later versions write these. Each save of ours removes them.
 pub(crate) const LATER_FIELDS: [&str; 3] = ["version", "primary", "recovery"];
 
 /// The values of `changeStreamToken` and `lastCommitToken` that stand for `state`.
@@ -31,23 +30,24 @@ pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
     (position.into(), last_token.map(|token| token.to_string()).into())
 }
 
-/// Joins our last state with whatever the Node tool has written since.
+/// Joins our last state with whatever the Node tool has written since. An error says
+/// why the document is unreadable.
 pub(crate) fn adopt(
     document: &Document,
     ours: Option<ResumeState>,
-) -> Result<Option<ResumeState>, Refusal> {
+) -> Result<Option<ResumeState>, String> {
     if ours.as_ref().is_some_and(|ours| !has_moved(document, ours)) {
         return Ok(ours);
     }
-    let Some(mut theirs) = read(document).map_err(Refusal::Unreadable)? else { return Ok(ours) };
+    let Some(mut theirs) = read(document)? else { return Ok(ours) };
     let Some(mut ours) = ours else { return Ok(Some(theirs)) };
     match (&mut ours.progress, &theirs.progress) {
         (Progress::Live(_), _) => {
             theirs.version = ours.version;
             return Ok(Some(theirs));
         }
-        // Its own catch-up misses late tokens, so ours is still owed. The scan begins again, since
-        // it has not seen what was inserted between the old boundary and the new one.
+        // The Node tool's catch-up misses late tokens, so our replay is still needed. Its scan
+        // begins again, since it has not seen what was inserted between the two boundaries.
         (Progress::Replay(replay), Progress::Live(position)) => {
             let history = std::mem::take(&mut replay.boundary.history);
             (replay.boundary, replay.scan) = (position.clone(), None);
@@ -68,7 +68,7 @@ fn has_moved(document: &Document, ours: &ResumeState) -> bool {
 }
 
 fn read(document: &Document) -> Result<Option<ResumeState>, String> {
-    if field(document, "version").is_some_and(|version| !is_one(version)) {
+    if field(document, "version").is_some_and(|version| whole_number(version) != Some(1)) {
         return Err("its version is not 1".into());
     }
     let last_token = match field(document, "lastCommitToken") {
@@ -149,10 +149,6 @@ fn token(value: &Bson) -> Option<Uuid> {
         Bson::Binary(binary) => Uuid::from_slice(&binary.bytes).ok(),
         _ => None,
     }
-}
-
-fn is_one(value: &Bson) -> bool {
-    matches!(value, Bson::Int32(1) | Bson::Int64(1) | Bson::Double(1.0))
 }
 
 fn field<'a>(document: &'a Document, name: &str) -> Option<&'a Bson> {

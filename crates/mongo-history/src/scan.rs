@@ -1,66 +1,68 @@
-//! The order of a scan: backdated commits, those with no date, those with no token, and then the
-//! rest by token.
+//! Reads a scan in its order: backdated commits, those with no date, those with no token, and
+//! then the rest by token.
 
 use std::collections::VecDeque;
 
 use bson::{DateTime, Document, RawDocumentBuf, doc};
 use dispatcher_core::{Entry, Fault};
+use dispatcher_mongo_link::Cursor;
 
 use crate::backdated::Backdated;
-use crate::collection::{Collection, Index, Query};
-use crate::commit::Listed;
+use crate::collection::Collection;
+use crate::commit::{Positions, ScannedCommit};
 use crate::cursor::{ScanCursor, ScanState};
-use crate::order::{Order, Scope};
+use crate::index::Index;
+use crate::order::{Scope, StreamOrder};
 use crate::span::{self, ScanProgress};
 
-/// Commits without tokens are sifted out of this many at a time, so that no query runs for long.
-const DATE_STRIDE: i32 = 20_000;
+/// One query for commits without a token examines this many, so that it does not run for long.
+const DATE_RANGE_COMMITS: i32 = 20_000;
 
 #[derive(Debug)]
-pub(crate) struct Walk {
+pub(crate) struct RunningScan {
     scope: Scope,
-    /// How far it has come.
-    pub(crate) scan: ScanState,
-    query: Query,
+    /// How far the scan has come.
+    pub(crate) state: ScanState,
+    query: Cursor,
     /// Where the next query starts, once the present one has ended; `None` is the end.
     next: Option<ScanCursor>,
     /// The next page. A read ends once it has fetched one, so that its caller can take commits out.
-    pub(crate) fetched: Vec<Listed>,
-    page: VecDeque<Listed>,
-    order: Order,
-    /// Commits that must go out before the first of `page`.
-    pull: Query,
-    /// Whether those have been looked for.
-    looked_back: bool,
+    pub(crate) fetched: Vec<ScannedCommit>,
+    page: VecDeque<ScannedCommit>,
+    order: StreamOrder,
+    /// Reads the commits that must be sent before the first of `page`.
+    predecessors: Cursor,
+    /// Whether the first of `page` has been checked for such predecessors.
+    is_first_checked: bool,
 }
 
-impl Walk {
-    pub(crate) fn new(commits: &Collection, scope: Scope, scan: ScanState) -> Self {
+impl RunningScan {
+    pub(crate) fn new(commits: &Collection, scope: Scope, state: ScanState) -> Self {
         Self {
             scope,
-            scan,
-            query: commits.query(),
-            next: Some(scan.cursor),
+            state,
+            query: commits.cursor(),
+            next: Some(state.cursor),
             fetched: Vec::new(),
             page: VecDeque::new(),
-            order: Order::new(commits),
-            pull: commits.query(),
-            looked_back: false,
+            order: StreamOrder::new(commits),
+            predecessors: commits.cursor(),
+            is_first_checked: false,
         }
     }
 
-    /// Begins again at `scan`, which is where the last successful read had come to.
-    pub(crate) fn restart(mut self, commits: &Collection, scan: ScanState) -> Self {
+    /// Begins again at `state`, which is where the last successful read had come to.
+    pub(crate) fn restart(mut self, commits: &Collection, state: ScanState) -> Self {
         self.scope.backdated.iter_mut().for_each(Backdated::repeat_chunk);
-        Self::new(commits, self.scope, scan)
+        Self::new(commits, self.scope, state)
     }
 
     pub(crate) fn progress(&self) -> ScanProgress {
-        ScanProgress { span: self.scope.span, scan: self.scan }
+        ScanProgress { span: self.scope.span, scan: self.state }
     }
 
     /// Whether a commit of the fetched page needs a query for its predecessors.
-    pub(crate) fn must_look_back(&self) -> bool {
+    pub(crate) fn needs_predecessor_query(&self) -> bool {
         !self.order.knows_predecessors(&self.fetched)
     }
 
@@ -78,34 +80,38 @@ impl Walk {
                 _ if self.query.is_open() => commits.more(&mut self.query, max_bytes).await?,
                 None => return Ok(vec![Entry::End]),
                 Some(cursor) => {
-                    self.reach(cursor, &mut entries);
+                    self.advance(cursor, &mut entries);
                     self.start_query(commits, cursor).await?
                 }
             };
-            self.fetched = page.into_iter().map(Listed::new).collect();
-            if self.scan.cursor == ScanCursor::Backdated {
-                self.fetched.iter_mut().for_each(|commit| commit.rank = ScanCursor::Backdated);
+            for commit in page {
+                let mut at = Positions::of(&commit);
+                if self.state.cursor == ScanCursor::Backdated {
+                    at.scan = ScanCursor::Backdated;
+                }
+                self.fetched.push((commit, at));
             }
         }
         let mut bytes = 0;
-        while let Some(commit) = self.page.front().filter(|_| bytes < max_bytes) {
-            let early = if self.pull.is_open() {
-                commits.more(&mut self.pull, max_bytes - bytes).await?
-            } else if !self.looked_back
-                && let Some(filter) = self.order.owed_before(commits, &self.scope, commit).await?
+        while let Some((commit, at)) = self.page.front().filter(|_| bytes < max_bytes) {
+            let early = if self.predecessors.is_open() {
+                commits.more(&mut self.predecessors, max_bytes - bytes).await?
+            } else if !self.is_first_checked
+                && let Some(filter) =
+                    self.order.unsent_predecessors(commits, &self.scope, at).await?
             {
-                self.looked_back = true;
+                self.is_first_checked = true;
                 let find =
                     doc! { "filter": filter, "sort": { "commitSequence": 1 }, "batchSize": 2 };
-                commits.open(&mut self.pull, Index::Stream, find).await?
+                commits.open(&mut self.predecessors, Index::Stream, find).await?
             } else {
-                bytes += commit.document.as_bytes().len();
+                bytes += commit.as_bytes().len();
                 self.send_first(&mut entries);
                 continue;
             };
             for commit in early {
                 bytes += commit.as_bytes().len();
-                self.order.sent_early(&commit);
+                self.order.mark_sent_early(&commit);
                 entries.push(Entry::Document(commit));
             }
         }
@@ -113,20 +119,20 @@ impl Walk {
     }
 
     fn send_first(&mut self, entries: &mut Vec<Entry>) {
-        let Some(commit) = self.page.pop_front() else { return };
-        self.looked_back = false;
-        if !self.order.take_early(&commit.document) {
-            self.order.sent(&commit);
-            entries.push(Entry::Document(commit.document));
+        let Some((commit, at)) = self.page.pop_front() else { return };
+        self.is_first_checked = false;
+        if !self.order.take_early(&commit) {
+            self.order.mark_sent(&at);
+            entries.push(Entry::Document(commit));
         }
-        self.reach(commit.rank, entries);
+        self.advance(at.scan, entries);
     }
 
-    fn reach(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
-        // An index also lists a document under each element of an array, where its rank is not.
-        if cursor >= self.scan.cursor && self.next.is_none_or(|next| cursor <= next) {
-            self.scan.cursor = cursor;
-            entries.push(Entry::Scanned(self.scan.into()));
+    fn advance(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
+        // An index also lists a document under each element of an array, and so out of order.
+        if cursor >= self.state.cursor && self.next.is_none_or(|next| cursor <= next) {
+            self.state.cursor = cursor;
+            entries.push(Entry::Scanned(self.state.into()));
         }
     }
 
@@ -149,14 +155,14 @@ impl Walk {
                 (Index::Id, filter, Some(cursor))
             }
             ScanCursor::Token { token } => {
-                let Some(ceiling) = self.scan.ceiling else {
+                let Some(ceiling) = self.state.ceiling else {
                     self.next = None;
                     return Ok(Vec::new());
                 };
                 (Index::Token, span::with_token(token, ceiling), None)
             }
             ScanCursor::Date { millis } => {
-                let (filter, next) = self.stride(commits, DateTime::from_millis(millis)).await?;
+                let (filter, next) = self.next_date_range(commits, millis).await?;
                 (Index::Date, filter, Some(next))
             }
             ScanCursor::Undated => {
@@ -167,27 +173,24 @@ impl Walk {
     }
 
     /// The filter for the next run of dates, and what follows it.
-    async fn stride(
+    async fn next_date_range(
         &mut self,
         commits: &mut Collection,
-        first: DateTime,
+        from_millis: i64,
     ) -> Result<(Document, ScanCursor), Fault> {
-        let end = self.scope.span.last_date();
+        let (first, end) = (DateTime::from_millis(from_millis), self.scope.span.last_date());
         let find = doc! {
             "filter": { "createDateTime": { "$gte": first, "$lt": end } },
             "sort": Index::Date.keys(),
-            "skip": DATE_STRIDE,
+            "skip": DATE_RANGE_COMMITS,
             "projection": { "_id": 0, "createDateTime": 1 },
         };
-        let last = commits.first(&mut self.query, Index::Date, find).await?;
-        Ok(match last.and_then(|last| last.get_datetime("createDateTime").ok()) {
-            Some(last) => {
-                (span::dated(first, last), ScanCursor::Date { millis: last.timestamp_millis() + 1 })
-            }
-            None => (
-                span::dated(first, end),
-                ScanCursor::Token { token: self.scope.span.lowest_token() },
-            ),
-        })
+        let last = commits.first(Index::Date, find).await?;
+        let last = last.and_then(|last| last.get_datetime("createDateTime").ok());
+        let next = match last {
+            Some(last) => ScanCursor::Date { millis: last.timestamp_millis() + 1 },
+            None => ScanCursor::Token { token: self.scope.span.lowest_token() },
+        };
+        Ok((span::dated(first, last.unwrap_or(end)), next))
     }
 }
