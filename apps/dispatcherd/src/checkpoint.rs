@@ -25,7 +25,9 @@ async fn show(feeds: &Feeds, format: Format) -> Result<(), Fault> {
     } else {
         all.iter().map(|(feed, saved)| text(feed, saved)).collect::<Vec<_>>().join("\n")
     })?;
-    all.iter().find_map(|(feed, saved)| Some(of_feed(feed.name(), saved.state.as_ref().err()?))).map_or(Ok(()), Err)
+    all.iter()
+        .find_map(|(feed, saved)| Some(of_feed(feed.name(), saved.state.as_ref().err()?)))
+        .map_or(Ok(()), Err)
 }
 
 async fn reset(feed: &Feed, to: Start, format: Format) -> Result<(), Fault> {

@@ -11,7 +11,9 @@ use dispatcher::bson::DateTime;
 use dispatcher::config::{Flag, parse_start, parse_time};
 
 /// The release and its Cargo features.
-pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| format!("{} (features: {})", env!("CARGO_PKG_VERSION"), dispatcher::features().join(", ")));
+pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
+    format!("{} (features: {})", env!("CARGO_PKG_VERSION"), dispatcher::features().join(", "))
+});
 
 /// Publishes a tapeworm event store's commits from MongoDB to RabbitMQ. With no command it runs
 /// the feeds until SIGTERM or SIGINT.
@@ -82,20 +84,35 @@ pub(crate) struct Flags {
 impl Flags {
     /// The flags that set config keys, with the variables that do the same.
     pub(crate) fn keys(&self) -> Vec<Flag> {
-        let flag = |name, variable, key, value: &Option<String>| Flag { name, variable, key, value: value.clone() };
+        let flag = |name, variable, key, value: &Option<String>| Flag {
+            name,
+            variable,
+            key,
+            value: value.clone(),
+        };
         vec![
-flag("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", &self.mongodb_uri),
-flag("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", &self.rabbitmq_uri),
-flag("--database", Some("DATABASE"), "feed.database", &self.database),
-flag("--collection", Some("COLLECTION"), "feed.collection", &self.collection),
-flag("--exchange", Some("EXCHANGE"), "feed.exchange", &self.exchange),
-flag("--watch-mode", Some("WATCH_MODE"), "feed.watch_mode", &self.watch_mode),
-flag("--resume-collection", Some("RESUME_COLLECTION"), "feed.resume_collection", &self.resume_collection),
-flag("--tenant", Some("TENANT"), "feed.tenant", &self.tenant),
-flag("--checkpoint-key", Some("CHECKPOINT_KEY"), "feed.checkpoint_key", &self.checkpoint_key),
-flag("--start", None, "feed.start", &self.start),
-flag("--http-listen", None, "http.listen", &self.http_listen),
-]
+            flag("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", &self.mongodb_uri),
+            flag("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", &self.rabbitmq_uri),
+            flag("--database", Some("DATABASE"), "feed.database", &self.database),
+            flag("--collection", Some("COLLECTION"), "feed.collection", &self.collection),
+            flag("--exchange", Some("EXCHANGE"), "feed.exchange", &self.exchange),
+            flag("--watch-mode", Some("WATCH_MODE"), "feed.watch_mode", &self.watch_mode),
+            flag(
+                "--resume-collection",
+                Some("RESUME_COLLECTION"),
+                "feed.resume_collection",
+                &self.resume_collection,
+            ),
+            flag("--tenant", Some("TENANT"), "feed.tenant", &self.tenant),
+            flag(
+                "--checkpoint-key",
+                Some("CHECKPOINT_KEY"),
+                "feed.checkpoint_key",
+                &self.checkpoint_key,
+            ),
+            flag("--start", None, "feed.start", &self.start),
+            flag("--http-listen", None, "http.listen", &self.http_listen),
+        ]
     }
 }
 

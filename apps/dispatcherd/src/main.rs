@@ -46,8 +46,10 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         #[cfg(feature = "store-mongo")]
         Some(Command::Quarantine(verb)) => quarantine::execute(&feeds()?, verb).await,
         #[cfg(not(feature = "store-mongo"))]
-        Some(Command::Quarantine(_)) => Err(Fault::config("this build lacks the Cargo feature `store-mongo`")
-            .with_fix("build dispatcherd with --features store-mongo")),
+        Some(Command::Quarantine(_)) => {
+            Err(Fault::config("this build lacks the Cargo feature `store-mongo`")
+                .with_fix("build dispatcherd with --features store-mongo"))
+        }
         Some(Command::Completions { shell }) => report::print(&report::completions::<Cli>(shell)),
     }
 }

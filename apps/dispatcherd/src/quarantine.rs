@@ -14,7 +14,9 @@ type Row<'a> = (&'a Quarantined, &'static str, Option<&'a str>);
 pub(crate) async fn execute(feeds: &Feeds, verb: Quarantine) -> Result<(), Fault> {
     match verb {
         Quarantine::List { limit, format } => list(feeds, limit, format).await,
-        Quarantine::Redrive { id, format, .. } => redrive(feeds.only()?, id.as_deref(), format).await,
+        Quarantine::Redrive { id, format, .. } => {
+            redrive(feeds.only()?, id.as_deref(), format).await
+        }
         Quarantine::Drop { id, format } => {
             let record = feeds.only()?.drop_quarantined(&id).await?;
             report::print(&results(&[(&record, "dropped", None)], format))
@@ -67,7 +69,9 @@ async fn redrive(feed: &Feed, id: Option<&str>, format: Format) -> Result<(), Fa
     let rows = Vec::from_iter(redrive.results.iter().map(|(record, result)| match result {
         RedriveResult::Published => (record, "published", None),
         RedriveResult::Missing => (record, "missing", Some("the commit no longer exists")),
-        RedriveResult::Unroutable => (record, "unroutable", Some("a message of it matched no queue")),
+        RedriveResult::Unroutable => {
+            (record, "unroutable", Some("a message of it matched no queue"))
+        }
         RedriveResult::Failed(fault) => (record, "failed", Some(fault.message())),
     }));
     print_beside(feed, &results(&rows, format))?;
@@ -87,7 +91,9 @@ fn results(rows: &[Row], format: Format) -> String {
     } else if rows.is_empty() {
         "Nothing was redriven.\n".to_owned()
     } else {
-        let row = |&(record, result, detail): &Row| [short(&record.id), result.to_owned(), detail.unwrap_or_default().to_owned()];
+        let row = |&(record, result, detail): &Row| {
+            [short(&record.id), result.to_owned(), detail.unwrap_or_default().to_owned()]
+        };
         report::titled(["ID", "RESULT", "DETAIL"], rows.iter().map(row))
     }
 }

@@ -15,10 +15,12 @@ pub(crate) async fn replay(feed: &Feed, arguments: Replay) -> Result<(), Fault> 
     let Replay { since, until, stream, to_exchange, to_queue, format } = arguments;
     let mut request = ReplayRequest::default();
     (request.since, request.until, request.stream) = (since, until, stream);
-    request.target = to_exchange.map(Target::Exchange).or(to_queue.map(Target::Queue)).unwrap_or_default();
+    request.target =
+        to_exchange.map(Target::Exchange).or(to_queue.map(Target::Queue)).unwrap_or_default();
 
     let bar = progress_bar(feed, &request).await;
-    let replayed = feed.replay(&request, interruption(), |published| bar.set_position(published)).await;
+    let replayed =
+        feed.replay(&request, interruption(), |published| bar.set_position(published)).await;
     bar.finish_and_clear();
     let ReplayReport { published, unroutable, poison, finished, error, .. } = replayed?;
 
@@ -40,9 +42,12 @@ pub(crate) async fn replay(feed: &Feed, arguments: Replay) -> Result<(), Fault> 
 
 /// It draws only on a terminal.
 async fn progress_bar(feed: &Feed, request: &ReplayRequest) -> ProgressBar {
-    let length = if std::io::stderr().is_terminal() { feed.replay_length(request).await } else { None };
+    let length =
+        if std::io::stderr().is_terminal() { feed.replay_length(request).await } else { None };
     let (bar, template) = match length {
-        Some(commits) => (ProgressBar::new(commits), "{wide_bar} {human_pos}/{human_len} commits, {eta} left"),
+        Some(commits) => {
+            (ProgressBar::new(commits), "{wide_bar} {human_pos}/{human_len} commits, {eta} left")
+        }
         None => (ProgressBar::no_length(), "{spinner} {human_pos} messages"),
     };
     ProgressStyle::with_template(template).into_iter().fold(bar, ProgressBar::with_style)

@@ -13,34 +13,37 @@ pub(crate) async fn status(feeds: &Feeds, format: Format) -> Result<(), Fault> {
     report::print(&if format.json {
         report::json(all.iter().map(json).collect::<Vec<_>>())
     } else {
-        let headings = ["FEED", "OWNER", "PHASE", "POSITION", "LAG", "OPLOG HEADROOM", "QUARANTINED"];
+        let headings =
+            ["FEED", "OWNER", "PHASE", "POSITION", "LAG", "OPLOG HEADROOM", "QUARANTINED"];
         report::titled(headings, all.iter().map(cells))
     })?;
-    all.iter().find_map(|status| Some(of_feed(&status.feed, status.error.as_ref()?))).map_or(Ok(()), Err)
+    all.iter()
+        .find_map(|status| Some(of_feed(&status.feed, status.error.as_ref()?)))
+        .map_or(Ok(()), Err)
 }
 
-    fn cells(status: &FeedStatus) -> [String; 7] {
-        [
-            Some(status.feed.clone()),
-            status.owner.clone(),
-            Some(status.phase.to_owned()),
-            status.position.map(format_time),
-            status.lag.map(format_duration),
-            status.oplog_headroom.map(format_duration),
-            status.quarantined.map(|count| count.to_string()),
-        ]
-        .map(Option::unwrap_or_default)
-    }
+fn cells(status: &FeedStatus) -> [String; 7] {
+    [
+        Some(status.feed.clone()),
+        status.owner.clone(),
+        Some(status.phase.to_owned()),
+        status.position.map(format_time),
+        status.lag.map(format_duration),
+        status.oplog_headroom.map(format_duration),
+        status.quarantined.map(|count| count.to_string()),
+    ]
+    .map(Option::unwrap_or_default)
+}
 
-    fn json(status: &FeedStatus) -> Value {
-        json!({
-            "feed": status.feed,
-            "owner": status.owner,
-            "phase": status.phase,
-            "position": status.position.map(format_time),
-            "lag_seconds": status.lag.map(|lag| lag.as_secs()),
-            "oplog_headroom_seconds": status.oplog_headroom.map(|headroom| headroom.as_secs()),
-            "quarantined": status.quarantined,
-            "error": status.error.as_ref().map(Fault::message),
-        })
-    }
+fn json(status: &FeedStatus) -> Value {
+    json!({
+        "feed": status.feed,
+        "owner": status.owner,
+        "phase": status.phase,
+        "position": status.position.map(format_time),
+        "lag_seconds": status.lag.map(|lag| lag.as_secs()),
+        "oplog_headroom_seconds": status.oplog_headroom.map(|headroom| headroom.as_secs()),
+        "quarantined": status.quarantined,
+        "error": status.error.as_ref().map(Fault::message),
+    })
+}

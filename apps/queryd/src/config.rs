@@ -45,7 +45,12 @@ struct LimitKeys {
 }
 
 impl Keys for LimitKeys {
-    const DEFAULTS: &[(&str, &str)] = &[("max_queries", "10000"), ("max_request_size", "64KiB"), ("max_result_size", "4MiB"), ("max_run_time", "5s")];
+    const DEFAULTS: &[(&str, &str)] = &[
+        ("max_queries", "10000"),
+        ("max_request_size", "64KiB"),
+        ("max_result_size", "4MiB"),
+        ("max_run_time", "5s"),
+    ];
 }
 
 #[derive(Deserialize)]
@@ -56,7 +61,8 @@ struct RegistryKeys {
 }
 
 impl Keys for RegistryKeys {
-    const DEFAULTS: &[(&str, &str)] = &[("database", "cqdb"), ("collection", "cqcoll"), ("state_collection", "cqstate")];
+    const DEFAULTS: &[(&str, &str)] =
+        &[("database", "cqdb"), ("collection", "cqcoll"), ("state_collection", "cqstate")];
 }
 
 #[derive(Deserialize)]
@@ -71,7 +77,15 @@ struct TopologyKeys {
 }
 
 impl Keys for TopologyKeys {
-    const DEFAULTS: &[(&str, &str)] = &[("changes_exchange", "log.publisher.ex"), ("changes_queue", "cq.executor.queue"), ("register_exchange", "cq.client.register.ex"), ("register_queue", "cq.register.queue"), ("remove_exchange", "cq.client.remove.ex"), ("remove_queue", "cq.remove.queue"), ("reply_exchange", "cq.client.callback.ex")];
+    const DEFAULTS: &[(&str, &str)] = &[
+        ("changes_exchange", "log.publisher.ex"),
+        ("changes_queue", "cq.executor.queue"),
+        ("register_exchange", "cq.client.register.ex"),
+        ("register_queue", "cq.register.queue"),
+        ("remove_exchange", "cq.client.remove.ex"),
+        ("remove_queue", "cq.remove.queue"),
+        ("reply_exchange", "cq.client.callback.ex"),
+    ];
 }
 
 pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
@@ -112,7 +126,8 @@ pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
     let QueryKeys { allow, feed } = section.read()?;
     // Commas separate patterns too, since a variable cannot hold a list.
     let texts = allow.iter().flat_map(|item| item.split(',')).map(str::trim);
-    let patterns: Result<Vec<Pattern>, _> = texts.filter(|text| !text.is_empty()).map(str::parse).collect();
+    let patterns: Result<Vec<Pattern>, _> =
+        texts.filter(|text| !text.is_empty()).map(str::parse).collect();
     let patterns = patterns.map_err(|failure| section.invalid("allow", failure))?;
     if patterns.is_empty() {
         return Err(section.missing("allow"));
@@ -122,7 +137,8 @@ pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
 }
 
 pub(crate) fn topology(config: &Config) -> Result<Topology, Fault> {
-    let (keys, mut topology) = (config.section("topology").read::<TopologyKeys>()?, Topology::default());
+    let (keys, mut topology) =
+        (config.section("topology").read::<TopologyKeys>()?, Topology::default());
     topology.changes_exchange = keys.changes_exchange;
     topology.changes_queue = keys.changes_queue;
     topology.register_exchange = keys.register_exchange;
@@ -130,13 +146,19 @@ pub(crate) fn topology(config: &Config) -> Result<Topology, Fault> {
     topology.remove_exchange = keys.remove_exchange;
     topology.remove_queue = keys.remove_queue;
     topology.reply_exchange = keys.reply_exchange;
-    topology.check().map_err(|fault| Fault::config(fault.message()).with_fix("correct [topology]"))?;
+    topology
+        .check()
+        .map_err(|fault| Fault::config(fault.message()).with_fix("correct [topology]"))?;
     Ok(topology)
 }
 
 pub(crate) fn registry(config: &Config) -> Result<Registry, Fault> {
     let (section, mut registry) = (config.section("registry"), Registry::default());
-    RegistryKeys { database: registry.database, collection: registry.collection, state_collection: registry.state_collection } = section.read()?;
+    RegistryKeys {
+        database: registry.database,
+        collection: registry.collection,
+        state_collection: registry.state_collection,
+    } = section.read()?;
     registry.check().map_err(|fault| section.invalid("state_collection", fault))?;
     Ok(registry)
 }

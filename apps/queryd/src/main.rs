@@ -8,7 +8,7 @@ mod serve;
 mod watch;
 
 use dispatcher_core::Fault;
-use dispatcher_daemon::{ report, start_logs};
+use dispatcher_daemon::{report, start_logs};
 use tracing::Level;
 
 use crate::cli::{Cli, Command};

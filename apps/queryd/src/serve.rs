@@ -1,8 +1,8 @@
 //! Runs the service.
 
-use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_config::Config;
 use dispatcher_core::Fault;
+use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_daemon::{FeedMetrics, Http, Signals};
 use dispatcher_query_runtime::service::{Handle, Status};
 

@@ -4,11 +4,11 @@ use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use bson::Document;
-use dispatcher_core::json::{NumberLong, write_extended};
-use dispatcher_core::raw::{Fields, Value};
 use dispatcher_amqp_link::Connector;
 use dispatcher_config::Config;
 use dispatcher_core::Fault;
+use dispatcher_core::json::{NumberLong, write_extended};
+use dispatcher_core::raw::{Fields, Value};
 use dispatcher_daemon::Signals;
 use dispatcher_query_runtime::{self as client, Client, Mode, Query};
 
@@ -20,7 +20,8 @@ const REMOVAL_TIME: Duration = Duration::from_secs(3);
 
 pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), Fault> {
     let Watch { namespace: (database, collection), filter, projection, sort, limit } = *arguments;
-    let client = Client::new(Connector::from_config(config)?).topology(crate::config::topology(config)?);
+    let client =
+        Client::new(Connector::from_config(config)?).topology(crate::config::topology(config)?);
     let query =
         Query::new(format!("watch-{}", uuid::Uuid::new_v4().simple()), database, collection)
             .filter(filter)

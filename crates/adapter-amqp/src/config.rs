@@ -59,7 +59,8 @@ impl PublisherConfig for AmqpConfig {
         let (broker, keys) = (self.broker.clone()?, &self.keys);
         let publisher = match target {
             Target::Feed => {
-                let publisher = AmqpPublisher::new(broker, &keys.exchange).declare(keys.declare_exchange);
+                let publisher =
+                    AmqpPublisher::new(broker, &keys.exchange).declare(keys.declare_exchange);
                 let kind = keys.exchange_type.map(|kind| format!("{kind:?}").to_lowercase());
                 kind.into_iter().fold(publisher, AmqpPublisher::exchange_type)
             }
@@ -71,14 +72,17 @@ impl PublisherConfig for AmqpConfig {
 
     async fn check_server(&self, publisher: AmqpPublisher) -> Option<Finding> {
         Some(match publisher.probe().await {
-            Ok(probe) => Finding::new(Verdict::Ok, "rabbitmq", format!("{} at {}", probe.server, probe.peer)),
+            Ok(probe) => {
+                Finding::new(Verdict::Ok, "rabbitmq", format!("{} at {}", probe.server, probe.peer))
+            }
             Err(fault) => Finding::of_fault(Verdict::Fail, "rabbitmq", &fault),
         })
     }
 
     async fn check_feed(&self, publisher: AmqpPublisher, settings: &Settings) -> Option<Finding> {
         let (name, kind) = (&self.keys.exchange, publisher.exchange_type.to_declare());
-        let finding = |verdict, state: &str| Finding::new(verdict, "exchange", format!("{name:?} {state}"));
+        let finding =
+            |verdict, state: &str| Finding::new(verdict, "exchange", format!("{name:?} {state}"));
         let state = publisher.probe().await.map(|probe| probe.target);
         Some(match (state, self.keys.declare_exchange) {
             (Ok(TargetState::Exists), _) => finding(Verdict::Ok, "exists"),
@@ -100,9 +104,12 @@ impl PublisherConfig for AmqpConfig {
             (TargetState::Unfit(why), _) => return Err(why),
             (TargetState::Missing, Target::Exchange(name)) => ("exchange", name),
             (TargetState::Missing, Target::Queue(name)) => ("queue", name),
-            (TargetState::Missing, _) if !self.keys.declare_exchange => ("exchange", &self.keys.exchange),
+            (TargetState::Missing, _) if !self.keys.declare_exchange => {
+                ("exchange", &self.keys.exchange)
+            }
             _ => return Ok(()),
         };
-        Err(Fault::fatal(format!("the {kind} {name:?} does not exist")).with_fix("create it, or check its name and the vhost"))
+        Err(Fault::fatal(format!("the {kind} {name:?} does not exist"))
+            .with_fix("create it, or check its name and the vhost"))
     }
 }

@@ -37,7 +37,10 @@ impl OplogSource {
 
     /// What the MongoDB user needs.
     pub fn privileges(database: &str, collection: &str) -> Vec<Privilege> {
-        vec![Privilege::new(database, collection, &["find"]), Privilege::new("local", "oplog.rs", &["find"])]
+        vec![
+            Privilege::new(database, collection, &["find"]),
+            Privilege::new("local", "oplog.rs", &["find"]),
+        ]
     }
 }
 

@@ -37,8 +37,11 @@ impl Connector {
         let section = config.section("rabbitmq");
         let ServerKeys { uri, uri_file, heartbeat } = section.read()?;
         let connector = match (uri, uri_file) {
-            (Some(uris), None) => Self::from_uris(uris.iter().flat_map(|uri| split(uri))).map_err(|why| section.refused("uri", why)),
-            (None, Some(path)) => Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why)),
+            (Some(uris), None) => Self::from_uris(uris.iter().flat_map(|uri| split(uri)))
+                .map_err(|why| section.refused("uri", why)),
+            (None, Some(path)) => {
+                Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why))
+            }
             (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
             (None, None) => Err(section.missing("uri")),
         };
@@ -59,26 +62,24 @@ impl Connector {
     }
 }
 
-    /// A variable or a flag has no lists, so commas join its URIs. A password may hold one too.
-    fn split(mut text: &str) -> Vec<&str> {
-        let begins_uri = |rest: &str| {
-            let scheme = rest.trim_start().split_once("://").map(|(name, _)| name.to_lowercase());
-            matches!(scheme.as_deref(), Some("amqp" | "amqps"))
-        };
-        let mut uris = Vec::new();
-        while let Some((at, _)) =
-            text.match_indices(',').find(|(at, _)| begins_uri(&text[at + 1..]))
-        {
-            uris.push(text[..at].trim());
-            text = &text[at + 1..];
-        }
-        uris.push(text.trim());
-        uris
+/// A variable or a flag has no lists, so commas join its URIs. A password may hold one too.
+fn split(mut text: &str) -> Vec<&str> {
+    let begins_uri = |rest: &str| {
+        let scheme = rest.trim_start().split_once("://").map(|(name, _)| name.to_lowercase());
+        matches!(scheme.as_deref(), Some("amqp" | "amqps"))
+    };
+    let mut uris = Vec::new();
+    while let Some((at, _)) = text.match_indices(',').find(|(at, _)| begins_uri(&text[at + 1..])) {
+        uris.push(text[..at].trim());
+        text = &text[at + 1..];
     }
+    uris.push(text.trim());
+    uris
+}
 
 #[cfg(test)]
 mod tests {
-use super::*;
+    use super::*;
 
     #[test]
     fn commas_separate_uris_and_stay_in_passwords() {

@@ -115,3 +115,9 @@ mod tests {
         assert_eq!(Error::refused(406, "PRECONDITION_FAILED - max size 5").size_limit(), None);
     }
 }
+
+impl From<Error> for dispatcher_core::Fault {
+    fn from(error: Error) -> Self {
+        error.fix().into_iter().fold(Self::fatal(error.message()), Self::with_fix)
+    }
+}

@@ -30,19 +30,30 @@ pub trait PublisherConfig: Sized {
     fn build(&self, feed: &str, target: &Target) -> Result<Self::Publisher, Fault>;
 
     /// Tries the server that all of its feeds share, once.
-    fn check_server(&self, publisher: Self::Publisher) -> impl Future<Output = Option<Finding>> + Send {
+    fn check_server(
+        &self,
+        publisher: Self::Publisher,
+    ) -> impl Future<Output = Option<Finding>> + Send {
         drop(publisher);
         std::future::ready(None)
     }
 
     /// Tries what one feed needs, and changes nothing.
-    fn check_feed(&self, publisher: Self::Publisher, settings: &Settings) -> impl Future<Output = Option<Finding>> + Send {
+    fn check_feed(
+        &self,
+        publisher: Self::Publisher,
+        settings: &Settings,
+    ) -> impl Future<Output = Option<Finding>> + Send {
         drop((publisher, settings));
         std::future::ready(None)
     }
 
     /// Fails if a command could not publish to `target` now. A feed would wait instead.
-    fn check_target(&self, publisher: Self::Publisher, target: &Target) -> impl Future<Output = Result<(), Fault>> + Send {
+    fn check_target(
+        &self,
+        publisher: Self::Publisher,
+        target: &Target,
+    ) -> impl Future<Output = Result<(), Fault>> + Send {
         drop((publisher, target));
         std::future::ready(Ok(()))
     }

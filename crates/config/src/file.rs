@@ -32,13 +32,21 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>, Fault> {
 /// The file's text, with `\n` for line ends.
 pub(crate) fn read(path: &Path) -> Result<String, Fault> {
     // A URI is easily given where a path belongs.
-    let refuse = |cause| Fault::config(format!("cannot read the config file {}: {cause}", mask(&path.to_string_lossy())));
-    let bytes = dispatcher_io::read_limited(path, MAX_BYTES)
-        .map_err(|error| refuse(error.to_string()).with_fix("check the path, and who may read the file"))?;
+    let refuse = |cause| {
+        Fault::config(format!(
+            "cannot read the config file {}: {cause}",
+            mask(&path.to_string_lossy())
+        ))
+    };
+    let bytes = dispatcher_io::read_limited(path, MAX_BYTES).map_err(|error| {
+        refuse(error.to_string()).with_fix("check the path, and who may read the file")
+    })?;
     let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     if let Some(at) = text.find(|c| c == '\0' || is_damaged && c == char::REPLACEMENT_CHARACTER) {
         let line = text[..at].split('\n').count();
-        return Err(refuse(format!("line {line} is not {}", encoding.name())).with_fix("save it as UTF-8"));
+        return Err(
+            refuse(format!("line {line} is not {}", encoding.name())).with_fix("save it as UTF-8")
+        );
     }
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

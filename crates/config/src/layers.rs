@@ -59,7 +59,8 @@ impl Layers {
                 let mut layer = tree::leaves(&[], &file::parse(&origin, &file::read(&path)?)?);
                 for (key, value) in &mut layer {
                     let name = tree::text(value);
-                    if let (ValueKind::String(text), Some(folder)) = (&mut value.kind, path.parent())
+                    if let (ValueKind::String(text), Some(folder)) =
+                        (&mut value.kind, path.parent())
                         && dotted(key).ends_with("_file")
                         && !name.is_empty()
                     {
@@ -74,9 +75,15 @@ impl Layers {
 
     /// Adds a program's layers: `files` or, with none, the one in `PREFIX_CONFIG`; the flags'
     /// variables; `PREFIX_SECTION__KEY` for any key; and the flags.
-    pub fn program(self, prefix: &'static str, files: &[PathBuf], flags: Vec<Flag>) -> Result<Self, Fault> {
+    pub fn program(
+        self,
+        prefix: &'static str,
+        files: &[PathBuf],
+        flags: Vec<Flag>,
+    ) -> Result<Self, Fault> {
         let named = variable(&format!("{prefix}_CONFIG"))?.map(|path| [path.trim().into()]);
-        let mut this = self.files(named.as_ref().filter(|_| files.is_empty()).map_or(files, |path| path))?;
+        let mut this =
+            self.files(named.as_ref().filter(|_| files.is_empty()).map_or(files, |path| path))?;
 
         let mut layer = Vec::new();
         for (key, name) in flags.iter().filter_map(|flag| Some((flag.key, flag.variable?))) {
@@ -90,11 +97,16 @@ impl Layers {
         for name in names.filter(|name| name.contains("__")).collect::<BTreeSet<_>>() {
             let Some(key) = name.strip_prefix(&format!("{prefix}_")) else { continue };
             let Some(text) = variable(&name)? else { continue };
-            layer.push((this.path_of_variable(key), Value::new(Some(&format!("variable {name}")), text)));
+            layer.push((
+                this.path_of_variable(key),
+                Value::new(Some(&format!("variable {name}")), text),
+            ));
         }
         this.add(layer)?;
 
-        let given = |flag: &Flag| Some(entry(flag.key, flag.value.as_ref()?, format!("flag {}", flag.name)));
+        let given = |flag: &Flag| {
+            Some(entry(flag.key, flag.value.as_ref()?, format!("flag {}", flag.name)))
+        };
         this.add(flags.iter().filter_map(given).collect())?;
         (this.config.prefix, this.config.flags) = (Some(prefix), flags);
         Ok(this)
@@ -114,7 +126,11 @@ impl Layers {
                 Some("uri_file") if !tree::text(value).is_empty() => "uri",
                 _ => continue,
             };
-            tree::set(&mut self.config.root, &[path[0].clone(), other.to_owned()], Value::default());
+            tree::set(
+                &mut self.config.root,
+                &[path[0].clone(), other.to_owned()],
+                Value::default(),
+            );
         }
         layer.into_iter().for_each(|(path, value)| tree::set(&mut self.config.root, &path, value));
         Ok(())
@@ -159,7 +175,9 @@ impl Layers {
         };
         let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
         let fix = nearest.map(|nearest| format!("the nearest known key is {}", dotted(nearest)));
-        Err(fix.into_iter().fold(Fault::config(format!("unknown key {key} ({origin})")), Fault::with_fix))
+        Err(fix
+            .into_iter()
+            .fold(Fault::config(format!("unknown key {key} ({origin})")), Fault::with_fix))
     }
 }
 

@@ -20,7 +20,8 @@ impl Lease {
     /// How long a lease lasts without a renewal.
     pub fn ttl(config: &Config) -> Result<Duration, Fault> {
         let section = config.section("lease");
-        let ttl = Some(section.read::<Self>()?.ttl).filter(|ttl| *ttl >= Duration::from_millis(100));
+        let ttl =
+            Some(section.read::<Self>()?.ttl).filter(|ttl| *ttl >= Duration::from_millis(100));
         ttl.ok_or_else(|| section.invalid("ttl", "it must be at least 100ms"))
     }
 }

@@ -71,20 +71,30 @@ impl Config {
     pub fn named_sections(&self) -> Vec<(&str, Section<'_>)> {
         let Some((parent, defaults)) = self.named else { return Vec::new() };
         let tables = |name: &str| vec![vec![parent.to_owned(), name.to_owned()], split(defaults)];
-        self.table_names().into_iter().map(|name| (name, Section { config: self, tables: tables(name) })).collect()
+        self.table_names()
+            .into_iter()
+            .map(|name| (name, Section { config: self, tables: tables(name) }))
+            .collect()
     }
 
     /// Every value, sorted by key.
     pub fn rows(&self) -> Vec<Row> {
         let leaves = tree::table(&self.root).into_iter().flat_map(|root| tree::leaves(&[], root));
-        let values = leaves.filter(|(_, value)| !matches!(value.kind, ValueKind::Nil | ValueKind::Table(_)));
-        let row = |(path, value): (Path, Value)| Row { key: dotted(&path), value: tree::masked(&value), origin: value.origin().unwrap_or_default().to_owned() };
+        let values =
+            leaves.filter(|(_, value)| !matches!(value.kind, ValueKind::Nil | ValueKind::Table(_)));
+        let row = |(path, value): (Path, Value)| Row {
+            key: dotted(&path),
+            value: tree::masked(&value),
+            origin: value.origin().unwrap_or_default().to_owned(),
+        };
         values.map(row).collect()
     }
 
     pub(crate) fn table_names(&self) -> Vec<&str> {
-        let parent = self.named.and_then(|(parent, _)| tree::table(tree::get(&self.root, &split(parent))?));
-        let mut names: Vec<_> = parent.into_iter().flatten().map(|(name, _)| name.as_str()).collect();
+        let parent =
+            self.named.and_then(|(parent, _)| tree::table(tree::get(&self.root, &split(parent))?));
+        let mut names: Vec<_> =
+            parent.into_iter().flatten().map(|(name, _)| name.as_str()).collect();
         names.sort_unstable();
         names
     }
@@ -124,7 +134,11 @@ impl<'a> Section<'a> {
             ValueKind::Array(_) => format!("[{}]", tree::masked(value)),
             _ => tree::masked(value),
         };
-        Fault::config(format!("{} = {shown} ({}): {cause}", dotted(&path), value.origin().unwrap_or_default()))
+        Fault::config(format!(
+            "{} = {shown} ({}): {cause}",
+            dotted(&path),
+            value.origin().unwrap_or_default()
+        ))
     }
 
     /// An error for a value that an adapter refused. It leaves the value out, since a URI that
@@ -136,7 +150,10 @@ impl<'a> Section<'a> {
         if let Some(value) = self.value(key) {
             cause = cause.replace(&tree::text(value), &tree::masked(value));
         }
-        fault.fix().into_iter().fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
+        fault
+            .fix()
+            .into_iter()
+            .fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
     }
 
     /// An error for two keys that exclude each other.
@@ -150,10 +167,13 @@ impl<'a> Section<'a> {
         let path = [self.tables[0].clone(), split(key)].concat();
         let problem = if self.find(key).1.is_some() { "is empty" } else { "is not set" };
         let flag = self.config.flags.iter().find(|flag| split(flag.key) == path);
-        let prefixed = self.config.prefix.map(|prefix| format!("{prefix}_{}", path.join("__").to_uppercase()));
+        let prefixed =
+            self.config.prefix.map(|prefix| format!("{prefix}_{}", path.join("__").to_uppercase()));
         let pass = flag.map(|flag| format!("pass {}, ", flag.name)).unwrap_or_default();
         let fix = match flag.and_then(|flag| flag.variable).or(prefixed.as_deref()) {
-            Some(variable) => format!("{pass}set the variable {variable}, or set the key in a --config file"),
+            Some(variable) => {
+                format!("{pass}set the variable {variable}, or set the key in a --config file")
+            }
             None => "set the key in the config".to_owned(),
         };
         Fault::config(format!("{} {problem}", self.describe(key))).with_fix(fix)
@@ -168,8 +188,14 @@ impl<'a> Section<'a> {
     /// The key in the first table that has it, or else in the first table.
     fn find(&self, key: &str) -> (Path, Option<&'a Value>) {
         let path = |table: &Path| [table.clone(), split(key)].concat();
-        let mut found = self.tables.iter().map(path).filter_map(|path| Some((tree::get(&self.config.root, &path)?, path)));
-        found.next().map_or_else(|| (path(&self.tables[0]), None), |(value, path)| (path, Some(value)))
+        let mut found = self
+            .tables
+            .iter()
+            .map(path)
+            .filter_map(|path| Some((tree::get(&self.config.root, &path)?, path)));
+        found
+            .next()
+            .map_or_else(|| (path(&self.tables[0]), None), |(value, path)| (path, Some(value)))
     }
 
     fn value(&self, key: &str) -> Option<&'a Value> {

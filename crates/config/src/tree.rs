@@ -13,8 +13,11 @@ pub(crate) fn split(key: &str) -> Path {
 
 /// The key as TOML spells it.
 pub(crate) fn dotted(path: &[String]) -> String {
-    let is_bare = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-    let spell = |part: &String| if is_bare(part) { part.clone() } else { format!("{:?}", mask(part)) };
+    let is_bare = |part: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+    };
+    let spell =
+        |part: &String| if is_bare(part) { part.clone() } else { format!("{:?}", mask(part)) };
     path.iter().map(spell).collect::<Vec<_>>().join(".")
 }
 
@@ -28,7 +31,9 @@ pub(crate) fn table(value: &Value) -> Option<&Map<String, Value>> {
 }
 
 pub(crate) fn get<'a>(root: &'a Value, path: &[String]) -> Option<&'a Value> {
-    path.iter().try_fold(root, |value, name| table(value)?.get(name)).filter(|value| value.kind != ValueKind::Nil)
+    path.iter()
+        .try_fold(root, |value, name| table(value)?.get(name))
+        .filter(|value| value.kind != ValueKind::Nil)
 }
 
 /// Puts `value` at `path`, above whatever is there.

@@ -86,20 +86,27 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_bool(text(self.0).to_lowercase().parse().map_err(|_| expected("true or false"))?)
+        visitor
+            .visit_bool(text(self.0).to_lowercase().parse().map_err(|_| expected("true or false"))?)
     }
 
     /// Every number in the config is a limit, for which zero has no use.
     fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         let number = text(self.0).parse().ok().filter(|number| *number > 0);
-        visitor.visit_u64(number.ok_or_else(|| expected("a whole number above zero, with no separators"))?)
+        visitor.visit_u64(
+            number.ok_or_else(|| expected("a whole number above zero, with no separators"))?,
+        )
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_some(self)
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_newtype_struct(text(self.0).into_deserializer())
     }
 
@@ -113,16 +120,27 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 
     /// The only struct that is written as one value is `Duration`.
-    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         // In lower case "5M" is five minutes, where the parser would read five months.
         let parsed = humantime::parse_duration(&text(self.0).to_lowercase().replace(is_blank, " "));
         let Some(duration) = parsed.ok().filter(|duration| *duration <= LONGEST_DURATION) else {
             return Err(expected("a duration with its unit, such as \"250ms\", \"6s\" or \"5m\""));
         };
-        visitor.visit_seq(vec![duration.as_secs(), duration.subsec_nanos().into()].into_deserializer())
+        visitor
+            .visit_seq(vec![duration.as_secs(), duration.subsec_nanos().into()].into_deserializer())
     }
 
-    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, names: &'static [&'static str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &str,
+        names: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         let given = fold(&text(self.0));
         match names.iter().find(|name| fold(name) == given) {
             Some(name) => visitor.visit_enum(name.into_deserializer()),

@@ -11,7 +11,7 @@
 //! | Write BSON as JSON, or in an envelope | [`json`], [`envelope`] |
 //! | Drive a whole feed from a loop of your own | [`machine`] |
 //!
-//! `examples/exporter.rs` uses the first three to export commits to files.
+//! `examples/exporter.rs` exports commits to files with nothing but this crate.
 //!
 //! The four ports are [`Source`], [`Encoder`], [`Publisher`] and [`Store`]. The crate `dispatcher`
 //! runs a feed from one of each. A store can be this small:

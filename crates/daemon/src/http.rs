@@ -60,7 +60,9 @@ pub struct Http(TcpListener);
 impl Http {
     /// Takes the port that `http.listen` names, if any, and logs which one it is.
     pub async fn bind(config: &Config) -> Result<Option<Self>, Fault> {
-        let HttpConfig { listen: Some(Address(address)) } = config.section("http").read()? else { return Ok(None) };
+        let HttpConfig { listen: Some(Address(address)) } = config.section("http").read()? else {
+            return Ok(None);
+        };
         let failed = |error| {
             Fault::fatal(format!("cannot listen on {address}: {error}"))
                 .with_fix("set http.listen to a free port on an address of this machine")

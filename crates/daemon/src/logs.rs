@@ -47,7 +47,10 @@ pub fn start_logs(config: &Config, level: tracing::Level) -> Result<(), Fault> {
         Ok(filter) => (filter, None),
         Err(error) => (builder.parse_lossy(""), Some(error)),
     };
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(Line::default);
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(false)
+        .with_writer(Line::default);
     let started = match format {
         Format::Text => logs.with_target(false).try_init(),
         Format::Json => logs.json().flatten_event(true).with_span_list(false).try_init(),

@@ -17,9 +17,11 @@ const LOG_FLUSH_TIME: Duration = Duration::from_millis(700);
 /// and 1 for any other failure.
 pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
     let writer = logs::start_writer();
-    let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build().inspect_err(|error| {
-        logs::report(&Fault::fatal(format!("cannot start the async runtime: {error}")));
-    }) else {
+    let Ok(runtime) =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().inspect_err(|error| {
+            logs::report(&Fault::fatal(format!("cannot start the async runtime: {error}")));
+        })
+    else {
         return ExitCode::FAILURE;
     };
     let result = runtime.block_on(main).inspect_err(logs::report);
@@ -27,7 +29,9 @@ pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
     let _ = runtime.block_on(async { tokio::time::timeout(LOG_FLUSH_TIME, flush).await });
     // A name lookup or a write to a full pipe may never return.
     runtime.shutdown_background();
-    ExitCode::from(result.map_or_else(|fault| if fault.class() == FaultClass::Config { 2 } else { 1 }, |()| 0))
+    ExitCode::from(
+        result.map_or_else(|fault| if fault.class() == FaultClass::Config { 2 } else { 1 }, |()| 0),
+    )
 }
 
 /// Like `T::parse`, except that a complaint never repeats the password of a misplaced URI.

@@ -49,7 +49,11 @@ pub fn titled<const N: usize>(
 /// Each key of the config, with its masked value and its origin.
 pub fn config(config: &Config, as_json: bool) -> String {
     let cells = |Row { key, value, origin }| [key, value, origin];
-    if as_json { json(config.rows()) } else { titled(["KEY", "VALUE", "ORIGIN"], config.rows().into_iter().map(cells)) }
+    if as_json {
+        json(config.rows())
+    } else {
+        titled(["KEY", "VALUE", "ORIGIN"], config.rows().into_iter().map(cells))
+    }
 }
 
 /// A shell's completion script for the program whose arguments are `T`.

@@ -30,10 +30,13 @@ impl Feed {
             return Err(Fault::config("past changes cannot be replayed").with_fix("pass --to now"));
         }
         let now = self.new_source().now().await.map_err(|fault| self.named(fault))?;
-        if matches!(to, Start::Time(time) if time.timestamp_millis() / 1000 > now.time.seconds.into()) {
+        if matches!(to, Start::Time(time) if time.timestamp_millis() / 1000 > now.time.seconds.into())
+        {
             let now = format_time(now.time.to_datetime());
-            return Err(Fault::config(format!("--to is later than MongoDB's last write, at {now}"))
-                .with_fix("check the time and its zone, or pass --to now"));
+            return Err(Fault::config(format!(
+                "--to is later than MongoDB's last write, at {now}"
+            ))
+            .with_fix("check the time and its zone, or pass --to now"));
         }
         let (new, content) = (Progress::starting(to, now), self.store.content(&self.mongo).await);
         let old = self.new_store().reset(new.clone()).await.map_err(|fault| self.named(fault))?;

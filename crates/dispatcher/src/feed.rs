@@ -9,7 +9,10 @@ use dispatcher_core::{Fault, OnPoison, Settings, Start};
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_runtime::Dispatcher;
 
-use crate::adapters::{AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck, PublisherName, WatchMode};
+use crate::adapters::{
+    AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck,
+    PublisherName, WatchMode,
+};
 use crate::keys::{Content, FeedKeys};
 
 /// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
@@ -44,21 +47,34 @@ impl Feed {
     /// The feed, ready to run by itself. It fails if the publisher's config is incomplete.
     pub fn dispatcher(&self) -> Result<Dispatcher, Fault> {
         let (to, encoder) = ((&*self.name, &Target::Feed), self.keys.encoder(None));
-        let dispatcher = self.publisher.dispatcher(to, self.new_source(), self.new_store(), encoder)?;
+        let dispatcher =
+            self.publisher.dispatcher(to, self.new_source(), self.new_store(), encoder)?;
         Ok(dispatcher.name(&*self.name).settings(self.settings.clone()))
     }
 
-    pub(crate) fn read(name: &str, section: &Section, mongo: &MongoLink, lease_ttl: Duration, earlier: &[Self]) -> Result<Self, Fault> {
+    pub(crate) fn read(
+        name: &str,
+        section: &Section,
+        mongo: &MongoLink,
+        lease_ttl: Duration,
+        earlier: &[Self],
+    ) -> Result<Self, Fault> {
         if name.trim().is_empty() {
-            return Err(Fault::config("a feed has an empty name").with_fix("name each one, as in [feeds.acme]"));
+            return Err(Fault::config("a feed has an empty name")
+                .with_fix("name each one, as in [feeds.acme]"));
         }
         let keys: FeedKeys = section.read()?;
-        if keys.database.len() > 63 || keys.database.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
-            let cause = "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
+        if keys.database.len() > 63 || keys.database.contains(['/', '\\', '.', ' ', '"', '$', '\0'])
+        {
+            let cause =
+                "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
             return Err(section.invalid("database", cause));
         }
         MongoLink::check_collection_name(section, "collection", &keys.collection)?;
-        let (publisher, earlier) = (keys.publisher.unwrap_or(PublisherName::Amqp), earlier.iter().map(|feed| &feed.publisher));
+        let (publisher, earlier) = (
+            keys.publisher.unwrap_or(PublisherName::Amqp),
+            earlier.iter().map(|feed| &feed.publisher),
+        );
         let feed = Self {
             name: name.to_owned(),
             mongo: mongo.clone(),
@@ -85,7 +101,11 @@ impl Feed {
         self.store.build(&self.mongo, database, collection, self.publisher.destination())
     }
 
-    pub(crate) async fn check_publisher(&self, target: &Target, check: PublisherCheck<'_>) -> Result<Option<Finding>, Fault> {
+    pub(crate) async fn check_publisher(
+        &self,
+        target: &Target,
+        check: PublisherCheck<'_>,
+    ) -> Result<Option<Finding>, Fault> {
         let uses_routing_keys = self.keys.encoder(None).uses_routing_keys();
         self.publisher.check((&self.name, target), uses_routing_keys, check).await
     }

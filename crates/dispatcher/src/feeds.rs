@@ -43,7 +43,11 @@ impl Feeds {
     pub fn layers() -> Layers {
         let layers = MongoLink::declare(Layers::default()).allow(KEYS_OF_EVERY_BUILD);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
-        layers.table::<Lease>("lease").table::<Limits>("limits").table::<FeedKeys>("feed").named_tables("feeds", "feed")
+        layers
+            .table::<Lease>("lease")
+            .table::<Limits>("limits")
+            .table::<FeedKeys>("feed")
+            .named_tables("feeds", "feed")
     }
 
     /// Reads a config that was made from [`layers`](Self::layers), and keeps the feeds with the
@@ -61,12 +65,17 @@ impl Feeds {
         refuse_shared_checkpoints(&feeds)?;
         refuse_leftover_tenant(&feeds, &sections)?;
         hide_checkpoints_from_change_feeds(&mut feeds);
-        if let Some(name) = chosen.iter().find(|name| feeds.iter().all(|feed| feed.name != **name)) {
+        if let Some(name) = chosen.iter().find(|name| feeds.iter().all(|feed| feed.name != **name))
+        {
             return Err(Fault::config(format!("the config has no feed {name:?} (flag --feed)"))
                 .with_fix(format!("choose from {}", names(&feeds))));
         }
         feeds.retain(|feed| chosen.is_empty() || chosen.contains(&feed.name));
-        Ok(Self { mongo: size_pool(mongo, feeds.len())?, feeds, limits: config.section("limits").read()? })
+        Ok(Self {
+            mongo: size_pool(mongo, feeds.len())?,
+            feeds,
+            limits: config.section("limits").read()?,
+        })
     }
 
     /// The feeds, sorted by name.
@@ -115,10 +124,13 @@ fn refuse_shared_checkpoints(feeds: &[Feed]) -> Result<(), Fault> {
     let mut owners = HashMap::new();
     for Feed { name, store, .. } in feeds {
         if let Some(other) = owners.insert(store.location(), name) {
-            let key = if store.collection().is_some() { "checkpoint_key" } else { "checkpoint_file" };
+            let key =
+                if store.collection().is_some() { "checkpoint_key" } else { "checkpoint_file" };
             let checkpoint = store.location();
-            return Err(Fault::config(format!("the feeds {other:?} and {name:?} would share the checkpoint {checkpoint}"))
-                .with_fix(format!("set a different {key} for each of them")));
+            return Err(Fault::config(format!(
+                "the feeds {other:?} and {name:?} would share the checkpoint {checkpoint}"
+            ))
+            .with_fix(format!("set a different {key} for each of them")));
         }
     }
     Ok(())
@@ -128,7 +140,9 @@ fn refuse_shared_checkpoints(feeds: &[Feed]) -> Result<(), Fault> {
 /// another database's commits to that tenant's queues.
 fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Result<(), Fault> {
     for (feed, (_, section)) in feeds.iter().zip(sections) {
-        let shares = |other: &&Feed| other.keys.tenant == feed.keys.tenant && other.keys.database != feed.keys.database;
+        let shares = |other: &&Feed| {
+            other.keys.tenant == feed.keys.tenant && other.keys.database != feed.keys.database
+        };
         if section.origin("tenant") == Some("variable TENANT")
             && let Some(other) = feeds.iter().find(shares)
         {
@@ -146,7 +160,8 @@ fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Resul
 
 /// Two feeds that each published the other's saves would wake each other for ever.
 fn hide_checkpoints_from_change_feeds(feeds: &mut [Feed]) {
-    let checkpoint = |feed: &Feed| Some((feed.keys.database.clone(), feed.store.collection()?.to_owned()));
+    let checkpoint =
+        |feed: &Feed| Some((feed.keys.database.clone(), feed.store.collection()?.to_owned()));
     let checkpoints: Vec<_> = feeds.iter().filter_map(checkpoint).collect();
     for feed in feeds.iter_mut().filter(|feed| feed.publishes_changes()) {
         let own = checkpoints.iter().filter(|(database, _)| *database == feed.keys.database);

@@ -62,10 +62,15 @@ pub(crate) enum Content {
 }
 
 impl FeedKeys {
-    pub(crate) fn settings(&self, section: &Section, lease_ttl: Duration) -> Result<Settings, Fault> {
+    pub(crate) fn settings(
+        &self,
+        section: &Section,
+        lease_ttl: Duration,
+    ) -> Result<Settings, Fault> {
         let start = self.start.as_deref().map(parse_start).transpose();
         let mut settings = Settings::default();
-        settings.start = start.map_err(|cause| section.invalid("start", cause))?.unwrap_or_default();
+        settings.start =
+            start.map_err(|cause| section.invalid("start", cause))?.unwrap_or_default();
         settings.ordering = self.ordering.unwrap_or_default();
         settings.max_in_flight = self.max_in_flight;
         settings.max_in_flight_bytes = self.max_in_flight_bytes.0;
@@ -88,7 +93,8 @@ impl FeedKeys {
             return Box::new(limit.into_iter().fold(changes, Changes::max_message_size));
         }
         let commits = Commits::new(&self.database, &self.collection).tenant(tenant);
-        let mut commits = key.into_iter().fold(commits.json(self.json.unwrap_or_default()), Commits::routing_key);
+        let mut commits =
+            key.into_iter().fold(commits.json(self.json.unwrap_or_default()), Commits::routing_key);
         if let Some(name) = flag {
             commits = commits.header(name, HeaderValue::Bool(true));
         }

@@ -41,7 +41,9 @@ impl Feed {
     pub async fn quarantined(&self, limit: u32) -> Result<Vec<Quarantined>, Fault> {
         let Some(store) = self.mongo_store() else { return Ok(Vec::new()) };
         // The user of a feed that never quarantines need not be allowed that collection.
-        if self.settings.on_poison != OnPoison::Quarantine && store.inspect().await?.quarantined == 0 {
+        if self.settings.on_poison != OnPoison::Quarantine
+            && store.inspect().await?.quarantined == 0
+        {
             return Ok(Vec::new());
         }
         store.quarantined(0, limit).await.map_err(|fault| self.named(fault))
@@ -60,7 +62,11 @@ impl Feed {
     /// # Errors
     ///
     /// The redrive could not begin.
-    pub async fn redrive(&self, id: Option<&str>, stop: impl Future<Output = Fault>) -> Result<Redrive, Fault> {
+    pub async fn redrive(
+        &self,
+        id: Option<&str>,
+        stop: impl Future<Output = Fault>,
+    ) -> Result<Redrive, Fault> {
         let store = self.own_quarantine().await?;
         self.dispatcher().map(drop)?;
         let records = match id {
@@ -78,18 +84,28 @@ impl Feed {
         Ok(redrive)
     }
 
-    async fn redrive_one(&self, store: &MongoStore, record: &Quarantined, stop: Pin<&mut impl Future<Output = Fault>>) -> Result<RedriveResult, Fault> {
+    async fn redrive_one(
+        &self,
+        store: &MongoStore,
+        record: &Quarantined,
+        stop: Pin<&mut impl Future<Output = Fault>>,
+    ) -> Result<RedriveResult, Fault> {
         let source = self.history().documents([record.document_id.clone()]);
         if source.count().await? == 0 {
             return Ok(RedriveResult::Missing);
         }
         let mut settings = self.settings.clone();
         (settings.on_poison, settings.on_unroutable) = (OnPoison::Halt, OnUnroutable::Ignore);
-        match self.resend((source, self.keys.encoder(None), &Target::Feed), settings, stop, drop).await? {
+        match self
+            .resend((source, self.keys.encoder(None), &Target::Feed), settings, stop, drop)
+            .await?
+        {
             (_, Ending::Interrupted(reason)) => Err(reason),
             (_, Ending::Halted(fault)) => Ok(RedriveResult::Failed(fault)),
             (status, Ending::Finished) if status.unroutable > 0 => Ok(RedriveResult::Unroutable),
-            (_, Ending::Finished) => store.remove_quarantined(record).await.map(|_| RedriveResult::Published),
+            (_, Ending::Finished) => {
+                store.remove_quarantined(record).await.map(|_| RedriveResult::Published)
+            }
         }
     }
 
@@ -102,10 +118,14 @@ impl Feed {
 
     /// Records are kept by checkpoint key, and only the checkpoint says which feed that key serves.
     async fn own_quarantine(&self) -> Result<Box<MongoStore>, Fault> {
-        let store = self.mongo_store().ok_or_else(|| Fault::config("a feed with a checkpoint file has no quarantine"))?;
+        let store = self
+            .mongo_store()
+            .ok_or_else(|| Fault::config("a feed with a checkpoint file has no quarantine"))?;
         match store.inspect().await?.state {
             Ok(_) => Ok(store),
-            Err(refusal) => Err(self.named(refusal).with_fix("use the config of the feed that quarantined the commits")),
+            Err(refusal) => Err(self
+                .named(refusal)
+                .with_fix("use the config of the feed that quarantined the commits")),
         }
     }
 

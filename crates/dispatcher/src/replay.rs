@@ -51,10 +51,17 @@ impl Feed {
     /// # Errors
     ///
     /// The replay could not begin.
-    pub async fn replay(&self, request: &ReplayRequest, stop: impl Future<Output = Fault>, progress: impl FnMut(u64)) -> Result<ReplayReport, Fault> {
+    pub async fn replay(
+        &self,
+        request: &ReplayRequest,
+        stop: impl Future<Output = Fault>,
+        progress: impl FnMut(u64),
+    ) -> Result<ReplayReport, Fault> {
         self.validate_replay(request)?;
         self.mongo.deployment().await?;
-        if let Some(warning) = self.mongo.missing_collection(&self.keys.database, &self.keys.collection).await {
+        if let Some(warning) =
+            self.mongo.missing_collection(&self.keys.database, &self.keys.collection).await
+        {
             return Err(Fault::fatal(warning));
         }
         self.check_target(&request.target).await?;
@@ -62,7 +69,8 @@ impl Feed {
         if matches!(request.target, Target::Queue(_)) {
             settings.on_unroutable = OnUnroutable::Warn;
         }
-        let ports = (self.replay_source(request), self.keys.encoder(Some("replayed")), &request.target);
+        let ports =
+            (self.replay_source(request), self.keys.encoder(Some("replayed")), &request.target);
         let (status, ending) = self.resend(ports, settings, std::pin::pin!(stop), progress).await?;
         let finished = matches!(ending, Ending::Finished);
         let error = match ending {
@@ -91,11 +99,17 @@ impl Feed {
 
     fn validate_replay(&self, request: &ReplayRequest) -> Result<(), Fault> {
         if self.publishes_changes() {
-            Err(Fault::config(format!("the feed {:?} publishes changes, which are not stored", self.name)))
+            Err(Fault::config(format!(
+                "the feed {:?} publishes changes, which are not stored",
+                self.name
+            )))
         } else if request.since.zip(request.until).is_some_and(|(since, until)| since > until) {
             Err(Fault::config("--since is later than --until"))
-        } else if self.keys.envelope == Some(Envelope::MassTransit) && matches!(request.target, Target::Exchange(_)) {
-            Err(Fault::config("a MassTransit message goes to the exchange of its type").with_fix("use --to-queue, or leave out --to-exchange"))
+        } else if self.keys.envelope == Some(Envelope::MassTransit)
+            && matches!(request.target, Target::Exchange(_))
+        {
+            Err(Fault::config("a MassTransit message goes to the exchange of its type")
+                .with_fix("use --to-queue, or leave out --to-exchange"))
         } else {
             self.dispatcher().map(drop)
         }
@@ -104,7 +118,8 @@ impl Feed {
 
 /// A script must not take a replay that left something out for a whole one.
 fn omissions(status: &Status, target: &Target) -> Option<Fault> {
-    let count = |number: u64, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
+    let count =
+        |number: u64, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
     Some(if status.quarantined > 0 {
         Fault::fatal(format!("passed over {}", count(status.quarantined, "poison commit")))
             .with_fix("the log names each with its cause; a replay stores none in the quarantine")

@@ -4,7 +4,9 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use dispatcher_config::Target;
-use dispatcher_core::{Encoder, Fault, OnUnroutable, RecordRef, ResumeState, Settings, Start, Status, Store};
+use dispatcher_core::{
+    Encoder, Fault, OnUnroutable, RecordRef, ResumeState, Settings, Start, Status, Store,
+};
 use dispatcher_mongo_history::HistorySource;
 
 use crate::adapters::PublisherCheck;
@@ -41,7 +43,8 @@ impl Feed {
     ) -> Result<(Status, Ending), Fault> {
         settings.start = Start::Now;
         let holds = settings.on_unroutable == OnUnroutable::Hold;
-        let dispatcher = self.publisher.dispatcher((&self.name, target), source, NoStore, encoder)?;
+        let dispatcher =
+            self.publisher.dispatcher((&self.name, target), source, NoStore, encoder)?;
         let dispatcher = dispatcher.name(&*self.name).settings(settings);
         let handle = dispatcher.handle();
         let mut run = std::pin::pin!(dispatcher.run());

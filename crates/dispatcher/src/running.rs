@@ -21,7 +21,8 @@ impl Feeds {
     /// Starts every feed. Call it within a Tokio runtime.
     pub fn start(&self) -> Result<Running, Fault> {
         let budget = Budget::new(self.limits.max_in_flight_bytes.0.get());
-        let mut running = Running { tasks: JoinSet::new(), names: HashMap::new(), handles: Vec::new() };
+        let mut running =
+            Running { tasks: JoinSet::new(), names: HashMap::new(), handles: Vec::new() };
         for feed in &self.feeds {
             let dispatcher = feed.dispatcher()?.budget(budget.clone());
             running.handles.push((feed.name.clone(), dispatcher.handle()));
@@ -43,13 +44,13 @@ impl Running {
     /// # Errors
     ///
     /// The last halt. One from before `stop` is left out, since the log has reported it.
-    pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Result<(), Fault> {
+    pub async fn run_until(mut self, stop: impl Future) -> Result<(), Fault> {
         let mut stop = std::pin::pin!(stop);
         let stop_all = || self.handles.iter().for_each(|(_, handle)| handle.stop());
         let (mut is_stopping, mut last_halt, mut crashed) = (false, None, None);
         loop {
             tokio::select! {
-                () = &mut stop, if !is_stopping => {
+                _ = &mut stop, if !is_stopping => {
                     stop_all();
                     (is_stopping, last_halt) = (true, None);
                 }

@@ -27,7 +27,9 @@ impl MongoLink {
         let ServerKeys { uri, uri_file } = section.read()?;
         match (uri, uri_file) {
             (Some(uri), None) => Self::from_uri(&uri).map_err(|why| section.refused("uri", why)),
-            (None, Some(path)) => Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why)),
+            (None, Some(path)) => {
+                Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why))
+            }
             (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
             (None, None) => Err(section.missing("uri")),
         }

@@ -19,7 +19,8 @@ pub struct MongoStoreConfig {
 }
 
 impl Keys for MongoStoreConfig {
-    const DEFAULTS: &[(&str, &str)] = &[("resume_collection", "tw_dispatcher_state"), ("checkpoint_key", "dispatcher_resume")];
+    const DEFAULTS: &[(&str, &str)] =
+        &[("resume_collection", "tw_dispatcher_state"), ("checkpoint_key", "dispatcher_resume")];
 }
 
 impl MongoStoreConfig {
@@ -45,13 +46,16 @@ impl MongoStoreConfig {
     pub fn privileges(&self, quarantines: bool) -> Vec<Privilege> {
         let quarantine = quarantines.then(|| format!("{}_quarantine", self.resume_collection));
         let collections = [self.resume_collection.clone()].into_iter().chain(quarantine);
-        collections.map(|name| Privilege::new(&self.database, &name, &["find", "insert", "update"])).collect()
+        collections
+            .map(|name| Privilege::new(&self.database, &name, &["find", "insert", "update"]))
+            .collect()
     }
 
     /// The stored document as text, whether or not a feed can open it.
     pub async fn content(&self, link: &MongoLink) -> Option<String> {
         let read = link.call("read the checkpoint", Duration::from_secs(5), async |client| {
-            let checkpoints = client.database(&self.database).collection::<Document>(&self.resume_collection);
+            let checkpoints =
+                client.database(&self.database).collection::<Document>(&self.resume_collection);
             checkpoints.find_one(doc! { "_id": &self.checkpoint_key }).await
         });
         Some(read.await.ok()??.to_string())

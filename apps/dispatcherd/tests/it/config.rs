@@ -104,6 +104,25 @@ async fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[tokio::test]
+async fn a_uri_and_its_file_replace_each_other_across_layers_only() {
+    let folder = Scratch::new("config");
+    let uri_file = folder.write("uri", "mongodb://127.0.0.1\n");
+    let in_file = CLEAN.replace("uri = \"mongodb://127.0.0.1\"", "uri_file = 'uri'");
+    let mut command = dispatcherd(SHOW);
+    command.env("DISPATCHERD_CONFIG", folder.write("dispatcher.toml", &in_file));
+    assert_eq!(
+        values(&finish(&mut command).await)["mongodb.uri_file"].0,
+        uri_file.to_str().unwrap()
+    );
+
+    let shown = values(&finish(command.env("MONGODB_URI", "mongodb://127.0.0.2")).await);
+    assert!(shown.contains_key("mongodb.uri") && !shown.contains_key("mongodb.uri_file"));
+
+    let both = in_file.replace("[mongodb]", "[mongodb]\nuri = 'mongodb://127.0.0.1'");
+    with_config(both, SHOW).await.assert(2, &["both mongodb.uri ", "keep one"]);
+}
+
+#[tokio::test]
 async fn choices_ignore_case_dashes_and_underscores() {
     let keys = "watch_mode = 'Change-Stream'\nordering = 'PIPELINED'\nstart = 'Beginning'\n\
                 publish = 'Events'\nenvelope = 'cloud_events'\ndeclare_exchange = 'False'";
@@ -119,6 +138,7 @@ async fn a_bad_key_or_value_exits_2_with_its_name_and_its_file() {
         ("tenant = 007", ["not valid TOML at line 11", "text in quotes"]),
         ("tenant = “a”", ["line 11", "curly quotes"]),
         ("watch_mode = 'poll'", ["feed.watch_mode", "one of changeStream, oplog"]),
+        ("declare_exchange = 'yes'", ["feed.declare_exchange", "true or false"]),
         ("max_in_flight = 0", ["feed.max_in_flight", "above zero"]),
         ("checkpoint_interval = 250", ["feed.checkpoint_interval", "with its unit"]),
         ("start = '01/02/2024'", ["feed.start", "RFC 3339"]),
@@ -199,9 +219,9 @@ async fn a_pool_too_small_for_the_feeds_is_refused() {
     with_config(CLEAN, &args).await.assert(2, &["maxPoolSize=1", "raise it to 6"]);
 
     let feeds = (0..16).map(|n| format!("\n[feeds.f{n}]\ncheckpoint_key = \"{n}\"\n"));
-    let crowd = format!("{CLEAN}{}", feeds.collect::<String>());
+    let many = format!("{CLEAN}{}", feeds.collect::<String>());
     let args = ["config", "--mongodb-uri", "mongodb://127.0.0.1/?maxPoolSize=17"];
-    with_config(&crowd, &args).await.assert(2, &["keep 17 waiting", "raise it to 36"]);
+    with_config(&many, &args).await.assert(2, &["keep 17 waiting", "raise it to 36"]);
 }
 
 #[tokio::test]

@@ -1,14 +1,17 @@
 //! docs/embedding.md
 
-use dispatcher_adapter_amqp::{AmqpPublisher, Connector};
-use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
-use dispatcher_runtime::Dispatcher;
-use dispatcher_runtime::encode::Commits;
-use dispatcher_store_mongo::MongoStore;
-
 use crate::Result;
 
-async fn from_parts(client: mongodb::Client) -> Result {
+async fn from_config() -> Result {
+    let feeds = dispatcher::Feeds::from_file("dispatcher.toml")?;
+    feeds.start()?.run_until(tokio::signal::ctrl_c()).await?;
+    Ok(())
+}
+
+async fn from_parts(client: dispatcher::mongodb::Client) -> Result {
+    use dispatcher::encode::Commits;
+    use dispatcher::{AmqpPublisher, ChangeStreamSource, Connector, Dispatcher, MongoStore};
+
     let dispatcher = Dispatcher::new(
         ChangeStreamSource::new(client.clone(), "shop", "tw_master_commits"),
         AmqpPublisher::new(Connector::from_uri("amqp://localhost")?, "tw.commits.exchange"),

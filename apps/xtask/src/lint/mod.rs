@@ -162,6 +162,8 @@ fn feature_sets(packages: &[Value]) -> Result<()> {
         let sets = match name {
             // These are only ever built with the workspace.
             "xtask" | "dispatcher-testkit" => continue,
+            // The builds of dispatcherd check its adapters.
+            "dispatcher" => vec![""],
             "dispatcherd" => DISPATCHERD_BUILDS.to_vec(),
             _ => {
                 features.map(String::as_str).filter(|name| *name != "default").chain([""]).collect()

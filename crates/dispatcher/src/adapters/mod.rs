@@ -6,8 +6,8 @@ mod source;
 mod store;
 
 pub(crate) use features::KEYS_OF_EVERY_BUILD;
-pub(crate) use publisher::{AnyPublisherConfig, PublisherCheck, PublisherName};
 pub use publisher::features;
+pub(crate) use publisher::{AnyPublisherConfig, PublisherCheck, PublisherName};
 pub(crate) use source::{AnySource, AnySourceConfig, WatchMode};
 pub use store::StoredCheckpoint;
 pub(crate) use store::{AnyStore, AnyStoreConfig};

@@ -51,7 +51,13 @@ impl AnySourceConfig {
     }
 
     /// A source of commits or, given the collections to leave out, of changes.
-    pub(crate) fn build(self, link: &MongoLink, database: &str, collection: Option<&str>, changes_except: Option<&BTreeSet<String>>) -> AnySource {
+    pub(crate) fn build(
+        self,
+        link: &MongoLink,
+        database: &str,
+        collection: Option<&str>,
+        changes_except: Option<&BTreeSet<String>>,
+    ) -> AnySource {
         let commits = collection.unwrap_or_default();
         match self {
             #[cfg(feature = "changestream")]
@@ -68,12 +74,20 @@ impl AnySourceConfig {
     }
 
     /// What it reads, in words, and the privileges that it needs.
-    pub(crate) fn needs(self, database: &str, collection: Option<&str>) -> (&'static str, Vec<Privilege>) {
+    pub(crate) fn needs(
+        self,
+        database: &str,
+        collection: Option<&str>,
+    ) -> (&'static str, Vec<Privilege>) {
         match self {
             #[cfg(feature = "changestream")]
-            Self::ChangeStream => ("a change stream", ChangeStreamSource::privileges(database, collection)),
+            Self::ChangeStream => {
+                ("a change stream", ChangeStreamSource::privileges(database, collection))
+            }
             #[cfg(feature = "oplog")]
-            Self::Oplog => ("the oplog", OplogSource::privileges(database, collection.unwrap_or_default())),
+            Self::Oplog => {
+                ("the oplog", OplogSource::privileges(database, collection.unwrap_or_default()))
+            }
         }
     }
 }

@@ -62,16 +62,27 @@ impl AnyStoreConfig {
             #[cfg(feature = "store-file")]
             Some(_) => FileStoreConfig::read(feed).map(Self::File),
             Some(_) => Err(lacks(feed, "checkpoint_file", "store-file")),
-            None => Err(lacks(feed, "resume_collection", "store-mongo").with_fix("set checkpoint_file, or build with --features store-mongo")),
+            None => Err(lacks(feed, "resume_collection", "store-mongo")
+                .with_fix("set checkpoint_file, or build with --features store-mongo")),
         }
     }
 
-    pub(crate) fn build(&self, link: &MongoLink, database: &str, collection: &str, destination: &str) -> AnyStore {
+    pub(crate) fn build(
+        &self,
+        link: &MongoLink,
+        database: &str,
+        collection: &str,
+        destination: &str,
+    ) -> AnyStore {
         match *self {
             #[cfg(feature = "store-mongo")]
-            Self::Mongo(ref config) => AnyStore::Mongo(Box::new(config.build(link, collection, destination))),
+            Self::Mongo(ref config) => {
+                AnyStore::Mongo(Box::new(config.build(link, collection, destination)))
+            }
             #[cfg(feature = "store-file")]
-            Self::File(ref config) => AnyStore::File(config.build(&format!("{database}.{collection}"), destination)),
+            Self::File(ref config) => {
+                AnyStore::File(config.build(&format!("{database}.{collection}"), destination))
+            }
         }
     }
 
@@ -132,7 +143,14 @@ impl AnyStore {
             #[cfg(feature = "store-file")]
             Self::File(ref store) => {
                 let (state, now) = (store.inspect().await, DateTime::now());
-                Ok(StoredCheckpoint { state, owner: None, lease_expires_at: None, updated_at: None, now, quarantined: 0 })
+                Ok(StoredCheckpoint {
+                    state,
+                    owner: None,
+                    lease_expires_at: None,
+                    updated_at: None,
+                    now,
+                    quarantined: 0,
+                })
             }
         }
     }

@@ -20,14 +20,20 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
         if let Some(warning) = link.missing_collection(database, collection).await {
             findings.push(Finding::new(Verdict::Warn, "collection", warning));
         } else if !feed.publishes_changes() {
-            findings.push(match dispatcher_mongo_history::check_indexes(link, database, collection).await {
-                Ok(()) => Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs"),
-                Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
-            });
+            findings.push(
+                match dispatcher_mongo_history::check_indexes(link, database, collection).await {
+                    Ok(()) => {
+                        Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs")
+                    }
+                    Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
+                },
+            );
         }
     }
     let checkpoint = check_checkpoint(feed, &mut source).await;
-    findings.push(checkpoint.unwrap_or_else(|fault| Finding::of_fault(Verdict::Fail, "checkpoint", &fault)));
+    findings.push(
+        checkpoint.unwrap_or_else(|fault| Finding::of_fault(Verdict::Fail, "checkpoint", &fault)),
+    );
     about(feed, findings)
 }
 

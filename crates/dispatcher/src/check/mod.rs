@@ -22,9 +22,14 @@ impl Feeds {
     pub async fn check(&self) -> Result<Vec<Finding>, Fault> {
         self.validate_publishers()?;
         let count = self.feeds.len();
-        let config = Finding::new(Verdict::Ok, "config", format!("{count} feed{}", if count == 1 { "" } else { "s" }));
+        let config = Finding::new(
+            Verdict::Ok,
+            "config",
+            format!("{count} feed{}", if count == 1 { "" } else { "s" }),
+        );
         let (mongodb, publishers) = tokio::join!(self.check_mongodb(), self.check_publishers());
-        let mongodb = mongodb.unwrap_or_else(|fault| vec![Finding::of_fault(Verdict::Fail, "mongodb", &fault)]);
+        let mongodb = mongodb
+            .unwrap_or_else(|fault| vec![Finding::of_fault(Verdict::Fail, "mongodb", &fault)]);
         let mut findings = [vec![config], mongodb, publishers?].concat();
         findings.sort_by(|a, b| a.feed.cmp(&b.feed));
         Ok(findings)
@@ -36,16 +41,23 @@ impl Feeds {
             ("a sharded cluster", Err("each shard has an oplog of its own".to_owned()))
         } else {
             self.mongo.await_majority().await?;
-            ("a replica set that has a majority", self.mongo.oplog_start().await.map_err(|error| error.to_string()))
+            (
+                "a replica set that has a majority",
+                self.mongo.oplog_start().await.map_err(|error| error.to_string()),
+            )
         };
         let (verdict, window) = window.map_or_else(
             |why| (Verdict::Skip, why),
             |oldest| {
-                let window = format_duration(between(oldest.to_datetime(), deployment.time.to_datetime()));
+                let window =
+                    format_duration(between(oldest.to_datetime(), deployment.time.to_datetime()));
                 (Verdict::Ok, format!("{window}; a longer outage ends in a replay"))
             },
         );
-        let shared = vec![Finding::new(Verdict::Ok, "mongodb", format!("connected to {server}")), Finding::new(verdict, "oplog window", window)];
+        let shared = vec![
+            Finding::new(Verdict::Ok, "mongodb", format!("connected to {server}")),
+            Finding::new(verdict, "oplog window", window),
+        ];
         let privileges = Privileges::read(&self.mongo).await;
         let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
         Ok([shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat())
@@ -57,11 +69,14 @@ impl Feeds {
         let mut rest: Vec<&Feed> = self.feeds.iter().collect();
         while let Some(&first) = rest.first() {
             let kind = std::mem::discriminant(&first.publisher);
-            let feeds: Vec<_> = rest.extract_if(.., |feed| std::mem::discriminant(&feed.publisher) == kind).collect();
+            let feeds: Vec<_> = rest
+                .extract_if(.., |feed| std::mem::discriminant(&feed.publisher) == kind)
+                .collect();
             let server = first.check_publisher(&Target::Feed, PublisherCheck::Server).await?;
             let has_failed = server.as_ref().is_some_and(|finding| finding.result == Verdict::Fail);
             findings.extend(server);
-            let checks: Vec<_> = feeds.into_iter().filter(|_| !has_failed).map(feed::check_publisher).collect();
+            let checks: Vec<_> =
+                feeds.into_iter().filter(|_| !has_failed).map(feed::check_publisher).collect();
             findings.extend(stream::iter(checks).buffered(CONCURRENCY).try_concat().await?);
         }
         Ok(findings)
