@@ -54,7 +54,7 @@ pub enum ErrorKind {
     Effect,
     /// The server keeps ending the transaction, though the effect reports no failure.
     Aborted,
-    /// MongoDB refused the call, and only an operator can mend that.
+    /// MongoDB refused the call, and only an operator can fix that.
     Refused,
     /// MongoDB did not answer, or could not serve the call this time, as during a failover. A write
     /// may still have been made.

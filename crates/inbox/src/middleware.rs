@@ -114,7 +114,7 @@ impl Middleware for Once {
                 let reason = format!("{reason}; {}", error.fix().unwrap_or_default());
                 Err(Failure::permanent(error).with_reason(reason))
             }
-            // The message is not at fault, and goes through once the server or a setting is mended.
+            // The message is not at fault, and goes through once the server or a setting is fixed.
             None => Err(Failure::retryable(error).with_reason(reason)),
         }
     }

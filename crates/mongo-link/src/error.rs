@@ -14,7 +14,7 @@ const REFUSALS: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
 const MAX_CAUSE_CHARS: usize = 400;
 
 /// A failed call: a [`Fault`] with the server's error code. The fault is transient unless only an
-/// operator can mend it. Its source is the driver's error, unless that could quote a secret.
+/// operator can fix it. Its source is the driver's error, unless that could quote a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{fault}")]
 pub struct LinkError {

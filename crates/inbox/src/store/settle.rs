@@ -60,7 +60,7 @@ impl MessageStore {
     /// Starts the visibility timeout anew, and renews the claim's fence.
     ///
     /// If this fails or is cancelled, the server may have the new fence and `claim` the old one.
-    /// Calling it again mends that.
+    /// Calling it again repairs that.
     pub async fn extend(&self, claim: &mut Claim) -> Result<(), Error> {
         let token = u128::from_be_bytes(claim.fence.token.bytes()).wrapping_add(1);
         let token = Uuid::from_bytes(token.to_be_bytes());

@@ -21,9 +21,9 @@ fn statements(mut command: Document) -> Vec<Document> {
     }
 }
 
-/// The index keys and the documents examined by each statement of a round of work, with `crowd`
+/// The index keys and the documents examined by each statement of a round of work, with `backlog`
 /// messages in each state.
-async fn cost_of_a_round(crowd: usize) -> Vec<[i32; 2]> {
+async fn cost_of_a_round(backlog: usize) -> Vec<[i32; 2]> {
     let inbox = Inbox::new().await;
     inbox.store.ensure_indexes().await.unwrap();
     let later = DateTime::now().saturating_add_duration(HOUR);
@@ -35,7 +35,7 @@ async fn cost_of_a_round(crowd: usize) -> Vec<[i32; 2]> {
         doc! { "event_name": "other" },
         doc! {},
     ] {
-        let messages = (0..crowd).map(|_| with(go_message(""), state.clone()));
+        let messages = (0..backlog).map(|_| with(go_message(""), state.clone()));
         inbox.messages.insert_many(messages).await.unwrap();
     }
     inbox.store.wait(EVENT).await.unwrap();

@@ -40,8 +40,8 @@ async fn bad_input_is_refused_before_anything_is_sent() {
     assert_refused(receipts.once("", "m", nothing).await, "the consumer name is empty");
     assert_refused(receipts.once("c", "", nothing).await, "the message has no id");
     assert_refused(receipts.once("c", &long, nothing).await, "the message id is over");
-    let crowd = receipts.once_batch("c", &["m"; MAX_BATCH + 1], async |_, _| Ok(()));
-    assert_refused(crowd.await, "the batch has 1001 messages");
+    let too_many = receipts.once_batch("c", &["m"; MAX_BATCH + 1], async |_, _| Ok(()));
+    assert_refused(too_many.await, "the batch has 1001 messages");
 
     assert_refused(store.clone().ttl(Duration::ZERO).fetch(EVENT).await, "the TTL must be");
     assert_refused(store.clone().ttl(Duration::MAX).ensure_indexes().await, "the TTL must be");
@@ -151,7 +151,7 @@ async fn a_silent_server_costs_each_first_use_one_timeout() {
     let error = store.complete(&claim, async |_| Ok(())).await.unwrap_err();
     assert!(error.to_string().contains("within 1s"), "{error}");
 
-    // One after another, they would outlast the test's patience.
+    // One after another, they would outlast the test's time limit.
     let receipts = inbox.receipts.clone().timeout(second);
     let calls = (0..300).map(|_| receipts.once("c", "m", async |_| Ok(())));
     for outcome in in_time("every call to end", join_all(calls)).await {

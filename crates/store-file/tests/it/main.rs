@@ -105,6 +105,6 @@ async fn a_save_that_fails_or_was_cut_short_leaves_the_old_state() {
 #[tokio::test]
 async fn the_file_keeps_the_store_contract() {
     let folder = tempfile::tempdir().unwrap();
-    let open = |place: &str| FileStore::new(folder.path().join(place), "feed");
+    let open = |name: &str| FileStore::new(folder.path().join(name), "feed");
     dispatcher_testkit::store_contract::check_saves(open).await;
 }

@@ -11,8 +11,8 @@ use crate::Site;
 #[tokio::test]
 async fn mongodb_keeps_the_store_contract() {
     let site = Site::new().await;
-    check_saves(|place| site.store().key(place)).await;
-    check_leases(|place| site.store().key(place)).await;
+    check_saves(|key| site.store().key(key)).await;
+    check_leases(|key| site.store().key(key)).await;
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use dispatcher_store_mongo::MongoStore;
 use dispatcher_testkit::Mongo;
 use mongodb::{Collection, Database};
 
-/// A new database, with one feed's checkpoint in the default place.
+/// A new database, with one feed's checkpoint in the default location.
 struct Site(Database);
 
 impl Site {

@@ -148,6 +148,6 @@ async fn a_pending_replay_outlives_a_run_of_the_node_tool() {
 
     site.set(written(doc! { "changeStreamToken": { "_data": DATA } })).await;
     let boundary = Position::new(TS.into(), after(DATA));
-    let owed = Replay::new(boundary, replay_in_mid_scan().since);
-    assert_eq!(load(&site).await.progress, Progress::Replay(owed));
+    let expected = Replay::new(boundary, replay_in_mid_scan().since);
+    assert_eq!(load(&site).await.progress, Progress::Replay(expected));
 }
