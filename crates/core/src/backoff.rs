@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// A connection that has lasted this long counts as a success.
+const STABLE_TIME: Duration = Duration::from_secs(10);
+
 /// Waits that double up to a limit, each cut at random to between half and all of its length.
 #[derive(Clone, Debug)]
 pub struct Backoff {
@@ -17,6 +20,17 @@ impl Backoff {
         Self { first, longest, failures: 0, jitter: seed }
     }
 
+    /// The waits between attempts to connect to a server: from 100 ms up to 5 s.
+    pub fn for_reconnecting(seed: u64) -> Self {
+        Self::new(Duration::from_millis(100), Duration::from_secs(5), seed)
+    }
+
+    /// Changes the longest wait.
+    #[must_use]
+    pub fn up_to(self, longest: Duration) -> Self {
+        Self { longest, ..self }
+    }
+
     /// Counts a failure and says how long to wait before the next attempt.
     pub fn next_wait(&mut self) -> Duration {
         let whole = self.first.saturating_mul(1 << self.failures.min(30)).min(self.longest);
@@ -29,6 +43,14 @@ impl Backoff {
     /// Starts again from the first wait, after a success.
     pub fn reset(&mut self) {
         self.failures = 0;
+    }
+
+    /// Resets the waits if the connection that has just ended lasted 10 s, and says whether it did.
+    pub fn reset_if_stable(&mut self, lasted: Duration) -> bool {
+        if lasted >= STABLE_TIME {
+            self.reset();
+        }
+        lasted >= STABLE_TIME
     }
 }
 

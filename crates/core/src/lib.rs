@@ -45,6 +45,7 @@ pub mod machine;
 mod message;
 mod ports;
 mod position;
+pub mod publishing;
 pub mod raw;
 mod recovery;
 mod resume;

@@ -5,9 +5,6 @@ use std::time::Duration;
 use dispatcher_core::Backoff;
 use tokio::time::{Instant, sleep};
 
-/// An attempt that has lasted this long counts as a success.
-const STABLE_TIME: Duration = Duration::from_secs(10);
-
 /// Paces a loop in which each round connects, and then serves until the connection fails.
 ///
 /// ```no_run
@@ -29,15 +26,13 @@ pub struct Reconnect {
 impl Reconnect {
     /// The waits double from 100 ms up to `longest`, with jitter. The first attempt begins now.
     pub fn new(longest: Duration) -> Self {
-        let backoff = Backoff::new(Duration::from_millis(100), longest, fastrand::u64(..));
+        let backoff = Backoff::for_reconnecting(fastrand::u64(..)).up_to(longest);
         Self { backoff, attempt_began: Instant::now() }
     }
 
     /// Waits until the next attempt is due. After an attempt that lasted 10 s, the waits start over.
     pub async fn wait(&mut self) {
-        if self.attempt_began.elapsed() >= STABLE_TIME {
-            self.reset();
-        }
+        self.reset_if_stable();
         sleep(self.backoff.next_wait()).await;
         self.attempt_began = Instant::now();
     }
@@ -45,5 +40,23 @@ impl Reconnect {
     /// Starts the waits over, for a caller that has seen the attempt succeed.
     pub fn reset(&mut self) {
         self.backoff.reset();
+    }
+
+    /// Counts the attempt's time from now, so that connecting or standing by is no part of it.
+    pub fn connected(&mut self) {
+        self.attempt_began = Instant::now();
+    }
+
+    /// Starts the waits over if the attempt has lasted 10 s, and says whether it has.
+    pub fn reset_if_stable(&mut self) -> bool {
+        self.backoff.reset_if_stable(self.attempt_began.elapsed())
+    }
+}
+
+impl Default for Reconnect {
+    /// The longest wait is 5 s.
+    fn default() -> Self {
+        let backoff = Backoff::for_reconnecting(fastrand::u64(..));
+        Self { backoff, attempt_began: Instant::now() }
     }
 }

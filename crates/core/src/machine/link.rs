@@ -1,15 +1,12 @@
-//! The link to the broker: when to make a new one, and how hard to push it.
+//! The link to the broker: when to reconnect, and how many messages may be in flight.
 
 use std::time::Duration;
 
 use super::retry::Retry;
 use super::{Call, Receiver};
-use crate::{Fault, Uptime};
+use crate::publishing::ConfirmTimeout;
+use crate::{Backoff, Fault, Uptime};
 
-/// How long a confirm may take before the link is given up. A resource alarm looks the same as a
-/// lost confirm, so this doubles each time, and connections do not pile up on a blocked broker.
-const FIRST_PATIENCE: Duration = Duration::from_secs(60);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 /// How long a link may refuse everything before it is replaced. On RabbitMQ 3.10, a channel that
 /// first meets a quorum queue while the queue's leader is down refuses for as long as it lives.
 const REFUSAL_TIME: Duration = Duration::from_secs(30);
@@ -23,7 +20,7 @@ pub(super) struct Link {
     retry: Retry,
     /// When a link last failed, and why. A confirm does not clear it.
     last_loss: Option<(Uptime, Fault)>,
-    patience: Duration,
+    timeout: ConfirmTimeout,
     receiver: Receiver,
     /// Paces the attempts after a refusal.
     refusals: Retry,
@@ -45,9 +42,9 @@ impl Link {
     pub(super) fn new(seed: u64) -> Self {
         Self {
             state: State::Down,
-            retry: Retry::new(100, 5000, seed),
+            retry: Retry::with_backoff(Backoff::for_reconnecting(seed)),
             last_loss: None,
-            patience: FIRST_PATIENCE,
+            timeout: ConfirmTimeout::new(),
             receiver: Receiver::default(),
             refusals: Retry::new(4, 1000, !seed),
             refusing_since: None,
@@ -83,7 +80,7 @@ impl Link {
         self.retry.failed(fault, now);
     }
 
-    /// The next tenure needs a link of its own, since this one may still carry the same ids.
+    /// The next lease needs a new link, since the same ids may still be in flight on this link.
     pub(super) fn abandon(&mut self) {
         self.state = State::Down;
     }
@@ -92,7 +89,7 @@ impl Link {
         self.retry.succeeded();
         self.refusals.succeeded();
         self.refusing_since = None;
-        self.patience = FIRST_PATIENCE;
+        self.timeout = ConfirmTimeout::new();
         self.credit = self.credit.saturating_add(1);
     }
 
@@ -110,14 +107,8 @@ impl Link {
 
     /// The fault to report, if the oldest message in flight has waited too long.
     pub(super) fn overdue(&mut self, sent_at: Uptime, now: Uptime) -> Option<Fault> {
-        let waited = self.patience;
-        (now >= sent_at + waited).then(|| {
-            self.patience = (waited * 2).min(LONGEST_PATIENCE);
-            Fault::transient(format!(
-                "the broker has not confirmed a message in {} s",
-                waited.as_secs()
-            ))
-        })
+        let seconds = self.timeout.expire(sent_at, now)?.as_secs();
+        Some(Fault::transient(format!("the broker has not confirmed a message in {seconds} s")))
     }
 
     /// How many messages may be in flight now.
@@ -129,11 +120,11 @@ impl Link {
         &self.receiver
     }
 
-    pub(super) fn deadlines(&self, flying_since: Option<Uptime>) -> [Option<Uptime>; 3] {
+    pub(super) fn deadlines(&self, in_flight_since: Option<Uptime>) -> [Option<Uptime>; 3] {
         [
             Some(self.retry.at()),
             Some(self.refusals.at()),
-            flying_since.map(|since| since + self.patience),
+            in_flight_since.map(|since| self.timeout.deadline(since)),
         ]
     }
 

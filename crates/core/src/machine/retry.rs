@@ -13,8 +13,11 @@ pub(super) struct Retry {
 
 impl Retry {
     pub(super) fn new(first_ms: u64, longest_ms: u64, seed: u64) -> Self {
-        let backoff =
-            Backoff::new(Duration::from_millis(first_ms), Duration::from_millis(longest_ms), seed);
+        let [first, longest] = [first_ms, longest_ms].map(Duration::from_millis);
+        Self::with_backoff(Backoff::new(first, longest, seed))
+    }
+
+    pub(super) fn with_backoff(backoff: Backoff) -> Self {
         Self { backoff, at: Uptime::ZERO, fault: None }
     }
 

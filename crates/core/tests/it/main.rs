@@ -4,6 +4,7 @@
 mod commit;
 mod encoding;
 mod lease;
+mod outbox;
 mod random;
 mod recovery;
 mod rules;
