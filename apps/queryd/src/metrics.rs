@@ -1,11 +1,9 @@
-//! The `queryd_*` metrics, read from the status at each scrape.
+//! The `queryd_*` metrics and the readiness, read from the status at each request.
 
 use dispatcher_daemon::prometheus_client::collector::Collector;
 use dispatcher_daemon::prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use dispatcher_daemon::prometheus_client::metrics::MetricType;
-use dispatcher_query_runtime::service::Handle;
-
-use crate::serve::not_ready;
+use dispatcher_query_runtime::service::{Handle, Status};
 
 #[derive(Debug)]
 pub(crate) struct QueryMetrics(pub(crate) Handle);
@@ -32,4 +30,19 @@ impl Collector for QueryMetrics {
         }
         Ok(())
     }
+}
+
+/// What keeps the service from being ready, a line each.
+pub(crate) fn not_ready(status: &Status) -> Vec<String> {
+    let feeds = status.feeds.iter().filter_map(|(database, feed)| {
+        dispatcher_daemon::not_ready(
+            &format!("the feed of {database:?}"),
+            feed.phase,
+            feed.reason.as_ref(),
+        )
+    });
+    dispatcher_daemon::not_ready("queryd", status.phase, status.reason.as_ref())
+        .into_iter()
+        .chain(feeds)
+        .collect()
 }

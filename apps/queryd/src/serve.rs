@@ -2,9 +2,9 @@
 
 use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_daemon::{Config, Error, FeedMetrics, Http, Signals};
-use dispatcher_query_runtime::service::{Handle, Status};
+use dispatcher_query_runtime::service::Handle;
 
-use crate::metrics::QueryMetrics;
+use crate::metrics::{QueryMetrics, not_ready};
 
 pub(crate) async fn serve(config: &Config) -> Result<(), Error> {
     let service = crate::config::service(config)?;
@@ -13,7 +13,7 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Error> {
     tracing::info!("queryd {}", env!("CARGO_PKG_VERSION"));
     let handle = service.handle();
     if let Some(address) = &listen {
-        answer(Http::bind(address).await?, handle.clone());
+        serve_http(Http::bind(address).await?, handle.clone());
     }
     tokio::spawn(async move {
         let signal = signals.stop_requested().await;
@@ -23,22 +23,7 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Error> {
     Ok(Box::pin(service.run()).await?)
 }
 
-/// What keeps it from being ready, a line each.
-pub(crate) fn not_ready(status: &Status) -> Vec<String> {
-    let feeds = status.feeds.iter().filter_map(|(database, feed)| {
-        dispatcher_daemon::not_ready(
-            &format!("the feed of {database:?}"),
-            feed.phase,
-            feed.reason.as_ref(),
-        )
-    });
-    dispatcher_daemon::not_ready("queryd", status.phase, status.reason.as_ref())
-        .into_iter()
-        .chain(feeds)
-        .collect()
-}
-
-fn answer(http: Http, handle: Handle) {
+fn serve_http(http: Http, handle: Handle) {
     let (mut metrics, feeds) = (Registry::default(), handle.clone());
     metrics.register_collector(Box::new(QueryMetrics(handle.clone())));
     metrics.register_collector(Box::new(FeedMetrics(move || feeds.status().feeds)));

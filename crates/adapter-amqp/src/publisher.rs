@@ -211,6 +211,7 @@ impl Publisher for AmqpPublisher {
             }
         };
         let body = message.body.to_vec();
+        let (exchange, routing_key) = (exchange.to_owned(), routing_key.to_owned());
         let publication = Publication { exchange, routing_key, mandatory: true, properties, body };
         session.link.publish(publication, tag).await.map_err(fault::of_message)
     }

@@ -21,12 +21,12 @@ use crate::{
 };
 
 /// One message and where it goes.
-#[derive(Debug)]
-pub struct Publication<'a> {
+#[derive(Clone, Debug)]
+pub struct Publication {
     /// Empty for the default exchange.
-    pub exchange: &'a str,
+    pub exchange: String,
     /// May be empty.
-    pub routing_key: &'a str,
+    pub routing_key: String,
     /// Whether matching no queue is reported, as [`Confirm::Unroutable`].
     pub mandatory: bool,
     /// Its message id tells a return from the other messages in flight.
@@ -90,29 +90,22 @@ impl<T: Send + 'static> ConfirmLink<T> {
         self.pending.ledger().oldest().is_none()
     }
 
-    /// Ends the link, and hands back the receipts that had no answer, oldest first.
-    pub fn into_unconfirmed(self) -> Vec<T> {
-        self.pending.ledger().drain()
-    }
-
     /// Queues a message. After an `Unpublishable` error or a cancellation nothing was sent, and
     /// the link is as good as before.
-    pub async fn publish(&mut self, message: Publication<'_>, receipt: T) -> Result<(), Error> {
+    pub async fn publish(&mut self, message: Publication, receipt: T) -> Result<(), Error> {
         let Publication { exchange, routing_key, mandatory, properties, body } = message;
         let link = &self.link;
-        let arguments = BasicPublishArguments {
-            exchange: short("exchange name", exchange)?.to_owned(),
-            routing_key: short("routing key", routing_key)?.to_owned(),
-            mandatory,
-            immediate: false,
-        };
+        short("exchange name", &exchange)?;
+        short("routing key", &routing_key)?;
         check_header_frame(&properties, link.frame_max())?;
         if let Some(failure) = link.liveness.failure() {
             return Err(failure.clone());
         }
         let pending = &*self.pending;
         let fingerprint =
-            mandatory.then(|| pending.fingerprint(exchange, routing_key, &properties));
+            mandatory.then(|| pending.fingerprint(&exchange, &routing_key, &properties));
+        let arguments =
+            BasicPublishArguments { exchange, routing_key, mandatory, immediate: false };
         // Entered first, since on another thread the confirm can come before the send returns.
         pending.ledger().push(receipt, fingerprint);
         let unsent = Unsent(pending);

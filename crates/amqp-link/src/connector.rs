@@ -84,7 +84,6 @@ impl Connector {
     }
 
     /// Opens a connection with one channel. The broker's management pages show `name`.
-    #[doc(hidden)]
     pub async fn open(&self, name: &str) -> Result<Link, Error> {
         self.open_with(name, None).await
     }
@@ -92,13 +91,11 @@ impl Connector {
     /// Opens a connection that survives a message whose routing key or properties are not UTF-8.
     /// Such a message arrives repaired, with the header [`crate::ORIGINAL_PROPERTIES`]. Each frame
     /// is copied once more than with [`Self::open`].
-    #[doc(hidden)]
     pub async fn open_repairing(&self, name: &str) -> Result<Link, Error> {
         Self { repairs: true, ..self.clone() }.open(name).await
     }
 
     /// Each URI's `host:port` and virtual host, beginning with the one that last answered.
-    #[doc(hidden)]
     pub fn locations(&self) -> Vec<(String, String)> {
         let locate = |to: &Endpoint| (format!("{}:{}", to.host, to.port), to.vhost.clone());
         self.endpoints().iter().map(locate).collect()
@@ -203,7 +200,7 @@ impl Connector {
         let addresses = timeout(self.timeout, lookup)
             .await
             .map_err(|_| unreachable("looking up the host name timed out"))?
-            .map_err(unreachable)?;
+            .map_err(io_failure)?;
         self.open_any(addresses.collect(), endpoint, name, on_confirm).await
     }
 
@@ -249,8 +246,8 @@ impl Connector {
         secret: String,
     ) -> Result<SocketAddr, Error> {
         let connect = async {
-            let socket = TcpStream::connect(address).await.map_err(unreachable)?;
-            socket.set_nodelay(true).map_err(unreachable)?;
+            let socket = TcpStream::connect(address).await.map_err(io_failure)?;
+            socket.set_nodelay(true).map_err(io_failure)?;
             let tls = self.tls.clone().unwrap_or_default();
             match endpoint.secure {
                 true => tls.connect(endpoint.host.clone(), socket).await,
@@ -259,7 +256,7 @@ impl Connector {
         };
         let broker =
             timeout(self.timeout, connect).await.map_err(|_| no_answer(self.timeout))??;
-        relay::start(broker, secret, self.timeout).await.map_err(unreachable)
+        relay::start(broker, secret, self.timeout).await.map_err(io_failure)
     }
 
     async fn log_in(
@@ -310,6 +307,10 @@ fn unreachable(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Unreachable, cause.to_string())
 }
 
+fn io_failure(cause: std::io::Error) -> Error {
+    unreachable(&cause).with_source(cause)
+}
+
 fn no_answer(limit: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))
 }
@@ -327,14 +328,6 @@ fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endp
 fn read_uri_file(path: &Path) -> Result<Vec<Endpoint>, Error> {
     parse_all(file::read(path)?.lines().filter(|line| !line.trim().is_empty()))
         .map_err(|error| error.during(format_args!("use {}", path.display())))
-}
-
-impl std::str::FromStr for Connector {
-    type Err = Error;
-
-    fn from_str(uri: &str) -> Result<Self, Error> {
-        Self::from_uri(uri)
-    }
 }
 
 impl fmt::Display for Connector {

@@ -77,7 +77,7 @@ impl Endpoint {
             ));
         }
         if secure && !cfg!(feature = "tls") {
-            return Err(crate::tls::left_out());
+            return Err(crate::tls::not_built_in());
         }
         let port = url.port().unwrap_or(if secure { 5671 } else { 5672 });
         Ok(Self { secure, host, port, user, password, vhost, heartbeat, external })
@@ -87,7 +87,7 @@ impl Endpoint {
 /// Each client has its own names for these options, so any that speaks of TLS counts, unless its
 /// value turns it off.
 fn asks_for_tls(query: &str) -> bool {
-    const SIGNS: [&str; 12] = [
+    const FRAGMENTS: [&str; 12] = [
         "ssl",
         "tls",
         "amqps",
@@ -106,7 +106,7 @@ fn asks_for_tls(query: &str) -> bool {
     let fold = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
     url::form_urlencoded::parse(query.replace(';', "&").as_bytes()).any(|(name, value)| {
         let (name, value) = (fold(&name), fold(&value));
-        let is_named = NAMES.contains(&&*name) || SIGNS.iter().any(|sign| name.contains(sign));
+        let is_named = NAMES.contains(&&*name) || FRAGMENTS.iter().any(|sign| name.contains(sign));
         is_named && !OFF.contains(&&*value) || ["ssl", "tls", "amqps"].contains(&&*value)
     })
 }

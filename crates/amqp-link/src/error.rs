@@ -1,13 +1,16 @@
 //! What can go wrong between here and the broker.
 
+use std::fmt;
+
+use dispatcher_core::Fault;
+
 /// A failure to configure, reach or use the broker. Its text never holds a password.
 ///
 /// `Display` gives the cause alone; the alternate form, `{:#}`, adds the fix on a second line.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
-    fix: Option<&'static str>,
+    fault: Fault,
 }
 
 /// The class of an [`Error`].
@@ -30,6 +33,8 @@ pub enum ErrorKind {
     Refused(u16),
     /// The message does not fit the protocol, and was not sent.
     Unpublishable,
+    /// The [`Publisher`](crate::Publisher) has been closed.
+    Closed,
 }
 
 impl Error {
@@ -40,26 +45,25 @@ impl Error {
 
     /// The cause.
     pub fn message(&self) -> &str {
-        &self.message
+        self.fault.message()
     }
 
     /// What the operator should do, where that is known.
-    pub fn fix(&self) -> Option<&'static str> {
-        self.fix
+    pub fn fix(&self) -> Option<&str> {
+        self.fault.fix()
     }
 
     /// The broker's `max_message_size`, if it closed the channel over a larger body.
-    #[doc(hidden)]
     pub fn size_limit(&self) -> Option<usize> {
         if self.kind != ErrorKind::Refused(406) {
             return None;
         }
-        let (_, sizes) = self.message.rsplit_once("PRECONDITION_FAILED - message size ")?;
+        let (_, sizes) = self.message().rsplit_once("PRECONDITION_FAILED - message size ")?;
         sizes.rsplit_once("max size ")?.1.trim().parse().ok()
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None }
+        Self { kind, fault: Fault::transient(message) }
     }
 
     pub(crate) fn config(message: impl Into<String>) -> Self {
@@ -67,38 +71,64 @@ impl Error {
     }
 
     pub(crate) fn refused(code: u16, text: &str) -> Self {
-        let fix = match code {
-            403 => Some("check the user's configure, write and read permissions on this vhost"),
-            _ => None,
-        };
-        Self { kind: ErrorKind::Refused(code), message: format!("{code} {text}"), fix }
+        let error = Self::new(ErrorKind::Refused(code), format!("{code} {text}"));
+        let fix = "check the user's configure, write and read permissions on this vhost";
+        if code == 403 { error.with_fix(fix) } else { error }
     }
 
-    pub(crate) fn with_fix(mut self, fix: &'static str) -> Self {
-        self.fix = Some(fix);
-        self
+    pub(crate) fn blocked(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Timeout, message)
+            .with_fix("check the broker for a memory or disk alarm")
     }
 
-    pub(crate) fn during(mut self, action: impl std::fmt::Display) -> Self {
-        self.message = format!("cannot {action}: {}", self.message);
-        self
+    pub(crate) fn too_large(size: usize, limit: usize) -> Self {
+        let message = format!("the body is {size} bytes long, and the broker allows {limit}");
+        Self::new(ErrorKind::Unpublishable, message)
+            .with_fix("send less, or raise the broker's max_message_size")
     }
 
-    /// Joins the failures of two addresses. One that answered says more than one that did not.
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the publisher has been closed")
+    }
+
+    pub(crate) fn with_fix(self, fix: &str) -> Self {
+        Self { fault: self.fault.with_fix(fix), ..self }
+    }
+
+    /// Only an error of the operating system is kept, since no such error can quote a password.
+    pub(crate) fn with_source(self, source: std::io::Error) -> Self {
+        Self { fault: self.fault.with_source(source), ..self }
+    }
+
+    pub(crate) fn during(self, action: impl fmt::Display) -> Self {
+        Self { fault: self.fault.with_context(format_args!("cannot {action}")), ..self }
+    }
+
+    /// Joins the failures of two addresses. An address that answered decides the kind and the fix.
     pub(crate) fn and(self, other: Self) -> Self {
-        let message = format!("{}; {}", self.message, other.message);
-        let telling = if self.kind == ErrorKind::Unreachable { other } else { self };
-        Self { message, ..telling }
+        let message = format!("{}; {}", self.message(), other.message());
+        let deciding = if self.kind == ErrorKind::Unreachable { other } else { self };
+        let joined = deciding.fix().into_iter().fold(Fault::transient(message), Fault::with_fix);
+        Self { kind: deciding.kind, fault: joined.with_source(deciding) }
     }
 }
 
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)?;
-        match self.fix {
-            Some(fix) if f.alternate() => write!(f, "\n  fix: {fix}"),
-            _ => Ok(()),
-        }
+/// The fault is transient, because whatever is wrong with the broker can be mended meanwhile.
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        error.fault
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fault.fmt(f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.fault.source()
     }
 }
 

@@ -9,12 +9,13 @@ const LIMIT: u64 = 1024 * 1024;
 
 /// The file's text, without a byte order mark.
 pub(crate) fn read(path: &Path) -> Result<String, Error> {
-    let text = read_bounded(path)
-        .map_err(|cause| Error::config(format!("cannot read {}: {cause}", path.display())))?;
+    let text = read_text(path).map_err(|cause| {
+        Error::config(format!("cannot read {}: {cause}", path.display())).with_source(cause)
+    })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-fn read_bounded(path: &Path) -> std::io::Result<String> {
+fn read_text(path: &Path) -> std::io::Result<String> {
     // Opening a named pipe would wait for a writer.
     if !path.metadata()?.is_file() {
         return Err(std::io::Error::other("it is not a regular file"));

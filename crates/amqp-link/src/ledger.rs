@@ -15,13 +15,13 @@ pub enum Confirm {
 
 /// The unconfirmed messages of one channel, in the order of their delivery tags.
 pub(crate) struct Ledger<T> {
-    /// The tag of the first slot. The broker counts from 1.
-    first: u64,
-    /// Confirms come in any order, so settled slots stay as `None` until they are at the front.
-    slots: VecDeque<Option<Slot<T>>>,
+    /// The broker counts from 1.
+    last_tag: u64,
+    slots: VecDeque<Slot<T>>,
 }
 
 struct Slot<T> {
+    tag: u64,
     receipt: T,
     /// What a return can be recognised by, since it carries no tag.
     fingerprint: Option<u64>,
@@ -30,32 +30,28 @@ struct Slot<T> {
 
 impl<T> Ledger<T> {
     pub(crate) fn new() -> Self {
-        Self { first: 1, slots: VecDeque::new() }
+        Self { last_tag: 0, slots: VecDeque::new() }
     }
 
     /// The tag of the oldest message that has no answer.
     pub(crate) fn oldest(&self) -> Option<u64> {
-        (!self.slots.is_empty()).then_some(self.first)
+        self.slots.front().map(|slot| slot.tag)
     }
 
     pub(crate) fn push(&mut self, receipt: T, fingerprint: Option<u64>) {
-        self.slots.push_back(Some(Slot { receipt, fingerprint, returned: false }));
+        self.last_tag += 1;
+        self.slots.push_back(Slot { tag: self.last_tag, receipt, fingerprint, returned: false });
     }
 
     /// Takes back the last `push`, whose message was never sent.
     pub(crate) fn retract(&mut self) {
-        self.slots.pop_back();
-    }
-
-    /// Gives up on every message that has no answer, oldest first.
-    pub(crate) fn drain(&mut self) -> Vec<T> {
-        self.first += self.slots.len() as u64;
-        self.slots.drain(..).flatten().map(|slot| slot.receipt).collect()
+        self.slots.pop_back_if(|slot| slot.tag == self.last_tag);
+        self.last_tag -= 1;
     }
 
     /// Marks every match: if two look alike, sending one again is safe and losing one is not.
     pub(crate) fn mark_returned(&mut self, fingerprint: u64) {
-        for slot in self.slots.iter_mut().flatten() {
+        for slot in &mut self.slots {
             slot.returned |= slot.fingerprint == Some(fingerprint);
         }
     }
@@ -67,22 +63,15 @@ impl<T> Ledger<T> {
         taken: bool,
         mut report: impl FnMut(T, Confirm),
     ) {
-        let Some(last) = tag.checked_sub(self.first).and_then(|last| usize::try_from(last).ok())
-        else {
-            return;
-        };
-        let slots = self.slots.iter_mut().take(last.saturating_add(1));
-        for slot in slots.skip(if multiple { 0 } else { last }).filter_map(Option::take) {
+        let start = if multiple { 0 } else { self.slots.partition_point(|slot| slot.tag < tag) };
+        let end = self.slots.partition_point(|slot| slot.tag <= tag);
+        for slot in self.slots.drain(start..end) {
             let confirm = match (taken, slot.returned) {
                 (false, _) => Confirm::Refused,
                 (true, false) => Confirm::Taken,
                 (true, true) => Confirm::Unroutable,
             };
             report(slot.receipt, confirm);
-        }
-        while let Some(None) = self.slots.front() {
-            self.slots.pop_front();
-            self.first += 1;
         }
     }
 }
@@ -110,6 +99,18 @@ mod tests {
         assert_eq!(settle(&mut ledger, 9, false, true), []);
         assert_eq!(settle(&mut ledger, 4, false, true), [(4, Taken)]);
         assert_eq!(ledger.oldest(), None);
+    }
+
+    #[test]
+    fn an_unconfirmed_message_keeps_no_later_one_in_memory() {
+        let mut ledger = Ledger::new();
+        ledger.push(1, None);
+        for tag in 2..200_000 {
+            ledger.push(tag, None);
+            assert_eq!(settle(&mut ledger, tag, false, true), [(tag, Taken)]);
+        }
+        assert_eq!(ledger.oldest(), Some(1));
+        assert!(ledger.slots.capacity() < 100);
     }
 
     #[test]

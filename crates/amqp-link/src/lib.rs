@@ -1,7 +1,8 @@
 //! Connects to RabbitMQ: URIs, TLS, timeouts, confirms and liveness.
 //!
 //! This is a support crate. Its users configure a [`Connector`] and hand it to a publisher or a
-//! bus, both of which re-export it.
+//! bus, both of which re-export it. Those crates make requests on a [`Link`], and publish through a
+//! [`Publisher`], which reconnects by itself, or through a bare [`ConfirmLink`].
 //!
 //! ```
 //! use std::time::Duration;
@@ -22,19 +23,20 @@ mod ledger;
 mod limits;
 mod link;
 mod listener;
+mod publisher;
+mod queue;
 mod relay;
 mod repair;
 mod tls;
 
+pub use confirm::{ConfirmLink, Publication};
 pub use connector::Connector;
 pub use error::{Error, ErrorKind};
+pub use ledger::Confirm;
+pub use limits::{header_frame_size, set_header, short};
+pub use link::Link;
+pub use listener::Liveness;
+pub use publisher::{Confirmation, Declare, Publisher};
+pub use queue::{Delivery, QueueCounts};
+pub use repair::ORIGINAL_PROPERTIES;
 pub use tls::Tls;
-#[doc(hidden)]
-pub use {
-    confirm::{ConfirmLink, Publication},
-    ledger::Confirm,
-    limits::{header_frame_size, set_header, short},
-    link::Link,
-    listener::Liveness,
-    repair::ORIGINAL_PROPERTIES,
-};

@@ -3,11 +3,11 @@
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use amqprs::{
-    channel::{Channel, ExchangeDeclareArguments, QueueDeclareArguments},
+    channel::{Channel, ExchangeDeclareArguments},
     connection::Connection,
     error::Error as DriverError,
 };
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
 
 use crate::{
     Error, ErrorKind, Liveness,
@@ -125,16 +125,6 @@ impl Link {
         .await
     }
 
-    /// The number of ready messages in the queue. A missing one is `Refused(404)`.
-    pub async fn find_queue(&self, name: &str) -> Result<u32, Error> {
-        let arguments =
-            QueueDeclareArguments::new(short("queue name", name)?).passive(true).finish();
-        let found = self.call(format!("find the queue {name:?}"), async move |channel| {
-            channel.queue_declare(arguments).await
-        });
-        Ok(found.await?.map_or(0, |(_, messages, _)| messages))
-    }
-
     /// Declares an exchange.
     pub async fn declare_exchange(&self, arguments: ExchangeDeclareArguments) -> Result<(), Error> {
         short("exchange type", &arguments.exchange_type)?;
@@ -147,12 +137,7 @@ impl Link {
 
     /// Waits, for two seconds at most, until the broker has taken all that was sent.
     pub async fn close(&self) {
-        let (channel, connection) = (self.channel.clone(), self.connection.clone());
-        let closing = tokio::spawn(async move {
-            let _ = channel.close().await;
-            let _ = connection.close().await;
-        });
-        let _ = timeout(Duration::from_secs(2), closing).await;
+        let _ = timeout(Duration::from_secs(2), self.start_closing()).await;
         self.liveness.end(lost());
     }
 
@@ -161,10 +146,18 @@ impl Link {
         self.liveness.end(Error::new(ErrorKind::Lost, reason));
     }
 
+    /// The task ends when the broker has answered, or the connection is lost.
+    pub(crate) fn start_closing(&self) -> JoinHandle<()> {
+        let (channel, connection) = (self.channel.clone(), self.connection.clone());
+        tokio::spawn(async move {
+            let _ = channel.close().await;
+            let _ = connection.close().await;
+        })
+    }
+
     pub(crate) fn time_out(&self) -> Error {
         let message = format!("the broker did not answer in {:?}", self.limit);
-        let error = Error::new(ErrorKind::Timeout, message)
-            .with_fix("check the broker for a memory or disk alarm");
+        let error = Error::blocked(message);
         self.liveness.end(error.clone());
         error
     }

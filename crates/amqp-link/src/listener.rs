@@ -1,4 +1,4 @@
-//! Hears what the broker says unasked: confirms, returns, and why a link ended.
+//! The callbacks for what the broker sends by itself: confirms, returns, and why a link ended.
 
 use std::sync::{Arc, OnceLock};
 
@@ -29,7 +29,7 @@ impl Liveness {
         self.0.wait().await.clone()
     }
 
-    /// The first reason stands.
+    /// Only the first reason is kept.
     pub(crate) fn end(&self, reason: Error) {
         let _ = self.0.set(reason);
     }

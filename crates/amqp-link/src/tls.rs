@@ -40,7 +40,7 @@ impl Tls {
 
     #[cfg(not(feature = "tls"))]
     pub(crate) fn apply(&self, _: &str, _: &mut OpenConnectionArguments) -> Result<(), Error> {
-        Err(left_out())
+        Err(not_built_in())
     }
 
     /// Reads the files, so it blocks.
@@ -54,7 +54,7 @@ impl Tls {
 
     #[cfg(not(feature = "tls"))]
     pub(crate) async fn connect(self, _: String, _: TcpStream) -> Result<Box<dyn Stream>, Error> {
-        Err(left_out())
+        Err(not_built_in())
     }
 
     /// Makes the handshake on a socket that amqprs does not own.
@@ -76,7 +76,7 @@ impl Tls {
     }
 }
 
-pub(crate) fn left_out() -> Error {
+pub(crate) fn not_built_in() -> Error {
     Error::config("this build cannot use TLS to RabbitMQ")
         .with_fix("build with the Cargo feature `tls`")
 }

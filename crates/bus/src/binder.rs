@@ -12,10 +12,10 @@ use crate::{
 /// Declares two routes and binds them, as a configuration program with wider permissions would.
 ///
 /// ```no_run
-/// use dispatcher_bus::{Binder, Route};
+/// use dispatcher_bus::{Binder, Connector, Route};
 ///
 /// # async fn example() -> Result<(), dispatcher_bus::Error> {
-/// let binder = Binder::new("amqp://admin:secret@localhost".parse()?);
+/// let binder = Binder::new(Connector::from_uri("amqp://admin:secret@localhost")?);
 /// let (orders, billing) = (Route::publisher("shop", "orders"), Route::subscriber("shop", "billing"));
 /// binder.bind(&orders, &billing, "order.placed").await?;
 /// binder.bind(&orders, &billing, "order.cancelled").await?;
@@ -26,14 +26,14 @@ use crate::{
 pub struct Binder {
     connector: Connector,
     name: String,
-    made: Arc<Mutex<Vec<Inflow>>>,
+    made: Arc<Mutex<Vec<InboundBinding>>>,
     /// Keeps a subscription from restoring a binding while it is being removed.
     changes: Arc<RwLock<()>>,
 }
 
 /// A binding, with what its source declares.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Inflow {
+pub(crate) struct InboundBinding {
     pub(crate) source: Topology,
     pub(crate) bind: Bind,
 }
@@ -53,12 +53,12 @@ impl Binder {
         binding: impl Into<Binding>,
     ) -> Result<(), Error> {
         let to = to.topology();
-        let inflow = Inflow::new(from, target(&to)?, binding.into())?;
+        let inbound = InboundBinding::new(from, target(&to)?, binding.into())?;
         let mut link = self.admin_link();
         to.shared().declare(&mut link).await?;
-        inflow.declare(&mut link).await?;
+        inbound.declare(&mut link).await?;
         link.close().await;
-        self.remember(inflow);
+        self.remember(inbound);
         Ok(())
     }
 
@@ -69,7 +69,8 @@ impl Binder {
         to: &Route,
         binding: impl Into<Binding>,
     ) -> Result<(), Error> {
-        let Inflow { bind, .. } = Inflow::new(from, target(&to.topology())?, binding.into())?;
+        let InboundBinding { bind, .. } =
+            InboundBinding::new(from, target(&to.topology())?, binding.into())?;
         let _no_restore = self.changes.write().await;
         lock(&self.made).retain(|made| made.bind != bind);
         let mut link = self.admin_link();
@@ -90,15 +91,15 @@ impl Binder {
         &self.changes
     }
 
-    pub(crate) fn remember(&self, inflow: Inflow) {
+    pub(crate) fn remember(&self, inbound: InboundBinding) {
         let mut made = lock(&self.made);
-        if !made.iter().any(|known| known.bind == inflow.bind) {
-            made.push(inflow);
+        if !made.iter().any(|known| known.bind == inbound.bind) {
+            made.push(inbound);
         }
     }
 
     /// The bindings made so far that lead to a consuming route.
-    pub(crate) fn inflows(&self, route: &Topology) -> Vec<Inflow> {
+    pub(crate) fn inbound_bindings(&self, route: &Topology) -> Vec<InboundBinding> {
         let target = target(route).ok();
         self.made_where(|bind| Some(&bind.target) == target.as_ref())
     }
@@ -107,7 +108,7 @@ impl Binder {
     pub(crate) async fn restore(&self, topology: &Topology, exchange: &str) -> Result<(), Error> {
         let mut link = self.admin_link();
         topology.declare(&mut link).await?;
-        for Inflow { bind, .. } in self.made_where(|bind| bind.source == exchange) {
+        for InboundBinding { bind, .. } in self.made_where(|bind| bind.source == exchange) {
             match bind.add(link.get().await?).await {
                 Ok(()) => {}
                 Err(error) if error.is_transient() => return Err(error),
@@ -119,12 +120,12 @@ impl Binder {
         Ok(())
     }
 
-    fn made_where(&self, wanted: impl Fn(&Bind) -> bool) -> Vec<Inflow> {
-        lock(&self.made).iter().filter(|inflow| wanted(&inflow.bind)).cloned().collect()
+    fn made_where(&self, wanted: impl Fn(&Bind) -> bool) -> Vec<InboundBinding> {
+        lock(&self.made).iter().filter(|inbound| wanted(&inbound.bind)).cloned().collect()
     }
 }
 
-impl Inflow {
+impl InboundBinding {
     pub(crate) fn new(from: &Route, target: Target, binding: Binding) -> Result<Self, Error> {
         let source = from.topology().shared();
         let bind = Bind { source: source.source()?.to_owned(), target, binding };
@@ -138,7 +139,7 @@ impl Inflow {
 }
 
 fn target(route: &Topology) -> Result<Target, Error> {
-    let queue = route.inbox()?;
+    let queue = route.consumed_queue()?;
     match &route.publish_to {
         _ if !route.is_private() => Ok(Target::Queue(queue.to_owned())),
         Some(exchange) => Ok(Target::Exchange(exchange.clone())),

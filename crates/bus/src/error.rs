@@ -1,8 +1,9 @@
 //! Why a call on the bus failed.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-use crate::{LinkError, LinkErrorKind};
+use dispatcher_amqp_link as amqp;
+use dispatcher_core::Fault;
 
 /// Any error, as middleware, envelopes and serializers return it.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -13,9 +14,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
-    fix: Option<&'static str>,
-    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    fault: Fault,
 }
 
 /// The class of an [`Error`].
@@ -56,11 +55,11 @@ impl Error {
 
     /// What to do about it, where that is known.
     pub fn fix(&self) -> Option<&str> {
-        self.fix
+        self.fault.fix()
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None, source: None }
+        Self { kind, fault: Fault::transient(message) }
     }
 
     pub(crate) fn config(message: impl Into<String>) -> Self {
@@ -72,39 +71,36 @@ impl Error {
     }
 
     pub(crate) fn middleware(source: BoxError) -> Self {
-        let message = format!("middleware stopped the message: {source}");
-        Self { source: Some(source.into()), ..Self::new(ErrorKind::Middleware, message) }
+        let fault = Fault::transient(format!("middleware stopped the message: {source}"));
+        Self { kind: ErrorKind::Middleware, fault: fault.with_source(source) }
     }
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the bus has been shut down")
     }
 
-    pub(crate) fn with_fix(self, fix: &'static str) -> Self {
-        Self { fix: Some(fix), ..self }
+    pub(crate) fn with_fix(self, fix: &str) -> Self {
+        Self { fault: self.fault.with_fix(fix), ..self }
     }
 }
 
-impl From<LinkError> for Error {
-    fn from(error: LinkError) -> Self {
+impl From<amqp::Error> for Error {
+    fn from(error: amqp::Error) -> Self {
         let kind = match error.kind() {
-            LinkErrorKind::Config => ErrorKind::Config,
-            LinkErrorKind::Timeout => ErrorKind::Timeout,
-            LinkErrorKind::Refused(_) => ErrorKind::Refused,
-            LinkErrorKind::Unpublishable => ErrorKind::Invalid,
+            amqp::ErrorKind::Config => ErrorKind::Config,
+            amqp::ErrorKind::Timeout => ErrorKind::Timeout,
+            amqp::ErrorKind::Refused(_) => ErrorKind::Refused,
+            amqp::ErrorKind::Unpublishable => ErrorKind::Invalid,
+            amqp::ErrorKind::Closed => return Self::closed(),
             _ => ErrorKind::Connection,
         };
-        Self { fix: error.fix(), ..Self::new(kind, error.message()) }
+        Self { kind, fault: error.into() }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
-        match self.fix {
-            Some(fix) if f.alternate() => write!(f, "\n  fix: {fix}"),
-            _ => Ok(()),
-        }
+        self.fault.fmt(f)
     }
 }
 
@@ -117,6 +113,6 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.source.as_deref().map(|source| source as _)
+        self.fault.source()
     }
 }

@@ -2,7 +2,9 @@
 
 use std::{any::Any, error::Error, fmt};
 
-use crate::{BoxError, EventKind, redact};
+use dispatcher_core::Fault;
+
+use crate::{BoxError, redact};
 
 /// Why a message was not handled, and what should become of it.
 ///
@@ -24,6 +26,32 @@ pub struct Failure {
     pub(crate) kind: EventKind,
     error: BoxError,
     reason: Option<String>,
+}
+
+/// The kind of an [`Event`](crate::Event).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// An attempt failed, and another will follow.
+    Retry,
+    /// The handler failed for good, or the body cannot be decoded.
+    UnhandledError,
+    /// No handler takes the message's type.
+    UnhandledEvent,
+    /// A middleware failed for good.
+    UnhandledMiddlewareError,
+}
+
+impl EventKind {
+    /// The name in logs, which is also magicbus's, such as `unhandled-error`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Retry => "retry",
+            Self::UnhandledError => "unhandled-error",
+            Self::UnhandledEvent => "unhandled-event",
+            Self::UnhandledMiddlewareError => "unhandled-middleware-error",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +101,29 @@ impl Failure {
         self.chain().find_map(|error| error.downcast_ref())
     }
 
+    /// Turns the failure into a standard error with the same text. A `Failure` cannot be one itself,
+    /// because `?` converts every standard error into a `Failure`.
+    ///
+    /// The original error is the source, unless [`Self::with_reason`] has hidden its text.
+    ///
+    /// ```
+    /// use dispatcher_bus::{BoxError, Failure, Message};
+    ///
+    /// fn total(message: &Message) -> Result<u64, BoxError> {
+    ///     message.data().map_err(Failure::into_error)
+    /// }
+    ///
+    /// let error = Failure::permanent(std::fmt::Error).into_error();
+    /// assert!(error.source().is_some_and(|source| source.is::<std::fmt::Error>()));
+    ///
+    /// let error = Failure::permanent("card 4000").with_reason("a bad card").into_error();
+    /// assert_eq!(Failure::from(error).to_string(), "a bad card");
+    /// ```
+    pub fn into_error(self) -> BoxError {
+        let fault = Fault::transient(self.to_string());
+        Box::new(if self.reason.is_some() { fault } else { fault.with_source(self.error) })
+    }
+
     pub(crate) fn panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
@@ -92,7 +143,7 @@ impl Failure {
         [&text[..text.floor_char_boundary(limit - mark.len())], mark].concat()
     }
 
-    /// What has not come out of a handler is the middleware's.
+    /// A failure counts as the middleware's until a handler's wrapper says otherwise.
     fn new(action: Action, error: BoxError) -> Self {
         Self { action, kind: EventKind::UnhandledMiddlewareError, error, reason: None }
     }

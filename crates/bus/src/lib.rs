@@ -55,27 +55,27 @@ mod error;
 mod failed;
 mod failure;
 mod message;
+mod outgoing;
 mod properties;
 mod publish;
 mod redact;
-mod redial;
 mod route;
 mod serializer;
+mod state;
 pub mod testing;
 
 pub use binder::Binder;
 pub use broker::{Broker, BrokerBuilder};
-pub use consume::{
-    Consumer, Event, EventKind, Middleware, Next, Retry, Subscriber, Subscription, Types,
-};
-pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};
+pub use consume::{Consumer, Event, Middleware, Next, Retry, Subscriber, Subscription, Types};
+pub use dispatcher_amqp_link::{Connector, Tls};
 pub use envelope::{CloudEvents, Contents, Envelope, Magicbus, MassTransit, Tapeworm};
 pub use error::{BoxError, Error, ErrorKind};
 pub use failed::{FailedMessage, FailedMessages};
-pub use failure::Failure;
+pub use failure::{EventKind, Failure};
 pub use message::Message;
+pub use outgoing::Outgoing;
 pub use properties::Properties;
-pub use publish::{Outgoing, Publisher, PublisherBuilder, Publishing};
+pub use publish::{Publisher, PublisherBuilder, Publishing};
 pub use route::{
     Binding, Exchange, ExistingPattern, ListenerPattern, PublisherPattern, Queue, Route,
     RoutePattern, Topology, WorkerPattern,

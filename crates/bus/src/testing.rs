@@ -39,10 +39,10 @@ use serde::Serialize;
 
 use crate::{
     Error, ErrorKind, Outgoing, Properties,
-    broker::Sender,
     consume::pipeline::{Pipeline, Verdict},
     lock,
     message::Received,
+    outgoing::Sender,
 };
 
 /// How many messages a [`Sent`] keeps.
@@ -97,7 +97,7 @@ impl Offline {
         let mut message = Outgoing::new(Sender::offline(), json);
         message.properties =
             Properties { message_type: Some(message_type.to_owned()), ..properties };
-        message.seal(&*stages.envelope, &*stages.serializer)?;
+        message.apply_envelope(&*stages.envelope, &*stages.serializer)?;
         let body = stages.serializer.serialize(message.json).map_err(Error::invalid)?;
         Ok(self.deliver_raw(message.properties, body).await)
     }

@@ -7,10 +7,9 @@ use std::sync::Arc;
 
 use amqprs::BasicProperties;
 use amqprs::channel::{
-    BasicAckArguments, BasicConsumeArguments, BasicQosArguments, ConsumerMessage,
-    QueueBindArguments,
+    BasicAckArguments, BasicConsumeArguments, ConsumerMessage, QueueBindArguments,
 };
-use dispatcher_amqp_link::{Error, Link, Publication};
+use dispatcher_amqp_link::{Delivery, Error, Link, Publication};
 use dispatcher_core::Fault;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -21,22 +20,9 @@ pub(crate) struct Consumer {
     deliveries: UnboundedReceiver<ConsumerMessage>,
 }
 
-pub(crate) struct Delivery {
-    pub(crate) tag: u64,
-    #[cfg(feature = "service")]
-    pub(crate) exchange: String,
-    pub(crate) properties: BasicProperties,
-    pub(crate) body: Vec<u8>,
-}
-
 impl Consumer {
     pub(crate) async fn start(link: Arc<Link>, queue: &str, prefetch: u16) -> Result<Self, Fault> {
-        let arguments = BasicConsumeArguments::new(queue, "");
-        let started = link.call(format!("consume from {queue:?}"), async move |channel| {
-            channel.basic_qos(BasicQosArguments::new(0, prefetch, false)).await?;
-            channel.basic_consume_rx(arguments).await
-        });
-        let (_, deliveries) = started.await.map_err(fault)?;
+        let deliveries = link.consume(BasicConsumeArguments::new(queue, ""), prefetch).await?;
         Ok(Self { link, deliveries })
     }
 
@@ -44,18 +30,11 @@ impl Consumer {
     pub(crate) async fn next(&mut self) -> Result<Delivery, Fault> {
         let message = tokio::select! {
             biased;
-            error = self.link.liveness().ended() => return Err(fault(error)),
+            error = self.link.liveness().ended() => return Err(error.into()),
             message = self.deliveries.recv() => message,
         };
-        let message = message.ok_or_else(|| {
+        message.and_then(Delivery::new).ok_or_else(|| {
             Fault::transient("the broker ended the subscription, or the connection was lost")
-        })?;
-        Ok(Delivery {
-            tag: message.deliver.as_ref().map_or(0, |deliver| deliver.delivery_tag()),
-            #[cfg(feature = "service")]
-            exchange: message.deliver.map(|deliver| deliver.exchange().clone()).unwrap_or_default(),
-            properties: message.basic_properties.unwrap_or_default(),
-            body: message.content.unwrap_or_default(),
         })
     }
 
@@ -65,33 +44,31 @@ impl Consumer {
     }
 }
 
-pub(crate) async fn bind(link: &Link, queue: &str, exchange: &str, key: &str) -> Result<(), Fault> {
+pub(crate) async fn bind(link: &Link, queue: &str, exchange: &str, key: &str) -> Result<(), Error> {
     let arguments = QueueBindArguments::new(queue, exchange, key);
     let action = format!("bind {queue:?} to {exchange:?}");
-    link.call(action, async move |channel| channel.queue_bind(arguments).await).await.map_err(fault)
+    link.call(action, async move |channel| channel.queue_bind(arguments).await).await
 }
 
 #[cfg(feature = "service")]
-pub(crate) async fn declare_exchange(link: &Link, name: &str, kind: &str) -> Result<(), Fault> {
+pub(crate) async fn declare_exchange(link: &Link, name: &str, kind: &str) -> Result<(), Error> {
     let exchange =
         amqprs::channel::ExchangeDeclareArguments::new(name, kind).durable(true).finish();
-    link.declare_exchange(exchange).await.map_err(fault)
+    link.declare_exchange(exchange).await
 }
 
 /// A persistent JSON message.
-pub(crate) fn json<'a>(exchange: &'a str, routing_key: &'a str, body: Vec<u8>) -> Publication<'a> {
-    let properties = BasicProperties::default()
-        .with_content_type("application/json")
-        .with_persistence(true)
-        .finish();
-    Publication { exchange, routing_key, mandatory: false, properties, body }
-}
-
-/// Whatever is wrong with the broker can be mended while we wait.
-pub(crate) fn fault(error: Error) -> Fault {
-    let fault = Fault::transient(error.message());
-    match error.fix() {
-        Some(fix) => fault.with_fix(fix),
-        None => fault,
+pub(crate) fn json(
+    exchange: &str,
+    routing_key: &str,
+    body: Vec<u8>,
+    correlation_id: Option<&str>,
+) -> Publication {
+    let mut properties = BasicProperties::default();
+    properties.with_content_type("application/json").with_persistence(true);
+    if let Some(id) = correlation_id {
+        properties.with_correlation_id(id);
     }
+    let (exchange, routing_key) = (exchange.to_owned(), routing_key.to_owned());
+    Publication { exchange, routing_key, mandatory: false, properties, body }
 }

@@ -7,23 +7,24 @@ use std::time::Duration;
 
 use amqprs::channel::QueueDeclareArguments;
 use bson::Document;
-use dispatcher_amqp_link::{ConfirmLink, Connector, short};
-use dispatcher_core::{Backoff, Fault};
+use dispatcher_amqp_link::{ConfirmLink, Connector, Delivery, short};
+use dispatcher_core::Fault;
+use dispatcher_io::Reconnect;
 use dispatcher_query::request::{self, Address};
 use dispatcher_query::{Failure, Query, Step, View};
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use uuid::Uuid;
 
 use crate::Topology;
-use crate::amqp::{self, Consumer, fault};
+use crate::amqp::{self, Consumer};
 use crate::login::Login;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(5 * 60);
 /// How long a request may go unanswered before it is repeated.
-const PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Repeats must not pile up while no service runs.
 const REQUEST_LIFETIME_MS: &str = "60000";
 /// The reason why a channel was closed can come just after the end of its deliveries.
@@ -47,7 +48,7 @@ pub struct Client {
 pub struct Watch {
     items: BoxStream<'static, Item>,
     /// Gives back its connection, if it has one, when it is stopped.
-    task: JoinSet<Option<Line>>,
+    task: JoinSet<Option<Connection>>,
     stop: oneshot::Sender<()>,
     client: Client,
     address: Address,
@@ -103,13 +104,13 @@ impl Client {
         let address = Address { name: query.name.clone(), reply_key: query.reply_key.clone() };
         let ((sender, receiver), (stop, stopped)) =
             (watch::channel(Ok(Vec::new())), oneshot::channel());
-        let follower = Follower { client: self.clone(), query, renewal, items: sender };
+        let watch_task = WatchTask { client: self.clone(), query, renewal, items: sender };
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let mut line = None;
+            let mut connection = None;
             tokio::select! {
-                () = follower.run(&mut line) => None,
-                _ = stopped => line,
+                () = watch_task.run(&mut connection) => None,
+                _ = stopped => connection,
             }
         });
         let items = stream::unfold(receiver, async |mut receiver| {
@@ -127,7 +128,11 @@ impl Client {
         self.remove_at(&Address { name: name.into(), reply_key: None }, None).await
     }
 
-    async fn remove_at(&self, address: &Address, mut line: Option<Line>) -> Result<(), Error> {
+    async fn remove_at(
+        &self,
+        address: &Address,
+        mut connection: Option<Connection>,
+    ) -> Result<(), Error> {
         let mut body = serde_json::json!({ "name": address.name });
         if let Some(key) = &address.reply_key {
             body["reply_key"] = key.as_str().into();
@@ -136,16 +141,17 @@ impl Client {
         request::address(body.as_bytes())?;
         let mut was_corrected = false;
         loop {
-            let is_reused = line.is_some();
-            let mut line = match line.take() {
-                Some(line) => line,
+            let is_reused = connection.is_some();
+            let mut connection = match connection.take() {
+                Some(connection) => connection,
                 None => self.open(address.routing_key()).await?,
             };
-            let removal = line.remove(&self.topology.remove_exchange, body.clone(), is_reused);
-            let outcome = timeout(PATIENCE, removal).await.unwrap_or(Err(Error::NoAnswer));
+            let removal =
+                connection.remove(&self.topology.remove_exchange, body.clone(), is_reused);
+            let outcome = timeout(ANSWER_TIMEOUT, removal).await.unwrap_or(Err(Error::NoAnswer));
             let is_broker_error = matches!(outcome, Err(Error::Broker(_)));
-            let is_corrected = is_broker_error && self.correct_login(&line).await;
-            line.link.link().close().await;
+            let is_corrected = is_broker_error && self.correct_login(&connection).await;
+            connection.link.link().close().await;
             // A watch's connection may have been lost before the removal began.
             let tries_again = is_broker_error && is_reused || is_corrected && !was_corrected;
             if !tries_again {
@@ -157,34 +163,34 @@ impl Client {
 
     /// Says whether the broker has closed the connection because of a wrong `user_id`. If so, the
     /// next connection sends the right one.
-    async fn correct_login(&self, line: &Line) -> bool {
+    async fn correct_login(&self, connection: &Connection) -> bool {
         if self.user.is_some() {
             return false;
         }
-        let ended = timeout(CLOSE_REASON_WAIT, line.link.link().liveness().ended()).await;
-        ended.is_ok_and(|error| self.login.correct(&line.uri_user, &error))
+        let ended = timeout(CLOSE_REASON_WAIT, connection.link.link().liveness().ended()).await;
+        ended.is_ok_and(|error| self.login.correct(&connection.uri_user, &error))
     }
 
-    async fn open(&self, routing_key: &str) -> Result<Line, Fault> {
+    async fn open(&self, routing_key: &str) -> Result<Connection, Fault> {
         self.topology.check()?;
         let user = self.user.as_deref().map(|user| short("user name", user)).transpose();
-        let user = user.map_err(fault)?.map(String::from);
+        let user = user?.map(String::from);
         let link = ConfirmLink::open(&self.connector, "query client", |(), _| {});
-        let link = link.await.map_err(fault)?;
+        let link = link.await?;
         let declared = link.link().call("declare a queue for replies", async |channel| {
             channel.queue_declare(QueueDeclareArguments::exclusive_server_named()).await
         });
-        let (queue, ..) = declared.await.map_err(fault)?.unwrap_or_default();
+        let (queue, ..) = declared.await?.unwrap_or_default();
         let bound =
             amqp::bind(link.link(), &queue, &self.topology.reply_exchange, routing_key).await;
-        bound.map_err(|fault| match fault.fix() {
+        bound.map_err(Fault::from).map_err(|fault| match fault.fix() {
             Some(_) => fault,
             None => fault.with_fix("start queryd, which declares the exchanges"),
         })?;
         let replies = Consumer::start(link.link().clone(), &queue, 8).await?;
         let uri_user = link.link().user().unwrap_or_default().to_owned();
         let user = user.or_else(|| self.login.user_id(&uri_user));
-        Ok(Line { link, replies, id: queue, uri_user, user, view: View::default() })
+        Ok(Connection { link, replies, id: queue, uri_user, user, view: View::default() })
     }
 }
 
@@ -198,8 +204,8 @@ impl Watch {
     pub async fn remove(mut self) -> Result<(), Error> {
         let _ = self.stop.send(());
         // On another connection the removal could overtake a registration that is on its way.
-        let line = self.task.join_next().await.and_then(Result::ok).flatten();
-        self.client.remove_at(&self.address, line).await
+        let connection = self.task.join_next().await.and_then(Result::ok).flatten();
+        self.client.remove_at(&self.address, connection).await
     }
 }
 
@@ -217,8 +223,9 @@ impl std::fmt::Debug for Watch {
     }
 }
 
-/// One connection, listening for one routing key.
-struct Line {
+/// One connection, listening for one routing key. Requests go on the same connection as the
+/// replies, because a request must be repeated whenever its queue of replies has been lost.
+struct Connection {
     link: ConfirmLink<()>,
     replies: Consumer,
     /// Marks our requests, since refusals go to all who listen for the key.
@@ -229,17 +236,17 @@ struct Line {
     view: View,
 }
 
-impl Line {
+impl Connection {
     async fn send(&mut self, exchange: &str, body: String) -> Result<(), Fault> {
-        let mut request = amqp::json(exchange, "", body.into());
-        request.properties.with_correlation_id(&self.id).with_expiration(REQUEST_LIFETIME_MS);
+        let mut request = amqp::json(exchange, "", body.into(), Some(&self.id));
+        request.properties.with_expiration(REQUEST_LIFETIME_MS);
         if let Some(user) = &self.user {
             request.properties.with_user_id(user);
         }
-        self.link.publish(request, ()).await.map_err(fault)
+        Ok(self.link.publish(request, ()).await?)
     }
 
-    /// On a line that `is_reused` after a watch, a refusal is about an earlier registration.
+    /// On a connection that `is_reused` after a watch, a refusal is about an earlier registration.
     async fn remove(&mut self, exchange: &str, body: String, is_reused: bool) -> Result<(), Error> {
         self.send(exchange, body).await?;
         loop {
@@ -253,7 +260,7 @@ impl Line {
     }
 
     /// `None` for the refusal of another client's request.
-    async fn take(&mut self, reply: amqp::Delivery) -> Option<Step> {
+    async fn take(&mut self, reply: Delivery) -> Option<Step> {
         self.replies.ack(reply.tag).await;
         match (self.view.apply(&reply.body), reply.properties.correlation_id()) {
             (Step::Failed(failure), Some(id)) if failure.is_refusal() && *id != self.id => None,
@@ -264,64 +271,67 @@ impl Line {
     }
 }
 
-struct Follower {
+struct WatchTask {
     client: Client,
     query: Query,
     renewal: Duration,
     items: watch::Sender<Item>,
 }
 
-impl Follower {
-    /// Keeps its connection in `line`, so that the connection outlives a cancellation.
-    async fn run(&self, line: &mut Option<Line>) {
+impl WatchTask {
+    /// Keeps its connection in `connection`, so that the connection outlives a cancellation.
+    async fn run(&self, connection: &mut Option<Connection>) {
         if let Err(failure) = request::address(self.query.to_json().as_bytes()) {
-            return self.give(Err(failure.into()));
+            return self.emit(Err(failure.into()));
         }
-        let (first, longest) = (Duration::from_millis(200), Duration::from_secs(5));
-        let mut backoff = Backoff::new(first, longest, fastrand::u64(..));
+        let mut reconnect = Reconnect::default();
         let mut was_corrected = false;
-        while let Err(fault) = self.follow(line, &mut backoff).await {
-            was_corrected = match line.take() {
-                Some(line) => self.client.correct_login(&line).await && !was_corrected,
+        while let Err(fault) = self.follow(connection, &mut reconnect).await {
+            was_corrected = match connection.take() {
+                Some(connection) => self.client.correct_login(&connection).await && !was_corrected,
                 None => false,
             };
             if !was_corrected {
-                self.give(Err(fault.into()));
-                sleep(backoff.next_wait()).await;
+                self.emit(Err(fault.into()));
+                reconnect.wait().await;
             }
         }
     }
 
     /// Returns `Ok` when the stream is to end.
-    async fn follow(&self, line: &mut Option<Line>, backoff: &mut Backoff) -> Result<(), Fault> {
-        let line = line.insert(self.client.open(self.query.routing_key()).await?);
+    async fn follow(
+        &self,
+        connection: &mut Option<Connection>,
+        reconnect: &mut Reconnect,
+    ) -> Result<(), Fault> {
+        let connection = connection.insert(self.client.open(self.query.routing_key()).await?);
         loop {
-            line.send(&self.client.topology.register_exchange, self.query.to_json()).await?;
-            line.view.registered();
-            if self.listen(line).await?.is_break() {
-                line.link.link().close().await;
+            connection.send(&self.client.topology.register_exchange, self.query.to_json()).await?;
+            connection.view.registered();
+            if self.listen(connection).await?.is_break() {
+                connection.link.link().close().await;
                 return Ok(());
             }
-            backoff.reset();
+            reconnect.reset();
         }
     }
 
     /// Passes replies on, until the query has to be registered again or the stream is to end.
-    async fn listen(&self, line: &mut Line) -> Result<ControlFlow<()>, Fault> {
+    async fn listen(&self, connection: &mut Connection) -> Result<ControlFlow<()>, Fault> {
         let (sent, mut is_answered) = (Instant::now(), false);
         loop {
-            let wait = if is_answered { self.renewal } else { PATIENCE };
-            let Ok(reply) = timeout_at(sent + wait, line.replies.next()).await else { break };
-            match line.take(reply?).await {
+            let wait = if is_answered { self.renewal } else { ANSWER_TIMEOUT };
+            let Ok(reply) = timeout_at(sent + wait, connection.replies.next()).await else { break };
+            match connection.take(reply?).await {
                 None => continue,
                 // The answer to the request will close the gap.
                 Some(Step::Gap) if !is_answered => continue,
                 Some(Step::Gap | Step::Expired) => return Ok(ControlFlow::Continue(())),
                 Some(Step::Removed) => return Ok(ControlFlow::Break(())),
-                Some(Step::Changed) => self.give(Ok(line.view.documents().to_vec())),
+                Some(Step::Changed) => self.emit(Ok(connection.view.documents().to_vec())),
                 Some(Step::Failed(failure)) => {
                     let is_refusal = failure.is_refusal();
-                    self.give(Err(failure.into()));
+                    self.emit(Err(failure.into()));
                     if is_refusal {
                         return Ok(ControlFlow::Break(()));
                     }
@@ -334,13 +344,13 @@ impl Follower {
             }
         }
         if !is_answered {
-            line.view = View::default();
-            self.give(Err(Error::NoAnswer));
+            connection.view = View::default();
+            self.emit(Err(Error::NoAnswer));
         }
         Ok(ControlFlow::Continue(()))
     }
 
-    fn give(&self, item: Item) {
+    fn emit(&self, item: Item) {
         self.items.send_modify(|latest| *latest = item);
     }
 }

@@ -29,7 +29,7 @@ pub mod service;
 mod topology;
 
 pub use client::{Client, Error, Watch};
-pub use dispatcher_amqp_link::{Connector, Error as LinkError, Tls};
+pub use dispatcher_amqp_link::{Connector, Tls};
 pub use dispatcher_core::Fault;
 pub use dispatcher_query::{Code, Failure, Mode, Query};
 pub use topology::Topology;

@@ -23,7 +23,7 @@ impl Login {
     pub(crate) fn user_id(&self, uri_user: &str) -> Option<String> {
         match &*self.correction() {
             Some(correction) if correction.uri_user == uri_user => correction.user_id.clone(),
-            // The broker does not check an empty `user_id`, so only a wrong one draws the name out.
+            // The broker does not check an empty `user_id`, so only a wrong one makes it tell the name.
             _ if uri_user.is_empty() => Some("unknown".into()),
             _ => short("user name", uri_user).ok().map(Into::into),
         }

@@ -41,7 +41,6 @@ impl Default for Topology {
 
 impl Topology {
     /// Fails if AMQP cannot carry a name, or if two exchanges or two queues share one.
-    #[doc(hidden)]
     pub fn check(&self) -> Result<(), Fault> {
         let Self { changes_exchange, register_exchange, remove_exchange, reply_exchange, .. } =
             self;

@@ -61,7 +61,7 @@ impl Failure {
         self.refused
     }
 
-    #[doc(hidden)]
+    /// A failure whose message is cut to 600 bytes. The code decides whether it is a refusal.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         let mut message = message.into();
         if message.len() > MAX_MESSAGE_BYTES {

@@ -4,19 +4,23 @@ use bson::{Bson, Document};
 
 /// A collection and its database. `Display` gives its routing key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[doc(hidden)]
 pub struct Namespace {
+    /// The database's name.
     pub database: String,
+    /// The collection's name.
     pub collection: String,
 }
 
 /// The arguments of a `find`.
 #[derive(Clone, Debug, Default)]
-#[doc(hidden)]
 pub struct Find {
+    /// The collection to read.
     pub namespace: Namespace,
+    /// Empty for all documents.
     pub filter: Document,
+    /// Empty for all fields.
     pub projection: Document,
+    /// Empty if the client needs no order.
     pub sort: Document,
     /// Zero is no limit.
     pub limit: u32,

@@ -15,28 +15,23 @@
 //! assert_eq!(view.apply(reply), Step::Changed);
 //! assert_eq!(view.documents(), [doc! { "_id": 7 }]);
 //! ```
+//!
+//! A service checks each [`request`] against a [`Policy`], and drives the [`engine`].
 
 mod change;
-#[doc(hidden)]
 pub mod engine;
 mod failure;
 mod fields;
 mod find;
 mod policy;
 mod query;
-#[doc(hidden)]
 pub mod reply;
-#[doc(hidden)]
 pub mod request;
 mod view;
 
+pub use change::Change;
 pub use failure::{Code, Failure};
-pub use policy::{Limits, Pattern, PatternError};
+pub use find::{Find, Namespace};
+pub use policy::{Limits, Pattern, PatternError, Policy};
 pub use query::{Mode, Query};
 pub use view::{Step, View};
-#[doc(hidden)]
-pub use {
-    change::Change,
-    find::{Find, Namespace},
-    policy::Policy,
-};

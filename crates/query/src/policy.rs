@@ -40,11 +40,12 @@ pub struct PatternError(String);
 
 /// Decides on requests, as far as that needs no server.
 #[derive(Clone, Debug, Default)]
-#[doc(hidden)]
 pub struct Policy {
+    /// The namespaces that clients may query.
     pub allowed: Vec<Pattern>,
     /// Refused whatever is allowed.
     pub reserved: Vec<Namespace>,
+    /// The limits on requests and results.
     pub limits: Limits,
 }
 

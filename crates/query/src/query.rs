@@ -11,15 +11,15 @@ use crate::{Find, Namespace};
 #[must_use]
 #[non_exhaustive]
 pub struct Query {
-    #[doc(hidden)]
+    /// The name that its replies carry.
     pub name: String,
-    #[doc(hidden)]
+    /// The secret that makes it private; see [`Self::reply_key()`].
     pub reply_key: Option<String>,
-    #[doc(hidden)]
+    /// What MongoDB runs.
     pub find: Find,
-    #[doc(hidden)]
+    /// What is sent when the result changes.
     pub mode: Mode,
-    #[doc(hidden)]
+    /// How long after its last registration it expires.
     pub ttl: Option<Duration>,
 }
 

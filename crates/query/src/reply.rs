@@ -23,7 +23,9 @@ pub struct Row {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
+    /// A client asked for it.
     Requested,
+    /// Its `ttl` ran out.
     Expired,
     /// Its registration was refused, so it never began.
     Refused,

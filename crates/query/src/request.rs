@@ -22,7 +22,9 @@ const TTL: std::ops::RangeInclusive<Duration> =
 /// Which query a request is about, and where its replies go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
+    /// The query's name.
     pub name: String,
+    /// The secret of a private query.
     pub reply_key: Option<String>,
 }
 

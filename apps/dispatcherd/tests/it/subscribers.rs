@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bson::doc;
-use dispatcher_bus::{Binder, Binding, Broker, Message, Route, Subscriber, Tapeworm};
+use dispatcher_bus::{Binder, Binding, Broker, Connector, Message, Route, Subscriber, Tapeworm};
 use dispatcher_testkit::{Commit, Feed, Mongo, Rabbit, eventually, magicbus, unique};
 use serde_json::Value;
 
@@ -47,7 +47,7 @@ async fn an_unchanged_magicbus_subscriber_gets_the_stores_events_in_order() {
     let (mut feed, exchange) = (feed().await, format!("{domain}.events"));
     let _daemon = feed.set("feed.publish", "events").set("feed.exchange", &*exchange).start().await;
     let (from, to) = (Route::exchange(exchange), Route::subscriber(&domain, "billing"));
-    Binder::new(uri.parse().unwrap()).bind(&from, &to, "order.*").await.unwrap();
+    Binder::new(Connector::from_uri(&uri).unwrap()).bind(&from, &to, "order.*").await.unwrap();
 
     write(&feed).await;
     assert_all_arrive_in_order(|| {

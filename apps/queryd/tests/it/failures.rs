@@ -98,6 +98,56 @@ async fn a_reply_that_a_full_queue_refuses_is_made_good_with_full_results() {
 }
 
 #[tokio::test]
+async fn a_frozen_queue_fails_readiness_and_silences_no_other_client_of_its_query() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let site = site_on(Mongo::shared().await, &rabbit).await;
+    let daemon = site.start().await;
+    let peer = async |name| Peer::at(&rabbit.uri(), &site, name).await;
+    let (healthy, busy) = (peer("a").await, peer("b").await);
+    healthy.register(json!({})).await;
+    busy.register(json!({ "collection": "other" })).await;
+    let frozen = peer("a").await;
+    rabbit.suspend_queue(&frozen.queue, true).await;
+
+    let orders = site.collection("orders");
+    orders.insert_one(doc! { "_id": 1 }).await.unwrap();
+    healthy.wait_for(json!([{ "_id": 1 }])).await;
+    orders.insert_one(doc! { "_id": 2 }).await.unwrap();
+    let other_replies_are_confirmed = async {
+        loop {
+            site.collection("other").insert_one(doc! {}).await.unwrap();
+            busy.next().await;
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+    };
+    let latest = json!([{ "_id": 1 }, { "_id": 2 }]);
+    tokio::select! {
+        () = other_replies_are_confirmed => {}
+        _ = async { tokio::join!(daemon.wait_until_unready("stalled"), healthy.wait_for(latest)) } => {}
+    }
+
+    rabbit.suspend_queue(&frozen.queue, false).await;
+    daemon.wait_until_ready().await;
+}
+
+#[tokio::test]
+async fn a_lost_connection_for_replies_is_restored_and_the_lease_is_kept() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let site = site_on(Mongo::shared().await, &rabbit).await;
+    let daemon = site.start().await;
+    let peer = Peer::at(&rabbit.uri(), &site, "q").await;
+    peer.register(json!({})).await;
+
+    let list = rabbit.ctl(&["list_connections", "pid", "client_properties"]).await;
+    let line = list.lines().find(|line| line.contains("queryd replies")).unwrap();
+    rabbit.ctl(&["close_connection", line.split('\t').next().unwrap(), "a test"]).await;
+    daemon.wait_for_output("reconnected").await;
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    assert_eq!(peer.next().await["documents"], json!([{ "_id": 1 }]));
+    assert_eq!(daemon.output().matches("serving queries").count(), 1);
+}
+
+#[tokio::test]
 async fn a_broker_with_a_small_size_limit_or_an_alarm_wedges_nothing() {
     let rabbit = Rabbit::start(RabbitOptions::new().config("max_message_size = 65536")).await;
     let site = site_on(Mongo::shared().await, &rabbit).await;

@@ -22,17 +22,17 @@ pub(super) async fn write(
     mut settlements: mpsc::Receiver<(u64, Settlement)>,
     finished: &CancellationToken,
 ) -> Result<(), amqprs::error::Error> {
-    let (mut tally, mut batch) = (Tally::default(), Vec::new());
+    let (mut unsettled, mut batch) = (UnsettledTags::default(), Vec::new());
     loop {
         tokio::select! {
             biased;
             1.. = settlements.recv_many(&mut batch, usize::MAX) => {}
-            // `recv_many` also pends when the task has used up its turn.
+            // `recv_many` also pends when the task has used up its scheduling budget.
             () = finished.cancelled() => if settlements.is_empty() {
                 return Ok(());
             },
         }
-        tally.merge(&mut batch);
+        unsettled.merge(&mut batch);
         for (tag, settlement) in batch.drain(..) {
             let ack = BasicAckArguments::new(tag, settlement == Settlement::AckAll);
             let nack = BasicNackArguments::new(tag, false, settlement == Settlement::Requeue);
@@ -46,13 +46,13 @@ pub(super) async fn write(
 
 /// Which deliveries are unsettled. A channel numbers them from 1, with no gaps.
 #[derive(Default)]
-struct Tally {
+struct UnsettledTags {
     highest: u64,
     /// Those below `highest`.
     open: BTreeSet<u64>,
 }
 
-impl Tally {
+impl UnsettledTags {
     /// Replaces the acks that have nothing unsettled before them with one, which goes last.
     fn merge(&mut self, batch: &mut Vec<(u64, Settlement)>) {
         batch.sort_unstable_by_key(|(tag, _)| *tag);
@@ -78,9 +78,9 @@ mod tests {
 
     #[test]
     fn a_slow_delivery_holds_back_no_ack_and_is_not_covered_by_one() {
-        let mut tally = Tally::default();
+        let mut unsettled = UnsettledTags::default();
         let mut batch = vec![(2, Ack), (1, Ack), (4, Ack)];
-        tally.merge(&mut batch);
+        unsettled.merge(&mut batch);
         assert_eq!(batch, [(4, Ack), (2, AckAll)]);
     }
 
@@ -93,10 +93,10 @@ mod tests {
                 .collect();
             asked.sort_by_cached_key(|(tag, _)| tag + random.u64(..=seed % 40));
 
-            let (mut tally, mut broker) = (Tally::default(), BTreeMap::new());
+            let (mut unsettled, mut broker) = (UnsettledTags::default(), BTreeMap::new());
             for (round, batch) in asked.chunks(random.usize(1..12)).enumerate() {
                 let (mut frames, before) = (batch.to_vec(), broker.len());
-                tally.merge(&mut frames);
+                unsettled.merge(&mut frames);
                 for (tag, how) in frames {
                     assert!(!broker.contains_key(&tag), "seed {seed}: {tag} is settled twice");
                     for tag in if how == AckAll { 1 } else { tag }..=tag {
@@ -106,7 +106,7 @@ mod tests {
                 assert_eq!(broker.len(), before + batch.len(), "seed {seed}, batch {round}");
             }
             assert_eq!(broker, asked.into_iter().collect(), "seed {seed}");
-            assert!(tally.open.is_empty());
+            assert!(unsettled.open.is_empty());
         }
     }
 }

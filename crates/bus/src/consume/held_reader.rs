@@ -1,4 +1,4 @@
-//! Reads the held queue: starts the messages whose turn has come, and moves the others to its back.
+//! Reads the held queue: starts the messages that may run, and moves the others to its back.
 
 use std::{
     sync::Arc,
@@ -6,6 +6,7 @@ use std::{
 };
 
 use amqprs::channel::ConsumerMessage;
+use dispatcher_amqp_link::Delivery;
 use futures_util::future::join_all;
 use tokio::{
     sync::mpsc::UnboundedReceiver,
@@ -18,9 +19,9 @@ use super::{
     held::{Position, Step},
     job::{Job, Origin},
     scheduler::Scheduler,
-    session::{Delivery, Session, Stored},
+    session::{Session, Stored},
 };
-use crate::{Error, lock, publish::Parcel, route::HELD};
+use crate::{Error, lock, publish::Outbound, route::HELD};
 
 /// Prefetched messages that cannot run go to the back this often, so that the broker's
 /// `consumer_timeout` is never reached.
@@ -91,7 +92,7 @@ impl HeldReader {
                     () = session.held_changed.notified() => Some(Some(Vec::new())),
                 }
             };
-            let batch = match session.unless_over(next).await? {
+            let batch = match session.until_ended(next).await? {
                 Some(batch) => batch?,
                 None => {
                     next_rotation = Instant::now() + ROTATION_INTERVAL;
@@ -131,7 +132,7 @@ impl HeldReader {
                         Some(marker) => session.copier.write_marker(marker),
                         None => session.copier.write(&properties, &received, &history),
                     };
-                    kept.push((tag, copy.map(|it| session.parcel(HELD, it, received.body))));
+                    kept.push((tag, copy.map(|it| session.outbound(HELD, it, received.body))));
                 }
                 Step::Run | Step::RunAsNew => {
                     let position = history.position.filter(|_| step == Step::Run);
@@ -146,13 +147,13 @@ impl HeldReader {
                 }
             }
         }
-        let move_back = async |(tag, copy): (u64, Result<Parcel, Error>)| {
+        let move_back = async |(tag, copy): (u64, Result<Outbound, Error>)| {
             (session.store(copy).await? == Stored::Confirmed).then_some(())?;
             session.settle(tag, Settlement::Ack).await
         };
-        session.unless_over(join_all(kept.into_iter().map(move_back))).await?;
+        session.until_ended(join_all(kept.into_iter().map(move_back))).await?;
         // Messages near the delivery limit are copied first, since a handler may end the process.
-        session.unless_over(session.renewals.wait()).await?;
+        session.until_ended(session.republishing.wait()).await?;
         for job in jobs {
             scheduler.start(&session, job).await;
         }

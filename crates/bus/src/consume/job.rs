@@ -1,4 +1,4 @@
-//! One delivery, from its turn to its settlement.
+//! One delivery, from its first attempt to its settlement.
 
 use std::{
     sync::Arc,
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Error, EventKind, Failure, Message, Topology, lock,
     message::Received,
-    publish::Parcel,
+    publish::Outbound,
     route::{DUE, HELD},
 };
 
@@ -32,7 +32,7 @@ pub(super) struct Job {
     history: History,
     origin: Origin,
     /// Present while it has to be copied before the broker drops it.
-    renewal: Option<TaskTrackerToken>,
+    republish_token: Option<TaskTrackerToken>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,17 +55,17 @@ impl Job {
             session.pipeline.decode(received, history.attempts.saturating_add(1));
         // A quorum queue counts each lost connection as a delivery of all prefetched messages. A
         // limit that the route sets is meant.
-        let needs_renewal = origin == Origin::Queue
+        let needs_republishing = origin == Origin::Queue
             && message.is_redelivered()
             && message.properties().is_near_delivery_limit()
             && session.topology.queue_argument("x-delivery-limit").is_none();
-        let renewal = needs_renewal.then(|| session.renewals.token());
-        Self { session, tag, message, undecodable, original, history, origin, renewal }
+        let republish_token = needs_republishing.then(|| session.republishing.token());
+        Self { session, tag, message, undecodable, original, history, origin, republish_token }
     }
 
-    /// The jobs of one lane run one at a time. A key's held messages have a lane of their own, so
-    /// that its new ones can join them in the held queue while they run.
-    pub(super) fn lane(&self) -> Option<Arc<str>> {
+    /// Jobs with the same key here run one at a time. Held messages get a different key, so that
+    /// new messages can be moved to the held queue while the held ones run.
+    pub(super) fn serial_key(&self) -> Option<Arc<str>> {
         match self.origin {
             Origin::Queue => self.message.key.clone(),
             Origin::Redriven(_) => None,
@@ -75,28 +75,28 @@ impl Job {
 
     /// Whether it is only to be copied, and so need not wait for a slot.
     pub(super) fn is_to_be_copied(&self) -> bool {
-        matches!(self.origin, Origin::Redriven(_)) || self.renewal.is_some()
+        matches!(self.origin, Origin::Redriven(_)) || self.republish_token.is_some()
     }
 
     /// `None` means that the delivery is left unsettled, and will come again. `waiting` counts the
-    /// jobs behind it in its lane.
+    /// jobs that wait behind it for its key.
     pub(super) async fn run(
         mut self,
         mut first_slot: Option<OwnedSemaphorePermit>,
         waiting: impl Fn() -> usize,
     ) -> Option<()> {
         let session = self.session.clone();
-        if session.is_over() {
+        if session.has_ended() {
             return None;
         }
-        if let Some(position) = self.position_to_wait_at(self.renewal.is_some()) {
+        if let Some(position) = self.position_to_wait_at(self.republish_token.is_some()) {
             drop(first_slot);
             return Box::pin(self.hold(position)).await;
         }
         // A copy at the back of the queue would be overtaken by its own key.
-        if self.renewal.take().is_some()
+        if self.republish_token.take().is_some()
             && self.message.key.is_none()
-            && Box::pin(self.renew()).await
+            && Box::pin(self.republish()).await
         {
             return self.settle(Settlement::Ack).await;
         }
@@ -122,7 +122,9 @@ impl Job {
                 }
                 _ if session.liveness.failure().is_some() => return None,
                 // Back in the queue it would be overtaken by its own key.
-                Verdict::Requeue if self.lane().is_some() => session.pipeline.stages.retry.wait(1),
+                Verdict::Requeue if self.serial_key().is_some() => {
+                    session.pipeline.stages.retry.wait(1)
+                }
                 Verdict::Requeue => return self.settle(Settlement::Requeue).await,
                 Verdict::Retry(wait, failure) => {
                     self.report(&verdict);
@@ -142,7 +144,7 @@ impl Job {
                     return self.settle(settlement).await;
                 }
             };
-            session.unless_over(sleep(wait)).await?;
+            session.until_ended(sleep(wait)).await?;
             // Its key would fill the prefetch, and stop the others.
             if let Some(position) = self.position_to_wait_at(4 * waiting() >= session.prefetch) {
                 return Box::pin(self.hold(position)).await;
@@ -232,15 +234,15 @@ impl Job {
 
     /// Whether the queue has taken a copy, whose count of deliveries starts again. It is tried
     /// once, since a full queue takes nothing until its messages are handled.
-    async fn renew(&self) -> bool {
-        let Session { core, topology, copier, .. } = &*self.session;
-        let Ok(parcel) = self.copy(DUE, &self.history) else { return false };
-        let way_back = Arc::new(topology.binding_to(&copier.queue, DUE));
-        let renewed = core.publish_copy(Parcel { topology: way_back, ..parcel }).await;
-        if let Err(error) = &renewed {
+    async fn republish(&self) -> bool {
+        let Session { state, topology, copier, .. } = &*self.session;
+        let Ok(outbound) = self.copy(DUE, &self.history) else { return false };
+        let binding = Arc::new(topology.binding_to(&copier.queue, DUE));
+        let republished = state.publish_copy(Outbound { topology: binding, ..outbound }).await;
+        if let Err(error) = &republished {
             tracing::warn!(queue = copier.queue, %error, "a message is near the delivery limit");
         }
-        renewed.is_ok()
+        republished.is_ok()
     }
 
     async fn send_to_retry_queue(&self, wait: Duration, failure: &Failure) -> Option<Stored> {
@@ -263,11 +265,14 @@ impl Job {
         };
         let history = History { position, ..self.history_after(failure) };
 
-        let addressed = |copy: Parcel| Parcel { exchange: exchange.clone(), ..copy };
+        let addressed = |mut copy: Outbound| {
+            copy.message.exchange.clone_from(exchange);
+            copy
+        };
         let mut stored = session.store(self.copy("", &history).map(addressed)).await?;
         if stored == Stored::TooLarge {
             let copy = copy::without_history(&self.original);
-            let copy = copy.map(|it| session.parcel("", it, self.message.body().to_vec()));
+            let copy = copy.map(|it| session.outbound("", it, self.message.body().to_vec()));
             stored = session.store(copy.map(addressed)).await?;
         }
         if let Some(position) = position {
@@ -294,9 +299,9 @@ impl Job {
         }
     }
 
-    fn copy(&self, key: &str, history: &History) -> Result<Parcel, Error> {
+    fn copy(&self, key: &str, history: &History) -> Result<Outbound, Error> {
         let properties =
             self.session.copier.write(&self.original, &self.message.received, history)?;
-        Ok(self.session.parcel(key, properties, self.message.body().to_vec()))
+        Ok(self.session.outbound(key, properties, self.message.body().to_vec()))
     }
 }

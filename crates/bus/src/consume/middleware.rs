@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use futures_util::future::BoxFuture;
 
-use super::pipeline::Pipeline;
+use super::handlers::Router;
 use crate::{Failure, Message};
 
 /// A step between decoding and the handler, run for each attempt. An async closure is one too.
@@ -55,23 +55,23 @@ where
 /// The rest of the middleware, and then the handler.
 #[derive(Clone)]
 pub struct Next {
-    pub(super) pipeline: Arc<Pipeline>,
+    pub(super) chain: Arc<Chain>,
     pub(super) index: usize,
 }
 
 impl Next {
     /// Runs them. It may be called again, as for a transaction that has to start over.
     pub async fn run(&self, message: Message) -> Result<(), Failure> {
-        let Some(middleware) = self.pipeline.stages.middleware.get(self.index) else {
-            return self.pipeline.dispatch(message).await;
+        let Some(middleware) = self.chain.middleware.get(self.index) else {
+            return self.chain.router.dispatch(message).await;
         };
-        let next = Self { pipeline: self.pipeline.clone(), index: self.index + 1 };
+        let next = Self { chain: self.chain.clone(), index: self.index + 1 };
         middleware.boxed(message, next).await
     }
 
     /// The indexes of a commit's events that the subscriber would pass over, in ascending order.
     pub fn events_without_handler(&self, message: &Message) -> Vec<usize> {
-        self.pipeline.events_without_handler(message)
+        self.chain.router.events_without_handler(message)
     }
 }
 
@@ -79,6 +79,11 @@ impl fmt::Debug for Next {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Next").finish_non_exhaustive()
     }
+}
+
+pub(super) struct Chain {
+    pub(super) middleware: Vec<Box<dyn AnyMiddleware>>,
+    pub(super) router: Router,
 }
 
 pub(super) trait AnyMiddleware: Send + Sync {

@@ -4,10 +4,11 @@ mod acks;
 mod attach;
 pub(crate) mod copy;
 mod event;
+mod handlers;
 mod held;
 mod held_reader;
 mod job;
-mod lanes;
+mod key_queues;
 mod middleware;
 mod monitor;
 mod options;
@@ -23,10 +24,10 @@ mod types;
 
 use std::fmt;
 
-pub use event::{Event, EventKind};
+pub use event::Event;
+use handlers::{Entry, Handlers, box_handler};
 pub use middleware::{Middleware, Next};
 use options::{Options, receiving_methods};
-use pipeline::{Entry, Handlers, erase};
 pub use retry::Retry;
 use serde::de::DeserializeOwned;
 pub use subscription::Subscription;
@@ -73,7 +74,7 @@ pub struct Consumer {
 }
 
 impl Subscriber {
-    /// One with no handlers yet.
+    /// A subscriber with no handlers yet.
     pub fn new() -> Self {
         Self { options: Options::new("subscribe"), entries: Vec::new() }
     }
@@ -89,7 +90,7 @@ impl Subscriber {
         F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        self.entries.push(Entry { types: types.into(), handler: erase(handler) });
+        self.entries.push(Entry { types: types.into(), handler: box_handler(handler) });
         self
     }
 
@@ -108,7 +109,7 @@ impl Consumer {
         F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        Self { options: Options::new("receive"), handlers: Handlers::One(erase(handler)) }
+        Self { options: Options::new("receive"), handlers: Handlers::One(box_handler(handler)) }
     }
 
     receiving_methods!();

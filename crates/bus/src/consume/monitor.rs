@@ -7,8 +7,8 @@ use dispatcher_amqp_link::Link;
 
 use crate::{
     Binder, Binding, Error, ErrorKind, Route, Topology,
-    binder::Inflow,
-    route::{AdminLink, Sentinel, Target},
+    binder::InboundBinding,
+    route::{AdminLink, DeletionDetector, Target},
 };
 
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -18,9 +18,9 @@ pub(super) struct Monitor {
     binder: Binder,
     topology: Topology,
     /// The bindings of a private queue, which only the consuming connection can make.
-    private: Vec<Inflow>,
-    /// By source exchange. `None` if the user may not bind a sentinel to it.
-    sentinels: HashMap<String, Option<Sentinel>>,
+    private: Vec<InboundBinding>,
+    /// By source exchange. `None` if the user may not bind a detector to it.
+    detectors: HashMap<String, Option<DeletionDetector>>,
 }
 
 impl Monitor {
@@ -32,38 +32,38 @@ impl Monitor {
     ) -> Result<Self, Error> {
         let mut link = binder.admin_link();
         topology.shared().declare(&mut link).await?;
-        for inflow in binder.inflows(topology) {
-            inflow.declare(&mut link).await?;
+        for inbound in binder.inbound_bindings(topology) {
+            inbound.declare(&mut link).await?;
         }
-        let (mut private, mut own) = (inflows(topology.private(), topology), Vec::new());
+        let (mut private, mut own) = (inbound_bindings(topology.private(), topology), Vec::new());
         for (from, binding) in &*binds {
-            let queue = Target::Queue(topology.inbox()?.to_owned());
-            let inflow = Inflow::new(from, queue, binding.clone())?;
+            let queue = Target::Queue(topology.consumed_queue()?.to_owned());
+            let inbound = InboundBinding::new(from, queue, binding.clone())?;
             if topology.is_private() {
-                inflow.source.declare(&mut link).await?;
-                private.push(inflow);
+                inbound.source.declare(&mut link).await?;
+                private.push(inbound);
             } else {
-                inflow.declare(&mut link).await?;
-                own.push(inflow);
+                inbound.declare(&mut link).await?;
+                own.push(inbound);
             }
         }
         // The binder keeps them from now on, so that a publisher can restore one and `unbind` is
         // for good. Those of a private queue are made anew with each queue.
         if !topology.is_private() {
-            own.into_iter().for_each(|inflow| binder.remember(inflow));
+            own.into_iter().for_each(|inbound| binder.remember(inbound));
             binds.clear();
         }
         let (binder, topology) = (binder.clone(), topology.clone());
-        let mut monitor = Self { link, binder, topology, private, sentinels: HashMap::new() };
-        for inflow in monitor.binder.inflows(&monitor.topology) {
-            monitor.check_sentinel(&inflow.bind.source).await?;
+        let mut monitor = Self { link, binder, topology, private, detectors: HashMap::new() };
+        for inbound in monitor.binder.inbound_bindings(&monitor.topology) {
+            monitor.check_deletion(&inbound.bind.source).await?;
         }
         Ok(monitor)
     }
 
     pub(super) async fn bind_private(&self, consuming: &Link) -> Result<(), Error> {
-        for inflow in &self.private {
-            inflow.bind.add(consuming).await?;
+        for inbound in &self.private {
+            inbound.bind.add(consuming).await?;
         }
         Ok(())
     }
@@ -79,15 +79,15 @@ impl Monitor {
         own.binds.retain(|bind| !self.topology.leads_to_waiting_queue(bind));
 
         let mut outcome = Ok(());
-        for inflow in inflows(own, &self.topology) {
-            outcome = outcome.and(self.rebind(&inflow).await?);
+        for inbound in inbound_bindings(own, &self.topology) {
+            outcome = outcome.and(self.rebind(&inbound).await?);
         }
-        for inflow in binder.inflows(&self.topology) {
-            let rebound = self.rebind(&inflow).await?;
-            outcome = outcome.and(rebound).and(self.check_sentinel(&inflow.bind.source).await);
+        for inbound in binder.inbound_bindings(&self.topology) {
+            let rebound = self.rebind(&inbound).await?;
+            outcome = outcome.and(rebound).and(self.check_deletion(&inbound.bind.source).await);
         }
         let Some(consuming) = consuming else { return outcome };
-        for Inflow { source, bind } in &self.private {
+        for InboundBinding { source, bind } in &self.private {
             // A refusal would end the consuming connection, and its queue with it.
             if let Err(error) = self.link.get().await?.find_exchange(&bind.source).await {
                 outcome = outcome.and(Err(error.into()));
@@ -101,11 +101,11 @@ impl Monitor {
     }
 
     /// The inner error is a refusal, after which other bindings can still be made.
-    async fn rebind(&mut self, inflow: &Inflow) -> Result<Result<(), Error>, Error> {
-        match inflow.bind.add(self.link.get().await?).await {
+    async fn rebind(&mut self, inbound: &InboundBinding) -> Result<Result<(), Error>, Error> {
+        match inbound.bind.add(self.link.get().await?).await {
             Err(error) if error.kind() == ErrorKind::Refused => {
                 self.topology.shared().declare(&mut self.link).await?;
-                Ok(inflow.declare(&mut self.link).await.and(Err(error)))
+                Ok(inbound.declare(&mut self.link).await.and(Err(error)))
             }
             bound => bound.map(Ok),
         }
@@ -113,14 +113,16 @@ impl Monitor {
 
     /// Fails if `exchange` was deleted since the last call, though its publisher may have declared
     /// it again at once.
-    async fn check_sentinel(&mut self, exchange: &str) -> Result<(), Error> {
-        let was_deleted = match self.sentinels.get(exchange) {
-            Some(Some(sentinel)) if !sentinel.exists(&mut self.link).await? => true,
+    async fn check_deletion(&mut self, exchange: &str) -> Result<(), Error> {
+        let was_deleted = match self.detectors.get(exchange) {
+            Some(Some(detector)) if !detector.exists(&mut self.link).await? => true,
             None if !self.topology.is_private() => false,
             _ => return Ok(()),
         };
-        let sentinel = Sentinel::declare(&mut self.link, self.topology.inbox()?, exchange).await?;
-        self.sentinels.insert(exchange.to_owned(), sentinel);
+        let detector =
+            DeletionDetector::declare(&mut self.link, self.topology.consumed_queue()?, exchange)
+                .await?;
+        self.detectors.insert(exchange.to_owned(), detector);
         if !was_deleted {
             return Ok(());
         }
@@ -132,6 +134,6 @@ impl Monitor {
 }
 
 /// The bindings of `part`, whose sources `whole` declares.
-fn inflows(part: Topology, whole: &Topology) -> Vec<Inflow> {
-    part.binds.into_iter().map(|bind| Inflow { source: whole.shared(), bind }).collect()
+fn inbound_bindings(part: Topology, whole: &Topology) -> Vec<InboundBinding> {
+    part.binds.into_iter().map(|bind| InboundBinding { source: whole.shared(), bind }).collect()
 }

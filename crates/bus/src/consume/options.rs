@@ -6,12 +6,12 @@ use super::pipeline::{Order, Stages};
 use crate::{Binding, Json, Magicbus, Retry, Route, RoutePattern, WorkerPattern};
 
 pub(crate) struct Options {
-    pub(super) intake: Intake,
+    pub(super) consuming: ConsumeOptions,
     pub(crate) stages: Stages,
 }
 
 /// Where messages come from, and how fast.
-pub(super) struct Intake {
+pub(super) struct ConsumeOptions {
     pub(super) route: String,
     pub(super) pattern: Arc<dyn RoutePattern>,
     pub(super) binds: Vec<(Route, Binding)>,
@@ -23,7 +23,7 @@ pub(super) struct Intake {
 
 impl Options {
     pub(super) fn new(route: &str) -> Self {
-        let intake = Intake {
+        let consuming = ConsumeOptions {
             route: route.to_owned(),
             pattern: Arc::new(WorkerPattern::new()),
             binds: Vec::new(),
@@ -33,14 +33,14 @@ impl Options {
             priority: 0,
         };
         let stages = Stages {
-            envelope: Box::new(Magicbus),
+            envelope: Arc::new(Magicbus),
             serializer: Box::new(Json),
             middleware: Vec::new(),
             order: Order::OfEnvelope,
             retry: Retry::default(),
             observers: Vec::new(),
         };
-        Self { intake, stages }
+        Self { consuming, stages }
     }
 }
 
@@ -49,25 +49,25 @@ macro_rules! receiving_methods {
     () => {
         /// Gets the messages of another route that match `binding`. Call it once for each pattern.
         pub fn bind(mut self, from: crate::Route, binding: impl Into<crate::Binding>) -> Self {
-            self.options.intake.binds.push((from, binding.into()));
+            self.options.consuming.binds.push((from, binding.into()));
             self
         }
 
         /// Replaces the last part of the route's name.
         pub fn route(mut self, name: impl Into<String>) -> Self {
-            self.options.intake.route = name.into();
+            self.options.consuming.route = name.into();
             self
         }
 
         /// What to declare, in place of a [`WorkerPattern`](crate::WorkerPattern).
         pub fn pattern(mut self, pattern: impl crate::RoutePattern) -> Self {
-            self.options.intake.pattern = std::sync::Arc::new(pattern);
+            self.options.consuming.pattern = std::sync::Arc::new(pattern);
             self
         }
 
         /// Replaces the [`Magicbus`](crate::Magicbus) envelope.
         pub fn envelope(mut self, envelope: impl crate::Envelope) -> Self {
-            self.options.stages.envelope = Box::new(envelope);
+            self.options.stages.envelope = std::sync::Arc::new(envelope);
             self
         }
 
@@ -91,14 +91,14 @@ macro_rules! receiving_methods {
 
         /// How many handlers run at once. The default is 64. A message that waits takes no place.
         pub fn concurrency(mut self, handlers: u16) -> Self {
-            self.options.intake.concurrency = handlers;
+            self.options.consuming.concurrency = handlers;
             self
         }
 
         /// How many messages are held unacked, running or waiting. The default is 500. As many
         /// again can be due retries, or messages from the held queue.
         pub fn prefetch(mut self, messages: u16) -> Self {
-            self.options.intake.prefetch = messages;
+            self.options.consuming.prefetch = messages;
             self
         }
 
@@ -123,13 +123,13 @@ macro_rules! receiving_methods {
 
         /// Has the broker refuse any other consumer of the queue. Quorum queues ignore it.
         pub fn sole_consumer(mut self) -> Self {
-            self.options.intake.exclusive = true;
+            self.options.consuming.exclusive = true;
             self
         }
 
         /// The broker prefers the consumers of a queue that have a higher priority.
         pub fn priority(mut self, priority: i32) -> Self {
-            self.options.intake.priority = priority;
+            self.options.consuming.priority = priority;
             self
         }
 
@@ -142,8 +142,8 @@ macro_rules! receiving_methods {
         /// Declares the route and its bindings, and starts to consume. It goes on until
         /// [`Subscription::stop`] or the broker's shutdown, even if the subscription is dropped.
         pub async fn start(self, broker: &crate::Broker) -> Result<Subscription, crate::Error> {
-            let (Options { intake, stages }, handlers) = self.into_parts();
-            Subscription::start(broker, intake, pipeline::Pipeline::new(stages, handlers)?).await
+            let (Options { consuming, stages }, handlers) = self.into_parts();
+            Subscription::start(broker, consuming, pipeline::Pipeline::new(stages, handlers)?).await
         }
 
         /// Runs the handlers with no broker, for tests.

@@ -1,36 +1,34 @@
-//! From a body to a verdict, with no broker in sight.
+//! Decodes a body, runs the middleware and the handler, and decides what follows. It does no I/O.
 
 use std::{
-    any::TypeId,
     borrow::Cow,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
-use serde::de::DeserializeOwned;
-
-use super::middleware::AnyMiddleware;
+use super::{
+    handlers::{Handlers, Router, catch_panic, try_decode},
+    middleware::{AnyMiddleware, Chain},
+};
 use crate::{
-    BoxError, Envelope, Error, Event, EventKind, Failure, Message, Next, Retry, Serializer, Types,
+    BoxError, Envelope, Error, Event, EventKind, Failure, Message, Next, Retry, Serializer,
     failure::Action, message::Received,
 };
 
 /// How much of a failure's text, or of a sender's name for something, goes into one log line.
 const LOGGED_BYTES: usize = 1024;
 
-type Run = Box<dyn Fn(Message) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
 type Observer = Box<dyn Fn(&Event<'_>) + Send + Sync>;
 type KeyOf = Box<dyn Fn(&Message) -> Option<String> + Send + Sync>;
 
 pub(crate) struct Pipeline {
     pub(crate) stages: Stages,
-    handlers: Handlers,
+    pub(super) chain: Arc<Chain>,
 }
 
 pub(crate) struct Stages {
-    pub(crate) envelope: Box<dyn Envelope>,
+    pub(crate) envelope: Arc<dyn Envelope>,
     pub(crate) serializer: Box<dyn Serializer>,
     pub(super) middleware: Vec<Box<dyn AnyMiddleware>>,
     pub(super) order: Order,
@@ -44,22 +42,6 @@ pub(super) enum Order {
     None,
 }
 
-pub(super) enum Handlers {
-    One(Handler),
-    ByType(Vec<Entry>),
-}
-
-pub(super) struct Handler {
-    /// Each closure or function has a type of its own.
-    code: TypeId,
-    run: Run,
-}
-
-pub(super) struct Entry {
-    pub(super) types: Types,
-    pub(super) handler: Handler,
-}
-
 /// What to do with a message after an attempt.
 pub(crate) enum Verdict {
     Done,
@@ -68,35 +50,11 @@ pub(crate) enum Verdict {
     Fail(Failure),
 }
 
-pub(super) fn erase<T, F, Fut>(handler: F) -> Handler
-where
-    T: DeserializeOwned + Send,
-    F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
-    Fut: Future<Output = Result<(), Failure>> + Send + 'static,
-{
-    let run: Run = Box::new(move |message| {
-        message.received.has_reached_handler.store(true, Relaxed);
-        let handler = handler.clone();
-        Box::pin(async move {
-            let handled = guarded(async { handler(message.data()?, message).await }).await;
-            handled.map_err(|failure| failure.reported_as(EventKind::UnhandledError))
-        })
-    });
-    Handler { code: TypeId::of::<F>(), run }
-}
-
 impl Pipeline {
-    pub(super) fn new(stages: Stages, handlers: Handlers) -> Result<Arc<Self>, Error> {
-        if let Handlers::ByType(entries) = &handlers {
-            if entries.is_empty() {
-                return Err(Error::config(
-                    "the subscriber has no handler, so every message would fail",
-                )
-                .with_fix("add one with `on`"));
-            }
-            entries.iter().try_for_each(|entry| entry.types.check())?;
-        }
-        Ok(Arc::new(Self { stages, handlers }))
+    pub(super) fn new(mut stages: Stages, handlers: Handlers) -> Result<Arc<Self>, Error> {
+        let router = Router::new(handlers, stages.envelope.clone())?;
+        let chain = Arc::new(Chain { middleware: std::mem::take(&mut stages.middleware), router });
+        Ok(Arc::new(Self { stages, chain }))
     }
 
     pub(super) fn is_ordered(&self) -> bool {
@@ -107,23 +65,13 @@ impl Pipeline {
         }
     }
 
-    /// Each handler's message types and code.
-    pub(super) fn describe_handlers(&self) -> Vec<(String, TypeId)> {
-        match &self.handlers {
-            Handlers::One(handler) => vec![(String::new(), handler.code)],
-            Handlers::ByType(entries) => {
-                entries.iter().map(|it| (format!("{:?}", it.types), it.handler.code)).collect()
-            }
-        }
-    }
-
     /// The message, and why it cannot be handled if it is undecodable.
     pub(crate) fn decode(
         &self,
         mut received: Received,
         attempt: u32,
     ) -> (Message, Option<Failure>) {
-        let (opened, mut failure) = match attempt_to(|| self.open(&mut received)) {
+        let (opened, mut failure) = match try_decode(|| self.open(&mut received)) {
             Ok(opened) => (opened, None),
             Err(failure) => (("null".into(), Arc::default(), None), Some(failure)),
         };
@@ -142,7 +90,7 @@ impl Pipeline {
         };
         let key = match &self.stages.order {
             Order::By(key_of) if failure.is_none() => {
-                attempt_to(|| Ok(key_of(&message))).map_err(|it| failure = Some(it)).ok().flatten()
+                try_decode(|| Ok(key_of(&message))).map_err(|it| failure = Some(it)).ok().flatten()
             }
             _ => key.filter(|_| self.is_ordered()),
         };
@@ -155,9 +103,11 @@ impl Pipeline {
     }
 
     /// Runs the middleware and the handler once.
-    pub(crate) async fn attempt(self: &Arc<Self>, message: &Message) -> Verdict {
-        let next = Next { pipeline: self.clone(), index: 0 };
-        let Err(failure) = guarded(next.run(message.clone())).await else { return Verdict::Done };
+    pub(crate) async fn attempt(&self, message: &Message) -> Verdict {
+        let next = Next { chain: self.chain.clone(), index: 0 };
+        let Err(failure) = catch_panic(next.run(message.clone())).await else {
+            return Verdict::Done;
+        };
         match (failure.action, self.stages.retry.after(message.attempt)) {
             (Action::Requeue, _) => Verdict::Requeue,
             (Action::Retry, Some(wait)) => Verdict::Retry(wait, failure),
@@ -187,55 +137,6 @@ impl Pipeline {
         }
     }
 
-    pub(super) async fn dispatch(&self, message: Message) -> Result<(), Failure> {
-        let entries = match &self.handlers {
-            Handlers::One(handler) => return (handler.run)(message).await,
-            Handlers::ByType(entries) => entries,
-        };
-        let data = message.data.clone();
-        let Some(events) = attempt_to(|| self.stages.envelope.events(&data))? else {
-            let Some(entry) = self.find(entries, &message.types) else {
-                let cause = format!("no handler takes the types {:?}", message.types);
-                return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
-            };
-            return (entry.handler.run)(message).await;
-        };
-        // An event with no type cannot be told from one that a handler wants.
-        let is_unreadable =
-            |types: &[String]| types.is_empty() && self.find(entries, types).is_none();
-        if let Some(index) = events.iter().position(|event| is_unreadable(&event.types)) {
-            let cause = format!("the event at index {index} has no `type` that can be read");
-            return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
-        }
-        for (index, event) in events.into_iter().enumerate() {
-            if message.only_events.as_ref().is_none_or(|only| only.binary_search(&index).is_ok())
-                && let Some(entry) = self.find(entries, &event.types)
-            {
-                let (data, types) = (event.data.into(), event.types.into());
-                (entry.handler.run)(Message {
-                    data,
-                    types,
-                    event_index: Some(index),
-                    ..message.clone()
-                })
-                .await?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn events_without_handler(&self, message: &Message) -> Vec<usize> {
-        let Handlers::ByType(entries) = &self.handlers else { return Vec::new() };
-        // Events that cannot be read fail the message when it is dispatched.
-        let events = attempt_to(|| self.stages.envelope.events(&message.data));
-        let events = events.ok().flatten().into_iter().flatten().enumerate();
-        events.filter(|(_, it)| self.find(entries, &it.types).is_none()).map(|it| it.0).collect()
-    }
-
-    fn find<'a>(&self, entries: &'a [Entry], types: &[String]) -> Option<&'a Entry> {
-        entries.iter().find(|entry| entry.types.take(types, &*self.stages.envelope))
-    }
-
     fn open(&self, received: &mut Received) -> Result<Opened, BoxError> {
         let json = self.stages.serializer.deserialize(&received.body)?;
         let contents = self.stages.envelope.open(&json, &mut received.properties)?;
@@ -250,19 +151,3 @@ impl Pipeline {
 
 /// The data, the types and the envelope's ordering key.
 type Opened = (Arc<str>, Arc<[String]>, Option<String>);
-
-async fn guarded(work: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
-    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|panic| Err(Failure::panic(&*panic)))
-}
-
-/// Runs the application's decoding, whose errors and panics are the message's fault.
-fn attempt_to<T>(decode: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Failure> {
-    let failure = match catch_unwind(AssertUnwindSafe(decode)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(cause)) => {
-            Failure::permanent(format!("the body cannot be decoded: {}", Failure::permanent(cause)))
-        }
-        Err(panic) => Failure::panic(&*panic),
-    };
-    Err(failure.reported_as(EventKind::UnhandledError))
-}

@@ -16,7 +16,7 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn new(route: &Route, pipeline: &Pipeline) -> Result<Self, Error> {
         let mut topology = route.topology();
-        let (queue, retry) = (topology.inbox()?.to_owned(), pipeline.stages.retry);
+        let (queue, retry) = (topology.consumed_queue()?.to_owned(), pipeline.stages.retry);
         let is_ordered = pipeline.is_ordered();
         // Only a message in a failure queue of ours can be redriven to its place in the order.
         if is_ordered || !topology.is_dead_lettering() {

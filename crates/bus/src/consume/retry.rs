@@ -14,7 +14,7 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// use std::time::Duration;
 /// use dispatcher_bus::Retry;
 ///
-/// let patient = Retry::attempts(20).backoff(Duration::from_secs(1), Duration::from_secs(60));
+/// let persistent = Retry::attempts(20).backoff(Duration::from_secs(1), Duration::from_secs(60));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use dispatcher_amqp_link::Delivery;
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -13,22 +14,22 @@ use super::{
     copy::Marker,
     held::Redrive,
     job::{Job, Origin},
-    lanes::Lanes,
-    session::{Delivery, Session},
+    key_queues::KeyQueues,
+    session::Session,
 };
 use crate::lock;
 
-/// The scheduler outlasts connections, so a key stays taken until a lost connection's handler has ended.
+/// It outlasts connections, so a key stays taken until a lost connection's handler has ended.
 pub(super) struct Scheduler {
-    lanes: Arc<Mutex<Lanes<Job>>>,
+    key_queues: Arc<Mutex<KeyQueues<Job>>>,
     jobs: TaskTracker,
     aborting: CancellationToken,
 }
 
 impl Scheduler {
     pub(super) fn new() -> Self {
-        let lanes = Arc::new(Mutex::new(Lanes::new()));
-        Self { lanes, jobs: TaskTracker::new(), aborting: CancellationToken::new() }
+        let key_queues = Arc::new(Mutex::new(KeyQueues::new()));
+        Self { key_queues, jobs: TaskTracker::new(), aborting: CancellationToken::new() }
     }
 
     /// Takes a delivery from the route's queue.
@@ -57,20 +58,23 @@ impl Scheduler {
         self.start(session, job).await
     }
 
-    /// Starts a job or lines it up in its lane. Waiting here for a slot keeps the queue's order
+    /// Starts a job or queues it behind the running job of its key. Waiting here for a slot keeps the queue's order
     /// among the messages that start.
     pub(super) async fn start(&self, session: &Session, mut job: Job) -> Option<()> {
-        let key = job.lane();
+        let key = job.serial_key();
         if let Some(key) = &key {
-            job = lock(&self.lanes).enter(key.clone(), job)?;
+            job = lock(&self.key_queues).enter(key.clone(), job)?;
         }
-        // If the session ends meanwhile, the job still runs, to end at once and free its lane.
+        // If the session ends meanwhile, the job still runs, to end at once and free its key.
         let slot = if job.is_to_be_copied() { None } else { session.slot().await };
-        let lane = key.map(|key| (key, self.lanes.clone()));
+        let key_queue = key.map(|key| (key, self.key_queues.clone()));
         let work = async move {
-            let waiting = || lane.as_ref().map_or(0, |(key, lanes)| lock(lanes).waiting(key));
+            let waiting =
+                || key_queue.as_ref().map_or(0, |(key, key_queues)| lock(key_queues).waiting(key));
             job.run(slot, waiting).await;
-            while let Some(job) = lane.as_ref().and_then(|(key, lanes)| lock(lanes).next(key)) {
+            while let Some(job) =
+                key_queue.as_ref().and_then(|(key, key_queues)| lock(key_queues).next(key))
+            {
                 job.run(None, waiting).await;
             }
         };
@@ -80,7 +84,7 @@ impl Scheduler {
 
     /// Drops what a lost connection delivered and has not started.
     pub(super) fn drop_waiting(&self) {
-        lock(&self.lanes).drop_waiting();
+        lock(&self.key_queues).drop_waiting();
     }
 
     pub(super) async fn drain(&self, limit: Duration) {
@@ -94,7 +98,7 @@ impl Scheduler {
 /// Until the markers have left the held queue, only this message says that they are void.
 async fn ack_when_purged(session: Arc<Session>, tag: u64) -> Option<()> {
     while lock(&session.held).is_purging() {
-        session.unless_over(sleep(Duration::from_millis(100))).await?;
+        session.until_ended(sleep(Duration::from_millis(100))).await?;
     }
     session.settle(tag, Settlement::Ack).await
 }

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use amqprs::{BasicProperties, channel::ConsumerMessage};
+use amqprs::BasicProperties;
 use dispatcher_amqp_link::Liveness;
+use dispatcher_io::Reconnect;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -13,14 +14,12 @@ use super::{
     held::HeldKeys,
     pipeline::Pipeline,
 };
-use crate::{
-    Error, ErrorKind, Topology, broker::Core, lock, publish::Parcel, redial::Redial, route::HELD,
-};
+use crate::{Error, ErrorKind, Topology, lock, publish::Outbound, route::HELD, state::BrokerState};
 
 /// A tag can be settled only through its own session, so a stale one never reaches a later
 /// connection.
 pub(super) struct Session {
-    pub(super) core: Arc<Core>,
+    pub(super) state: Arc<BrokerState>,
     pub(super) pipeline: Arc<Pipeline>,
     pub(super) slots: Arc<Semaphore>,
     pub(super) stopping: CancellationToken,
@@ -37,7 +36,7 @@ pub(super) struct Session {
     pub(super) loaded: OnceLock<()>,
     pub(super) prefetch: usize,
     /// The deliveries near the broker's delivery limit that have yet to be copied.
-    pub(super) renewals: TaskTracker,
+    pub(super) republishing: TaskTracker,
 }
 
 /// What became of a copy.
@@ -47,33 +46,23 @@ pub(super) enum Stored {
     TooLarge,
 }
 
-/// A message as the broker hands it out.
-pub(super) struct Delivery {
-    pub(super) tag: u64,
-    pub(super) exchange: String,
-    pub(super) routing_key: String,
-    pub(super) redelivered: bool,
-    pub(super) properties: BasicProperties,
-    pub(super) body: Vec<u8>,
-}
-
 impl Session {
     /// Waits, unless the connection ends or the subscription stops first.
-    pub(super) async fn unless_over<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+    pub(super) async fn until_ended<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
         let value = tokio::select! {
             biased;
             value = wait => value,
             _ = self.liveness.ended() => return None,
             () = self.stopping.cancelled() => return None,
         };
-        (!self.is_over()).then_some(value)
+        (!self.has_ended()).then_some(value)
     }
 
     pub(super) async fn slot(&self) -> Option<OwnedSemaphorePermit> {
-        self.unless_over(self.slots.clone().acquire_owned()).await?.ok()
+        self.until_ended(self.slots.clone().acquire_owned()).await?.ok()
     }
 
-    pub(super) fn is_over(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         self.liveness.failure().is_some() || self.stopping.is_cancelled()
     }
 
@@ -98,22 +87,28 @@ impl Session {
     }
 
     /// A message for the queue that `key` leads to from the route's retry exchange.
-    pub(super) fn parcel(&self, key: &str, properties: BasicProperties, body: Vec<u8>) -> Parcel {
+    pub(super) fn outbound(
+        &self,
+        key: &str,
+        properties: BasicProperties,
+        body: Vec<u8>,
+    ) -> Outbound {
         let exchange = self.topology.retry_exchange();
-        Parcel::for_route_queue(exchange, key, self.topology.clone(), properties, body)
+        Outbound::for_route_queue(exchange, key, self.topology.clone(), properties, body)
     }
 
     pub(super) async fn store_marker(&self, marker: Marker) -> Option<()> {
-        let parcel = self.copier.write_marker(marker).map(|it| self.parcel(HELD, it, Vec::new()));
-        (self.store(parcel).await? == Stored::Confirmed).then_some(())
+        let outbound =
+            self.copier.write_marker(marker).map(|it| self.outbound(HELD, it, Vec::new()));
+        (self.store(outbound).await? == Stored::Confirmed).then_some(())
     }
 
     /// Publishes a copy through any outage of the publishing connection. `None` means that the
     /// consuming connection ended first.
-    pub(super) async fn store(&self, parcel: Result<Parcel, Error>) -> Option<Stored> {
+    pub(super) async fn store(&self, outbound: Result<Outbound, Error>) -> Option<Stored> {
         let stored = tokio::select! {
             // Boxed, so that this rare step does not swell every job.
-            stored = Box::pin(async { self.send_until_taken(parcel?).await }) => stored,
+            stored = Box::pin(async { self.send_until_taken(outbound?).await }) => stored,
             _ = self.liveness.ended(), if !self.topology.no_ack => return None,
         };
         match stored {
@@ -126,33 +121,18 @@ impl Session {
         }
     }
 
-    async fn send_until_taken(&self, parcel: Parcel) -> Result<(), Error> {
-        let mut pace = Redial::new();
+    async fn send_until_taken(&self, outbound: Outbound) -> Result<(), Error> {
+        let mut reconnect = Reconnect::default();
         loop {
-            match self.core.outbox.send_copy(parcel.clone()).await {
+            match self.state.connection.send_copy(outbound.clone()).await {
                 // A reject would be no way out: the broker drops what has no failure queue to go to.
                 Err(error) if !matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Closed) => {
                     let (queue, fix) = (&self.copier.queue, error.fix());
                     tracing::warn!(queue, %error, fix, "a message waits until it can be copied");
-                    pace.wait().await;
+                    reconnect.wait().await;
                 }
                 sent => return sent,
             }
         }
-    }
-}
-
-impl Delivery {
-    /// amqprs leaves no part out of a message that it delivers.
-    pub(super) fn new(message: ConsumerMessage) -> Option<Self> {
-        let deliver = message.deliver?;
-        Some(Self {
-            tag: deliver.delivery_tag(),
-            exchange: deliver.exchange().clone(),
-            routing_key: deliver.routing_key().clone(),
-            redelivered: deliver.redelivered(),
-            properties: message.basic_properties?,
-            body: message.content?,
-        })
     }
 }

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    options::Intake,
+    options::ConsumeOptions,
     pipeline::Pipeline,
     readers::Reader,
     supervisor::{Status, Supervisor},
@@ -69,23 +69,25 @@ impl Subscription {
 
     pub(super) async fn start(
         broker: &Broker,
-        intake: Intake,
+        consuming: ConsumeOptions,
         pipeline: Arc<Pipeline>,
     ) -> Result<Self, Error> {
-        let core = &broker.core;
-        let running = core.subscriptions.token();
-        if core.stopping.is_cancelled() {
+        let state = &broker.state;
+        let running = state.subscriptions.token();
+        if state.stopping.is_cancelled() {
             return Err(Error::closed());
         }
-        let (route, stopping) =
-            (core.route(&intake.route, intake.pattern.clone()), core.stopping.child_token());
-        let reader = core.readers.add(Reader {
-            queue: route.topology().inbox()?.to_owned(),
-            handlers: pipeline.describe_handlers(),
-            bindings: intake.binds.iter().map(|bind| format!("{bind:?}")).collect(),
+        let (route, stopping) = (
+            state.route(&consuming.route, consuming.pattern.clone()),
+            state.stopping.child_token(),
+        );
+        let reader = state.readers.add(Reader {
+            queue: route.topology().consumed_queue()?.to_owned(),
+            handlers: pipeline.chain.router.describe_handlers(),
+            bindings: consuming.binds.iter().map(|bind| format!("{bind:?}")).collect(),
         })?;
         let mut supervisor =
-            Supervisor::new(core.clone(), route.clone(), intake, pipeline, stopping.clone())?;
+            Supervisor::new(state.clone(), route.clone(), consuming, pipeline, stopping.clone())?;
         let attached = stopping.run_until_cancelled(supervisor.attach()).await;
         let attached = attached.ok_or_else(Error::closed)??;
         let status = supervisor.status();

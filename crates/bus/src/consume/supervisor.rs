@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dispatcher_amqp_link::Link;
+use dispatcher_amqp_link::{self as amqp, Delivery, Link};
+use dispatcher_io::Reconnect;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
     time::{Instant, sleep},
@@ -15,17 +16,15 @@ use super::{
     copy::Copier,
     held_reader::HeldReader,
     monitor::{CHECK_INTERVAL, Monitor},
-    options::Intake,
+    options::ConsumeOptions,
     pipeline::Pipeline,
     plan::Plan,
     scheduler::Scheduler,
-    session::{Delivery, Session},
+    session::Session,
 };
-use crate::{
-    Error, LinkError, LinkErrorKind, Route, broker::Core, redial::Redial, route::consumers,
-};
+use crate::{Error, Route, route::consumers, state::BrokerState};
 
-/// How often a copy that stands by looks whether the queue is free.
+/// How often a standby checks whether the queue is free.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
@@ -36,15 +35,15 @@ pub(super) struct Status {
 }
 
 pub(super) struct Supervisor {
-    core: Arc<Core>,
+    state: Arc<BrokerState>,
     route: Route,
-    intake: Intake,
+    consuming: ConsumeOptions,
     pipeline: Arc<Pipeline>,
     status: watch::Sender<Status>,
     slots: Arc<Semaphore>,
     scheduler: Scheduler,
     stopping: CancellationToken,
-    redial: Redial,
+    reconnect: Reconnect,
     /// Whether the last connection may have been ended by a message that amqprs cannot read.
     needs_repairing_link: bool,
 }
@@ -68,25 +67,25 @@ struct Active {
 
 impl Supervisor {
     pub(super) fn new(
-        core: Arc<Core>,
+        state: Arc<BrokerState>,
         route: Route,
-        intake: Intake,
+        consuming: ConsumeOptions,
         pipeline: Arc<Pipeline>,
         stopping: CancellationToken,
     ) -> Result<Self, Error> {
-        if intake.concurrency == 0 || intake.prefetch == 0 {
+        if consuming.concurrency == 0 || consuming.prefetch == 0 {
             return Err(Error::config("the concurrency and the prefetch must be at least 1"));
         }
         Ok(Self {
-            slots: Arc::new(Semaphore::new(intake.concurrency.into())),
-            core,
+            slots: Arc::new(Semaphore::new(consuming.concurrency.into())),
+            state,
             route,
-            intake,
+            consuming,
             pipeline,
             status: watch::Sender::default(),
             scheduler: Scheduler::new(),
             stopping,
-            redial: Redial::new(),
+            reconnect: Reconnect::default(),
             needs_repairing_link: false,
         })
     }
@@ -98,8 +97,8 @@ impl Supervisor {
     /// Declares, binds, and consumes unless it has to stand by.
     pub(super) async fn attach(&mut self) -> Result<Attached, Error> {
         let plan = Plan::new(&self.route, &self.pipeline)?;
-        let binds = &mut self.intake.binds;
-        let mut monitor = Monitor::declare(&self.core.binder, &plan.topology, binds).await?;
+        let binds = &mut self.consuming.binds;
+        let mut monitor = Monitor::declare(&self.state.binder, &plan.topology, binds).await?;
         // After a loss, the consumer that is in the way may be our own dead connection.
         let was_active =
             matches!(*self.status.borrow(), Status { outage: Some(_), is_standby: false, .. });
@@ -135,7 +134,7 @@ impl Supervisor {
                 None => break,
             }
         }
-        self.scheduler.drain(self.core.drain_timeout).await;
+        self.scheduler.drain(self.state.drain_timeout).await;
         self.status.send_modify(|status| status.outage = Some(Error::closed()));
     }
 
@@ -151,7 +150,7 @@ impl Supervisor {
             return Ok(None);
         }
         loop {
-            let (connector, name) = (&self.core.connector, format!("{} (consuming)", plan.queue));
+            let (connector, name) = (&self.state.connector, format!("{} (consuming)", plan.queue));
             let is_repairing = std::mem::take(&mut self.needs_repairing_link);
             let link = match is_repairing {
                 true => connector.open_repairing(&name).await?,
@@ -164,7 +163,7 @@ impl Supervisor {
                 self.needs_repairing_link = is_repairing;
                 return Ok(None);
             }
-            self.redial.connected();
+            self.reconnect.connected();
             match self.consume(plan, link).await {
                 Ok(active) => return Ok(Some(active)),
                 Err(error) => {
@@ -177,12 +176,12 @@ impl Supervisor {
         }
     }
 
-    async fn consume(&self, plan: &Plan, link: Link) -> Result<Active, LinkError> {
+    async fn consume(&self, plan: &Plan, link: Link) -> Result<Active, amqp::Error> {
         let Plan { topology, queue, .. } = plan;
-        let (sender, settlements) = mpsc::channel(self.intake.prefetch.into());
+        let (sender, settlements) = mpsc::channel(self.consuming.prefetch.into());
         let login = link.user().map(str::to_owned);
         let session = Arc::new(Session {
-            core: self.core.clone(),
+            state: self.state.clone(),
             pipeline: self.pipeline.clone(),
             slots: self.slots.clone(),
             stopping: self.stopping.clone(),
@@ -195,21 +194,22 @@ impl Supervisor {
             held: Default::default(),
             held_changed: Default::default(),
             loaded: Default::default(),
-            renewals: Default::default(),
-            prefetch: self.intake.prefetch.into(),
+            republishing: Default::default(),
+            prefetch: self.consuming.prefetch.into(),
         });
         // Once it is closed, a wait ends whenever it is empty.
-        session.renewals.close();
+        session.republishing.close();
         let mut held = None;
         if plan.has_held_queue {
-            let first = attach::first_message(&link, &topology.held_queue()).await?;
-            let deliveries = attach::consume(&link, &topology.held_queue(), &self.intake).await?;
+            let first = link.get(&topology.held_queue()).await?;
+            let deliveries =
+                attach::consume(&link, &topology.held_queue(), &self.consuming).await?;
             held = Some((HeldReader::new(session.clone(), deliveries), first));
         }
-        let mut deliveries = Deliveries::new(attach::consume(&link, queue, &self.intake).await?);
+        let mut deliveries = Deliveries::new(attach::consume(&link, queue, &self.consuming).await?);
         if plan.has_retry_queues {
             deliveries.retries =
-                Some(attach::consume(&link, &topology.ready_queue(), &self.intake).await?);
+                Some(attach::consume(&link, &topology.ready_queue(), &self.consuming).await?);
         }
         Ok(Active { link, session, deliveries, held, settlements })
     }
@@ -234,7 +234,7 @@ impl Supervisor {
 
     async fn resume(&mut self, queue: &str) -> Attached {
         loop {
-            self.redial.wait().await;
+            self.reconnect.wait().await;
             match self.attach().await {
                 Ok(attached) => {
                     self.report_recovery(queue);
@@ -252,7 +252,7 @@ impl Supervisor {
         let receive = async {
             self.receive(&session, &link, deliveries, held).await;
             if self.stopping.is_cancelled() {
-                self.scheduler.drain(self.core.drain_timeout).await;
+                self.scheduler.drain(self.state.drain_timeout).await;
             }
             finished.cancel();
         };
@@ -264,7 +264,7 @@ impl Supervisor {
             }
         };
         let watch = async {
-            if let Some(error) = session.unless_over(self.watch(&session, monitor, &link)).await {
+            if let Some(error) = session.until_ended(self.watch(&session, monitor, &link)).await {
                 link.end(error);
             }
         };
@@ -288,12 +288,12 @@ impl Supervisor {
         mut held: Option<(HeldReader, Option<Delivery>)>,
     ) -> Option<()> {
         if let Some((reader, first)) = &mut held {
-            let loaded = session.unless_over(reader.load(&self.scheduler, first.take())).await?;
+            let loaded = session.until_ended(reader.load(&self.scheduler, first.take())).await?;
             loaded.map_err(|cause| link.end(cause)).ok()?;
         }
         session.loaded.get_or_init(|| ());
         let from_queue = async {
-            while let Some(Some(delivery)) = session.unless_over(deliveries.next()).await {
+            while let Some(Some(delivery)) = session.until_ended(deliveries.next()).await {
                 self.scheduler.receive(session, delivery).await;
             }
         };
@@ -341,7 +341,8 @@ impl Supervisor {
     }
 
     /// A message that amqprs cannot read ends each connection soon after it is made.
-    fn note_loss(&mut self, error: &LinkError) {
-        self.needs_repairing_link = self.redial.lost() > 0 && error.kind() == LinkErrorKind::Lost;
+    fn note_loss(&mut self, error: &amqp::Error) {
+        self.needs_repairing_link =
+            !self.reconnect.reset_if_stable() && error.kind() == amqp::ErrorKind::Lost;
     }
 }

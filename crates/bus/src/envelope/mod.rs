@@ -4,14 +4,15 @@ mod cloudevents;
 mod masstransit;
 mod tapeworm;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, time::SystemTime};
 
 pub use cloudevents::CloudEvents;
 use dispatcher_core::envelope::MAGICBUS_CONTENT_TYPE;
 pub use masstransit::MassTransit;
 pub use tapeworm::Tapeworm;
+use uuid::Uuid;
 
-use crate::{BoxError, Outgoing, Properties, redact};
+use crate::{BoxError, Error, Outgoing, Properties, Serializer, redact};
 
 /// A framework's way to carry a payload and name its type. The default is [`Magicbus`].
 pub trait Envelope: Send + Sync + 'static {
@@ -80,6 +81,29 @@ impl Envelope for Magicbus {
         properties: &mut Properties,
     ) -> Result<Contents<'a>, BoxError> {
         Ok(Contents::new(json, properties.message_type.clone()))
+    }
+}
+
+impl Outgoing {
+    /// Fills in what the caller has left out, and applies the envelope.
+    pub(crate) fn apply_envelope(
+        &mut self,
+        envelope: &dyn Envelope,
+        serializer: &dyn Serializer,
+    ) -> Result<(), Error> {
+        let properties = &mut self.properties;
+        properties.message_type.take_if(|name| name.is_empty());
+        properties.message_id.take_if(|id| id.is_empty());
+        properties.message_id.get_or_insert_with(|| Uuid::now_v7().to_string());
+        properties.timestamp.get_or_insert_with(SystemTime::now);
+        envelope.wrap(self).map_err(Error::invalid)?;
+        if serializer.suffix() != "json"
+            && let Some(content_type) = &mut self.properties.content_type
+            && let Some(stem) = content_type.strip_suffix("json")
+        {
+            *content_type = [stem, serializer.suffix()].concat();
+        }
+        Ok(())
     }
 }
 

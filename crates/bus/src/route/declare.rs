@@ -1,16 +1,16 @@
-//! Makes a topology real on the broker.
+//! Declares a topology on the broker.
 
 use amqprs::channel::{
     ExchangeBindArguments, ExchangeDeclareArguments, ExchangeUnbindArguments, QueueBindArguments,
     QueueDeclareArguments, QueuePurgeArguments, QueueUnbindArguments,
 };
-use dispatcher_amqp_link::{Link, short};
+use dispatcher_amqp_link::{self as amqp, Link, short};
 
 use super::{AdminLink, Bind, Exchange, Queue, Target, Topology};
-use crate::{Error, LinkError, LinkErrorKind, properties::table};
+use crate::{Error, properties::table};
 
 /// The reply code for a queue that exists with other arguments.
-const DIFFERENT: u16 = 406;
+const INEQUIVALENT: u16 = 406;
 /// The reply code for an exclusive queue of another connection.
 const LOCKED: u16 = 405;
 
@@ -49,9 +49,9 @@ impl Topology {
         let untyped = self.own_queue().filter(|_| self.queue_argument("x-queue-type").is_none());
         let Some(work) = untyped else { return failed.declare(link.get().await?).await };
         let classic = work.clone().argument("x-queue-type", "classic");
-        if !classic.declare_unless(DIFFERENT, link.get().await?).await? {
+        if !classic.declare_unless(INEQUIVALENT, link.get().await?).await? {
             let lifted = failed.clone().without_delivery_limit();
-            if lifted.declare_unless(DIFFERENT, link.get().await?).await? {
+            if lifted.declare_unless(INEQUIVALENT, link.get().await?).await? {
                 return Ok(());
             }
             let (queue, fix) = (&failed.name, "give it a policy whose delivery-limit is -1");
@@ -85,8 +85,9 @@ impl Queue {
     }
 
     async fn declare_unless(&self, code: u16, link: &Link) -> Result<bool, Error> {
-        let is_expected =
-            || link.liveness().failure().map(LinkError::kind) == Some(LinkErrorKind::Refused(code));
+        let is_expected = || {
+            link.liveness().failure().map(amqp::Error::kind) == Some(amqp::ErrorKind::Refused(code))
+        };
         match self.declare(link).await {
             Err(_) if is_expected() => Ok(false),
             declared => declared.map(|()| true),
@@ -154,11 +155,7 @@ impl Bind {
 
 /// How many consumers a queue has.
 pub(crate) async fn consumers(link: &Link, queue: &str) -> Result<u32, Error> {
-    let arguments = QueueDeclareArguments::new(usable("queue name", queue)?).passive(true).finish();
-    let found = link.call(format!("find the queue {queue:?}"), async move |channel| {
-        channel.queue_declare(arguments).await
-    });
-    Ok(found.await.map_err(explain)?.map_or(0, |(_, _, consumers)| consumers))
+    Ok(link.queue_counts(usable("queue name", queue)?).await.map_err(explain)?.consumers)
 }
 
 /// Drops a queue's ready messages, and says how many there were.
@@ -178,17 +175,17 @@ fn usable<'a>(what: &str, name: &'a str) -> Result<&'a str, Error> {
     short(what, name).map_err(misnamed)
 }
 
-fn misnamed(error: LinkError) -> Error {
+fn misnamed(error: amqp::Error) -> Error {
     Error::config(error.message())
 }
 
-fn explain(error: LinkError) -> Error {
+fn explain(error: amqp::Error) -> Error {
     let fix = match error.kind() {
-        LinkErrorKind::Refused(404) => "create it first, or check its name and the vhost",
-        LinkErrorKind::Refused(406) if error.message().contains("inequivalent") => {
+        amqp::ErrorKind::Refused(404) => "create it first, or check its name and the vhost",
+        amqp::ErrorKind::Refused(406) if error.message().contains("inequivalent") => {
             "give the route the options that it was first declared with, or delete it on the broker"
         }
-        LinkErrorKind::Refused(403) if error.message().contains(".failures'") => {
+        amqp::ErrorKind::Refused(403) if error.message().contains(".failures'") => {
             "let the user configure, write and read the names that start with the queue's, or use ExistingPattern::dead_letter_only"
         }
         _ => return error.into(),

@@ -4,8 +4,8 @@ mod admin_link;
 mod auxiliary;
 mod binding;
 mod declare;
+mod deletion_detector;
 mod patterns;
-mod sentinel;
 mod topology;
 
 use std::{fmt, sync::Arc};
@@ -15,15 +15,9 @@ pub(crate) use auxiliary::{DUE, FAILED, HELD};
 pub use binding::Binding;
 pub(crate) use binding::{Bind, Target};
 pub(crate) use declare::{consumers, purge};
+pub(crate) use deletion_detector::DeletionDetector;
 pub use patterns::{ExistingPattern, ListenerPattern, PublisherPattern, WorkerPattern};
-pub(crate) use sentinel::Sentinel;
-pub use topology::{Exchange, Queue, Topology};
-
-/// Says what a route declares, and where it publishes or consumes.
-pub trait RoutePattern: Send + Sync + 'static {
-    /// `base` is `<domain>.<app>.<route>`. A subscription asks anew for each connection.
-    fn topology(&self, base: &str) -> Topology;
-}
+pub use topology::{Exchange, Queue, RoutePattern, Topology};
 
 /// One end of a binding, which may belong to another application.
 #[derive(Clone)]

@@ -2,8 +2,14 @@
 
 use serde_json::{Map, Value};
 
-use super::{Bind, Binding, RoutePattern, Target};
+use super::{Bind, Binding, Target};
 use crate::Error;
+
+/// Says what a route declares, and where it publishes or consumes.
+pub trait RoutePattern: Send + Sync + 'static {
+    /// `base` is `<domain>.<app>.<route>`. A subscription asks anew for each connection.
+    fn topology(&self, base: &str) -> Topology;
+}
 
 /// What a route declares, and where it publishes or consumes. It is itself a [`RoutePattern`],
 /// for names of your own. A durable queue with no `x-dead-letter-exchange` gets the failure queue
@@ -110,7 +116,7 @@ impl Topology {
         })
     }
 
-    pub(crate) fn inbox(&self) -> Result<&str, Error> {
+    pub(crate) fn consumed_queue(&self) -> Result<&str, Error> {
         self.consume_from.as_deref().ok_or_else(|| {
             Error::config("the route has no queue")
                 .with_fix("use a worker, a listener or an existing queue")

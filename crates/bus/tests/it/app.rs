@@ -8,7 +8,8 @@ use std::{
 
 use amqprs::BasicProperties;
 use dispatcher_bus::{
-    Binding, Broker, BrokerBuilder, EventKind, Publisher, Retry, Route, Subscriber, Subscription,
+    Binding, Broker, BrokerBuilder, Connector, EventKind, Publisher, Retry, Route, Subscriber,
+    Subscription,
 };
 use dispatcher_testkit::{Amqp, Delivery, Rabbit, eventually, unique};
 use futures_util::future::try_join_all;
@@ -38,7 +39,7 @@ impl App {
         options: impl FnOnce(BrokerBuilder) -> BrokerBuilder,
     ) -> Self {
         let domain = unique("bus");
-        let builder = Broker::builder(uri.parse().unwrap(), &domain, "app");
+        let builder = Broker::builder(Connector::from_uri(uri).unwrap(), &domain, "app");
         let broker = options(builder.publish_timeout(Duration::from_secs(100))).connect().await;
         let broker = broker.unwrap();
         Self {

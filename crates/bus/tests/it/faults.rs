@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use dispatcher_bus::{Broker, ErrorKind, Failure, ListenerPattern, Message, Subscriber};
+use dispatcher_bus::{Broker, Connector, ErrorKind, Failure, ListenerPattern, Message, Subscriber};
 use dispatcher_testkit::{Rabbit, RabbitOptions, eventually, in_time};
 use futures_util::{StreamExt, future::join_all, stream};
 
@@ -157,6 +157,33 @@ async fn publishers_and_consumers_go_on_after_a_restart_and_a_kill() {
 }
 
 #[tokio::test]
+async fn an_unconfirmed_publish_and_a_nack_stop_no_other_publish() {
+    let rabbit = &Rabbit::start(RabbitOptions::new()).await;
+    let proxy = rabbit.proxy();
+    let limit = Duration::from_secs(5);
+    let app = App::at(rabbit, &rabbit.uri_via(&proxy), |it| it.publish_timeout(limit)).await;
+    let full = serde_json::json!({"x-max-length": 0, "x-overflow": "reject-publish"});
+    for (key, arguments) in [("stuck", serde_json::json!({})), ("full", full)] {
+        app.amqp.declare_queue_with(&app.name(key), arguments).await;
+        app.amqp.bind(&app.name(key), &app.name("publish"), key).await;
+    }
+    let send = async |key: &str| app.publisher.publish(key, &1).await.map_err(|it| it.kind());
+    rabbit.suspend_queue(&app.name("stuck"), true).await;
+    assert_eq!(send("stuck").await, Err(ErrorKind::Timeout));
+    assert_eq!(send("full").await, Err(ErrorKind::Nacked));
+
+    let connections = proxy.counts().accepted;
+    eventually("the connection to be replaced", async || {
+        assert_eq!(send("good").await, Ok(()));
+        proxy.counts().accepted > connections
+    })
+    .await;
+    assert_eq!(send("good").await, Ok(()));
+    assert!(app.broker.is_connected());
+    eventually("the old connection to close", async || proxy.counts().open == 1).await;
+}
+
+#[tokio::test]
 async fn an_alarm_holds_up_publishes_and_copies_and_no_ack() {
     let rabbit = Rabbit::start(RabbitOptions::new().config("max_message_size = 65536")).await;
     let proxy = rabbit.proxy();
@@ -170,7 +197,7 @@ async fn an_alarm_holds_up_publishes_and_copies_and_no_ack() {
     });
     let subscription = app.start(subscriber).await;
     app.publish(0..20).await;
-    let hasty = Broker::builder(rabbit.uri().parse().unwrap(), &app.domain, "hasty");
+    let hasty = Broker::builder(Connector::from_uri(&rabbit.uri()).unwrap(), &app.domain, "hasty");
     let hasty = hasty.publish_timeout(Duration::from_millis(500)).connect().await.unwrap();
 
     rabbit.alarm(true).await;

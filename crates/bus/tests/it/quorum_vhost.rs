@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use amqprs::channel::BasicGetArguments;
-use dispatcher_bus::{Broker, ExistingPattern, Failure, Subscriber};
+use dispatcher_bus::{Broker, Connector, ExistingPattern, Failure, Subscriber};
 use dispatcher_testkit::{Rabbit, RabbitOptions, eventually};
 use serde_json::json;
 
@@ -51,7 +51,8 @@ async fn restarts_cost_no_waiting_message_its_place() {
             app.inject(n.to_string()).await;
         }
         for _ in 0..22 {
-            let broker = Broker::builder(rabbit.uri().parse().unwrap(), &app.domain, "app");
+            let broker =
+                Broker::builder(Connector::from_uri(&rabbit.uri()).unwrap(), &app.domain, "app");
             let broker = broker.drain_timeout(Duration::ZERO).connect().await.unwrap();
             let started = Log::new();
             let log = started.clone();

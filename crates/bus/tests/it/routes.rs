@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use amqprs::channel::QueueBindArguments;
 use dispatcher_bus::{
-    Binder, Binding, Broker, Consumer, ErrorKind, ExistingPattern, ListenerPattern, Message,
-    Publisher, PublisherPattern, Retry, Route, Subscriber, Tapeworm, WorkerPattern,
+    Binder, Binding, Broker, Connector, Consumer, ErrorKind, ExistingPattern, ListenerPattern,
+    Message, Publisher, PublisherPattern, Retry, Route, Subscriber, Tapeworm, WorkerPattern,
 };
 use dispatcher_testkit::{Amqp, Rabbit, eventually};
 use serde_json::json;
@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::app::{App, Log};
 
 async fn binder() -> Binder {
-    Binder::new(Rabbit::shared().await.uri().parse().unwrap())
+    Binder::new(Connector::from_uri(&Rabbit::shared().await.uri()).unwrap())
 }
 
 async fn bodies(app: &App, queue: &str) -> Vec<String> {

@@ -9,9 +9,10 @@ use dispatcher_core::Fault;
 use dispatcher_query::Change;
 use futures_util::FutureExt;
 
-use super::term::Term;
-use super::{Setup, installation};
-use crate::amqp::{self, Consumer, fault};
+use super::engine::SharedEngine;
+use super::setup::Setup;
+use super::{Handle, installation};
+use crate::amqp::{self, Consumer};
 
 const PREFETCH: u16 = 128;
 
@@ -38,19 +39,19 @@ impl Changes {
             channel.queue_delete(delete).await?;
             channel.queue_declare(declare).await
         });
-        made.await.map_err(fault)?;
+        made.await?;
         Consumer::start(self.link.clone(), &self.queue, PREFETCH).await
     }
 
     /// Deleting the exchange drops the bindings, and tells no consumer. Without the marker, a new
     /// replica would take this broker for another.
     pub(super) async fn check_exchanges(&self) -> Result<(), Fault> {
-        self.link.find_exchange(&self.exchange).await.map_err(fault)?;
-        self.link.find_exchange(&self.marker).await.map_err(fault)
+        self.link.find_exchange(&self.exchange).await?;
+        Ok(self.link.find_exchange(&self.marker).await?)
     }
 
     pub(super) async fn bind(&self, key: &str) -> Result<(), Fault> {
-        amqp::bind(&self.link, &self.queue, &self.exchange, key).await
+        Ok(amqp::bind(&self.link, &self.queue, &self.exchange, key).await?)
     }
 
     pub(super) async fn unbind(&self, key: &str) -> Result<(), Fault> {
@@ -58,11 +59,14 @@ impl Changes {
         let unbound = self.link.call(format!("unbind {key:?}"), async move |channel| {
             channel.queue_unbind(arguments).await
         });
-        unbound.await.map_err(fault)
+        Ok(unbound.await?)
     }
 
-    pub(super) async fn follow(mut changes: Consumer, term: &Term) -> Result<Infallible, Fault> {
-        let handle = &term.setup.handle;
+    pub(super) async fn follow(
+        mut changes: Consumer,
+        engine: &SharedEngine,
+        handle: &Handle,
+    ) -> Result<Infallible, Fault> {
         loop {
             let mut next = Some(changes.next().await?);
             let mut last_tag = 0;
@@ -70,8 +74,8 @@ impl Changes {
             while let Some(delivery) = next {
                 handle.state().status.changes += 1;
                 match Change::parse(&delivery.body) {
-                    Ok(change) => term.board.tell(|engine, now| engine.changed(&change, now)),
-                    Err(_) => handle.complain(
+                    Ok(change) => engine.update(|engine, now| engine.changed(&change, now)),
+                    Err(_) => handle.warn(
                         &Fault::transient("a message in the queue of changes is not a change")
                             .with_fix("let only feeds with publish = \"changes\" use its exchange"),
                     ),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source, Start};
+use dispatcher_io::Reconnect;
 use dispatcher_runtime::Dispatcher;
 use dispatcher_store_mongo::MongoStore;
 use tokio::sync::watch;
@@ -14,27 +15,27 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::board::Board;
+use super::engine::SharedEngine;
 use super::invalidations::Invalidations;
-use super::{Setup, backoff};
+use super::setup::Setup;
 
 /// Each takes a change stream, and a connection to both servers.
 pub(super) const MAX_DATABASES: usize = 100;
 
 pub(super) struct Feeds {
     setup: Arc<Setup>,
-    board: Arc<Board>,
+    engine: Arc<SharedEngine>,
     running: Mutex<Running>,
 }
 
 #[derive(Default)]
 struct Running {
-    feeds: HashMap<String, (CancellationToken, watch::Receiver<Gate>)>,
+    feeds: HashMap<String, (CancellationToken, watch::Receiver<Readiness>)>,
     tasks: JoinSet<()>,
 }
 
 /// Whether reads may go ahead; `None` while the feed starts.
-type Gate = Option<Result<(), Fault>>;
+type Readiness = Option<Result<(), Fault>>;
 
 /// Where a feed begins. No query needs the past, but a checkpoint cannot be reset while the
 /// replica before this one may still hold its lease.
@@ -45,22 +46,22 @@ pub(super) enum Begin {
 }
 
 impl Feeds {
-    pub(super) fn new(setup: &Arc<Setup>, board: &Arc<Board>) -> Self {
-        Self { setup: setup.clone(), board: board.clone(), running: Mutex::default() }
+    pub(super) fn new(setup: &Arc<Setup>, engine: &Arc<SharedEngine>) -> Self {
+        Self { setup: setup.clone(), engine: engine.clone(), running: Mutex::default() }
     }
 
     pub(super) fn start(&self, database: &str, begin: Begin) {
         if !self.setup.has_own_feed {
             return;
         }
-        let (stop, (gate, watcher)) = (CancellationToken::new(), watch::channel(None));
+        let (stop, (readiness, watcher)) = (CancellationToken::new(), watch::channel(None));
         let mut running = self.running();
         while running.tasks.try_join_next().is_some() {}
         running.feeds.insert(database.into(), (stop.clone(), watcher));
-        let (setup, board) = (self.setup.clone(), self.board.clone());
+        let (setup, engine) = (self.setup.clone(), self.engine.clone());
         running
             .tasks
-            .spawn(Feed { setup, board, database: database.into(), gate, stop }.run(begin));
+            .spawn(Feed { setup, engine, database: database.into(), readiness, stop }.run(begin));
     }
 
     pub(super) fn stop(&self, database: &str) {
@@ -79,10 +80,15 @@ impl Feeds {
 
     /// Waits until every later change to the database is sure to be published.
     pub(super) async fn ready(&self, database: &str) -> Result<(), Fault> {
-        let gate = self.running().feeds.get(database).map(|(_, gate)| gate.clone());
-        let Some(mut gate) = gate else { return Ok(()) };
+        let readiness = self.running().feeds.get(database).map(|(_, readiness)| readiness.clone());
+        let Some(mut readiness) = readiness else { return Ok(()) };
         // A feed ends only when its last query has.
-        gate.wait_for(Option::is_some).await.ok().and_then(|gate| gate.clone()).unwrap_or(Ok(()))
+        readiness
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|readiness| readiness.clone())
+            .unwrap_or(Ok(()))
     }
 
     fn running(&self) -> MutexGuard<'_, Running> {
@@ -92,26 +98,27 @@ impl Feeds {
 
 struct Feed {
     setup: Arc<Setup>,
-    board: Arc<Board>,
+    engine: Arc<SharedEngine>,
     database: String,
-    gate: watch::Sender<Gate>,
+    readiness: watch::Sender<Readiness>,
     stop: CancellationToken,
 }
 
 impl Feed {
     /// A feed that halts, as on a change too large for the broker, begins again from the present.
     async fn run(self, mut begin: Begin) {
-        let mut backoff = backoff(Duration::from_secs(30));
+        let mut reconnect = Reconnect::new(Duration::from_secs(30));
         let mut has_halted = false;
         while let Err(fault) = self.attempt(begin, has_halted).await {
-            if *self.gate.borrow() == Some(Ok(())) {
-                backoff.reset();
-                self.gate.send_replace(None);
-            } else if begin == Begin::Now && self.gate.send_replace(Some(Err(fault))).is_none() {
+            if *self.readiness.borrow() == Some(Ok(())) {
+                reconnect.reset();
+                self.readiness.send_replace(None);
+            } else if begin == Begin::Now && self.readiness.send_replace(Some(Err(fault))).is_none()
+            {
                 self.resync();
             }
             (begin, has_halted) = (Begin::Now, true);
-            if self.stop.run_until_cancelled(sleep(backoff.next_wait())).await.is_none() {
+            if self.stop.run_until_cancelled(reconnect.wait()).await.is_none() {
                 return;
             }
         }
@@ -136,25 +143,25 @@ impl Feed {
             while handle.status().phase != Phase::Live {
                 sleep(Duration::from_millis(10)).await;
             }
-            self.gate.send_replace(Some(Ok(())));
+            self.readiness.send_replace(Some(Ok(())));
             if has_halted {
                 self.resync();
             }
             std::future::pending::<()>().await;
         };
-        let steer = async {
+        let control = async {
             self.stop.run_until_cancelled(open).await;
             handle.stop();
             std::future::pending().await
         };
         tokio::select! {
             result = dispatcher.run() => result,
-            never = steer => never,
+            never = control => never,
         }
     }
 
     fn resync(&self) {
-        self.board.tell(|engine, now| engine.resync(&self.database, now));
+        self.engine.update(|engine, now| engine.resync(&self.database, now));
     }
 
     fn dispatcher(&self) -> Dispatcher {

@@ -4,13 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use dispatcher_amqp_link::Publisher;
 use dispatcher_core::{Fault, Phase};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-const STALL: Duration = Duration::from_secs(10);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
-const MAX_COMPLAINTS: usize = 16;
+/// A reply that is unconfirmed for this long counts as not taken, and the service as stalled.
+pub(super) const CONFIRM_TIMEOUT: Duration = Duration::from_secs(10);
+/// Covers the engine's longest pause after a late reply, and the timeout of the next reply.
+const LATE_REPLY_MEMORY: Duration = Duration::from_secs(30);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_WARNINGS: usize = 16;
 
 /// Watches and stops a [`Service`](super::Service).
 #[derive(Clone, Debug)]
@@ -50,10 +54,12 @@ pub(super) struct State {
     pub(super) status: Status,
     pub(super) feeds: BTreeMap<String, dispatcher_runtime::Handle>,
     /// Why requests are not being read.
-    pub(super) intake_fault: Option<Fault>,
-    /// Since when replies have waited with no confirm.
-    pub(super) unconfirmed_since: Option<Instant>,
-    complaints: BTreeMap<String, Instant>,
+    pub(super) request_fault: Option<Fault>,
+    /// The publisher of the replies, while this replica is active.
+    pub(super) publisher: Option<Arc<Publisher>>,
+    /// The routing key and the time of the last reply that timed out, until that key has an answer.
+    late_reply: Option<(Arc<str>, Instant)>,
+    warnings: BTreeMap<String, Instant>,
 }
 
 impl Handle {
@@ -69,15 +75,9 @@ impl Handle {
         let mut status = state.status.clone();
         status.feeds =
             state.feeds.iter().map(|(name, feed)| (name.clone(), feed.status())).collect();
-        let is_stalled = state.unconfirmed_since.is_some_and(|since| since.elapsed() > STALL);
-        let stall = is_stalled.then(|| {
-            Fault::transient("the broker has stopped confirming replies")
-                .with_fix("check the broker for a memory or disk alarm")
-                .with_summary(
-                    "the broker has stopped confirming replies; look for a memory or disk alarm",
-                )
-        });
-        if let (Phase::Live, Some(why)) = (status.phase, stall.or(state.intake_fault.clone())) {
+        if let (Phase::Live, Some(why)) =
+            (status.phase, state.reply_fault().or(state.request_fault.clone()))
+        {
             (status.phase, status.reason) = (Phase::Stalled, Some(why));
         }
         status
@@ -96,8 +96,8 @@ impl Handle {
         (state.status.phase, state.status.reason) = (phase, reason);
         state.status.leader = phase == Phase::Live;
         if phase != Phase::Live {
-            (state.status.queries, state.unconfirmed_since) = (0, None);
-            state.intake_fault = None;
+            (state.status.queries, state.publisher) = (0, None);
+            (state.request_fault, state.late_reply) = (None, None);
         }
     }
 
@@ -105,13 +105,41 @@ impl Handle {
         self.stop.run_until_cancelled(work).await
     }
 
-    /// Logs a fault, unless it or too many others were logged of late.
-    pub(super) fn complain(&self, fault: &Fault) {
-        let complaints = &mut self.state().complaints;
-        complaints.retain(|_, at| at.elapsed() < COMPLAINT_INTERVAL);
-        if complaints.len() < MAX_COMPLAINTS && !complaints.contains_key(fault.message()) {
-            complaints.insert(fault.message().into(), Instant::now());
+    /// Logs a fault, unless it or too many others were logged recently.
+    pub(super) fn warn(&self, fault: &Fault) {
+        let warnings = &mut self.state().warnings;
+        warnings.retain(|_, at| at.elapsed() < WARNING_INTERVAL);
+        if warnings.len() < MAX_WARNINGS && !warnings.contains_key(fault.message()) {
+            warnings.insert(fault.message().into(), Instant::now());
             tracing::warn!(fix = fault.fix(), "{fault}");
         }
+    }
+}
+
+impl State {
+    pub(super) fn reply_settled(&mut self, key: &Arc<str>, is_taken: bool, is_late: bool) {
+        self.status.replies += u64::from(is_taken);
+        if is_late {
+            self.late_reply = Some((key.clone(), Instant::now()));
+        } else {
+            self.late_reply.take_if(|(late, _)| late == key);
+        }
+    }
+
+    /// Why some replies are not reaching their clients.
+    fn reply_fault(&self) -> Option<Fault> {
+        let publisher = self.publisher.as_ref()?;
+        let is_stalled = publisher.unconfirmed_for().is_some_and(|time| time > CONFIRM_TIMEOUT)
+            || self.late_reply.as_ref().is_some_and(|(_, at)| at.elapsed() < LATE_REPLY_MEMORY);
+        let stall = is_stalled.then(|| {
+            Fault::transient("the broker has stopped confirming replies")
+                .with_fix(
+                    "check the broker for a memory or disk alarm, or a queue that does not answer",
+                )
+                .with_summary(
+                    "the broker has stopped confirming replies; look for a memory or disk alarm",
+                )
+        });
+        stall.or_else(|| publisher.outage().map(Fault::from))
     }
 }

@@ -13,10 +13,9 @@ use dispatcher_core::Fault;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Setup;
 use super::registry::DUPLICATE_KEY;
+use super::setup::Setup;
 use crate::Topology;
-use crate::amqp::fault;
 
 const KEY: &str = "installation";
 const FORMAT: i32 = 1;
@@ -85,7 +84,7 @@ pub(super) fn other_broker(setup: &Setup) -> Fault {
     foreign_registry(setup, "another broker, whose queryd holds the lease")
 }
 
-/// The marker that an active replica keeps watch on.
+/// The marker that an active replica checks for.
 pub(super) fn first_marker(topology: &Topology) -> String {
     marker(&topology.register_exchange)
 }
@@ -158,7 +157,7 @@ fn marker(name: &str) -> String {
 async fn has_marker(setup: &Setup) -> Result<bool, Fault> {
     for name in names(&setup.topology) {
         // Each on a new connection, because the broker closes it if the exchange is missing.
-        let link = setup.broker.open("queryd markers").await.map_err(fault)?;
+        let link = setup.broker.open("queryd markers").await?;
         match link.find_exchange(&marker(name)).await {
             Ok(()) => {
                 link.close().await;
@@ -172,11 +171,10 @@ async fn has_marker(setup: &Setup) -> Result<bool, Fault> {
 }
 
 async fn mark(setup: &Setup, id: &str) -> Result<(), Fault> {
-    let link = setup.broker.open("queryd markers").await.map_err(fault)?;
+    let link = setup.broker.open("queryd markers").await?;
     for name in names(&setup.topology) {
         let (marker, mut table) = (marker(name), FieldTable::new());
-        set_header(&mut table, "alternate-exchange", format!("{marker}.{id}").into())
-            .map_err(fault)?;
+        set_header(&mut table, "alternate-exchange", format!("{marker}.{id}").into())?;
         let mut exchange = ExchangeDeclareArguments::new(&marker, "fanout");
         exchange.durable(true).internal(true).arguments(table);
         match link.declare_exchange(exchange).await {
@@ -224,11 +222,11 @@ fn place(Setup { registry, .. }: &Setup) -> String {
 
 fn marker_fault(error: Error) -> Fault {
     match error.kind() {
-        ErrorKind::Refused(403) => fault(error).with_fix(
+        ErrorKind::Refused(403) => Fault::from(error).with_fix(
             "let queryd's user configure, write and read every name that begins with one of its \
              [topology] names",
         ),
-        _ => fault(error),
+        _ => error.into(),
     }
 }
 

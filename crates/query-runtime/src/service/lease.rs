@@ -1,74 +1,82 @@
-//! Elects the active replica, with the lease of a feed's store.
+//! Elects the active replica, by making the requests of a [`LeaseKeeper`] to a feed's store.
 
 use std::time::Duration;
 
-use dispatcher_core::{Fault, FaultClass, Ownership, Phase, Store};
+use dispatcher_core::{Fault, FaultClass, LeaseKeeper, Phase, Store};
 use dispatcher_store_mongo::MongoStore;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Handle, Setup};
+use super::Handle;
+use super::setup::Setup;
 
 pub(super) struct Lease {
     store: MongoStore,
-    ttl: Duration,
+    keeper: LeaseKeeper,
     handle: Handle,
-    /// When the last successful request for it was sent.
-    granted: Instant,
+    started: Instant,
 }
 
 impl Lease {
     pub(super) fn new(setup: &Setup) -> Self {
         Self {
             store: setup.registry.store(&setup.mongo, "queryd"),
-            ttl: setup.lease_ttl,
+            keeper: LeaseKeeper::new(setup.lease_ttl),
             handle: setup.handle.clone(),
-            granted: Instant::now(),
+            started: Instant::now(),
         }
     }
 
     /// Stands by until the lease is ours, and gives its epoch. Gives `None` once MongoDB has shown
     /// another holder for longer than `limit`.
     pub(super) async fn acquire(&mut self, limit: Duration) -> Result<Option<i64>, Fault> {
-        let (mut active, mut active_since) = (None, Instant::now());
+        self.keeper = LeaseKeeper::new(self.keeper.ttl());
+        let mut active_since = Duration::ZERO;
         loop {
-            self.granted = Instant::now();
-            match self.store.acquire(self.ttl).await? {
-                Ownership::Leased { epoch } => return Ok(Some(epoch)),
-                Ownership::Standby { owner } if active.as_ref() != Some(&owner) => {
+            let known = self.keeper.other_owner().map(str::to_owned);
+            let sent_at = self.wait_until_due().await;
+            let ownership = self.store.acquire(self.keeper.ttl()).await?;
+            self.keeper.acquired(ownership, sent_at, self.started.elapsed());
+            match self.keeper.other_owner() {
+                None => return Ok(self.keeper.epoch()),
+                Some(owner) if known.as_deref() != Some(owner) => {
                     tracing::info!(active = owner, "standing by");
-                    (active, active_since) = (Some(owner), Instant::now());
+                    active_since = self.started.elapsed();
                     self.handle.enter(Phase::Standby, None);
                 }
                 // From when the request was sent, so that a slow answer does not count.
-                _ if self.granted.saturating_duration_since(active_since) > limit => {
-                    return Ok(None);
-                }
-                _ => {}
+                Some(_) if sent_at.saturating_sub(active_since) > limit => return Ok(None),
+                Some(_) => {}
             }
-            sleep((self.ttl / 6).min(Duration::from_secs(1))).await;
         }
     }
 
-    /// Renews it, and returns before another replica can take it.
+    /// Renews the lease, and returns before another replica can take it.
     pub(super) async fn keep(&mut self) -> Fault {
         let mut cause = Fault::transient("MongoDB did not answer in time");
         loop {
-            let deadline = self.granted + self.ttl * 9 / 10;
-            let renewal = async {
-                sleep(self.ttl / 6).await;
-                (Instant::now(), self.store.renew(self.ttl).await)
-            };
-            match timeout_at(deadline, renewal).await {
-                Ok((sent, Ok(()))) => self.granted = sent,
-                Ok((_, Err(fault))) if fault.class() == FaultClass::Transient => cause = fault,
+            let left = self.keeper.ends_at().saturating_sub(self.started.elapsed());
+            let renewal =
+                async { (self.wait_until_due().await, self.store.renew(self.keeper.ttl()).await) };
+            match timeout(left, renewal).await {
+                Ok((sent_at, Ok(()))) => self.keeper.renewed(sent_at),
+                Ok((_, Err(fault))) if fault.class() == FaultClass::Transient => {
+                    self.keeper.failed(&fault, self.started.elapsed());
+                    cause = fault;
+                }
                 Ok((_, Err(fault))) => return fault,
-                Err(_) => return Fault::transient(format!("the lease has run out: {cause}")),
+                Err(_) => return cause.with_context("the lease has run out"),
             }
         }
     }
 
-    /// After a failure the next replica waits for it to run out.
+    /// If this fails, the next replica waits for the lease to run out.
     pub(super) async fn release(&mut self) {
         let _ = self.store.release().await;
+    }
+
+    /// Returns the time at which the next request is then sent.
+    async fn wait_until_due(&self) -> Duration {
+        sleep(self.keeper.due_at().saturating_sub(self.started.elapsed())).await;
+        self.started.elapsed()
     }
 }

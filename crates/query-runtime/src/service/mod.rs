@@ -17,35 +17,37 @@
 //! # }
 //! ```
 
-mod board;
 mod changes;
+mod engine;
 mod entry;
 mod feeds;
 mod handle;
 mod installation;
-mod intake;
 mod invalidations;
+mod leader;
 mod lease;
-mod outbox;
 mod read;
-mod reader;
 mod registrar;
 mod registry;
-mod term;
+mod replies;
+mod requests;
+mod runs;
+mod session;
+mod setup;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dispatcher_amqp_link::Connector;
-use dispatcher_core::{Backoff, Fault, FaultClass, Settings};
-pub use dispatcher_core::{Phase, Status as FeedStatus};
+pub use dispatcher_core::Phase;
+use dispatcher_core::{Fault, Settings};
 pub use dispatcher_mongo_link::MongoLink;
 use dispatcher_query::Policy;
 pub use dispatcher_query::{Limits, Pattern, PatternError};
 
 pub use self::handle::{Handle, Status};
-use self::lease::Lease;
 pub use self::registry::{Registration, Registry};
+use self::setup::Setup;
 use crate::Topology;
 
 /// One replica. Any number can share a registry and a virtual host, and one of them is active.
@@ -54,23 +56,11 @@ use crate::Topology;
 #[derive(Debug)]
 pub struct Service(Setup);
 
-#[derive(Debug)]
-struct Setup {
-    mongo: MongoLink,
-    broker: Connector,
-    topology: Topology,
-    registry: Registry,
-    policy: Policy,
-    has_own_feed: bool,
-    lease_ttl: Duration,
-    handle: Handle,
-}
-
 impl Service {
     /// A service that allows no namespace yet. Give it a link that has not been used, so that it
     /// can size the pool.
     pub fn new(mongo: impl Into<MongoLink>, broker: Connector) -> Self {
-        let connections = reader::MAX_RUNS + 2 * feeds::MAX_DATABASES + 8;
+        let connections = runs::MAX_RUNS + 2 * feeds::MAX_DATABASES + 8;
         Self(Setup {
             mongo: mongo.into().pool_size(connections as u32),
             broker,
@@ -133,38 +123,9 @@ impl Service {
     pub async fn run(mut self) -> Result<(), Fault> {
         self.0.policy.reserved = self.0.registry.namespaces().into();
         let setup = Arc::new(self.0);
-        let result = serve(&setup).await;
+        let result = leader::serve(&setup).await;
         let phase = if result.is_ok() { Phase::Stopped } else { Phase::Halted };
         setup.handle.enter(phase, result.clone().err());
         result
     }
-}
-
-async fn serve(setup: &Arc<Setup>) -> Result<(), Fault> {
-    setup.topology.check()?;
-    setup.registry.check()?;
-    let mut lease = Lease::new(setup);
-    let mut backoff = backoff(Duration::from_secs(5));
-    let mut max_message_size = usize::MAX;
-    loop {
-        let began = tokio::time::Instant::now();
-        let Some(fault) = term::run(setup, &mut lease, &mut max_message_size).await else {
-            return Ok(());
-        };
-        if fault.class() == FaultClass::Fatal {
-            return Err(fault);
-        }
-        setup.handle.complain(&fault);
-        setup.handle.enter(Phase::Connecting, Some(fault));
-        if began.elapsed() > Duration::from_secs(30) {
-            backoff.reset();
-        }
-        if setup.handle.unless_stopped(tokio::time::sleep(backoff.next_wait())).await.is_none() {
-            return Ok(());
-        }
-    }
-}
-
-fn backoff(longest: Duration) -> Backoff {
-    Backoff::new(Duration::from_millis(100), longest, fastrand::u64(..))
 }

@@ -14,7 +14,7 @@ use mongodb::Client;
 use mongodb::options::{FindOptions, ReadConcern, ReadPreference, SelectionCriteria};
 use serde_json::value::RawValue;
 
-use super::Setup;
+use super::setup::Setup;
 
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
@@ -26,7 +26,7 @@ const NO_SNAPSHOT: [i32; 2] = [239, 246];
 const MALFORMED: [i32; 4] = [2, 9, 14, 168];
 /// Elections, shutdowns, lost links and logins, a time that the server has yet to reach, and a
 /// collection that was dropped or moved under the query.
-const PASSING: [i32; 21] = [
+const TRANSIENT: [i32; 21] = [
     6, 7, 18, 43, 63, 72, 89, 91, 133, 134, 175, 189, 237, 262, 9001, 10107, 11600, 11602, 13388,
     13435, 13436,
 ];
@@ -62,8 +62,8 @@ pub(super) async fn read(setup: &Setup, Run { find, after, .. }: &Run, max_size:
         // A write has shown that the name is a collection's.
         Ok(Ok(outcome)) if after.is_some() => return outcome.into(),
         Ok(found) => found.unwrap_or_else(Outcome::Failed),
-        Err(error) if is_passing(&error) => {
-            setup.handle.complain(&error.into());
+        Err(error) if is_transient(&error) => {
+            setup.handle.warn(&error.into());
             return Outcome::Interrupted.into();
         }
         Err(error) => failure(&error, time),
@@ -99,7 +99,7 @@ pub(super) async fn check_kind(
             Code::NotACollection,
             format!("{namespace} is of the type {kind}, which has no change stream"),
         )),
-        Err(error) if is_passing(&error) => return Err(error.into()),
+        Err(error) if is_transient(&error) => return Err(error.into()),
         Ok(kind) => Ok(kind.is_some()),
         // The run meets the same error, and reports it.
         Err(_) => Ok(true),
@@ -109,20 +109,20 @@ pub(super) async fn check_kind(
 fn failure(error: &LinkError, time: Duration) -> Outcome {
     let failure = Failure::new(Code::QueryFailed, error.to_string());
     match error.code() {
-        Some(MAX_TIME_EXPIRED) => Outcome::Hindered(Failure::new(
+        Some(MAX_TIME_EXPIRED) => Outcome::FailedTemporarily(Failure::new(
             Code::QueryTimedOut,
             format!("the query ran for more than {time:?}; add an index, or narrow it"),
         )),
         Some(code) if MALFORMED.contains(&code) => Outcome::Failed(failure),
-        _ => Outcome::Hindered(failure),
+        _ => Outcome::FailedTemporarily(failure),
     }
 }
 
-fn is_passing(error: &LinkError) -> bool {
+fn is_transient(error: &LinkError) -> bool {
     match error.code() {
         // It is also the code of a login that has ended, as in a rotation.
         Some(UNAUTHORIZED) => Fault::from(error.clone()).class() == FaultClass::Transient,
-        code => code.is_none_or(|code| PASSING.contains(&code)),
+        code => code.is_none_or(|code| TRANSIENT.contains(&code)),
     }
 }
 

@@ -15,12 +15,12 @@ use tokio::sync::Mutex;
 use super::entry::{Entry, name_conflict, not_owner};
 use super::feeds::{Begin, MAX_DATABASES};
 use super::read::check_kind;
-use super::term::Term;
+use super::session::LeaderSession;
 
-const UPKEEP_STEP: Duration = Duration::from_millis(500);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Registrar<'a> {
-    term: &'a Term,
+    session: &'a LeaderSession,
     /// By the routing key of their replies.
     entries: HashMap<String, Entry>,
     /// How many queries watch each collection, by database.
@@ -44,14 +44,14 @@ pub(super) struct Request<'a> {
 #[error(transparent)]
 enum Rejection {
     Refused(#[from] Failure),
-    /// The term ends, and the request is delivered again.
+    /// The session ends, and the request is delivered again.
     Failed(#[from] Fault),
 }
 
 impl<'a> Registrar<'a> {
-    pub(super) async fn load(term: &'a Term) -> Result<Self, Fault> {
-        let (stored, floor) = term.records.claim().await?;
-        let mut this = Self { term, entries: HashMap::new(), watchers: BTreeMap::new(), floor };
+    pub(super) async fn load(session: &'a LeaderSession) -> Result<Self, Fault> {
+        let (stored, floor) = session.registry.claim().await?;
+        let mut this = Self { session, entries: HashMap::new(), watchers: BTreeMap::new(), floor };
         for record in stored {
             let asked = request::parse(record.request.as_bytes()).ok();
             let mut entry = Entry {
@@ -66,7 +66,7 @@ impl<'a> Registrar<'a> {
             };
             let last = record.sequence - SEQUENCE_BLOCK;
             let admitted = match entry.is_in_conflict {
-                true => Err(name_conflict(&entry.name, &term.setup.topology).into()),
+                true => Err(name_conflict(&entry.name, &session.setup.topology).into()),
                 false => this.admit(record.request.as_bytes(), false).await,
             };
             match admitted {
@@ -79,7 +79,7 @@ impl<'a> Registrar<'a> {
                 Err(Rejection::Refused(failure)) => {
                     tracing::warn!(name = entry.name, "a stored query is not served: {failure}");
                     let refusal = reply::error(Some(&entry.name), &failure);
-                    term.outbox.notify(&record.key, refusal, None).await?;
+                    session.replies.notify(&record.key, refusal, None).await;
                 }
                 Err(Rejection::Failed(fault)) => return Err(fault),
             }
@@ -98,7 +98,7 @@ impl<'a> Registrar<'a> {
         request: &Request<'_>,
     ) -> Result<Option<Failure>, Fault> {
         let (Address { name, reply_key }, key) = (request.address, request.address.routing_key());
-        let asked = || self.term.setup.policy.parse(request.body).ok();
+        let asked = || self.session.setup.policy.parse(request.body).ok();
         let shared = self.entries.get(key).filter(|entry| !entry.is_private);
         let starts_conflict = shared.is_some_and(|entry| entry.conflicts_with(asked().as_ref()));
         if starts_conflict {
@@ -106,14 +106,14 @@ impl<'a> Registrar<'a> {
         }
         let failure = match self.accept(request).await {
             Ok(()) => return Ok(None),
-            Err(Rejection::Refused(failure)) => self.refuse(request, failure).await?,
+            Err(Rejection::Refused(failure)) => self.refuse(request, failure).await,
             Err(Rejection::Failed(fault)) => return Err(fault),
         };
         if starts_conflict {
             // The refusal was for the newcomer. This tells the name's other clients.
             if failure.code != Code::NameConflict || request.correlation_id.is_some() {
-                let conflict = name_conflict(key, &self.term.setup.topology);
-                self.term.outbox.notify(key, reply::error(Some(key), &conflict), None).await?;
+                let conflict = name_conflict(key, &self.session.setup.topology);
+                self.session.replies.notify(key, reply::error(Some(key), &conflict), None).await;
             }
         } else if reply_key.is_none() && self.entries.get(key).is_none_or(|entry| entry.is_private)
         {
@@ -145,12 +145,12 @@ impl<'a> Registrar<'a> {
         }
         match permission {
             Ok(()) => self.discard(key, name, Reason::Requested).await.map(|()| None),
-            Err(failure) => self.refuse(request, failure).await.map(Some),
+            Err(failure) => Ok(Some(self.refuse(request, failure).await)),
         }
     }
 
     /// Removes expired queries, and fails once the bindings are gone.
-    pub(super) async fn keep_up(this: &Mutex<Self>) -> Result<Infallible, Fault> {
+    pub(super) async fn maintain(this: &Mutex<Self>) -> Result<Infallible, Fault> {
         loop {
             let mut registrar = this.lock().await;
             let expired = registrar.entries.iter().find(|(_, entry)| entry.has_expired());
@@ -158,9 +158,9 @@ impl<'a> Registrar<'a> {
             {
                 registrar.discard(&key, &name, Reason::Expired).await?;
             } else {
-                registrar.term.changes.check_exchanges().await?;
+                registrar.session.changes.check_exchanges().await?;
                 drop(registrar);
-                tokio::time::sleep(UPKEEP_STEP).await;
+                tokio::time::sleep(MAINTENANCE_INTERVAL).await;
             }
         }
     }
@@ -169,11 +169,11 @@ impl<'a> Registrar<'a> {
         let (Request { address, body, user, .. }, key) = (*request, request.address.routing_key());
         let mut query = self.admit(body, true).await?;
         let mut text = String::from_utf8_lossy(body).into_owned();
-        let limit = self.term.setup.policy.limits.max_queries;
+        let limit = self.session.setup.policy.limits.max_queries;
         if let Some(entry) = self.entries.get(key) {
             entry.check_owner(address, user)?;
             if entry.is_in_conflict {
-                return Err(name_conflict(key, &self.term.setup.topology).into());
+                return Err(name_conflict(key, &self.session.setup.topology).into());
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
             if !entry.is_private && entry.mode == Mode::Results && query.mode != Mode::Results {
@@ -183,10 +183,11 @@ impl<'a> Registrar<'a> {
             let message = format!("{limit} queries are registered, which is the limit");
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
-        let last = self.term.board.ask(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
+        let last =
+            self.session.engine.inspect(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
         let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
         let expires_at = query.ttl.map(|ttl| DateTime::now().saturating_add_duration(ttl));
-        self.term.records.save(key, &text, user, expires_at, sequence.reserved).await?;
+        self.session.registry.save(key, &text, user, expires_at, sequence.reserved).await?;
 
         let entry = Entry {
             name: address.name.clone(),
@@ -204,12 +205,12 @@ impl<'a> Registrar<'a> {
         Ok(self.unwatch(replaced.as_ref().and_then(Entry::watched)).await?)
     }
 
-    async fn refuse(&self, request: &Request<'_>, failure: Failure) -> Result<Failure, Fault> {
-        self.term.setup.handle.state().status.refusals += 1;
+    async fn refuse(&self, request: &Request<'_>, failure: Failure) -> Failure {
+        self.session.setup.handle.state().status.refusals += 1;
         let Request { address, correlation_id, .. } = *request;
         let refusal = reply::error(Some(&address.name), &failure);
-        self.term.outbox.notify(address.routing_key(), refusal, correlation_id).await?;
-        Ok(failure)
+        self.session.replies.notify(address.routing_key(), refusal, correlation_id).await;
+        failure
     }
 
     async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
@@ -217,14 +218,14 @@ impl<'a> Registrar<'a> {
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
         let watched = entry.watched();
         (entry.is_served, entry.is_in_conflict) = (false, true);
-        tracing::warn!("{}", name_conflict(name, &self.term.setup.topology));
-        self.term.records.mark_conflict(name).await?;
+        tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
+        self.session.registry.mark_conflict(name).await?;
         self.unwatch(watched).await
     }
 
     /// A load looks each namespace up once; a request does so anew.
     async fn admit(&self, body: &[u8], is_request: bool) -> Result<Query, Rejection> {
-        let setup = &self.term.setup;
+        let setup = &self.session.setup;
         let query = setup.policy.admit(body)?;
         let namespace = &query.find.namespace;
         let collections = self.watchers.get(&namespace.database);
@@ -245,35 +246,36 @@ impl<'a> Registrar<'a> {
         let Namespace { database, collection } = &namespace;
         let collections = self.watchers.entry(database.clone()).or_default();
         // An external feed can declare a deleted exchange again before we have missed it.
-        let may_be_unbound = !self.term.setup.has_own_feed;
+        let may_be_unbound = !self.session.setup.has_own_feed;
         if collections.is_empty() || may_be_unbound {
-            self.term.changes.bind(database).await?;
+            self.session.changes.bind(database).await?;
         }
         if collections.is_empty() {
-            self.term.feeds.start(database, begin);
+            self.session.feeds.start(database, begin);
         }
         let watchers = collections.entry(collection.clone()).or_default();
         if *watchers == 0 || may_be_unbound {
-            self.term.changes.bind(&namespace.to_string()).await?;
+            self.session.changes.bind(&namespace.to_string()).await?;
         }
         *watchers += 1;
-        self.term.board.tell(|engine, now| engine.register(query, sequence, now));
+        self.session.engine.update(|engine, now| engine.register(query, sequence, now));
         Ok(())
     }
 
     fn forget(&mut self, key: &str) {
-        let last = self.term.board.tell(|engine, _| engine.forget(key));
+        let last = self.session.engine.update(|engine, _| engine.forget(key));
         self.floor = self.floor.max(last.unwrap_or(0));
     }
 
     async fn discard(&mut self, key: &str, name: &str, reason: Reason) -> Result<(), Fault> {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
-            self.term.records.delete(key, self.floor).await?;
+            self.session.registry.delete(key, self.floor).await?;
             self.unwatch(entry.watched()).await?;
             self.count();
         }
-        self.term.outbox.notify(key, reply::removed(name, reason), None).await
+        self.session.replies.notify(key, reply::removed(name, reason), None).await;
+        Ok(())
     }
 
     async fn unwatch(&mut self, namespace: Option<Namespace>) -> Result<(), Fault> {
@@ -284,18 +286,18 @@ impl<'a> Registrar<'a> {
             Some(watchers @ 2..) => *watchers -= 1,
             _ => {
                 collections.remove(collection);
-                self.term.changes.unbind(&namespace.to_string()).await?;
+                self.session.changes.unbind(&namespace.to_string()).await?;
             }
         }
         if collections.is_empty() {
             self.watchers.remove(database);
-            self.term.feeds.stop(database);
-            self.term.changes.unbind(database).await?;
+            self.session.feeds.stop(database);
+            self.session.changes.unbind(database).await?;
         }
         Ok(())
     }
 
     fn count(&self) {
-        self.term.setup.handle.state().status.queries = self.entries.len();
+        self.session.setup.handle.state().status.queries = self.entries.len();
     }
 }

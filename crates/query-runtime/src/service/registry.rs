@@ -13,8 +13,6 @@ use mongodb::Collection;
 use mongodb::options::{CollectionOptions, ReadConcern, ReadPreference, WriteConcern};
 use serde::Deserialize;
 
-use super::Setup;
-
 const FORMAT: i32 = 2;
 const FLOOR_FORMAT: i32 = 1;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
@@ -99,7 +97,6 @@ impl Registry {
     }
 
     /// Fails if both collections have one name.
-    #[doc(hidden)]
     pub fn check(&self) -> Result<(), Fault> {
         if self.collection == self.state_collection {
             return Err(Fault::fatal("the registry's two collections need different names"));
@@ -170,17 +167,17 @@ impl Registry {
     }
 }
 
-/// The registry as one term writes it. Each query carries the epoch of the term that has claimed
+/// The registry as one session writes it. Each query carries the epoch of the session that has claimed
 /// it, so a replica that was deposed can neither alter it nor get more sequence numbers.
-pub(super) struct Records {
+pub(super) struct FencedRegistry {
     mongo: MongoLink,
     registry: Registry,
     epoch: i64,
 }
 
-impl Records {
-    pub(super) fn new(setup: &Setup, epoch: i64) -> Self {
-        Self { mongo: setup.mongo.clone(), registry: setup.registry.clone(), epoch }
+impl FencedRegistry {
+    pub(super) fn new(mongo: &MongoLink, registry: &Registry, epoch: i64) -> Self {
+        Self { mongo: mongo.clone(), registry: registry.clone(), epoch }
     }
 
     /// Takes every query, each with a new block of sequence numbers, and gives them with the
@@ -274,7 +271,7 @@ impl Records {
         if left.await? == 0 { Ok(()) } else { Err(self.taken_over()) }
     }
 
-    /// Stores each query's last sequence number, so that the next term goes on with no gap.
+    /// Stores each query's last sequence number, so that the next session goes on with no gap.
     pub(super) async fn return_unused(&self, used: &[(String, i64)]) -> Result<(), Fault> {
         for batch in used.chunks(1000) {
             let update = |(key, last): &(String, i64)| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bson::Timestamp;
 
-use super::{Answer, GroupId, Outcome, Run, backoff};
+use super::work::{Answer, GroupId, Outcome, Run, backoff};
 use crate::fields::Fields;
 use crate::{Change, Find};
 
@@ -28,7 +28,7 @@ pub(super) struct Group {
     pending: Option<Pending>,
     is_running: bool,
     /// No change starts a run before this.
-    rest_until: Duration,
+    paused_until: Duration,
     last_took: Duration,
     failures: u32,
 }
@@ -54,7 +54,7 @@ impl Group {
             lacks_snapshot: false,
             pending: None,
             is_running: false,
-            rest_until: Duration::ZERO,
+            paused_until: Duration::ZERO,
             last_took: Duration::ZERO,
             failures: 0,
         }
@@ -64,18 +64,18 @@ impl Group {
         match &self.pending {
             _ if self.is_running => None,
             Some(pending) if pending.is_urgent => Some(pending.at),
-            Some(pending) => Some(pending.at.max(self.rest_until)),
-            None => self.recheck_at.map(|at| at.max(self.rest_until)),
+            Some(pending) => Some(pending.at.max(self.paused_until)),
+            None => self.recheck_at.map(|at| at.max(self.paused_until)),
         }
     }
 
     pub(super) fn refresh(&mut self, now: Duration) {
-        self.want(now, None).is_urgent = true;
+        self.schedule(now, None).is_urgent = true;
     }
 
     pub(super) fn changed(&mut self, change: &Change, now: Duration) {
         if self.lacks_snapshot || self.fields.are_touched_by(change) {
-            let pending = self.want(now, change.time());
+            let pending = self.schedule(now, change.time());
             pending.changes = pending.changes.saturating_add(1);
         }
     }
@@ -83,7 +83,7 @@ impl Group {
     pub(super) fn start(&mut self, id: GroupId, now: Duration) -> Run {
         let (after, changes) = self.pending.take().map_or((None, 0), |p| (p.after, p.changes));
         (self.is_running, self.recheck_at) = (true, None);
-        self.rest_until = now + PAUSE_PER_CHANGE.saturating_mul(changes).min(LONGEST_PAUSE);
+        self.paused_until = now + PAUSE_PER_CHANGE.saturating_mul(changes).min(LONGEST_PAUSE);
         Run { find: self.find.clone(), after, last_took: self.last_took, group: id }
     }
 
@@ -99,12 +99,12 @@ impl Group {
                 self.failures = 0;
                 // Updates that came during this run may have been passed over.
                 if !std::mem::replace(&mut self.lacks_snapshot, true) {
-                    self.want(now, None);
+                    self.schedule(now, None);
                 }
                 Ok(rows)
             }
             Outcome::Failed(failure) => Err(failure),
-            Outcome::Hindered(failure) => {
+            Outcome::FailedTemporarily(failure) => {
                 self.retry(now, LONGEST_PAUSE, Duration::from_secs(60));
                 Err(failure)
             }
@@ -115,8 +115,8 @@ impl Group {
         };
         self.last_took = took;
         // No query keeps MongoDB busy for more than half the time.
-        let rest = if answer.is_ok() { took } else { took.max(LONGEST_PAUSE) };
-        self.rest_until = self.rest_until.max(now + rest);
+        let pause = if answer.is_ok() { took } else { took.max(LONGEST_PAUSE) };
+        self.paused_until = self.paused_until.max(now + pause);
         let is_same = match (self.answer.as_deref(), &answer) {
             (Some(Ok(old)), Ok(new)) => old == new,
             (Some(Err(old)), Err(new)) => old.code == new.code,
@@ -131,11 +131,11 @@ impl Group {
     /// It reads the present, which covers the failed run's time even if that time was the fault.
     fn retry(&mut self, now: Duration, first: Duration, longest: Duration) {
         self.failures = self.failures.saturating_add(1);
-        self.rest_until = self.rest_until.max(now + first);
-        self.want(now + backoff(first, longest, self.failures), None);
+        self.paused_until = self.paused_until.max(now + first);
+        self.schedule(now + backoff(first, longest, self.failures), None);
     }
 
-    fn want(&mut self, at: Duration, after: Option<Timestamp>) -> &mut Pending {
+    fn schedule(&mut self, at: Duration, after: Option<Timestamp>) -> &mut Pending {
         let pending =
             self.pending.get_or_insert(Pending { at, is_urgent: false, after, changes: 0 });
         pending.at = pending.at.min(at);

@@ -5,69 +5,17 @@
 
 mod group;
 mod subscriber;
+mod work;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::Timestamp;
-
 use self::group::Group;
 use self::subscriber::Subscriber;
-use crate::reply::Row;
-use crate::{Change, Failure, Find, Namespace, Query};
-
-/// How many sequence numbers are set aside in the registry at a time.
-pub const SEQUENCE_BLOCK: i64 = 1000;
-
-/// A query to run once. [`Engine::finished`] answers it.
-#[derive(Debug)]
-pub struct Run {
-    pub find: Arc<Find>,
-    /// The read must see everything up to this time or, without one, up to the present.
-    pub after: Option<Timestamp>,
-    pub last_took: Duration,
-    group: GroupId,
-}
-
-/// How a [`Run`] ended.
-#[derive(Debug)]
-pub enum Outcome {
-    Rows(Vec<Row>),
-    /// The read had no snapshot, so an update of any indexed field may have hidden a document.
-    RowsWithoutSnapshot(Vec<Row>),
-    /// It fails until the data changes.
-    Failed(Failure),
-    /// It failed for a reason that may pass without a write.
-    Hindered(Failure),
-    /// The server was away, which is no news about the query.
-    Interrupted,
-}
-
-/// Work for one query's clients.
-#[derive(Debug)]
-pub enum Outgoing {
-    /// Publish this under the ticket's routing key, and answer with [`Engine::settled`].
-    Reply { ticket: Ticket, body: Vec<u8> },
-    /// Store that these numbers may have been used, and answer with [`Engine::reserved`].
-    Reserve { key: Arc<str>, up_to: i64 },
-}
-
-/// Names one reply.
-#[derive(Debug)]
-pub struct Ticket {
-    pub key: Arc<str>,
-    number: u64,
-}
-
-/// A query's sequence numbers.
-#[derive(Clone, Copy, Debug)]
-pub struct Sequence {
-    /// No reply has had a higher one.
-    pub last: i64,
-    /// The registry knows that replies may go up to this one.
-    pub reserved: i64,
-}
+use self::work::GroupId;
+pub use self::work::{Outcome, Outgoing, Run, SEQUENCE_BLOCK, Sequence, Ticket};
+use crate::{Change, Namespace, Query};
 
 /// The registered queries, with their results and what their clients have. Each query is known by
 /// the routing key of its replies.
@@ -78,15 +26,12 @@ pub struct Engine {
     subscribers: HashMap<Arc<str>, Subscriber>,
     runs: BTreeSet<(Duration, GroupId)>,
     replies: BTreeSet<(Duration, Arc<str>)>,
-    /// While replies to shared names are held back, the names that may be owed one.
+    /// While replies to shared names are held back, the names that may have a reply due.
     held: Option<BTreeSet<Arc<str>>>,
     /// Numbers groups and tickets, so that a late answer matches nothing.
     counter: u64,
     max_reply_size: usize,
 }
-
-type GroupId = u64;
-type Answer = Arc<Result<Vec<Row>, Failure>>;
 
 impl Engine {
     /// A diff of more than `max_reply_size` bytes is sent as whole results.
@@ -112,7 +57,7 @@ impl Engine {
             self.groups.insert(self.counter, Group::new(query.find));
             self.counter
         });
-        self.alter(id, |group| {
+        self.update_group(id, |group| {
             group.members.insert(key.clone());
             group.refresh(now);
         });
@@ -146,14 +91,14 @@ impl Engine {
             return self.resync(&change.database, now);
         }
         for id in self.groups_in(&change.database, change.collection.as_deref()) {
-            self.alter(id, |group| group.changed(change, now));
+            self.update_group(id, |group| group.changed(change, now));
         }
     }
 
     /// Changes to the database may have been missed, so its queries get full results.
     pub fn resync(&mut self, database: &str, now: Duration) {
         for id in self.groups_in(database, None) {
-            self.alter(id, |group| group.refresh(now));
+            self.update_group(id, |group| group.refresh(now));
             self.each_member(id, now, Subscriber::start_over);
         }
     }
@@ -167,19 +112,19 @@ impl Engine {
     pub fn poll_run(&mut self, now: Duration) -> Option<Run> {
         let (_, id) = *self.runs.first().filter(|(due, _)| *due <= now)?;
         self.each_member(id, now, Subscriber::run_started);
-        self.alter(id, |group| group.start(id, now))
+        self.update_group(id, |group| group.start(id, now))
     }
 
     /// A run has ended, after MongoDB worked on it for `took`.
     pub fn finished(&mut self, run: &Run, outcome: Outcome, took: Duration, now: Duration) {
-        if self.alter(run.group, |group| group.finish(outcome, took, now)) == Some(true) {
+        if self.update_group(run.group, |group| group.finish(outcome, took, now)) == Some(true) {
             self.each_member(run.group, now, Subscriber::run_answered);
         }
     }
 
     /// Runs the query again at `at`, unless something else does so first.
     pub fn run_again_at(&mut self, run: &Run, at: Duration) {
-        self.alter(run.group, |group| group.recheck_at = Some(at));
+        self.update_group(run.group, |group| group.recheck_at = Some(at));
     }
 
     /// Holds back the replies of queries that have no reply key.
@@ -197,7 +142,7 @@ impl Engine {
         self.replies.first().map(|(due, _)| *due)
     }
 
-    /// What a client is owed. Each query has one piece of work out at a time, and results that
+    /// The next work for a client. Each query has one piece of work at a time, and results that
     /// are overtaken meanwhile are never sent.
     pub fn poll_outgoing(&mut self, now: Duration) -> Option<Outgoing> {
         while self.next_outgoing_at()? <= now {
@@ -219,14 +164,16 @@ impl Engine {
         None
     }
 
-    /// The broker has taken a reply, or refused it.
+    /// The broker has taken a reply, or has not: it refused the reply, or did not confirm it in time.
     pub fn settled(&mut self, ticket: &Ticket, is_taken: bool, now: Duration) {
-        self.tell(&ticket.key, now, |subscriber| subscriber.settled(ticket.number, is_taken, now));
+        self.update_subscriber(&ticket.key, now, |subscriber| {
+            subscriber.settled(ticket.number, is_taken, now)
+        });
     }
 
     /// The registry has stored a reservation.
     pub fn reserved(&mut self, key: &Arc<str>, up_to: i64, now: Duration) {
-        self.tell(key, now, |subscriber| subscriber.reserved(up_to));
+        self.update_subscriber(key, now, |subscriber| subscriber.reserved(up_to));
     }
 
     fn groups_in(&self, database: &str, collection: Option<&str>) -> Vec<GroupId> {
@@ -240,7 +187,7 @@ impl Engine {
     }
 
     /// Keeps `runs` in step with the group.
-    fn alter<T>(&mut self, id: GroupId, change: impl FnOnce(&mut Group) -> T) -> Option<T> {
+    fn update_group<T>(&mut self, id: GroupId, change: impl FnOnce(&mut Group) -> T) -> Option<T> {
         let group = self.groups.get_mut(&id)?;
         let before = group.due();
         let value = change(group);
@@ -254,7 +201,12 @@ impl Engine {
     }
 
     /// Keeps `replies` in step with the subscriber.
-    fn tell(&mut self, key: &Arc<str>, now: Duration, change: impl FnOnce(&mut Subscriber)) {
+    fn update_subscriber(
+        &mut self,
+        key: &Arc<str>,
+        now: Duration,
+        change: impl FnOnce(&mut Subscriber),
+    ) {
         let Some(subscriber) = self.subscribers.get_mut(key) else { return };
         change(subscriber);
         self.replies.extend(subscriber.enqueue(now).map(|due| (due, key.clone())));
@@ -263,13 +215,13 @@ impl Engine {
     fn each_member(&mut self, id: GroupId, now: Duration, change: fn(&mut Subscriber)) {
         let members = self.groups.get(&id).map(|group| Vec::from_iter(group.members.clone()));
         for key in members.unwrap_or_default() {
-            self.tell(&key, now, change);
+            self.update_subscriber(&key, now, change);
         }
     }
 
     fn leave(&mut self, id: GroupId, key: &str) {
         let is_empty = |group: &mut Group| group.members.remove(key) && group.members.is_empty();
-        if self.alter(id, is_empty) != Some(true) {
+        if self.update_group(id, is_empty) != Some(true) {
             return;
         }
         let Some(group) = self.groups.remove(&id) else { return };
@@ -283,9 +235,4 @@ impl Engine {
             }
         }
     }
-}
-
-/// `first`, doubled for each failure after the first, up to `longest`.
-fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
-    first.saturating_mul(1 << failures.saturating_sub(1).min(16)).min(longest)
 }

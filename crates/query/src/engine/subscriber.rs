@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::group::Group;
-use super::{Answer, GroupId, Outgoing, SEQUENCE_BLOCK, Sequence, Ticket, backoff};
+use super::work::{Answer, GroupId, Outgoing, SEQUENCE_BLOCK, Sequence, Ticket, backoff};
 use crate::{Mode, reply};
 
 #[derive(Debug, Default)]
@@ -17,24 +17,24 @@ pub(super) struct Subscriber {
     mode: Mode,
     /// Whether its group has answered since it joined.
     is_served: bool,
-    full_results: Owed,
-    /// What the clients have, once the reply that is out has been confirmed.
+    full_results: FullResultsDue,
+    /// What the clients have, once the reply in flight has been confirmed.
     sent: Option<Answer>,
-    out: Option<Out>,
+    in_flight: Option<InFlight>,
     is_queued: bool,
     refusals: u32,
-    rest_until: Duration,
+    paused_until: Duration,
 }
 
 /// Full results come from a run that began after they were asked for.
 #[derive(Debug, Default)]
-struct Owed {
+struct FullResultsDue {
     by_next_run: bool,
     by_this_run: bool,
 }
 
 #[derive(Debug, PartialEq)]
-enum Out {
+enum InFlight {
     Reply(u64),
     Reservation,
 }
@@ -68,7 +68,7 @@ impl Subscriber {
     }
 
     pub(super) fn settled(&mut self, ticket: u64, is_taken: bool, now: Duration) {
-        if self.out.take_if(|out| *out == Out::Reply(ticket)).is_none() {
+        if self.in_flight.take_if(|work| *work == InFlight::Reply(ticket)).is_none() {
             return;
         }
         self.refusals = if is_taken { 0 } else { self.refusals.saturating_add(1) };
@@ -76,19 +76,19 @@ impl Subscriber {
             // Some of the name's queues may have it and others not, so no diff would suit all.
             self.sent = None;
             let wait = backoff(Duration::from_millis(100), Duration::from_secs(10), self.refusals);
-            self.rest_until = now + wait;
+            self.paused_until = now + wait;
         }
     }
 
     pub(super) fn reserved(&mut self, up_to: i64) {
-        self.out.take_if(|out| *out == Out::Reservation);
+        self.in_flight.take_if(|work| *work == InFlight::Reservation);
         self.reserved = self.reserved.max(up_to);
     }
 
     /// When to look for a reply, unless that is planned already or has to wait for an answer.
     pub(super) fn enqueue(&mut self, now: Duration) -> Option<Duration> {
         (self.is_free() && !std::mem::replace(&mut self.is_queued, true))
-            .then(|| now.max(self.rest_until))
+            .then(|| now.max(self.paused_until))
     }
 
     pub(super) fn next(&mut self, ticket: Ticket, group: &Group, limit: usize) -> Option<Outgoing> {
@@ -101,7 +101,7 @@ impl Subscriber {
         let body = match &**answer {
             Err(failure) => reply::error(Some(name), failure),
             Ok(_) if self.last_sequence >= self.reserved => {
-                self.out = Some(Out::Reservation);
+                self.in_flight = Some(InFlight::Reservation);
                 let up_to = self.last_sequence + SEQUENCE_BLOCK;
                 return Some(Outgoing::Reserve { key: ticket.key, up_to });
             }
@@ -117,11 +117,11 @@ impl Subscriber {
                 diff.unwrap_or_else(|| reply::results(name, self.last_sequence, rows))
             }
         };
-        (self.sent, self.out) = (Some(answer.clone()), Some(Out::Reply(ticket.number)));
+        (self.sent, self.in_flight) = (Some(answer.clone()), Some(InFlight::Reply(ticket.number)));
         Some(Outgoing::Reply { ticket, body })
     }
 
     fn is_free(&self) -> bool {
-        self.is_served && self.out.is_none()
+        self.is_served && self.in_flight.is_none()
     }
 }

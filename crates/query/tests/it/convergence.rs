@@ -118,7 +118,7 @@ impl World {
                 let (run, found) = self.running.remove(pick.checked_rem(self.running.len())?);
                 let outcome = match fault {
                     1 => Outcome::Interrupted,
-                    2 => Outcome::Hindered(Failure::new(Code::QueryTimedOut, "slow")),
+                    2 => Outcome::FailedTemporarily(Failure::new(Code::QueryTimedOut, "slow")),
                     _ => rows(&found),
                 };
                 self.engine.finished(&run, outcome, ms(1), self.now);

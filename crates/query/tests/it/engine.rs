@@ -177,7 +177,7 @@ fn a_registration_is_not_answered_by_a_run_that_began_before_it() {
 fn a_failure_is_told_once_and_full_results_follow_it() {
     let mut bench = Bench::with([orders("q").mode(Mode::Diff)]);
     bench.change(json!({}));
-    let timeout = || Outcome::Hindered(Failure::new(Code::QueryTimedOut, "too slow"));
+    let timeout = || Outcome::FailedTemporarily(Failure::new(Code::QueryTimedOut, "too slow"));
     let mut kinds = Vec::new();
     for outcome in [Outcome::Interrupted, timeout(), timeout(), rows(&[])] {
         let run = bench.start();

@@ -1,16 +1,17 @@
 //! An exchange that shows whether another has been deleted.
 
 use amqprs::channel::{ExchangeDeclareArguments, ExchangeDeleteArguments};
+use dispatcher_amqp_link as amqp;
 use uuid::Uuid;
 
 use super::{AdminLink, Bind, Target};
-use crate::{Error, LinkErrorKind};
+use crate::Error;
 
 /// An auto-delete exchange whose only binding leads to the watched exchange. The broker deletes it
 /// along with that binding. It is internal, so nothing can be published through it.
-pub(crate) struct Sentinel(String);
+pub(crate) struct DeletionDetector(String);
 
-impl Sentinel {
+impl DeletionDetector {
     /// `None` if the user lacks the write permission on `watched` that the binding needs.
     pub(crate) async fn declare(
         admin: &mut AdminLink,
@@ -29,7 +30,7 @@ impl Sentinel {
             Err(error)
                 if matches!(
                     error.kind(),
-                    LinkErrorKind::Refused(403) | LinkErrorKind::Unpublishable
+                    amqp::ErrorKind::Refused(403) | amqp::ErrorKind::Unpublishable
                 ) =>
             {
                 return Ok(None);
@@ -43,12 +44,12 @@ impl Sentinel {
         let link = admin.get().await?;
         let _ =
             link.call("delete", async move |channel| channel.exchange_delete(delete).await).await;
-        if refusal == Some(LinkErrorKind::Refused(403)) { Ok(None) } else { Err(error) }
+        if refusal == Some(amqp::ErrorKind::Refused(403)) { Ok(None) } else { Err(error) }
     }
 
     pub(crate) async fn exists(&self, admin: &mut AdminLink) -> Result<bool, Error> {
         match admin.get().await?.find_exchange(&self.0).await {
-            Err(error) if error.kind() == LinkErrorKind::Refused(404) => Ok(false),
+            Err(error) if error.kind() == amqp::ErrorKind::Refused(404) => Ok(false),
             found => Ok(found.map(|()| true)?),
         }
     }

@@ -3,84 +3,15 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::{
-        Arc, LazyLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
     task::{Context, Poll},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use serde::Deserialize;
+use serde::Serialize;
 use serde_json::Value;
-use uuid::{Builder, Uuid};
 
-use crate::{
-    BoxError, Envelope, Error, Properties, Publisher, Serializer, broker::Sender,
-    properties::since_epoch,
-};
-
-/// A message on its way out, as an [`Envelope`](crate::Envelope) and middleware see it.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Outgoing {
-    /// The payload, and after the envelope the whole body.
-    pub json: String,
-    /// The AMQP properties.
-    pub properties: Properties,
-    /// The message's type, unless the call has set another key.
-    pub routing_key: String,
-    /// Whether matching no queue is an error.
-    pub mandatory: bool,
-    /// A durable fanout exchange that takes the message in place of the route's exchange.
-    pub(crate) fanout: Option<String>,
-    sender: Arc<Sender>,
-}
-
-impl Outgoing {
-    /// Reads [`Self::json`].
-    pub fn data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, BoxError> {
-        Ok(serde_json::from_str(&self.json)?)
-    }
-
-    /// The sender's domain.
-    pub fn domain(&self) -> &str {
-        &self.sender.domain
-    }
-
-    /// The sender's app.
-    pub fn app(&self) -> &str {
-        &self.sender.app
-    }
-
-    pub(crate) fn new(sender: Arc<Sender>, json: String) -> Self {
-        let (properties, routing_key) = Default::default();
-        Self { json, properties, routing_key, mandatory: true, fanout: None, sender }
-    }
-
-    /// Fills in what the caller has left out, and applies the envelope.
-    pub(crate) fn seal(
-        &mut self,
-        envelope: &dyn Envelope,
-        serializer: &dyn Serializer,
-    ) -> Result<(), Error> {
-        let properties = &mut self.properties;
-        properties.message_type.take_if(|name| name.is_empty());
-        properties.message_id.take_if(|id| id.is_empty());
-        let now = SystemTime::now();
-        properties.message_id.get_or_insert_with(|| new_id(now));
-        properties.timestamp.get_or_insert(now);
-        envelope.wrap(self).map_err(Error::invalid)?;
-        if serializer.suffix() != "json"
-            && let Some(content_type) = &mut self.properties.content_type
-            && let Some(stem) = content_type.strip_suffix("json")
-        {
-            *content_type = [stem, serializer.suffix()].concat();
-        }
-        Ok(())
-    }
-}
+use crate::{Error, Outgoing, Properties, Publisher};
 
 /// A publish. Set its options, then await it: `Ok` means that the broker has confirmed it.
 ///
@@ -91,6 +22,21 @@ pub struct Publishing {
     draft: Option<(Publisher, Result<Outgoing, Error>)>,
     has_key: bool,
     running: Option<BoxFuture<'static, Result<(), Error>>>,
+}
+
+impl Publisher {
+    /// Publishes an event. Its name is its type and its routing key. For no data, pass `&()`.
+    pub fn publish(&self, event: &str, data: &(impl Serialize + ?Sized)) -> Publishing {
+        self.send(data).message_type(event).allow_unroutable()
+    }
+
+    /// Sends a command, with no type until it is given one by [`Publishing::message_type`].
+    /// If no queue takes it, the call fails with [`Unroutable`](crate::ErrorKind::Unroutable).
+    pub fn send(&self, message: &(impl Serialize + ?Sized)) -> Publishing {
+        let json = serde_json::to_string(message).map_err(Error::invalid);
+        let message = json.map(|json| self.outgoing(json));
+        Publishing { draft: Some((self.clone(), message)), has_key: false, running: None }
+    }
 }
 
 impl Publishing {
@@ -150,10 +96,6 @@ impl Publishing {
         self.change(|message| change(&mut message.properties))
     }
 
-    pub(super) fn new(publisher: Publisher, message: Result<Outgoing, Error>) -> Self {
-        Self { draft: Some((publisher, message)), has_key: false, running: None }
-    }
-
     fn change(mut self, change: impl FnOnce(&mut Outgoing)) -> Self {
         if let Some((_, Ok(message))) = &mut self.draft {
             change(message);
@@ -181,14 +123,4 @@ impl fmt::Debug for Publishing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Publishing").finish_non_exhaustive()
     }
-}
-
-/// A UUIDv7 whose random part is drawn once and then counts, which saves a system call a message.
-fn new_id(now: SystemTime) -> String {
-    static START: LazyLock<u128> = LazyLock::new(|| Uuid::new_v4().as_u128());
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    let [_, _, _, _, _, _, tail @ ..] =
-        START.wrapping_add(COUNT.fetch_add(1, Relaxed).into()).to_be_bytes();
-    let id = Builder::from_unix_timestamp_millis(since_epoch(now).as_millis() as u64, &tail);
-    id.into_uuid().hyphenated().encode_lower(&mut Uuid::encode_buffer()).to_owned()
 }

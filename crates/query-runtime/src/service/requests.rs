@@ -9,16 +9,18 @@ use std::time::Duration;
 
 use amqprs::channel::{QueueDeclareArguments, QueueDeleteArguments, QueueUnbindArguments};
 use amqprs::{FieldTable, FieldValue};
-use dispatcher_amqp_link::{ConfirmLink, ErrorKind, Link, Publication, set_header};
+use dispatcher_amqp_link::{Delivery, Error, ErrorKind, Link, Publication, Publisher, set_header};
 use dispatcher_core::Fault;
+use dispatcher_core::publishing::Resend;
+use dispatcher_io::Reconnect;
 use dispatcher_query::{reply, request};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::registrar::{Registrar, Request};
-use super::term::Term;
-use super::{Setup, backoff};
-use crate::amqp::{self, Consumer, Delivery, fault};
+use super::session::LeaderSession;
+use super::setup::Setup;
+use crate::amqp::{self, Consumer};
 
 const DELIVERY_LIMIT: i64 = 10;
 /// A waiting request that does not come within this time has expired.
@@ -26,18 +28,18 @@ const BACKLOG_WAIT: Duration = Duration::from_secs(1);
 /// Deleting an exchange drops its bindings and tells no consumer, so they are made again this often.
 const REBIND_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(super) struct Intake {
+pub(super) struct RequestReader {
     link: Arc<Link>,
     /// Carries the refusals for `reply_to`. It is another connection, because the broker may close
     /// it over a queue's name or a missing permission.
-    refusals: Option<ConfirmLink<()>>,
+    refusals: Option<Publisher>,
 }
 
 /// Why reading has stopped.
 enum Stop {
     /// Another connection may do better.
     Reconnect(Fault),
-    EndTerm(Fault),
+    EndSession(Fault),
 }
 
 impl From<Fault> for Stop {
@@ -46,49 +48,52 @@ impl From<Fault> for Stop {
     }
 }
 
-/// Reads requests, and reconnects when the connection fails. Only a fault of the term ends it.
-pub(super) async fn serve(
-    first: Intake,
-    term: &Term,
-    registrar: &Mutex<Registrar<'_>>,
-) -> Result<Infallible, Fault> {
-    let (handle, queue) = (&term.setup.handle, &term.setup.topology.register_queue);
-    let mut backoff = backoff(Duration::from_secs(1));
-    let mut intake = Ok(first);
-    loop {
-        let cause = match intake {
-            Ok(intake) => match intake.read(term, registrar).await {
-                Err(Stop::Reconnect(cause)) => cause,
-                Err(Stop::EndTerm(fault)) => return Err(fault),
-            },
-            Err(cause) => cause,
-        };
-        term.board.ask(|engine, _| engine.hold_shared());
-        let mut fault = Fault::transient(format!("cannot read requests from {queue:?}: {cause}"));
-        if let Some(fix) = cause.fix() {
-            fault = fault.with_fix(fix);
-        }
-        handle.complain(&fault);
-        handle.state().intake_fault = Some(fault);
-        tokio::time::sleep(backoff.next_wait()).await;
-        intake = Intake::listen(&term.setup).await;
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Reconnect(error.into())
     }
 }
 
-impl Intake {
+/// Reads requests, and reconnects when the connection fails. Only a fault of the session ends it.
+pub(super) async fn serve(
+    first: RequestReader,
+    session: &LeaderSession,
+    registrar: &Mutex<Registrar<'_>>,
+) -> Result<Infallible, Fault> {
+    let (handle, queue) = (&session.setup.handle, &session.setup.topology.register_queue);
+    let mut reconnect = Reconnect::new(Duration::from_secs(1));
+    let mut reader = Ok(first);
+    loop {
+        let cause = match reader {
+            Ok(reader) => match reader.read(session, registrar).await {
+                Err(Stop::Reconnect(cause)) => cause,
+                Err(Stop::EndSession(fault)) => return Err(fault),
+            },
+            Err(cause) => cause,
+        };
+        session.engine.inspect(|engine, _| engine.hold_shared());
+        let fault = cause.with_context(format_args!("cannot read requests from {queue:?}"));
+        handle.warn(&fault);
+        handle.state().request_fault = Some(fault);
+        reconnect.wait().await;
+        reader = RequestReader::listen(&session.setup).await;
+    }
+}
+
+impl RequestReader {
     /// Connects, and makes sure that requests are queued.
     pub(super) async fn listen(setup: &Setup) -> Result<Self, Fault> {
         let this = Self::connect(setup, "queryd requests").await?;
         let (topology, queue) = (&setup.topology, &setup.topology.register_queue);
         let mut table = FieldTable::new();
-        set_header(&mut table, "x-queue-type", "quorum".into()).map_err(fault)?;
-        set_header(&mut table, "x-delivery-limit", FieldValue::l(DELIVERY_LIMIT)).map_err(fault)?;
+        set_header(&mut table, "x-queue-type", "quorum".into())?;
+        set_header(&mut table, "x-delivery-limit", FieldValue::l(DELIVERY_LIMIT))?;
         let arguments =
             QueueDeclareArguments::durable_client_named(queue).arguments(table).finish();
         let declared = this.link.call(format!("declare {queue:?}"), async move |channel| {
             channel.queue_declare(arguments).await
         });
-        declared.await.map_err(fault)?;
+        declared.await?;
         this.bind(setup).await?;
         // Last, because a client binds to it first, and may send its request as soon as it can.
         amqp::declare_exchange(&this.link, &topology.reply_exchange, "direct").await?;
@@ -101,7 +106,7 @@ impl Intake {
             (setup.lease_ttl / 3).clamp(Duration::from_secs(2), Duration::from_secs(10));
         let broker = setup.broker.clone().heartbeat(heartbeat);
         // Any client can send properties that are not UTF-8, which would end a plain connection.
-        let link = broker.open_repairing(name).await.map_err(fault)?;
+        let link = broker.open_repairing(name).await?;
         Ok(Self { link: Arc::new(link), refusals: None })
     }
 
@@ -115,90 +120,89 @@ impl Intake {
 
     async fn read(
         mut self,
-        term: &Term,
+        session: &LeaderSession,
         registrar: &Mutex<Registrar<'_>>,
     ) -> Result<Infallible, Stop> {
-        Self::drain_remove_queue(term, registrar).await?;
-        let (mut requests, waiting) = self.consume(&term.setup.topology.register_queue).await?;
-        term.setup.handle.state().intake_fault = None;
+        Self::drain_remove_queue(session, registrar).await?;
+        let (mut requests, waiting) = self.consume(&session.setup.topology.register_queue).await?;
+        session.setup.handle.state().request_fault = None;
         // A waiting request may be from a client that listens for a name and wants another query.
-        self.read_backlog(&mut requests, waiting, term, registrar).await?;
-        term.board.tell(|engine, now| engine.release_shared(now));
+        self.read_backlog(&mut requests, waiting, session, registrar).await?;
+        session.engine.update(|engine, now| engine.release_shared(now));
         loop {
             let rebind_at = Instant::now() + REBIND_INTERVAL;
             while Instant::now() < rebind_at
                 && let Ok(request) = timeout_at(rebind_at, requests.next()).await
             {
-                self.answer(&request?, &requests, term, registrar).await?;
+                self.answer(&request?, &requests, session, registrar).await?;
             }
-            self.bind(&term.setup).await?;
+            self.bind(&session.setup).await?;
         }
     }
 
     /// Carries out the removals that wait in the queue that release 0.1 had for them. They go
     /// before the waiting registrations, since a query too many does less harm than one too few.
-    async fn drain_remove_queue(term: &Term, registrar: &Mutex<Registrar<'_>>) -> Result<(), Stop> {
-        let (topology, queue) = (&term.setup.topology, &term.setup.topology.remove_queue);
+    async fn drain_remove_queue(
+        session: &LeaderSession,
+        registrar: &Mutex<Registrar<'_>>,
+    ) -> Result<(), Stop> {
+        let (topology, queue) = (&session.setup.topology, &session.setup.topology.remove_queue);
         // On a connection of its own, because the broker closes it if the queue is missing.
-        let mut this = Self::connect(&term.setup, "queryd removals").await?;
+        let mut this = Self::connect(&session.setup, "queryd removals").await?;
         match this.link.find_queue(queue).await {
             Err(error) if error.kind() == ErrorKind::Refused(404) => return Ok(()),
-            found => found.map_err(fault)?,
+            found => found?,
         };
         let arguments = QueueUnbindArguments::new(queue, &topology.remove_exchange, "");
         let unbound = this.link.call(format!("unbind {queue:?}"), async move |channel| {
             channel.queue_unbind(arguments).await
         });
-        unbound.await.map_err(fault)?;
+        unbound.await?;
         let (mut removals, _) = this.consume(queue).await?;
         let mut is_empty = false;
         while !is_empty {
             // Counted first, because the count leaves out a request that is on its way to us.
-            is_empty = this.link.find_queue(queue).await.map_err(fault)? == 0;
-            this.read_backlog(&mut removals, u32::MAX, term, registrar).await?;
+            is_empty = this.link.find_queue(queue).await? == 0;
+            this.read_backlog(&mut removals, u32::MAX, session, registrar).await?;
         }
         let arguments = QueueDeleteArguments::new(queue);
         let deleted = this.link.call(format!("delete {queue:?}"), async move |channel| {
             channel.queue_delete(arguments).await
         });
-        Ok(deleted.await.map(drop).map_err(fault)?)
+        Ok(deleted.await.map(drop)?)
     }
 
     /// Becomes the queue's only consumer, and says how many requests wait. Another consumer may
     /// hold a request, which later ones must not overtake.
     async fn consume(&self, queue: &str) -> Result<(Consumer, u32), Stop> {
-        let arguments = QueueDeclareArguments::new(queue).passive(true).finish();
-        let found = self.link.call(format!("find {queue:?}"), async move |channel| {
-            channel.queue_declare(arguments).await
-        });
-        let (_, waiting, consumers) = found.await.map_err(fault)?.unwrap_or_default();
-        if consumers > 0 {
+        let counts = self.link.queue_counts(queue).await?;
+        if counts.consumers > 0 {
             let fault = Fault::transient(format!("{queue:?} has another consumer"));
             let fix = "if this lasts, stop the other program that consumes from that queue";
             return Err(Stop::Reconnect(fault.with_fix(fix)));
         }
-        Ok((Consumer::start(self.link.clone(), queue, 1).await?, waiting))
+        Ok((Consumer::start(self.link.clone(), queue, 1).await?, counts.messages))
     }
 
     async fn read_backlog(
         &mut self,
         requests: &mut Consumer,
         most: u32,
-        term: &Term,
+        session: &LeaderSession,
         registrar: &Mutex<Registrar<'_>>,
     ) -> Result<(), Stop> {
         for _ in 0..most {
             let Ok(request) = timeout(BACKLOG_WAIT, requests.next()).await else { break };
-            self.answer(&request?, requests, term, registrar).await?;
+            self.answer(&request?, requests, session, registrar).await?;
         }
         Ok(())
     }
 
     async fn answer(
         &mut self,
-        Delivery { tag, exchange, properties, body }: &Delivery,
+        Delivery { tag, exchange, properties, body, .. }: &Delivery,
         requests: &Consumer,
-        term: &Term,
+        session: &LeaderSession,
         registrar: &Mutex<Registrar<'_>>,
     ) -> Result<(), Stop> {
         let user = given(properties.user_id());
@@ -207,14 +211,14 @@ impl Intake {
             Ok(address) => {
                 let request = Request { address: &address, body, user, correlation_id };
                 let mut registrar = registrar.lock().await;
-                let refusal = match *exchange == term.setup.topology.remove_exchange {
+                let refusal = match *exchange == session.setup.topology.remove_exchange {
                     true => registrar.remove(&request).await,
                     false => registrar.register(&request).await,
                 };
-                (Some(address.name), refusal.map_err(Stop::EndTerm)?)
+                (Some(address.name), refusal.map_err(Stop::EndSession)?)
             }
             Err(failure) => {
-                term.setup.handle.state().status.refusals += 1;
+                session.setup.handle.state().status.refusals += 1;
                 (None, Some(failure))
             }
         };
@@ -222,31 +226,35 @@ impl Intake {
         let Some(failure) = failure else { return Ok(()) };
         tracing::debug!(name, user, "refused a request: {failure}");
         let Some(queue) = given(properties.reply_to()) else { return Ok(()) };
-        let mut message = amqp::json("", queue, reply::error(name.as_deref(), &failure));
-        if let Some(id) = correlation_id {
-            message.properties.with_correlation_id(id);
-        }
-        if let Err(fault) = self.send_refusal(&term.setup, message).await {
-            term.setup.handle.complain(&fault);
+        let message =
+            amqp::json("", queue, reply::error(name.as_deref(), &failure), correlation_id);
+        if let Err(fault) = self.send_refusal(&session.setup, message).await {
+            session.setup.handle.warn(&fault);
         }
         Ok(())
     }
 
-    async fn send_refusal(&mut self, setup: &Setup, message: Publication<'_>) -> Result<(), Fault> {
-        if let Some(error) = self.refusals.as_ref().and_then(|l| l.link().liveness().failure()) {
-            setup.handle.complain(&Fault::transient(format!(
-                "a refusal may not have reached its reply_to: {error}"
-            )));
-            self.refusals = None;
-        }
-        let link = match &mut self.refusals {
-            Some(link) => link,
+    async fn send_refusal(&mut self, setup: &Setup, message: Publication) -> Result<(), Fault> {
+        let publisher = match &mut self.refusals {
+            Some(publisher) => publisher,
             None => {
-                let link = ConfirmLink::open(&setup.broker, "queryd refusals", |(), _| {});
-                self.refusals.insert(link.await.map_err(fault)?)
+                // A `reply_to` that ends the connection would end the next connection too.
+                let publisher =
+                    Publisher::open(&setup.broker, "queryd refusals", Resend::Never, ());
+                self.refusals.insert(publisher.await?)
             }
         };
-        link.publish(message, ()).await.map_err(fault)
+        if !publisher.has_room() {
+            return Err(Fault::transient("a refusal is not sent to its reply_to: too many wait"));
+        }
+        let (confirm, handle) = (publisher.publish(message, ()), setup.handle.clone());
+        tokio::spawn(async move {
+            if let Err(error) = confirm.await {
+                let context = "a refusal may not have reached its reply_to";
+                handle.warn(&Fault::from(error).with_context(context));
+            }
+        });
+        Ok(())
     }
 }
 

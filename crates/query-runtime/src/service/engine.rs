@@ -1,4 +1,4 @@
-//! The engine with a clock, shared by the parts of a term.
+//! The engine with a clock, shared by the parts of a leader session.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -7,34 +7,34 @@ use dispatcher_query::engine::Engine;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-pub(super) struct Board {
+pub(super) struct SharedEngine {
     engine: Mutex<Engine>,
-    born: Instant,
+    started: Instant,
     changed: Notify,
 }
 
-impl Board {
+impl SharedEngine {
     pub(super) fn new(engine: Engine) -> Self {
-        Self { engine: Mutex::new(engine), born: Instant::now(), changed: Notify::new() }
+        Self { engine: Mutex::new(engine), started: Instant::now(), changed: Notify::new() }
     }
 
     /// Gives the engine a fact, and wakes whoever waits for work.
-    pub(super) fn tell<T>(&self, fact: impl FnOnce(&mut Engine, Duration) -> T) -> T {
-        let value = self.ask(fact);
+    pub(super) fn update<T>(&self, fact: impl FnOnce(&mut Engine, Duration) -> T) -> T {
+        let value = self.inspect(fact);
         self.changed.notify_waiters();
         value
     }
 
     /// For calls that make no new work.
-    pub(super) fn ask<T>(&self, question: impl FnOnce(&mut Engine, Duration) -> T) -> T {
-        question(&mut self.lock(), self.born.elapsed())
+    pub(super) fn inspect<T>(&self, question: impl FnOnce(&mut Engine, Duration) -> T) -> T {
+        question(&mut self.lock(), self.started.elapsed())
     }
 
     /// Waits until the time that `due` gives has come.
     pub(super) async fn wait(&self, due: fn(&Engine) -> Option<Duration>) {
         loop {
             let changed = self.changed.notified();
-            let at = due(&self.lock()).map(|due| self.born + due);
+            let at = due(&self.lock()).map(|due| self.started + due);
             match at {
                 Some(at) if at <= Instant::now() => return,
                 Some(at) => drop(timeout_at(at, changed).await),

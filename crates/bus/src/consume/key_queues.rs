@@ -1,4 +1,4 @@
-//! One line of waiting messages for each ordering key.
+//! One queue of waiting messages for each ordering key.
 
 use std::{
     collections::{HashMap, VecDeque, hash_map::Entry},
@@ -6,9 +6,9 @@ use std::{
 };
 
 /// A key has an entry for as long as one of its messages runs.
-pub(super) struct Lanes<T>(HashMap<Arc<str>, VecDeque<T>>);
+pub(super) struct KeyQueues<T>(HashMap<Arc<str>, VecDeque<T>>);
 
-impl<T> Lanes<T> {
+impl<T> KeyQueues<T> {
     pub(super) fn new() -> Self {
         Self(HashMap::new())
     }
@@ -16,12 +16,12 @@ impl<T> Lanes<T> {
     /// Hands the job back if it may run now. Whoever runs it then calls [`Self::next`].
     pub(super) fn enter(&mut self, key: Arc<str>, job: T) -> Option<T> {
         match self.0.entry(key) {
-            Entry::Occupied(mut lane) => {
-                lane.get_mut().push_back(job);
+            Entry::Occupied(mut queue) => {
+                queue.get_mut().push_back(job);
                 None
             }
-            Entry::Vacant(lane) => {
-                lane.insert(VecDeque::new());
+            Entry::Vacant(queue) => {
+                queue.insert(VecDeque::new());
                 Some(job)
             }
         }

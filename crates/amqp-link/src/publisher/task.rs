@@ -1,0 +1,207 @@
+//! The task that owns a publisher's connection, and carries out the actions of its outbox.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use dispatcher_core::publishing::{Action, Attempt, Loss, MessageId};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::state::{Declare, Shared};
+use crate::{Confirm, ConfirmLink, Connector, Error, ErrorKind, Publication, listener::lost};
+
+/// A broker under an alarm reads nothing, not even a close, so a replaced connection stays open
+/// with its messages in memory. No further connection is made while this many are closing.
+const MAX_CLOSING: usize = 2;
+
+pub(super) struct PublishTask<D: Declare> {
+    connector: Connector,
+    name: String,
+    shared: Arc<Shared<D>>,
+    declarer: D,
+    link: Option<ConfirmLink<Attempt>>,
+    closing: Vec<JoinHandle<()>>,
+    /// The broker's limit, if the last connection ended over a larger message.
+    max_message_size: Option<usize>,
+}
+
+/// An [`Action`] that borrows nothing from the outbox.
+enum Step<D: Declare> {
+    Connect,
+    Send(MessageId, Arc<(Publication, D::Destination)>),
+    Disconnect,
+    Wait(Option<Duration>),
+}
+
+impl<D: Declare> PublishTask<D> {
+    pub(super) async fn open(
+        connector: &Connector,
+        name: &str,
+        shared: Arc<Shared<D>>,
+        declarer: D,
+    ) -> Result<Self, Error> {
+        let (connector, name) = (connector.clone(), name.to_owned());
+        let (link, closing, max_message_size) = Default::default();
+        let mut task = Self { connector, name, shared, declarer, link, closing, max_message_size };
+        task.connect().await?;
+        Ok(task)
+    }
+
+    pub(super) async fn run(mut self, stop: CancellationToken, _stopped: DropGuard) {
+        // The work is polled first, so what can be sent without waiting goes out before a stop.
+        tokio::select! {
+            biased;
+            () = async { while self.step().await.is_some() {} } => {}
+            () = stop.cancelled() => {}
+        }
+        self.shared.close();
+        if let Some(link) = self.link.take() {
+            link.link().close().await;
+        }
+    }
+
+    async fn step(&mut self) -> Option<()> {
+        if let Some(error) = self.failure() {
+            self.disconnected(error);
+        }
+        let shared = self.shared.clone();
+        let changed = shared.changed.notified();
+        let step = shared.inspect(|outbox, now| match outbox.poll(now) {
+            Action::Connect => Step::<D>::Connect,
+            Action::Send(id, request) => Step::Send(id, request.message.clone()),
+            Action::Disconnect => Step::Disconnect,
+            Action::Wait(until) => Step::Wait(until),
+        });
+        match step? {
+            Step::Connect => {
+                if let Err(error) = Box::pin(self.connect()).await {
+                    self.report_outage(&error);
+                    self.end_connection(Loss::Connection, &error);
+                }
+            }
+            Step::Send(id, message) => {
+                // After a loss the message is not at fault, and waits for the next connection.
+                if let Err(error) = self.send(id, &message.0, &message.1).await
+                    && self.failure().is_none()
+                {
+                    shared.change(|outbox, _| outbox.remove(id).map(|it| it.answer(Err(error))));
+                }
+            }
+            Step::Disconnect => {
+                tracing::info!(connection = self.name, "replacing after a nack or a late confirm");
+                self.closing.extend(self.link.as_ref().map(|link| link.link().start_closing()));
+                self.end_connection(Loss::Planned, &lost());
+            }
+            Step::Wait(until) => tokio::select! {
+                biased;
+                () = changed => {}
+                () = self.wait_for_loss() => {}
+                () = sleep_until_some(until.and_then(|it| shared.started.checked_add(it))) => {}
+            },
+        }
+        Some(())
+    }
+
+    async fn connect(&mut self) -> Result<(), Error> {
+        self.closing.retain(|task| !task.is_finished());
+        if self.closing.len() >= MAX_CLOSING {
+            return Err(Error::blocked("the broker is up, but confirms nothing"));
+        }
+        let shared = self.shared.clone();
+        let report = move |attempt, confirm| {
+            let request = shared.change(|outbox, now| match confirm {
+                Confirm::Refused => outbox.nacked(attempt, now),
+                Confirm::Taken | Confirm::Unroutable => outbox.confirmed(attempt, now),
+            });
+            if let Some(request) = request.flatten() {
+                request.answer(Ok(confirm));
+            }
+        };
+        self.link = Some(ConfirmLink::open(&self.connector, &self.name, report).await?);
+        self.declarer.reset();
+        self.shared.inspect(|outbox, now| outbox.connected(now));
+        if self.shared.state().outage.take().is_some() {
+            tracing::info!(connection = self.name, "reconnected");
+        }
+        Ok(())
+    }
+
+    async fn send(
+        &mut self,
+        id: MessageId,
+        message: &Publication,
+        destination: &D::Destination,
+    ) -> Result<(), D::Error> {
+        if let Some(limit) = self.max_message_size.filter(|limit| message.body.len() > *limit) {
+            return Err(Error::too_large(message.body.len(), limit).into());
+        }
+        self.declarer.declare(message, destination).await?;
+        let link = self.link.as_mut().ok_or_else(lost)?;
+        if link.link().liveness().failure().is_none()
+            && let Some(Some(attempt)) = self.shared.inspect(|outbox, now| outbox.sent(id, now))
+        {
+            // amqprs queues 8,192 frames, which is more than the window holds, so this never waits.
+            link.publish(message.clone(), attempt).await?;
+        }
+        Ok(())
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.link.as_ref()?.link().liveness().failure().cloned()
+    }
+
+    fn wait_for_loss(&self) -> impl Future<Output = ()> + use<D> {
+        let liveness = self.link.as_ref().map(|link| link.link().liveness().clone());
+        async move {
+            match liveness {
+                Some(liveness) => drop(liveness.ended().await),
+                None => pending().await,
+            }
+        }
+    }
+
+    fn disconnected(&mut self, error: Error) {
+        // Any other ending may be a restart that raised the limit, so the limit is learnt anew.
+        self.max_message_size = error.size_limit();
+        let loss = match error.kind() {
+            _ if self.max_message_size.is_some() => Loss::Planned,
+            ErrorKind::Refused(404) => Loss::DestinationMissing,
+            ErrorKind::Refused(_) if error.message().contains("access to exchange") => {
+                Loss::DestinationForbidden
+            }
+            ErrorKind::Refused(_) => Loss::MessageRejected,
+            _ => Loss::Connection,
+        };
+        self.report_outage(&error);
+        self.end_connection(loss, &error);
+    }
+
+    fn report_outage(&self, error: &Error) {
+        tracing::warn!(%error, connection = self.name, "reconnecting");
+        self.shared.state().outage = Some(error.clone());
+    }
+
+    fn end_connection(&mut self, loss: Loss, error: &Error) {
+        self.link = None;
+        let failed = self.shared.change(|outbox, now| {
+            outbox.disconnected(loss, now, |a, b| a.message.0.exchange == b.message.0.exchange)
+        });
+        failed.into_iter().flatten().for_each(|request| request.answer(Err(error.clone().into())));
+    }
+}
+
+/// Also when the runtime shuts down, no caller is left waiting.
+impl<D: Declare> Drop for PublishTask<D> {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+async fn sleep_until_some(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}

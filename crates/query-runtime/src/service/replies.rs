@@ -1,0 +1,121 @@
+//! Publishes the replies, and tells the engine which of them the broker has taken.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use dispatcher_amqp_link::{Confirm, Error, ErrorKind, Publisher};
+use dispatcher_core::Fault;
+use dispatcher_core::publishing::Resend;
+use dispatcher_query::engine::{Engine, Outgoing, Ticket};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
+
+use super::engine::SharedEngine;
+use super::handle::{CONFIRM_TIMEOUT, Handle};
+use super::registry::FencedRegistry;
+use super::setup::Setup;
+use crate::amqp;
+
+/// A task waits for each confirm, and the publisher's window bounds the number of those tasks.
+pub(super) struct Replies {
+    pub(super) publisher: Arc<Publisher>,
+    exchange: String,
+    engine: Arc<SharedEngine>,
+    handle: Handle,
+    /// The first error that only a new session can mend, such as a deleted exchange.
+    rejection: Arc<SetOnce<Error>>,
+}
+
+impl Replies {
+    pub(super) async fn open(setup: &Setup, engine: &Arc<SharedEngine>) -> Result<Self, Fault> {
+        // In place of a lost reply the engine sends the latest results.
+        let publisher = Publisher::open(&setup.broker, "queryd replies", Resend::Never, ());
+        Ok(Self {
+            publisher: Arc::new(publisher.await?),
+            exchange: setup.topology.reply_exchange.clone(),
+            engine: engine.clone(),
+            handle: setup.handle.clone(),
+            rejection: Arc::default(),
+        })
+    }
+
+    pub(super) async fn run(&self, registry: &FencedRegistry) -> Result<Infallible, Fault> {
+        let mut reservations = FuturesUnordered::new();
+        loop {
+            let has_work = async {
+                self.publisher.room().await;
+                self.engine.wait(Engine::next_outgoing_at).await;
+            };
+            tokio::select! {
+                biased;
+                error = self.rejection.wait() => return Err(error.clone().into()),
+                Some(reserved) = reservations.next() => reserved?,
+                // A reply is queued with no wait after it is made, so no `removed` can overtake it.
+                () = has_work => match self.engine.inspect(Engine::poll_outgoing) {
+                    Some(Outgoing::Reply { ticket, body }) => self.reply(ticket, body),
+                    Some(Outgoing::Reserve { key, up_to }) => {
+                        reservations.push(self.reserve(registry, key, up_to));
+                    }
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Sends a refusal or a `removed`, once.
+    pub(super) async fn notify(&self, key: &str, body: Vec<u8>, correlation_id: Option<&str>) {
+        self.publisher.room().await;
+        tokio::spawn(self.publish(key, body, correlation_id));
+    }
+
+    /// The broker's `max_message_size`, if a reply has gone over it.
+    pub(super) fn size_limit(&self) -> Option<usize> {
+        self.rejection.get()?.size_limit()
+    }
+
+    fn reply(&self, ticket: Ticket, body: Vec<u8>) {
+        let confirm = timeout(CONFIRM_TIMEOUT, self.publish(&ticket.key, body, None));
+        let (engine, handle) = (self.engine.clone(), self.handle.clone());
+        tokio::spawn(async move {
+            let answer = confirm.await;
+            let is_taken = matches!(answer, Ok(Ok(Confirm::Taken)));
+            handle.state().reply_settled(&ticket.key, is_taken, answer.is_err());
+            engine.update(|engine, now| engine.settled(&ticket, is_taken, now));
+        });
+    }
+
+    fn publish(
+        &self,
+        key: &str,
+        body: Vec<u8>,
+        correlation_id: Option<&str>,
+    ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
+        let message = amqp::json(&self.exchange, key, body, correlation_id);
+        let (confirm, rejection) = (self.publisher.publish(message, ()), self.rejection.clone());
+        async move {
+            confirm.await.inspect_err(|error| {
+                if matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable) {
+                    let _ = rejection.set(error.clone());
+                }
+            })
+        }
+    }
+
+    async fn reserve(
+        &self,
+        registry: &FencedRegistry,
+        key: Arc<str>,
+        up_to: i64,
+    ) -> Result<(), Fault> {
+        let is_stored = registry.reserve(&key, up_to).await?;
+        self.engine.update(|engine, now| match engine.sequence(&key) {
+            Some(_) if !is_stored => Err(registry.taken_over()),
+            _ => {
+                engine.reserved(&key, up_to, now);
+                Ok(())
+            }
+        })
+    }
+}

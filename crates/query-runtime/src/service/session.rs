@@ -1,0 +1,22 @@
+//! What the parts of an active replica share.
+
+use std::sync::Arc;
+
+use super::changes::Changes;
+use super::engine::SharedEngine;
+use super::feeds::Feeds;
+use super::registry::FencedRegistry;
+use super::replies::Replies;
+use super::setup::Setup;
+
+/// Lasts from gaining the lease until losing the lease or the queue of changes. The next session
+/// begins from the registry and sends full results, so nothing that was missed has to be remembered.
+pub(super) struct LeaderSession {
+    pub(super) setup: Arc<Setup>,
+    pub(super) engine: Arc<SharedEngine>,
+    pub(super) registry: FencedRegistry,
+    pub(super) changes: Changes,
+    pub(super) feeds: Feeds,
+    pub(super) replies: Replies,
+    pub(super) max_result_size: usize,
+}
