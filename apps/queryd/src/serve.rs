@@ -4,9 +4,9 @@ use dispatcher_config::Config;
 use dispatcher_core::Fault;
 use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_daemon::{FeedMetrics, Http, Signals};
-use dispatcher_query_runtime::service::{Handle, Status};
+use dispatcher_query_runtime::service::Handle;
 
-use crate::metrics::QueryMetrics;
+use crate::metrics::{QueryMetrics, not_ready};
 
 pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
     let service = crate::config::service(config)?;
@@ -14,7 +14,7 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
     tracing::info!("queryd {}", env!("CARGO_PKG_VERSION"));
     let handle = service.handle();
     if let Some(http) = Http::bind(config).await? {
-        answer(http, handle.clone());
+        serve_http(http, handle.clone());
     }
     tokio::spawn(async move {
         let signal = signals.stop_requested().await;
@@ -24,22 +24,7 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
     Box::pin(service.run()).await
 }
 
-/// What keeps it from being ready, a line each.
-pub(crate) fn not_ready(status: &Status) -> Vec<String> {
-    let feeds = status.feeds.iter().filter_map(|(database, feed)| {
-        dispatcher_daemon::not_ready(
-            &format!("the feed of {database:?}"),
-            feed.phase,
-            feed.reason.as_ref(),
-        )
-    });
-    dispatcher_daemon::not_ready("queryd", status.phase, status.reason.as_ref())
-        .into_iter()
-        .chain(feeds)
-        .collect()
-}
-
-fn answer(http: Http, handle: Handle) {
+fn serve_http(http: Http, handle: Handle) {
     let (mut metrics, feeds) = (Registry::default(), handle.clone());
     metrics.register_collector(Box::new(QueryMetrics(handle.clone())));
     metrics.register_collector(Box::new(FeedMetrics(move || feeds.status().feeds)));
