@@ -5,7 +5,7 @@
 //!
 //! let broker = Connector::from_uri("amqp://dispatcher:secret@localhost/events")?;
 //! let publisher = AmqpPublisher::new(broker, "tw.commits.exchange").exchange_type("fanout");
-//! # Ok::<(), dispatcher_adapter_amqp::LinkError>(())
+//! # Ok::<(), dispatcher_core::Fault>(())
 //! ```
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
@@ -19,6 +19,6 @@ mod stalled;
 mod target;
 
 pub use config::AmqpConfig;
-pub use dispatcher_amqp_link::{Connector, Error as LinkError, ErrorKind as LinkErrorKind, Tls};
+pub use dispatcher_amqp_link::{Connector, Tls};
 pub use publisher::AmqpPublisher;
 pub use target::{Probe, TargetState};

@@ -11,6 +11,11 @@ use dispatcher_testkit::{Feed, Ledger, Mongo, Rabbit, Scratch};
 
 const COLLECTION: &str = "tw_master_commits";
 
+/// A program can spawn only a future that is `Send`.
+fn send<F: Future + Send>(future: F) -> F {
+    future
+}
+
 #[tokio::test]
 async fn the_daemons_config_is_checked_run_and_replayed() {
     let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
@@ -20,22 +25,19 @@ async fn the_daemons_config_is_checked_run_and_replayed() {
             .unwrap();
     let (ledger, consumer) = (Ledger::new(3), rabbit.consume(&site.queue));
 
-    // In a task, since a program's futures often have to be `Send`.
-    let program = tokio::spawn(async move {
-        let findings = feeds.check().await.unwrap();
-        assert!(findings.iter().all(|finding| finding.result != Verdict::Fail), "{findings:?}");
-        assert_eq!(feeds.status().await.unwrap()[0].phase, "new");
+    let findings = send(feeds.check()).await.unwrap();
+    assert!(findings.iter().all(|finding| finding.result != Verdict::Fail), "{findings:?}");
+    assert_eq!(send(feeds.status()).await.unwrap()[0].phase, "new");
 
-        let running = feeds.start().unwrap();
-        running.handles()[0].1.wait_for(Phase::Live).await.unwrap();
-        site.commits.insert_many(ledger.batch(10)).await.unwrap();
-        running.run_until(ledger.assert_delivered(&consumer)).await.unwrap();
+    let running = feeds.start().unwrap();
+    running.handles()[0].1.wait_for(Phase::Live).await.unwrap();
+    site.commits.insert_many(ledger.batch(10)).await.unwrap();
+    running.run_until(ledger.assert_delivered(&consumer)).await.unwrap();
 
-        let feed = feeds.only().unwrap();
-        assert!(feed.checkpoint().await.unwrap().state.unwrap().is_some());
-        feed.replay(&ReplayRequest::default(), std::future::pending(), drop).await.unwrap()
-    });
-    let replay = program.await.unwrap();
+    let feed = feeds.only().unwrap();
+    assert!(send(feed.checkpoint()).await.unwrap().state.unwrap().is_some());
+    let everything = ReplayRequest::default();
+    let replay = send(feed.replay(&everything, std::future::pending(), drop)).await.unwrap();
     assert_eq!((replay.published, replay.error), (10, None));
 }
 
