@@ -6,14 +6,14 @@ use dispatcher_core::{Fault, FaultClass};
 /// Passwords, permissions, certificates and exchanges can all be mended while the feed waits.
 pub(crate) fn transient(error: Error) -> Fault {
     let missing = error.kind() == ErrorKind::Refused(404);
-    let fault = classed(FaultClass::Transient, &error);
+    let fault = classed(FaultClass::Transient, error);
     if missing { fault.with_fix("create the exchange, or let the feed declare it") } else { fault }
 }
 
 /// For an error met on behalf of one message, the only kind that can be that message's fault.
 pub(crate) fn of_message(error: Error) -> Fault {
     match error.kind() {
-        ErrorKind::Unpublishable => classed(FaultClass::Poison, &error),
+        ErrorKind::Unpublishable => classed(FaultClass::Poison, error),
         _ => transient(error),
     }
 }
@@ -28,11 +28,11 @@ pub(crate) fn of_declare(error: Error) -> Fault {
 }
 
 pub(crate) fn fatal(error: Error) -> Fault {
-    classed(FaultClass::Fatal, &error)
+    classed(FaultClass::Fatal, error)
 }
 
-fn classed(class: FaultClass, error: &Error) -> Fault {
-    let fault = Fault::new(class, error.message()).with_summary(match error.kind() {
+fn classed(class: FaultClass, error: Error) -> Fault {
+    let summary = match error.kind() {
         ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
         ErrorKind::Tls => "cannot set up TLS to the broker",
         ErrorKind::Login => "cannot log in to the broker",
@@ -40,9 +40,6 @@ fn classed(class: FaultClass, error: &Error) -> Fault {
         ErrorKind::Refused(404) => "its exchange does not exist",
         ErrorKind::Unpublishable => "a record cannot be published",
         _ => "cannot publish to the broker",
-    });
-    match error.fix() {
-        Some(fix) => fault.with_fix(fix),
-        None => fault,
-    }
+    };
+    Fault::from(error).with_class(class).with_summary(summary)
 }

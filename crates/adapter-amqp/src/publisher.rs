@@ -1,12 +1,13 @@
 //! The publisher port.
 
 use std::{
-    collections::HashSet,
+    num::NonZeroUsize,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Publication, short};
 use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
+use lru::LruCache;
 use tokio::sync::Notify;
 
 use crate::{
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// How many names of per-message exchanges are remembered as declared.
-const KNOWN_EXCHANGES: usize = 4096;
+const KNOWN_EXCHANGES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// Publishes persistent, mandatory messages on a connection of its own.
 pub struct AmqpPublisher {
@@ -35,7 +36,7 @@ pub struct AmqpPublisher {
 struct Session {
     link: ConfirmLink<Tag>,
     answers: Arc<Answers>,
-    known_exchanges: HashSet<String>,
+    known_exchanges: LruCache<String, ()>,
 }
 
 /// Outcomes that have not been collected: at most one for each message in flight.
@@ -46,7 +47,7 @@ struct Answers {
 }
 
 impl AmqpPublisher {
-    /// Publishes to `exchange`, whatever its type, and declares it if it is missing.
+    /// Publishes to `exchange`, and declares it if it is missing.
     pub fn new(connector: Connector, exchange: impl Into<String>) -> Self {
         Self::to(connector, Target::Exchange(exchange.into()))
     }
@@ -119,7 +120,7 @@ impl AmqpPublisher {
         }
     }
 
-    fn retire_session(&mut self) -> Result<(), Fault> {
+    fn end_session(&mut self) -> Result<(), Fault> {
         if let Some(Session { link, .. }) = self.session.take() {
             if let Some(failure) = link.link().liveness().failure() {
                 // Any other ending may be a restart that raised the limit, so it is learnt anew.
@@ -136,7 +137,7 @@ impl AmqpPublisher {
         let report = move |tag, confirm| sink.push(tag, confirm);
         let link = ConfirmLink::open(&self.connector, &self.name, report).await;
         let link = link.map_err(fault::transient)?;
-        Ok(Session { link, answers, known_exchanges: HashSet::new() })
+        Ok(Session { link, answers, known_exchanges: LruCache::sparse(KNOWN_EXCHANGES) })
     }
 
     /// Being told that the target is missing has ended the last session, so this opens another.
@@ -176,7 +177,7 @@ impl Publisher for AmqpPublisher {
     async fn connect(&mut self) -> Result<(), Fault> {
         self.target.check()?;
         short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;
-        self.retire_session()?;
+        self.end_session()?;
         let mut session = self.open_session().await?;
         if self.declare
             && !self.target.exists(session.link.link()).await.map_err(fault::transient)?
@@ -201,7 +202,7 @@ impl Publisher for AmqpPublisher {
             (Target::Queue(queue), _) => ("", &**queue),
             (Target::Exchange(exchange), None) => (&**exchange, &*message.routing_key),
             (Target::Exchange(_), Some(fanout)) => {
-                if !session.known_exchanges.contains(fanout) {
+                if session.known_exchanges.get(fanout).is_none() {
                     check_fanout(fanout)?;
                     if self.declare {
                         // Boxed, so that this rare step does not swell every call's future.
@@ -209,10 +210,7 @@ impl Publisher for AmqpPublisher {
                             target::ensure_exchange(&self.connector, &self.name, fanout, "fanout");
                         Box::pin(ensure).await.map_err(fault::transient)?;
                     }
-                    if session.known_exchanges.len() == KNOWN_EXCHANGES {
-                        session.known_exchanges.clear();
-                    }
-                    session.known_exchanges.insert(fanout.clone());
+                    session.known_exchanges.put(fanout.clone(), ());
                 }
                 (&**fanout, &*message.routing_key)
             }

@@ -84,6 +84,12 @@ impl Fault {
         self
     }
 
+    /// Changes how the dispatcher responds.
+    #[must_use]
+    pub fn with_class(self, class: FaultClass) -> Self {
+        Self { class, ..self }
+    }
+
     /// Puts `context` and a colon before the cause.
     #[must_use]
     pub fn with_context(mut self, context: impl std::fmt::Display) -> Self {

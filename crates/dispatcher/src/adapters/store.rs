@@ -141,30 +141,29 @@ impl AnyStore {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref store) => store.inspect().await.map(StoredCheckpoint::from),
             #[cfg(feature = "store-file")]
-            Self::File(ref store) => {
-                let (state, now) = (store.inspect().await, DateTime::now());
-                Ok(StoredCheckpoint {
-                    state,
-                    owner: None,
-                    lease_expires_at: None,
-                    updated_at: None,
-                    now,
-                    quarantined: 0,
-                })
-            }
+            Self::File(ref store) => Ok(StoredCheckpoint::of_file(store.inspect().await)),
         }
     }
 
     /// Gives what it replaced.
     pub(crate) async fn reset(&mut self, progress: Progress) -> Result<StoredCheckpoint, Fault> {
-        #[cfg(feature = "store-file")]
-        let old = self.inspect().await;
         match *self {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref store) => store.reset(progress).await.map(StoredCheckpoint::from),
             #[cfg(feature = "store-file")]
-            Self::File(ref mut store) => store.reset(ResumeState::new(progress)).await.and(old),
+            Self::File(ref mut store) => {
+                let old = StoredCheckpoint::of_file(store.inspect().await);
+                store.reset(ResumeState::new(progress)).await.map(|()| old)
+            }
         }
+    }
+}
+
+#[cfg(feature = "store-file")]
+impl StoredCheckpoint {
+    fn of_file(state: Result<Option<ResumeState>, Fault>) -> Self {
+        let now = DateTime::now();
+        Self { state, owner: None, lease_expires_at: None, updated_at: None, now, quarantined: 0 }
     }
 }
 

@@ -19,7 +19,7 @@ fn send<F: Future + Send>(future: F) -> F {
 #[tokio::test]
 async fn the_daemons_config_is_checked_run_and_replayed() {
     let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
-    let (site, folder) = (Feed::create("", &mongo, &rabbit).await, Scratch::new("library"));
+    let (site, folder) = (Feed::create("", mongo, rabbit).await, Scratch::new("library"));
     let feeds =
         Feeds::from_file(folder.write("dispatcher.toml", site.config() + "log.format = 'json'"))
             .unwrap();
@@ -44,7 +44,7 @@ async fn the_daemons_config_is_checked_run_and_replayed() {
 #[tokio::test]
 async fn routing_keys_on_an_exchange_that_ignores_them_halt_the_feed_by_default() {
     let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
-    let site = Feed::create("", &mongo, &rabbit).await;
+    let site = Feed::create("", mongo, rabbit).await;
     let (link, database) = (MongoLink::from_uri(&mongo.uri()).unwrap(), site.database.name());
     let dispatcher = Dispatcher::new(
         ChangeStreamSource::new(&link, database, COLLECTION),
