@@ -84,35 +84,32 @@ pub(crate) struct Flags {
 impl Flags {
     /// The flags that set config keys, with the variables that do the same.
     pub(crate) fn keys(&self) -> Vec<Flag> {
-        let flag = |name, variable, key, value: &Option<String>| Flag {
-            name,
-            variable,
-            key,
-            value: value.clone(),
-        };
-        vec![
-            flag("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", &self.mongodb_uri),
-            flag("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", &self.rabbitmq_uri),
-            flag("--database", Some("DATABASE"), "feed.database", &self.database),
-            flag("--collection", Some("COLLECTION"), "feed.collection", &self.collection),
-            flag("--exchange", Some("EXCHANGE"), "feed.exchange", &self.exchange),
-            flag("--watch-mode", Some("WATCH_MODE"), "feed.watch_mode", &self.watch_mode),
-            flag(
+        let flags = [
+            ("--mongodb-uri", Some("MONGODB_URI"), "mongodb.uri", &self.mongodb_uri),
+            ("--rabbitmq-uri", Some("RABBITMQ_URI"), "rabbitmq.uri", &self.rabbitmq_uri),
+            ("--database", Some("DATABASE"), "feed.database", &self.database),
+            ("--collection", Some("COLLECTION"), "feed.collection", &self.collection),
+            ("--exchange", Some("EXCHANGE"), "feed.exchange", &self.exchange),
+            ("--watch-mode", Some("WATCH_MODE"), "feed.watch_mode", &self.watch_mode),
+            (
                 "--resume-collection",
                 Some("RESUME_COLLECTION"),
                 "feed.resume_collection",
                 &self.resume_collection,
             ),
-            flag("--tenant", Some("TENANT"), "feed.tenant", &self.tenant),
-            flag(
+            ("--tenant", Some("TENANT"), "feed.tenant", &self.tenant),
+            (
                 "--checkpoint-key",
                 Some("CHECKPOINT_KEY"),
                 "feed.checkpoint_key",
                 &self.checkpoint_key,
             ),
-            flag("--start", None, "feed.start", &self.start),
-            flag("--http-listen", None, "http.listen", &self.http_listen),
-        ]
+            ("--start", None, "feed.start", &self.start),
+            ("--http-listen", None, "http.listen", &self.http_listen),
+        ];
+        flags
+            .map(|(name, variable, key, value)| Flag { name, variable, key, value: value.clone() })
+            .into()
     }
 }
 

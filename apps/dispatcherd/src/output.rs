@@ -15,7 +15,7 @@ pub(crate) fn of_feed(name: &str, fault: &Fault) -> Fault {
 }
 
 /// Prints the report of a command that publishes, where it cannot be taken for a message.
-pub(crate) fn print_beside(feed: &Feed, text: &str) -> Result<(), Fault> {
+pub(crate) fn print_report(feed: &Feed, text: &str) -> Result<(), Fault> {
     if !feed.uses_stdout() {
         return report::print(text);
     }

@@ -6,7 +6,7 @@ use dispatcher_daemon::report;
 use serde_json::json;
 
 use crate::cli::{Format, Quarantine};
-use crate::output::{count, interruption, print_beside};
+use crate::output::{count, interruption, print_report};
 
 /// A record, what became of it, and why.
 type Row<'a> = (&'a Quarantined, &'static str, Option<&'a str>);
@@ -74,7 +74,7 @@ async fn redrive(feed: &Feed, id: Option<&str>, format: Format) -> Result<(), Fa
         }
         RedriveResult::Failed(fault) => (record, "failed", Some(fault.message())),
     }));
-    print_beside(feed, &results(&rows, format))?;
+    print_report(feed, &results(&rows, format))?;
     let left = redrive.results.iter().filter(|(_, result)| *result != RedriveResult::Published);
     match (redrive.error, left.count() as u64) {
         (Some(fault), _) => Err(fault),

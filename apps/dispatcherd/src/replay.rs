@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use crate::cli::Replay;
-use crate::output::{count, interruption, print_beside};
+use crate::output::{count, interruption, print_report};
 
 pub(crate) async fn replay(feed: &Feed, arguments: Replay) -> Result<(), Fault> {
     let Replay { since, until, stream, to_exchange, to_queue, format } = arguments;
@@ -36,7 +36,7 @@ pub(crate) async fn replay(feed: &Feed, arguments: Replay) -> Result<(), Fault> 
         0 => format!("Published {messages}.\n"),
         _ => format!("Published {messages}; {unroutable} matched no queue.\n"),
     };
-    print_beside(feed, &text)?;
+    print_report(feed, &text)?;
     error.map_or(Ok(()), Err)
 }
 

@@ -36,16 +36,13 @@ impl Connector {
     pub fn from_config(config: &Config) -> Result<Self, Fault> {
         let section = config.section("rabbitmq");
         let ServerKeys { uri, uri_file, heartbeat } = section.read()?;
-        let connector = match (uri, uri_file) {
-            (Some(uris), None) => Self::from_uris(uris.iter().flat_map(|uri| split(uri)))
-                .map_err(|why| section.refused("uri", why)),
-            (None, Some(path)) => {
-                Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why))
-            }
-            (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
-            (None, None) => Err(section.missing("uri")),
+        let key = section.either("uri", "uri_file")?;
+        let connector = match uri_file.filter(|_| key == "uri_file") {
+            Some(path) => Self::from_uri_file(path),
+            None => Self::from_uris(uri.iter().flatten().flat_map(|uri| split(uri))),
         };
-        let connector = heartbeat.into_iter().fold(connector?, Self::heartbeat);
+        let connector = connector.map_err(|why| section.refused(key, why))?;
+        let connector = heartbeat.into_iter().fold(connector, Self::heartbeat);
 
         let section = config.section("rabbitmq.tls");
         let TlsKeys { ca_file, cert_file, key_file } = section.read()?;

@@ -30,7 +30,7 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>, Fault> {
 }
 
 /// The file's text, with `\n` for line ends.
-pub(crate) fn read(path: &Path) -> Result<String, Fault> {
+fn read(path: &Path) -> Result<String, Fault> {
     // A URI is easily given where a path belongs.
     let refuse = |cause| {
         Fault::config(format!(
@@ -52,9 +52,9 @@ pub(crate) fn read(path: &Path) -> Result<String, Fault> {
 }
 
 /// An error never quotes its line, which may hold a password.
-pub(crate) fn parse(origin: &String, text: &str) -> Result<Map<String, Value>, Fault> {
-    FileFormat::Toml.parse(Some(origin), text).map_err(|error| {
-        let name = origin.strip_prefix("file ").unwrap_or(origin);
+pub(crate) fn parse(path: &Path) -> Result<Map<String, Value>, Fault> {
+    let (name, text) = (path.display(), &read(path)?);
+    FileFormat::Toml.parse(Some(&format!("file {name}")), text).map_err(|error| {
         let Some(error) = error.downcast_ref::<toml::de::Error>() else {
             return Fault::config(format!("{name} is not valid TOML: {error}"));
         };

@@ -16,6 +16,7 @@ use crate::tree::{self, Path, dotted, fold, split};
 pub struct Layers {
     config: Config,
     keys: BTreeSet<Path>,
+    layer: usize,
 }
 
 impl Layers {
@@ -44,19 +45,12 @@ impl Layers {
         self
     }
 
-    /// Adds a layer of TOML.
-    pub fn text(mut self, toml: &str) -> Result<Self, Fault> {
-        self.add(tree::leaves(&[], &file::parse(&"text".to_owned(), toml)?))?;
-        Ok(self)
-    }
-
     /// Adds files, and the `*.toml` files of folders, in order. A key whose name ends in `_file`
     /// is a path, which starts from its file's folder.
     pub fn files(mut self, paths: &[PathBuf]) -> Result<Self, Fault> {
         for path in paths {
             for path in file::expand(path)? {
-                let origin = format!("file {}", path.display());
-                let mut layer = tree::leaves(&[], &file::parse(&origin, &file::read(&path)?)?);
+                let mut layer = tree::leaves(&[], &file::parse(&path)?);
                 for (key, value) in &mut layer {
                     let name = tree::text(value);
                     if let (ValueKind::String(text), Some(folder)) =
@@ -118,21 +112,12 @@ impl Layers {
     }
 
     fn add(&mut self, layer: Vec<(Path, Value)>) -> Result<(), Fault> {
-        for (path, value) in &layer {
-            self.check_key(path, value)?;
-            // A secret is either in `uri` or in `uri_file`, whichever the higher layer sets.
-            let other = match path.last().map(String::as_str) {
-                Some("uri") if !tree::text(value).is_empty() => "uri_file",
-                Some("uri_file") if !tree::text(value).is_empty() => "uri",
-                _ => continue,
-            };
-            tree::set(
-                &mut self.config.root,
-                &[path[0].clone(), other.to_owned()],
-                Value::default(),
-            );
+        self.layer += 1;
+        for (path, value) in layer {
+            self.check_key(&path, &value)?;
+            tree::set(&mut self.config.root, &path, value);
+            self.config.layers.insert(path, self.layer);
         }
-        layer.into_iter().for_each(|(path, value)| tree::set(&mut self.config.root, &path, value));
         Ok(())
     }
 

@@ -16,8 +16,8 @@
 //!     const DEFAULTS: &[(&str, &str)] = &[("every", "1s")];
 //! }
 //!
-//! let config = Layers::default().table::<Tick>("tick").text("tick.every = '5m'")?.finish();
-//! assert_eq!(config.section("tick").read::<Tick>()?.every, Duration::from_secs(300));
+//! let config = Layers::default().table::<Tick>("tick").files(&[])?.finish();
+//! assert_eq!(config.section("tick").read::<Tick>()?.every, Duration::from_secs(1));
 //! # Ok::<(), dispatcher_core::Fault>(())
 //! ```
 
@@ -37,4 +37,4 @@ pub use lease::Lease;
 pub use mask::mask;
 pub use section::{Config, Flag, Keys, Row, Section};
 pub use time::{format_duration, format_time, parse_start, parse_time};
-pub use value::Size;
+pub use value::{Scalar, Size};

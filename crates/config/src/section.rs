@@ -1,6 +1,7 @@
 //! The merged config, and typed access to its tables with errors that name the key and its origin.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::fmt::Display;
 
 use config::{Value, ValueKind};
@@ -14,7 +15,7 @@ use crate::value::{Error, ValueDeserializer};
 
 /// A struct whose fields are keys of one table.
 ///
-/// A field can be text, a path, a `bool`, a `NonZeroUsize`, a `Duration`, a [`Size`](crate::Size),
+/// A field can be text, a path, a `bool`, a whole number above zero, a `Duration`, a [`Size`](crate::Size),
 /// an enum without data, a `Vec` or an `Option` of those, or a type that serde makes from text.
 pub trait Keys: DeserializeOwned {
     /// Keys and their defaults, as a user would write them.
@@ -25,6 +26,8 @@ pub trait Keys: DeserializeOwned {
 #[derive(Default)]
 pub struct Config {
     pub(crate) root: Value,
+    /// For each key, the number of the last layer that set it.
+    pub(crate) layers: HashMap<Path, usize>,
     /// The parent of the named tables, and the table that has their defaults.
     pub(crate) named: Option<(&'static str, &'static str)>,
     pub(crate) prefix: Option<&'static str>,
@@ -80,8 +83,7 @@ impl Config {
     /// Every value, sorted by key.
     pub fn rows(&self) -> Vec<Row> {
         let leaves = tree::table(&self.root).into_iter().flat_map(|root| tree::leaves(&[], root));
-        let values =
-            leaves.filter(|(_, value)| !matches!(value.kind, ValueKind::Nil | ValueKind::Table(_)));
+        let values = leaves.filter(|(_, value)| tree::table(value).is_none());
         let row = |(path, value): (Path, Value)| Row {
             key: dotted(&path),
             value: tree::masked(&value),
@@ -150,16 +152,24 @@ impl<'a> Section<'a> {
         if let Some(value) = self.value(key) {
             cause = cause.replace(&tree::text(value), &tree::masked(value));
         }
-        fault
-            .fix()
-            .into_iter()
-            .fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
+        let fix = fault.fix().or(key
+            .ends_with("_file")
+            .then_some("check the path, the content, and who may read the file"));
+        fix.into_iter().fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
     }
 
-    /// An error for two keys that exclude each other.
-    pub fn both_set(&self, one: &str, other: &str) -> Fault {
-        let (one, other) = (self.describe(one), self.describe(other));
-        Fault::config(format!("both {one} and {other} are set")).with_fix("keep one of them")
+    /// Of two keys that exclude each other, the one that a higher layer sets. One is required.
+    pub fn either<'k>(&self, one: &'k str, other: &'k str) -> Result<&'k str, Fault> {
+        let layer = |key| self.value(key).and(self.config.layers.get(&self.find(key).0));
+        match (layer(one), layer(other)) {
+            (None, None) => Err(self.missing(one)),
+            (first, second) if first != second => Ok(if first > second { one } else { other }),
+            _ => {
+                let (one, other) = (self.describe(one), self.describe(other));
+                Err(Fault::config(format!("both {one} and {other} are set"))
+                    .with_fix("keep one of them"))
+            }
+        }
     }
 
     /// An error that says how to set the key.
@@ -199,6 +209,9 @@ impl<'a> Section<'a> {
     }
 
     fn value(&self, key: &str) -> Option<&'a Value> {
-        self.find(key).1.filter(|value| !tree::text(value).is_empty())
+        self.find(key).1.filter(|value| match &value.kind {
+            ValueKind::Array(items) => !items.is_empty(),
+            _ => !tree::text(value).is_empty(),
+        })
     }
 }

@@ -31,9 +31,7 @@ pub(crate) fn table(value: &Value) -> Option<&Map<String, Value>> {
 }
 
 pub(crate) fn get<'a>(root: &'a Value, path: &[String]) -> Option<&'a Value> {
-    path.iter()
-        .try_fold(root, |value, name| table(value)?.get(name))
-        .filter(|value| value.kind != ValueKind::Nil)
+    path.iter().try_fold(root, |value, name| table(value)?.get(name))
 }
 
 /// Puts `value` at `path`, above whatever is there.

@@ -23,17 +23,17 @@ const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60)
 pub struct Size(pub NonZeroUsize);
 
 /// A value's text, whether or not it is in quotes.
-#[derive(Deserialize)]
-struct Scalar(String);
+#[derive(Debug, Deserialize)]
+pub struct Scalar(pub String);
 
 impl TryFrom<Scalar> for Size {
-    type Error = Error;
+    type Error = &'static str;
 
-    fn try_from(Scalar(text): Scalar) -> Result<Self, Error> {
+    fn try_from(Scalar(text): Scalar) -> Result<Self, Self::Error> {
         let size = text.replace(is_blank, " ").parse::<bytesize::ByteSize>().ok();
         let bytes = size.and_then(|size| isize::try_from(size.as_u64()).ok());
         let bytes = bytes.and_then(|bytes| NonZeroUsize::new(bytes.unsigned_abs()));
-        bytes.map(Self).ok_or_else(|| expected("a size above zero, such as \"16MiB\" or 65536"))
+        bytes.map(Self).ok_or("it must be a size above zero, such as \"16MiB\" or 65536")
     }
 }
 
@@ -66,6 +66,15 @@ fn expected(what: impl Display) -> Error {
 
 pub(crate) struct ValueDeserializer<'a>(pub(crate) &'a Value);
 
+impl ValueDeserializer<'_> {
+    fn scalar(&self) -> Result<String, Error> {
+        match self.0.kind {
+            ValueKind::Array(_) => Err(expected("one value, not a list")),
+            _ => Ok(text(self.0)),
+        }
+    }
+}
+
 impl IntoDeserializer<'_, Error> for ValueDeserializer<'_> {
     type Deserializer = Self;
 
@@ -86,16 +95,25 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor
-            .visit_bool(text(self.0).to_lowercase().parse().map_err(|_| expected("true or false"))?)
+        visitor.visit_bool(
+            self.scalar()?.to_lowercase().parse().map_err(|_| expected("true or false"))?,
+        )
     }
 
     /// Every number in the config is a limit, for which zero has no use.
     fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let number = text(self.0).parse().ok().filter(|number| *number > 0);
+        let number = self.scalar()?.parse().ok().filter(|number| *number > 0);
         visitor.visit_u64(
             number.ok_or_else(|| expected("a whole number above zero, with no separators"))?,
         )
+    }
+
+    fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_u64(visitor)
+    }
+
+    fn deserialize_u16<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_u64(visitor)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -107,7 +125,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         _: &str,
         visitor: V,
     ) -> Result<V::Value, Error> {
-        visitor.visit_newtype_struct(text(self.0).into_deserializer())
+        visitor.visit_newtype_struct(self.scalar()?.into_deserializer())
     }
 
     /// A single value is a list of one.
@@ -127,7 +145,8 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         // In lower case "5M" is five minutes, where the parser would read five months.
-        let parsed = humantime::parse_duration(&text(self.0).to_lowercase().replace(is_blank, " "));
+        let parsed =
+            humantime::parse_duration(&self.scalar()?.to_lowercase().replace(is_blank, " "));
         let Some(duration) = parsed.ok().filter(|duration| *duration <= LONGEST_DURATION) else {
             return Err(expected("a duration with its unit, such as \"250ms\", \"6s\" or \"5m\""));
         };
@@ -141,7 +160,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         names: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        let given = fold(&text(self.0));
+        let given = fold(&self.scalar()?);
         match names.iter().find(|name| fold(name) == given) {
             Some(name) => visitor.visit_enum(name.into_deserializer()),
             None => Err(expected(format_args!("one of {}", names.join(", ")))),
@@ -149,7 +168,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u16 u32 f32 f64 char str string bytes byte_buf unit unit_struct tuple
+        i8 i16 i32 i64 u8 f32 f64 char str string bytes byte_buf unit unit_struct tuple
         tuple_struct map identifier ignored_any
     }
 }
@@ -183,5 +202,7 @@ mod tests {
         }
         assert_eq!(read::<NonZeroUsize>(1.0), None);
         assert_eq!(read::<String>(7), None);
+        assert_eq!(read::<NonZeroUsize>(vec![5]), None);
+        assert_eq!(read::<Duration>(vec!["5s"]), None);
     }
 }

@@ -26,7 +26,7 @@ pub enum FaultClass {
     PositionLost,
     /// The record itself is at fault and can never be published.
     Poison,
-    /// Another instance owns the feed, so this one stands by.
+    /// The lease is lost: another instance owns the feed, so this one stands by.
     Deposed,
     /// Only an operator can mend it, so the feed halts.
     Fatal,

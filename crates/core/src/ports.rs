@@ -33,7 +33,7 @@ pub trait Source: Send + 'static {
     /// [`Fault::position_lost`]. It never skips ahead.
     fn open(&mut self, from: &Position) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Prepares to read the stored documents that `replay` still owes, each stream in order, and
+    /// Prepares to read the stored documents that `replay` has yet to send, each stream in order, and
     /// then [`Entry::End`]. A source without this halts its feed when a position is lost.
     fn open_replay(&mut self, replay: &Replay) -> impl Future<Output = Result<(), Fault>> + Send {
         let _ = replay;

@@ -98,7 +98,7 @@ pub struct Replay {
     /// The scan's floor; `None` is the beginning.
     #[serde(default, with = "millis")]
     pub since: Option<DateTime>,
-    /// A delivered commit. Whatever is stored after it is owed too, even if it is dated before
+    /// A delivered commit. Whatever is stored after it must be sent too, even if it is dated before
     /// `since`.
     #[serde(default)]
     pub after: Option<DocumentId>,

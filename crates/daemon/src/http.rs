@@ -9,7 +9,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use axum::serve::Listener;
-use dispatcher_config::{Config, Keys};
+use dispatcher_config::{Config, Keys, Scalar};
 use dispatcher_core::{Fault, Phase};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
@@ -36,13 +36,13 @@ impl Keys for HttpConfig {}
 
 /// `host:port`, or `:port` for every IPv4 address.
 #[derive(Debug, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "Scalar")]
 struct Address(String);
 
-impl TryFrom<String> for Address {
+impl TryFrom<Scalar> for Address {
     type Error = &'static str;
 
-    fn try_from(text: String) -> Result<Self, Self::Error> {
+    fn try_from(Scalar(text): Scalar) -> Result<Self, Self::Error> {
         const EXPECTED: &str = "it must be an address and a port, such as \"127.0.0.1:9464\"";
         let (host, port) = text.rsplit_once(':').ok_or(EXPECTED)?;
         let port: u16 = port.parse().map_err(|_| EXPECTED)?;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use dispatcher_config::{Config, Keys};
 use dispatcher_core::Fault;
@@ -14,9 +14,11 @@ use tracing_subscriber::EnvFilter;
 use crate::text::{mask_words, one_line};
 
 /// Lines beyond these are dropped and counted.
-const MAX_QUEUED_LINES: usize = 2048;
+const MAX_QUEUED_LINES: usize = 8192;
 
 static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+/// How many dropped lines have been reported.
+static REPORTED: AtomicUsize = AtomicUsize::new(0);
 static IS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// The keys of `[log]`.
@@ -62,12 +64,24 @@ pub fn start_logs(config: &Config, level: tracing::Level) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Starts the thread that writes the lines. Dropping the guard flushes them.
+/// Starts the thread that writes the lines.
 pub(crate) fn start_writer() -> WorkerGuard {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES);
-    let (queue, guard) = builder.finish(Stderr { reported: 0 });
+    let (queue, guard) = builder.finish(Stderr);
     QUEUE.get_or_init(|| queue);
     guard
+}
+
+/// Waits for the queued lines to be written, unless their reader has stopped. The guard would then
+/// complain on standard output, where messages may go.
+pub(crate) fn flush(writer: WorkerGuard) {
+    if dropped_lines() > REPORTED.load(Ordering::Relaxed) {
+        std::mem::forget(writer);
+    }
+}
+
+fn dropped_lines() -> usize {
+    QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines())
 }
 
 /// Shows the error that ends the program, without breaking a stream of JSON lines.
@@ -75,7 +89,7 @@ pub(crate) fn report(fault: &Fault) {
     if IS_JSON.load(Ordering::Relaxed) && tracing::enabled!(tracing::Level::ERROR) {
         return tracing::error!(fix = fault.fix(), "{fault}");
     }
-    let fix = fault.fix().map(|fix| format!("  fix: {}", clean(fix))).unwrap_or_default();
+    let fix = fault.fix().map(|fix| format!("  fix: {}\n", one_line(fix))).unwrap_or_default();
     enqueue(&format!("error: {}{fix}", clean(fault.message())));
 }
 
@@ -111,9 +125,7 @@ impl Drop for Line {
 }
 
 /// The queue's output. It is flushed whenever the queue is empty, and then reports dropped lines.
-struct Stderr {
-    reported: usize,
-}
+struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -121,8 +133,8 @@ impl Write for Stderr {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let total = QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines());
-        let dropped = total - std::mem::replace(&mut self.reported, total);
+        let total = dropped_lines();
+        let dropped = total - REPORTED.swap(total, Ordering::Relaxed);
         if dropped > 0 {
             tracing::warn!(dropped, "log lines were dropped, because their reader was too slow");
         }

@@ -25,7 +25,7 @@ pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
         return ExitCode::FAILURE;
     };
     let result = runtime.block_on(main).inspect_err(logs::report);
-    let flush = runtime.spawn_blocking(|| drop(writer));
+    let flush = runtime.spawn_blocking(|| logs::flush(writer));
     let _ = runtime.block_on(async { tokio::time::timeout(LOG_FLUSH_TIME, flush).await });
     // A name lookup or a write to a full pipe may never return.
     runtime.shutdown_background();

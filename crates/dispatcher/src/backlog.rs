@@ -24,7 +24,7 @@ pub(crate) enum Backlog {
 }
 
 /// Fails with the fault that would halt the feed, if there is one.
-pub(crate) async fn behind(
+pub(crate) async fn backlog_of(
     feed: &Feed,
     source: &mut impl Source,
     state: &ResumeState,

@@ -78,7 +78,7 @@ impl Feed {
         let feed = Self {
             name: name.to_owned(),
             mongo: mongo.clone(),
-            source: AnySourceConfig::read(keys.watch_mode.unwrap_or_default(), section)?,
+            source: AnySourceConfig::read(keys.watch_mode, section)?,
             publisher: AnyPublisherConfig::read(publisher, section, earlier)?,
             store: AnyStoreConfig::read(section)?,
             settings: keys.settings(section, lease_ttl)?,
@@ -126,34 +126,31 @@ impl Feed {
 
     /// The key, cause and fix of a value that is valid alone, but not beside another.
     fn conflict(&self) -> Option<(&'static str, &'static str, &'static str)> {
-        let changes = self.publishes_changes();
+        let (keys, changes) = (&self.keys, self.publishes_changes());
+        let events = keys.publish == Content::Events;
         let quarantines = self.settings.on_poison == OnPoison::Quarantine;
-        let (keys, resume_collection) = (&self.keys, self.store.collection());
         Some(if keys.collection == "*" && !changes {
             let fix = "name the collection of commits, or set publish = \"changes\"";
             ("collection", "only a feed of changes can watch a whole database", fix)
-        } else if keys.publish != Content::Events && keys.envelope.is_some() {
+        } else if keys.envelope.is_some() && !events {
             let fix = "set publish = \"events\", or envelope = \"\" for this feed";
             ("envelope", "it applies to events only", fix)
-        } else if keys.publish != Content::Events && keys.message_type.is_some() {
+        } else if keys.message_type.is_some() && !events {
             let fix = "set publish = \"events\", or message_type = \"\" for this feed";
             ("message_type", "it applies to events only", fix)
-        } else if resume_collection == Some(&keys.collection) {
+        } else if self.store.collection() == Some(&keys.collection) {
             let fix = "keep the checkpoint in another collection";
             ("resume_collection", "the feed would publish its own checkpoint", fix)
-        } else if changes && keys.watch_mode == Some(WatchMode::Oplog) {
+        } else if changes && keys.watch_mode == WatchMode::Oplog {
             let fix = "set watch_mode = \"changeStream\" for this feed";
             ("watch_mode", "a feed of changes needs a change stream", fix)
         } else if changes && !matches!(self.settings.start, Start::Auto | Start::Now) {
-            (
-                "start",
-                "past changes cannot be replayed",
-                "set start = \"\" or \"now\" for this feed",
-            )
+            let fix = "set start = \"\" or \"now\" for this feed";
+            ("start", "past changes cannot be replayed", fix)
         } else if quarantines && changes {
             let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
             ("on_poison", "a change cannot be read again later", fix)
-        } else if quarantines && resume_collection.is_none() {
+        } else if quarantines && self.store.collection().is_none() {
             let fix = "set on_poison = \"halt\", or remove checkpoint_file";
             ("on_poison", "a checkpoint file has no quarantine", fix)
         } else {

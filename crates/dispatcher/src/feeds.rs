@@ -32,16 +32,17 @@ impl Keys for Limits {
 }
 
 impl Feeds {
-    /// Reads a config file of `dispatcherd`, or a folder of them. It opens no connection, reads no
-    /// variable, and ignores the daemon's own keys `log.format` and `http.listen`.
+    /// Reads a config file of `dispatcherd`, or a folder of them. It opens no connection, and reads
+    /// no variable.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Fault> {
-        let layers = Self::layers().allow(["log.format", "http.listen"]);
-        Self::from_config(&layers.files(&[path.as_ref().to_owned()])?.finish(), &[])
+        Self::from_config(&Self::layers().files(&[path.as_ref().to_owned()])?.finish(), &[])
     }
 
-    /// Every key of feeds, with its default. Add your own tables and layers to it.
+    /// Every key of feeds, with its default. The daemon's own keys `log.format` and `http.listen`
+    /// are accepted and ignored. Add your own tables and layers to it.
     pub fn layers() -> Layers {
         let layers = MongoLink::declare(Layers::default()).allow(KEYS_OF_EVERY_BUILD);
+        let layers = layers.allow(["log.format", "http.listen"]);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
         layers
             .table::<Lease>("lease")

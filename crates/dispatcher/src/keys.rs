@@ -17,7 +17,8 @@ pub(crate) struct FeedKeys {
     /// `*` is the whole database, for changes only.
     pub(crate) collection: String,
     pub(crate) tenant: Option<String>,
-    pub(crate) watch_mode: Option<WatchMode>,
+    #[serde(default)]
+    pub(crate) watch_mode: WatchMode,
     pub(crate) publisher: Option<PublisherName>,
     #[serde(default)]
     pub(crate) publish: Content,

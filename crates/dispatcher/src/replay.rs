@@ -85,7 +85,7 @@ impl Feed {
     /// About how many messages a replay would publish. It is `None` for a feed of events, and if
     /// counting fails or takes over 10 s.
     pub async fn replay_length(&self, request: &ReplayRequest) -> Option<u64> {
-        if self.keys.publish != Content::Commits {
+        if self.keys.publish != Content::Commits || self.validate_replay(request).is_err() {
             return None;
         }
         self.replay_source(request).count().await.ok()

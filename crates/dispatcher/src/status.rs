@@ -6,7 +6,7 @@ use dispatcher_core::bson::DateTime;
 use dispatcher_core::{Beginning, Fault, FaultClass, Progress};
 use futures_util::{StreamExt, stream};
 
-use crate::backlog::{Backlog, behind, between, plan};
+use crate::backlog::{Backlog, backlog_of, between, plan};
 use crate::feed::Feed;
 use crate::feeds::{CONCURRENCY, Feeds};
 
@@ -69,7 +69,7 @@ impl FeedStatus {
         };
         self.oplog_headroom =
             oldest.zip(needed).map(|(oldest, needed)| between(oldest, needed.time.to_datetime()));
-        let backlog = behind(feed, &mut source, &state).await;
+        let backlog = backlog_of(feed, &mut source, &state).await;
         let backlog = backlog.inspect_err(|fault| self.note_failure(fault))?;
         self.phase = match (&backlog, &self.owner, feed.store.collection()) {
             (Backlog::Lost(_), ..) => "lost",

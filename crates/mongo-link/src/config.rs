@@ -25,14 +25,12 @@ impl MongoLink {
     pub fn from_config(config: &Config) -> Result<Self, Fault> {
         let section = config.section("mongodb");
         let ServerKeys { uri, uri_file } = section.read()?;
-        match (uri, uri_file) {
-            (Some(uri), None) => Self::from_uri(&uri).map_err(|why| section.refused("uri", why)),
-            (None, Some(path)) => {
-                Self::from_uri_file(path).map_err(|why| section.refused("uri_file", why))
-            }
-            (Some(_), Some(_)) => Err(section.both_set("uri", "uri_file")),
-            (None, None) => Err(section.missing("uri")),
-        }
+        let key = section.either("uri", "uri_file")?;
+        let link = match uri_file.filter(|_| key == "uri_file") {
+            Some(path) => Self::from_uri_file(path),
+            None => Self::from_uri(&uri.unwrap_or_default()),
+        };
+        link.map_err(|why| section.refused(key, why))
     }
 
     /// Refuses a `name`, the value of `key`, that no collection can have.

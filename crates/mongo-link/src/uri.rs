@@ -119,6 +119,9 @@ impl Uri {
                 _ => refused(&error),
             })?;
         let text = str::from_utf8(&bytes).map_err(|_| refused(&"it is not UTF-8 text"))?;
+        if text.trim().is_empty() {
+            return Err(refused(&"it is empty"));
+        }
         Self::parse(text).map_err(|fault| refused(&fault).with_fix(fault.fix().unwrap_or(FORM)))
     }
 

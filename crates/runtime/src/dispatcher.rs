@@ -99,7 +99,7 @@ impl Dispatcher {
             let mut events = Vec::new();
             let (exit, deadline) = {
                 let mut machine = handle.machine();
-                machine.handle(Fact::Allowance(share.allowance()), now);
+                machine.handle(Fact::MemoryLimit(share.allowance()), now);
                 machine.handle(fact, now);
                 let exit = act(&mut machine, &mut workers, &mut events);
                 share.hold(machine.held_bytes());

@@ -34,17 +34,17 @@ pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
 /// why the document is unreadable.
 pub(crate) fn adopt(
     document: &Document,
-    ours: Option<ResumeState>,
+    own_state: Option<ResumeState>,
 ) -> Result<Option<ResumeState>, String> {
-    if ours.as_ref().is_some_and(|ours| !has_moved(document, ours)) {
-        return Ok(ours);
+    if own_state.as_ref().is_some_and(|own_state| !has_moved(document, own_state)) {
+        return Ok(own_state);
     }
-    let Some(mut theirs) = read(document)? else { return Ok(ours) };
-    let Some(mut ours) = ours else { return Ok(Some(theirs)) };
-    match (&mut ours.progress, &theirs.progress) {
+    let Some(mut node_state) = read(document)? else { return Ok(own_state) };
+    let Some(mut own_state) = own_state else { return Ok(Some(node_state)) };
+    match (&mut own_state.progress, &node_state.progress) {
         (Progress::Live(_), _) => {
-            theirs.version = ours.version;
-            return Ok(Some(theirs));
+            node_state.version = own_state.version;
+            return Ok(Some(node_state));
         }
         // The Node tool's catch-up misses late tokens, so our replay is still needed. Its scan
         // begins again, since it has not seen what was inserted between the two boundaries.
@@ -55,11 +55,11 @@ pub(crate) fn adopt(
         }
         _ => {}
     }
-    Ok(Some(ours))
+    Ok(Some(own_state))
 }
 
-fn has_moved(document: &Document, ours: &ResumeState) -> bool {
-    let (position, last_token) = mirror(ours);
+fn has_moved(document: &Document, own_state: &ResumeState) -> bool {
+    let (position, last_token) = mirror(own_state);
     let is = |name, value: &Bson| document.get(name).unwrap_or(&Bson::Null) == value;
     !is("changeStreamToken", &position)
         || !is("lastCommitToken", &last_token)

@@ -115,8 +115,10 @@ async fn a_uri_and_its_file_replace_each_other_across_layers_only() {
         uri_file.to_str().unwrap()
     );
 
-    let shown = values(&finish(command.env("MONGODB_URI", "mongodb://127.0.0.2")).await);
-    assert!(shown.contains_key("mongodb.uri") && !shown.contains_key("mongodb.uri_file"));
+    finish(command.env("MONGODB_URI", "wrong")).await.assert(2, &["(variable MONGODB_URI)"]);
+    finish(command.arg("--mongodb-uri=")).await.assert(0, &[]);
+    folder.write("uri", " \n");
+    finish(&mut command).await.assert(2, &["mongodb.uri_file", "it is empty"]);
 
     let both = in_file.replace("[mongodb]", "[mongodb]\nuri = 'mongodb://127.0.0.1'");
     with_config(both, SHOW).await.assert(2, &["both mongodb.uri ", "keep one"]);
@@ -148,6 +150,9 @@ async fn a_bad_key_or_value_exits_2_with_its_name_and_its_file() {
         ("publish = 'changes'\nwatch_mode = 'oplog'", ["feed.watch_mode", "change stream"]),
         ("publish = 'changes'\non_poison = 'quarantine'", ["feed.on_poison", "halt"]),
         ("[lease]\nttl = '1ms'", ["lease.ttl", "at least 100ms"]),
+        ("watch_mode = ['oplog']", ["feed.watch_mode", "not a list"]),
+        ("tenant = ['']", ["feed.tenant", "text in quotes"]),
+        ("[http]\nlisten = 9464", ["http.listen", "an address and a port"]),
         ("[http]\nlisten = '9464'", ["http.listen", "an address and a port"]),
         ("[rabbitmq.tls]\nca_file = 'ca.pem'", ["rabbitmq.tls.ca_file", "amqps://"]),
     ] {

@@ -194,7 +194,7 @@ async fn idle_clients_do_not_keep_a_probe_out() {
 async fn a_log_that_nobody_reads_stops_neither_delivery_nor_the_exit() {
     let (mut feed, rabbit) = shared_feed().await;
     let (ledger, folder) = (Ledger::new(500), Scratch::new("log"));
-    feed.commits.insert_many(ledger.batch(3000)).await.unwrap();
+    feed.commits.insert_many(ledger.batch(9000)).await.unwrap();
     // Each line holds the feed's name, so these lines overflow both the pipe and the queue.
     feed.set(&format!("feeds.{}.start", "n".repeat(500)), "beginning");
     folder.write("dispatcher.toml", feed.config());

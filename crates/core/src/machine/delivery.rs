@@ -149,7 +149,7 @@ impl Machine {
     /// Draws the conclusions that follow from any fact, or from time alone.
     pub(super) fn review_delivery(&mut self) {
         let Role::Owner(session) = &mut self.role else { return };
-        if let Some(state) = session.scheduler.take_checkpoint() {
+        if let Some(state) = session.scheduler.tracker.take_safe_position() {
             session.checkpoint.advance(state);
         }
         // A lost link has been reported already.
@@ -160,7 +160,7 @@ impl Machine {
         if std::mem::replace(&mut session.reported_stall, kind) != kind {
             self.events.extend(stall.map(Event::Error));
         }
-        if session.reader.has_ended() && session.scheduler.tracker().is_empty() {
+        if session.reader.has_ended() && session.scheduler.tracker.is_empty() {
             let halt = session.reader.halt().cloned();
             self.stop(halt);
         } else if let Some(fault) =
@@ -190,13 +190,13 @@ impl Machine {
             .settings
             .max_in_flight_bytes
             .get()
-            .min(self.allowance)
-            .saturating_sub(scheduler.held().bytes);
+            .min(self.memory_limit)
+            .saturating_sub(scheduler.held.bytes);
         let has_room = bytes > 0
-            && scheduler.unsent().messages < most
-            && scheduler.unsent().bytes < LARGEST_READ
-            && scheduler.tracker().len() < most.saturating_mul(SLOTS_PER_MESSAGE);
-        (has_room || scheduler.tracker().is_empty()).then_some(bytes)
+            && scheduler.unsent.messages < most
+            && scheduler.unsent.bytes < LARGEST_READ
+            && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE);
+        (has_room || scheduler.tracker.is_empty()).then_some(bytes)
     }
 }
 

@@ -4,7 +4,7 @@ use super::checkpoint::Checkpoint;
 use super::protocol::{Action, Call, StoreReply, StoreRequest};
 use super::reader::Reader;
 use super::scheduler::Scheduler;
-use super::state::{DRAIN_TIME, LAST_ANSWER_TIME, LeaderSession, Machine, Role};
+use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, LeaderSession, Machine, Role};
 use crate::{Event, Fault, FaultClass, Ownership, ResumeState, Uptime};
 
 impl Machine {
@@ -40,7 +40,7 @@ impl Machine {
     pub(super) fn has_released(&self) -> bool {
         match self.role {
             Role::Candidate => {
-                self.store_call.is_none() || self.has_been_stopping_for(LAST_ANSWER_TIME)
+                self.store_call.is_none() || self.has_been_stopping_for(ACQUIRE_WAIT_ON_STOP)
             }
             Role::Released => self.store_call.is_none(),
             Role::Loading | Role::Owner(_) => false,

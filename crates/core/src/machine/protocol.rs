@@ -35,7 +35,7 @@ pub enum Fact {
     /// The publisher found this message to be poison.
     Rejected(Tag, Fault),
     /// The feed may hold this many bytes of a budget that it shares.
-    Allowance(usize),
+    MemoryLimit(usize),
     /// A port is gone for good.
     Broken(Fault),
     /// The feed is asked to stop.

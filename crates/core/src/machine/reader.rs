@@ -45,11 +45,16 @@ enum Stage {
 
 impl Reader {
     pub(super) fn new(
-        checkpoint: Option<ResumeState>,
+        mut checkpoint: Option<ResumeState>,
         settings: &Settings,
         seed: u64,
         now: Uptime,
     ) -> Self {
+        // Format 1 kept a scan's cursor there, which may be no commit's token.
+        if let Some(ResumeState { progress: Progress::Replay(_), last_token, .. }) = &mut checkpoint
+        {
+            *last_token = None;
+        }
         let mut reader = Self {
             settings: settings.clone(),
             stage: checkpoint
@@ -117,9 +122,9 @@ impl Reader {
             SourceReply::Read(items) => {
                 self.retry.succeeded();
                 self.last_read_at = now;
-                let before = scheduler.held().bytes;
+                let before = scheduler.held.bytes;
                 let event = self.take(items, scheduler, now);
-                self.read_size = (2 * (scheduler.held().bytes - before)).min(LARGEST_READ);
+                self.read_size = (2 * (scheduler.held.bytes - before)).min(LARGEST_READ);
                 event
             }
         }
@@ -191,7 +196,7 @@ impl Reader {
                 (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
-                    scheduler.push_position(head.clone());
+                    scheduler.tracker.push_position(head.clone());
                     self.open = false;
                     return Some(Event::Replayed);
                 }
@@ -202,7 +207,7 @@ impl Reader {
                 }
                 (Item::Position(_) | Item::Scanned(_), _) => continue,
             }
-            scheduler.push_position(head.clone());
+            scheduler.tracker.push_position(head.clone());
         }
         None
     }
@@ -220,7 +225,7 @@ impl Reader {
         match beginning.decide(survey, &self.settings) {
             Ok(progress) => {
                 let head = ResumeState::new(progress);
-                scheduler.push_position(head.clone());
+                scheduler.tracker.push_position(head.clone());
                 self.stage = Stage::At(head);
                 loss.map(Event::Fallback)
             }

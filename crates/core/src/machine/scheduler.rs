@@ -19,7 +19,7 @@ type FixedHasher = BuildHasherDefault<DefaultHasher>;
 #[derive(Debug)]
 pub(super) struct Scheduler {
     ordering: Ordering,
-    tracker: Tracker<PendingRecord, ResumeState>,
+    pub(super) tracker: Tracker<PendingRecord, ResumeState>,
     /// The first message that has never been sent.
     first_unsent: MessageId,
     /// Messages to send again, which go before any unsent one.
@@ -30,8 +30,8 @@ pub(super) struct Scheduler {
     /// Hashed message ids and ordering keys, each held from a message's first attempt until it
     /// settles. A collision only makes a message wait.
     locks: HashMap<u64, MessageId, FixedHasher>,
-    held: Load,
-    unsent: Load,
+    pub(super) held: Load,
+    pub(super) unsent: Load,
     in_flight_bytes: usize,
 }
 
@@ -147,14 +147,6 @@ impl Scheduler {
         });
     }
 
-    pub(super) fn push_position(&mut self, state: ResumeState) {
-        self.tracker.push_position(state);
-    }
-
-    pub(super) fn take_checkpoint(&mut self) -> Option<ResumeState> {
-        self.tracker.take_safe_position()
-    }
-
     pub(super) fn next(&mut self, size_limit: usize) -> Next {
         self.advance_first_unsent();
         let id = self.resend.first().copied().unwrap_or(self.first_unsent);
@@ -263,18 +255,6 @@ impl Scheduler {
             self.drop_message(MessageId { record, index });
         }
         self.tracker.settle(record);
-    }
-
-    pub(super) fn tracker(&self) -> &Tracker<PendingRecord, ResumeState> {
-        &self.tracker
-    }
-
-    pub(super) fn held(&self) -> Load {
-        self.held
-    }
-
-    pub(super) fn unsent(&self) -> Load {
-        self.unsent
     }
 
     pub(super) fn in_flight(&self) -> Load {

@@ -12,7 +12,7 @@ use super::scheduler::Scheduler;
 use crate::{Event, Fault, LeaseKeeper, RecordRef, Settings, Status, Tag, Uptime};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
-pub(super) const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
+pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
 /// How long a stop waits for confirms.
 pub(super) const DRAIN_TIME: Duration = Duration::from_secs(4);
 /// How long a stop takes at most.
@@ -35,7 +35,7 @@ pub struct Machine {
     /// The store call in progress, and when it was made.
     pub(super) store_call: Option<(Call, StoreRequest, Uptime)>,
     pub(super) store_retry: Retry,
-    pub(super) allowance: usize,
+    pub(super) memory_limit: usize,
     pub(super) run_state: RunState,
     pub(super) events: VecDeque<Event>,
     pub(super) counters: Status,
@@ -86,7 +86,7 @@ impl Machine {
             link: Link::new(seed.rotate_left(16)),
             store_call: None,
             store_retry: Retry::new(50, 1000, seed.rotate_left(32)),
-            allowance: usize::MAX,
+            memory_limit: usize::MAX,
             run_state: RunState::Running,
             events: VecDeque::new(),
             counters: Status::default(),

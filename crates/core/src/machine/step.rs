@@ -2,7 +2,7 @@
 
 use super::protocol::{Action, Fact};
 use super::stall::Stall;
-use super::state::{DRAIN_TIME, LAST_ANSWER_TIME, Machine, Role, RunState, STOP_TIME};
+use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, Machine, Role, RunState, STOP_TIME};
 use crate::{Event, Fault, Uptime};
 
 impl Machine {
@@ -21,7 +21,7 @@ impl Machine {
                 outcomes.into_iter().for_each(|(tag, outcome)| self.on_outcome(tag, outcome))
             }
             Fact::Rejected(tag, fault) => self.on_rejected(tag, fault),
-            Fact::Allowance(bytes) => self.allowance = bytes,
+            Fact::MemoryLimit(bytes) => self.memory_limit = bytes,
             Fact::Broken(fault) => self.stop(Some(fault)),
             Fact::Stop => self.stop(None),
         }
@@ -43,7 +43,7 @@ impl Machine {
         let stop = match self.run_state {
             RunState::Running => [None; 3],
             RunState::Stopping { since, .. } => {
-                [LAST_ANSWER_TIME, DRAIN_TIME, STOP_TIME].map(|wait| Some(since + wait))
+                [ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, STOP_TIME].map(|wait| Some(since + wait))
             }
             RunState::Ended { .. } => return None,
         };
@@ -64,7 +64,7 @@ impl Machine {
     /// The bytes that the feed holds, or has asked its source for.
     pub fn held_bytes(&self) -> usize {
         self.session()
-            .map_or(0, |session| session.scheduler.held().bytes + session.reader.reserved_bytes())
+            .map_or(0, |session| session.scheduler.held.bytes + session.reader.reserved_bytes())
     }
 
     fn poll_end(&mut self) -> Option<Action> {

@@ -20,7 +20,7 @@ pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 12] = [
 ];
 
 /// The error for a key whose value needs an adapter that this build left out.
-pub(super) fn lacks(section: &Section, key: &str, feature: &str) -> Fault {
+pub(super) fn missing_feature(section: &Section, key: &str, feature: &str) -> Fault {
     section
         .invalid(key, format_args!("this build lacks the Cargo feature `{feature}`"))
         .with_fix(format!("change {key}, or build with --features {feature}"))

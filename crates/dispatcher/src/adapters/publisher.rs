@@ -4,7 +4,7 @@ use dispatcher_config::{Finding, Layers, PublisherConfig, Section, Target};
 use dispatcher_core::{Encoder, Fault, Publisher, Settings, Source, Store};
 use dispatcher_runtime::Dispatcher;
 
-use super::features::lacks;
+use super::features::missing_feature;
 
 /// Makes an enum of the publishers' configs, whose methods call those of [`PublisherConfig`].
 macro_rules! publishers {
@@ -53,7 +53,7 @@ macro_rules! publishers {
                         });
                         Ok(Self::$variant(Box::new(<$config>::read(feed, earlier)?)))
                     }
-                    PublisherName::$variant => Err(lacks(feed, "publisher", $name)),
+                    PublisherName::$variant => Err(missing_feature(feed, "publisher", $name)),
                 )+}
             }
 

@@ -10,7 +10,7 @@ use dispatcher_config::Section;
 use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
-use super::features::lacks;
+use super::features::missing_feature;
 
 /// A value of the key `watch_mode`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
@@ -45,8 +45,8 @@ impl AnySourceConfig {
             WatchMode::ChangeStream => Ok(Self::ChangeStream),
             #[cfg(feature = "oplog")]
             WatchMode::Oplog => Ok(Self::Oplog),
-            WatchMode::ChangeStream => Err(lacks(feed, "watch_mode", "changestream")),
-            WatchMode::Oplog => Err(lacks(feed, "watch_mode", "oplog")),
+            WatchMode::ChangeStream => Err(missing_feature(feed, "watch_mode", "changestream")),
+            WatchMode::Oplog => Err(missing_feature(feed, "watch_mode", "oplog")),
         }
     }
 

@@ -11,7 +11,7 @@ use dispatcher_store_file::{FileStore, FileStoreConfig};
 #[cfg(feature = "store-mongo")]
 use dispatcher_store_mongo::{Inspection, MongoStore, MongoStoreConfig};
 
-use super::features::lacks;
+use super::features::missing_feature;
 
 pub(crate) enum AnyStoreConfig {
     #[cfg(feature = "store-mongo")]
@@ -61,8 +61,8 @@ impl AnyStoreConfig {
             None => MongoStoreConfig::read(feed).map(Self::Mongo),
             #[cfg(feature = "store-file")]
             Some(_) => FileStoreConfig::read(feed).map(Self::File),
-            Some(_) => Err(lacks(feed, "checkpoint_file", "store-file")),
-            None => Err(lacks(feed, "resume_collection", "store-mongo")
+            Some(_) => Err(missing_feature(feed, "checkpoint_file", "store-file")),
+            None => Err(missing_feature(feed, "resume_collection", "store-mongo")
                 .with_fix("set checkpoint_file, or build with --features store-mongo")),
         }
     }

@@ -5,17 +5,17 @@ use dispatcher_core::{Beginning, CollectionId, Fault, OnPoison, Progress, Source
 use dispatcher_mongo_link::{Privilege, Privileges};
 
 use crate::adapters::{AnySource, PublisherCheck};
-use crate::backlog::{Backlog, behind, plan};
+use crate::backlog::{Backlog, backlog_of, plan};
 use crate::checkpoint::describe;
 use crate::feed::Feed;
 
 /// All that the feed needs of MongoDB.
 pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> Vec<Finding> {
     let (link, database, mut source) = (&feed.mongo, &feed.keys.database, feed.new_source());
-    let (way, mut needed) = feed.source.needs(database, feed.one_collection());
+    let (source_name, mut needed) = feed.source.needs(database, feed.one_collection());
     needed.extend(feed.store.privileges(feed.settings.on_poison == OnPoison::Quarantine));
     let mut findings = vec![check_privileges(&needed, granted)];
-    findings.extend(check_source(feed, &mut source, way).await);
+    findings.extend(check_source(feed, &mut source, source_name).await);
     if let Some(collection) = feed.one_collection() {
         if let Some(warning) = link.missing_collection(database, collection).await {
             findings.push(Finding::new(Verdict::Warn, "collection", warning));
@@ -34,15 +34,15 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
     findings.push(
         checkpoint.unwrap_or_else(|fault| Finding::of_fault(Verdict::Fail, "checkpoint", &fault)),
     );
-    about(feed, findings)
+    with_feed_name(feed, findings)
 }
 
 pub(super) async fn check_publisher(feed: &Feed) -> Result<Vec<Finding>, Fault> {
     let finding = feed.check_publisher(&Target::Feed, PublisherCheck::Feed(&feed.settings)).await?;
-    Ok(about(feed, finding.into_iter().collect()))
+    Ok(with_feed_name(feed, finding.into_iter().collect()))
 }
 
-fn about(feed: &Feed, mut findings: Vec<Finding>) -> Vec<Finding> {
+fn with_feed_name(feed: &Feed, mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.iter_mut().for_each(|finding| finding.feed = Some(feed.name.clone()));
     findings
 }
@@ -59,13 +59,14 @@ fn check_privileges(needed: &[Privilege], granted: &Result<Privileges, Fault>) -
         .with_fix("grant them to a role of the MongoDB user")
 }
 
-async fn check_source(feed: &Feed, source: &mut AnySource, way: &str) -> Vec<Finding> {
+async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) -> Vec<Finding> {
     let watch = async {
         let now = source.now().await?;
         source.open(&now).await?;
         source.read(1).await.map(|_| now.history.collection)
     };
-    let detail = format!("reads {}.{} through {way}", feed.keys.database, feed.keys.collection);
+    let detail =
+        format!("reads {}.{} through {source_name}", feed.keys.database, feed.keys.collection);
     match watch.await {
         Ok(CollectionId::Unknown) if !feed.publishes_changes() => vec![
             Finding::new(Verdict::Ok, "source", detail),
@@ -100,7 +101,7 @@ async fn check_checkpoint(feed: &Feed, source: &mut AnySource) -> Result<Finding
             format!("{} is new, so the feed begins {begins}", feed.store.location()),
         ));
     };
-    Ok(match behind(feed, source, &state).await? {
+    Ok(match backlog_of(feed, source, &state).await? {
         Backlog::Lost(why) => {
             let recovery =
                 if feed.publishes_changes() { "sends a resync" } else { "catches up by itself" };

@@ -90,7 +90,7 @@ impl Sim {
             let time = self.dice.millis(10_000);
             self.pause(seat, time);
         } else if self.dice.strikes(Mishap::SmallBudget) {
-            let allowance = Fact::Allowance(self.dice.pick(&[0, 2000]));
+            let allowance = Fact::MemoryLimit(self.dice.pick(&[0, 2000]));
             self.plan(Duration::ZERO, Step::Tell(self.instance(seat).process, allowance));
         }
     }
