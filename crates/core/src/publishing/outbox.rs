@@ -58,11 +58,11 @@ pub struct Attempt {
 
 /// What to do next. An action is repeated until it is answered.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action<'a, T> {
+pub enum Action<T> {
     /// Connect, and answer with [`Outbox::connected`] or [`Outbox::disconnected`].
     Connect,
     /// Call [`Outbox::sent`] and send the message, or fail it with [`Outbox::remove`].
-    Send(MessageId, &'a T),
+    Send(MessageId, T),
     /// Close the connection, and answer with [`Loss::Planned`].
     Disconnect,
     /// Poll again after the next fact, or at this time.
@@ -91,8 +91,8 @@ struct Entry<T> {
     message: Option<T>,
     slots: usize,
     sent_at: Duration,
-    /// Whether it was in flight when the broker rejected an unknown message.
-    is_suspect: bool,
+    /// How often it was in flight when the broker rejected a message. Once makes it a suspect.
+    rejections: u8,
 }
 
 #[derive(Debug)]
@@ -127,8 +127,7 @@ impl<T> Outbox<T> {
         let slots = bytes.div_ceil(SLOT_BYTES).clamp(1, WINDOW_SLOTS);
         self.last_id += 1;
         self.waiting_slots += slots;
-        let entry =
-            Entry { message: Some(message), slots, sent_at: Duration::ZERO, is_suspect: false };
+        let entry = Entry { message: Some(message), slots, sent_at: Duration::ZERO, rejections: 0 };
         self.waiting.insert(MessageId(self.last_id), entry);
         MessageId(self.last_id)
     }
@@ -163,7 +162,7 @@ impl<T> Outbox<T> {
     }
 
     /// What to do next.
-    pub fn poll(&mut self, now: Duration) -> Action<'_, T> {
+    pub fn poll(&mut self, now: Duration) -> Action<&T> {
         let oldest = self.unconfirmed_since();
         let Some(connection) = &mut self.connection else {
             let is_due = now >= self.connect_at;
@@ -181,7 +180,7 @@ impl<T> Outbox<T> {
             return if waits { Action::Wait(Some(silent_at)) } else { Action::Disconnect };
         }
         let isolation_ends_at = (self.in_flight.last_key_value())
-            .filter(|(_, entry)| entry.is_suspect)
+            .filter(|(_, entry)| entry.rejections > 0)
             .map(|(_, entry)| entry.sent_at.saturating_add(ISOLATION_TIME))
             .filter(|end| now < *end);
         if let Some((id, Entry { message: Some(message), slots, .. })) =
@@ -264,7 +263,7 @@ impl<T> Outbox<T> {
         self.in_flight_slots = 0;
         for (id, mut entry) in std::mem::take(&mut self.in_flight) {
             if entry.message.is_some() {
-                entry.is_suspect |= is_rejection;
+                entry.rejections = entry.rejections.saturating_add(is_rejection.into());
                 self.waiting_slots += entry.slots;
                 self.waiting.insert(id, entry);
             }
@@ -274,15 +273,19 @@ impl<T> Outbox<T> {
 
     /// The messages that a rejection is known to be about.
     fn rejected(&self, loss: Loss, same_destination: impl Fn(&T, &T) -> bool) -> Vec<MessageId> {
-        // Any message before a suspect has had its time alone, and did not close the channel.
         let Some((id, last)) = self.in_flight.last_key_value() else { return Vec::new() };
         let is_alone = self.in_flight.len() == 1;
-        let is_known = last.is_suspect || is_alone && loss != Loss::DestinationMissing;
+        let is_known = match is_alone {
+            true => last.rejections > 0 || loss != Loss::DestinationMissing,
+            // Each message before it has had its time alone, but a stalled broker may not have read
+            // them in that time. So the last is blamed only when that has happened twice.
+            false => last.rejections > 1,
+        };
         if !is_known {
             return Vec::new();
         }
         let rejected = last.message.as_ref().filter(|_| is_alone && loss != Loss::MessageRejected);
-        let suspects = self.waiting.iter().take_while(|(_, entry)| entry.is_suspect);
+        let suspects = self.waiting.iter().take_while(|(_, entry)| entry.rejections > 0);
         let alike = suspects.filter(|(_, entry)| {
             rejected.zip(entry.message.as_ref()).is_some_and(|(a, b)| same_destination(a, b))
         });

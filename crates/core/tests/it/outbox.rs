@@ -177,6 +177,18 @@ fn a_nack_beside_an_unconfirmed_message_holds_up_no_other() {
 }
 
 #[test]
+fn a_broker_that_stalls_after_a_rejection_gets_no_other_message_blamed() {
+    let mut sim = Sim::new(Resend::Always, 0);
+    let (invalid, healthy) = (sim.push(Invalid, 1), sim.push(Healthy, 1));
+    sim.step(1);
+    while sim.unread.len() < 2 {
+        sim.step(0);
+    }
+    sim.run_for(1);
+    assert_eq!(sim.ends, [(invalid, End::Failed), (healthy, End::Confirmed)].into());
+}
+
+#[test]
 fn cancelled_messages_fill_the_window_only_until_the_connection_is_replaced() {
     let mut sim = Sim::new(Resend::Always, 0);
     let frozen: Vec<_> = (0..2048).map(|_| sim.push(Frozen, 1)).collect();
