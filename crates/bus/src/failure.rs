@@ -167,7 +167,10 @@ impl fmt::Display for Failure {
             return f.write_str(reason);
         }
         let mut text = self.error.to_string();
-        for source in self.chain().skip(1).map(ToString::to_string) {
+        // A fault has left out of its text whatever its source may quote of a document.
+        let sources =
+            self.chain().take_while(|error| !error.is::<Fault>()).filter_map(Error::source);
+        for source in sources.map(ToString::to_string) {
             if !text.contains(&source) {
                 text = format!("{text}: {source}");
             }
@@ -182,5 +185,24 @@ impl fmt::Display for Failure {
 impl fmt::Debug for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.action)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_ends_at_a_fault_and_does_not_quote_its_source() {
+        let fault = Fault::transient("cannot save").with_source("duplicate key: card 4000");
+        assert_eq!(Failure::from(fault.clone()).to_string(), "cannot save");
+        let wrapped = crate::Error::middleware(fault.into());
+        assert!(!Failure::from(wrapped).to_string().contains("4000"));
+    }
+
+    #[test]
+    fn a_reason_is_the_same_after_conversion_to_a_standard_error() {
+        let failure = Failure::from(serde_json::from_str::<u8>("4000").unwrap_err());
+        assert_eq!(Failure::from(failure.into_error()).to_string(), "invalid value, expected u8");
     }
 }
