@@ -62,14 +62,15 @@ impl<T: Send + 'static> ConfirmLink<T> {
             hasher: RandomState::new(),
             published: Notify::new(),
         });
-        let link = connector.open_with(name, Some(pending.clone())).await?;
+        let link = connector.open(name).await?;
+        link.state.on_confirm.get_or_init(|| pending.clone());
         link.call("turn on publisher confirms", async |channel| {
             channel.confirm_select(ConfirmSelectArguments::new(false)).await
         })
         .await?;
         if link.secure {
             let flush = flush_overdue(link.channel().clone(), pending.clone());
-            let liveness = link.liveness.clone();
+            let liveness = link.liveness().clone();
             tokio::spawn(async move {
                 tokio::select! {
                     () = flush => {}
@@ -98,7 +99,7 @@ impl<T: Send + 'static> ConfirmLink<T> {
         short("exchange name", &exchange)?;
         short("routing key", &routing_key)?;
         check_header_frame(&properties, link.frame_max())?;
-        if let Some(failure) = link.liveness.failure() {
+        if let Some(failure) = link.liveness().failure() {
             return Err(failure.clone());
         }
         let pending = &*self.pending;
@@ -111,7 +112,7 @@ impl<T: Send + 'static> ConfirmLink<T> {
         let unsent = Unsent(pending);
         // Lazy, so that a send that does not wait costs no timer.
         let failure = async {
-            timeout(link.limit, link.liveness.ended()).await.unwrap_or_else(|_| link.time_out())
+            timeout(link.limit, link.liveness().ended()).await.unwrap_or_else(|_| link.time_out())
         };
         tokio::select! {
             biased;

@@ -14,9 +14,7 @@ use amqprs::{
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{
-    Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, listener::OnConfirm, relay, tls,
-};
+use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, relay, tls};
 
 const LOGIN_FIX: &str = "check user, password and vhost";
 
@@ -85,31 +83,10 @@ impl Connector {
 
     /// Opens a connection with one channel. The broker's management pages show `name`.
     pub async fn open(&self, name: &str) -> Result<Link, Error> {
-        self.open_with(name, None).await
-    }
-
-    /// Opens a connection that survives a message whose routing key or properties are not UTF-8.
-    /// Such a message arrives repaired, with the header [`crate::ORIGINAL_PROPERTIES`]. Each frame
-    /// is copied once more than with [`Self::open`].
-    pub async fn open_repairing(&self, name: &str) -> Result<Link, Error> {
-        Self { repairs: true, ..self.clone() }.open(name).await
-    }
-
-    /// Each URI's `host:port` and virtual host, beginning with the one that last answered.
-    pub fn locations(&self) -> Vec<(String, String)> {
-        let locate = |to: &Endpoint| (format!("{}:{}", to.host, to.port), to.vhost.clone());
-        self.endpoints().iter().map(locate).collect()
-    }
-
-    pub(crate) async fn open_with(
-        &self,
-        name: &str,
-        on_confirm: Option<Arc<dyn OnConfirm>>,
-    ) -> Result<Link, Error> {
         let endpoints = self.blocking(Self::current_endpoints).await?;
         let mut failure: Option<Error> = None;
         for endpoint in endpoints {
-            match self.open_endpoint(&endpoint, name, &on_confirm).await {
+            match self.open_endpoint(&endpoint, name).await {
                 Ok(link) => {
                     let mut endpoints = self.endpoints();
                     let index = endpoints.iter().position(|known| *known == endpoint);
@@ -126,6 +103,19 @@ impl Connector {
             }
         }
         Err(failure.unwrap_or_else(no_uri))
+    }
+
+    /// Opens a connection that survives a message whose routing key or properties are not UTF-8.
+    /// Such a message arrives repaired, with the header [`crate::ORIGINAL_PROPERTIES`]. Each frame
+    /// is copied once more than with [`Self::open`].
+    pub async fn open_repairing(&self, name: &str) -> Result<Link, Error> {
+        Self { repairs: true, ..self.clone() }.open(name).await
+    }
+
+    /// Each URI's `host:port` and virtual host, beginning with the one that last answered.
+    pub fn locations(&self) -> Vec<(String, String)> {
+        let locate = |to: &Endpoint| (format!("{}:{}", to.host, to.port), to.vhost.clone());
+        self.endpoints().iter().map(locate).collect()
     }
 
     fn new(endpoints: Vec<Endpoint>) -> Self {
@@ -190,18 +180,13 @@ impl Connector {
         Ok(arguments)
     }
 
-    async fn open_endpoint(
-        &self,
-        endpoint: &Endpoint,
-        name: &str,
-        on_confirm: &Option<Arc<dyn OnConfirm>>,
-    ) -> Result<Link, Error> {
+    async fn open_endpoint(&self, endpoint: &Endpoint, name: &str) -> Result<Link, Error> {
         let lookup = tokio::net::lookup_host((&*endpoint.host, endpoint.port));
         let addresses = timeout(self.timeout, lookup)
             .await
             .map_err(|_| unreachable("looking up the host name timed out"))?
             .map_err(io_failure)?;
-        self.open_any(addresses.collect(), endpoint, name, on_confirm).await
+        self.open_any(addresses.collect(), endpoint, name).await
     }
 
     /// Tries every address of the host, each with its own time limit.
@@ -210,7 +195,6 @@ impl Connector {
         addresses: Vec<SocketAddr>,
         endpoint: &Endpoint,
         name: &str,
-        on_confirm: &Option<Arc<dyn OnConfirm>>,
     ) -> Result<Link, Error> {
         let (owned, owned_name) = (endpoint.clone(), name.to_owned());
         let mut arguments = self.blocking(move |this| this.arguments(&owned, &owned_name)).await?;
@@ -228,7 +212,7 @@ impl Connector {
                     let relay = self.start_relay(address, endpoint, secret).await?;
                     arguments.host(&relay.ip().to_string()).port(relay.port());
                 }
-                self.log_in(arguments, endpoint, on_confirm.clone()).await
+                self.log_in(arguments, endpoint).await
             };
             match attempt.await {
                 Ok(link) => return Ok(link),
@@ -263,13 +247,12 @@ impl Connector {
         &self,
         arguments: OpenConnectionArguments,
         endpoint: &Endpoint,
-        on_confirm: Option<Arc<dyn OnConfirm>>,
     ) -> Result<Link, Error> {
         let (limit, endpoint) = (self.timeout, endpoint.clone());
         let handshake = async move {
             let connection =
                 Connection::open(&arguments).await.map_err(|cause| explain(&cause, &endpoint))?;
-            Link::start(connection, &endpoint, limit, on_confirm).await
+            Link::start(connection, &endpoint, limit).await
         };
         // In a task of its own, because amqprs panics when some of these steps are cancelled.
         match tokio::spawn(timeout(limit, handshake)).await {
@@ -360,9 +343,9 @@ mod tests {
         let v6 = SocketAddr::from((Ipv6Addr::LOCALHOST, proxy.port()));
         let v4 = SocketAddr::from((Ipv4Addr::LOCALHOST, proxy.port()));
 
-        let alone = connector.open_any(vec![v6], &endpoint, "test", &None).await;
+        let alone = connector.open_any(vec![v6], &endpoint, "test").await;
         assert_eq!(alone.unwrap_err().kind(), ErrorKind::Unreachable);
-        connector.open_any(vec![v6, v4], &endpoint, "test", &None).await.unwrap().close().await;
+        connector.open_any(vec![v6, v4], &endpoint, "test").await.unwrap().close().await;
         assert_eq!(proxy.counts().accepted, 1);
     }
 }

@@ -113,7 +113,7 @@ impl Error {
     }
 }
 
-/// The fault is transient, because whatever is wrong with the broker can be mended meanwhile.
+/// The fault is transient, because whatever is wrong with the broker can be repaired meanwhile.
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         error.fault

@@ -12,16 +12,16 @@ use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
 use crate::{
     Error, ErrorKind, Liveness,
     endpoint::Endpoint,
-    listener::{OnConfirm, listeners, lost},
+    listener::{ChannelListener, ConnectionListener, LinkState, lost},
     short,
 };
 
 /// A connection with one channel. After any error it is finished, because in amqprs a closed
-/// channel or an abandoned call spoils its whole connection.
+/// channel or an abandoned call breaks its whole connection.
 pub struct Link {
     channel: InRuntime<Channel>,
     connection: InRuntime<Connection>,
-    pub(crate) liveness: Liveness,
+    pub(crate) state: Arc<LinkState>,
     pub(crate) limit: Duration,
     pub(crate) secure: bool,
     peer: String,
@@ -33,17 +33,18 @@ impl Link {
         connection: Connection,
         endpoint: &Endpoint,
         limit: Duration,
-        on_confirm: Option<Arc<dyn OnConfirm>>,
     ) -> Result<Self, Error> {
-        let liveness = Liveness::default();
-        let (for_connection, for_channel) = listeners(liveness.clone(), on_confirm);
-        connection.register_callback(for_connection).await.map_err(|_| lost())?;
+        let state = Arc::new(LinkState::default());
+        connection
+            .register_callback(ConnectionListener(state.clone()))
+            .await
+            .map_err(|_| lost())?;
         let channel = connection.open_channel(None).await.map_err(|_| lost())?;
-        channel.register_callback(for_channel).await.map_err(|_| lost())?;
+        channel.register_callback(ChannelListener(state.clone())).await.map_err(|_| lost())?;
         let (channel, connection) = (InRuntime::new(channel), InRuntime::new(connection));
         let (secure, peer) = (endpoint.secure, endpoint.to_string());
         let user = (!endpoint.external).then(|| endpoint.user.clone());
-        Ok(Self { channel, connection, liveness, limit, secure, peer, user })
+        Ok(Self { channel, connection, state, limit, secure, peer, user })
     }
 
     /// The user name that it logged in with, unless it logged in with a certificate.
@@ -82,7 +83,7 @@ impl Link {
 
     /// Tells when and why the link ends.
     pub fn liveness(&self) -> &Liveness {
-        &self.liveness
+        &self.state.liveness
     }
 
     /// For frames that get no answer, such as acks. Requests go through [`Link::call`].
@@ -101,7 +102,7 @@ impl Link {
         T: Send + 'static,
         F: Future<Output = Result<T, DriverError>> + Send + 'static,
     {
-        if let Some(failure) = self.liveness.failure() {
+        if let Some(failure) = self.state.liveness.failure() {
             return Err(failure.clone().during(action));
         }
         // In a task of its own, because amqprs panics when a request is cancelled.
@@ -109,7 +110,7 @@ impl Link {
         let answer = timeout(self.limit, async {
             match request.await {
                 Ok(Ok(answer)) => Ok(answer),
-                _ => Err(self.liveness.ended().await),
+                _ => Err(self.state.liveness.ended().await),
             }
         });
         answer.await.unwrap_or_else(|_| Err(self.time_out())).map_err(|error| error.during(action))
@@ -138,12 +139,12 @@ impl Link {
     /// Waits, for two seconds at most, until the broker has taken all that was sent.
     pub async fn close(&self) {
         let _ = timeout(Duration::from_secs(2), self.start_closing()).await;
-        self.liveness.end(lost());
+        self.state.liveness.end(lost());
     }
 
     /// Marks the link as ended, for a reason of its user's. It still has to be closed.
     pub fn end(&self, reason: String) {
-        self.liveness.end(Error::new(ErrorKind::Lost, reason));
+        self.state.liveness.end(Error::new(ErrorKind::Lost, reason));
     }
 
     /// The task ends when the broker has answered, or the connection is lost.
@@ -158,14 +159,14 @@ impl Link {
     pub(crate) fn time_out(&self) -> Error {
         let message = format!("the broker did not answer in {:?}", self.limit);
         let error = Error::blocked(message);
-        self.liveness.end(error.clone());
+        self.state.liveness.end(error.clone());
         error
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.liveness.end(lost());
+        self.state.liveness.end(lost());
     }
 }
 

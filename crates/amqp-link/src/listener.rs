@@ -40,26 +40,22 @@ pub(crate) trait OnConfirm: Send + Sync {
     fn returned(&self, exchange: &str, routing_key: &str, properties: &BasicProperties);
 }
 
-pub(crate) fn listeners(
-    liveness: Liveness,
-    on_confirm: Option<Arc<dyn OnConfirm>>,
-) -> (ConnectionListener, ChannelListener) {
-    let reason = Arc::new(OnceLock::new());
-    (
-        ConnectionListener { reason: reason.clone() },
-        ChannelListener { reason, liveness, on_confirm },
-    )
+/// What a link shares with its two listeners.
+#[derive(Default)]
+pub(crate) struct LinkState {
+    pub(crate) liveness: Liveness,
+    pub(crate) on_confirm: OnceLock<Arc<dyn OnConfirm>>,
+    /// What the broker said when it closed the channel or the connection.
+    reason: OnceLock<Error>,
 }
 
-pub(crate) struct ConnectionListener {
-    reason: Arc<OnceLock<Error>>,
-}
+pub(crate) struct ConnectionListener(pub(crate) Arc<LinkState>);
 
 #[async_trait]
 impl ConnectionCallback for ConnectionListener {
     async fn close(&mut self, _: &Connection, close: Close) -> Result<(), DriverError> {
         let (code, text) = (close.reply_code(), close.reply_text());
-        let _ = self.reason.set(match code {
+        let _ = self.0.reason.set(match code {
             // A shutdown or an operator closed it, or the broker failed: no request was at fault.
             320 | 541 => {
                 Error::new(ErrorKind::Lost, format!("the broker closed the connection: {text}"))
@@ -76,16 +72,12 @@ impl ConnectionCallback for ConnectionListener {
     async fn secret_updated(&mut self, _: &Connection) {}
 }
 
-pub(crate) struct ChannelListener {
-    reason: Arc<OnceLock<Error>>,
-    liveness: Liveness,
-    on_confirm: Option<Arc<dyn OnConfirm>>,
-}
+pub(crate) struct ChannelListener(pub(crate) Arc<LinkState>);
 
 #[async_trait]
 impl ChannelCallback for ChannelListener {
     async fn close(&mut self, _: &Channel, close: CloseChannel) -> Result<(), DriverError> {
-        let _ = self.reason.set(Error::refused(close.reply_code(), close.reply_text()));
+        let _ = self.0.reason.set(Error::refused(close.reply_code(), close.reply_text()));
         // After `Ok` amqprs replies, and panics if the socket has gone. The connection is
         // finished either way.
         Err(DriverError::ChannelUseError(String::new()))
@@ -94,7 +86,7 @@ impl ChannelCallback for ChannelListener {
     /// The consumer's receiver closes too, but a busy consumer reads that only after its backlog.
     async fn cancel(&mut self, _: &Channel, _: Cancel) -> Result<(), DriverError> {
         let cause = "the broker cancelled the consumer, as it does when the queue is deleted";
-        self.liveness.end(Error::new(ErrorKind::Lost, cause));
+        self.0.liveness.end(Error::new(ErrorKind::Lost, cause));
         Ok(())
     }
 
@@ -103,13 +95,13 @@ impl ChannelCallback for ChannelListener {
     }
 
     async fn publish_ack(&mut self, _: &Channel, ack: Ack) {
-        if let Some(on_confirm) = &self.on_confirm {
+        if let Some(on_confirm) = self.0.on_confirm.get() {
             on_confirm.settled(ack.delivery_tag(), ack.mutiple(), true);
         }
     }
 
     async fn publish_nack(&mut self, _: &Channel, nack: Nack) {
-        if let Some(on_confirm) = &self.on_confirm {
+        if let Some(on_confirm) = self.0.on_confirm.get() {
             on_confirm.settled(nack.delivery_tag(), nack.multiple(), false);
         }
     }
@@ -121,7 +113,7 @@ impl ChannelCallback for ChannelListener {
         properties: BasicProperties,
         _: Vec<u8>,
     ) {
-        if let Some(on_confirm) = &self.on_confirm {
+        if let Some(on_confirm) = self.0.on_confirm.get() {
             on_confirm.returned(returned.exchange(), returned.routing_key(), &properties);
         }
     }
@@ -131,7 +123,7 @@ impl ChannelCallback for ChannelListener {
 /// confirm. It gives no other sign that covers every case.
 impl Drop for ChannelListener {
     fn drop(&mut self) {
-        self.liveness.end(self.reason.get().cloned().unwrap_or_else(lost));
+        self.0.liveness.end(self.0.reason.get().cloned().unwrap_or_else(lost));
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Binder {
     name: String,
     made: Arc<Mutex<Vec<InboundBinding>>>,
     /// Keeps a subscription from restoring a binding while it is being removed.
-    changes: Arc<RwLock<()>>,
+    pub(crate) changes: Arc<RwLock<()>>,
 }
 
 /// A binding, with what its source declares.
@@ -85,10 +85,6 @@ impl Binder {
 
     pub(crate) fn admin_link(&self) -> AdminLink {
         AdminLink::new(self.connector.clone(), self.name.clone())
-    }
-
-    pub(crate) fn changes(&self) -> &RwLock<()> {
-        &self.changes
     }
 
     pub(crate) fn remember(&self, inbound: InboundBinding) {

@@ -1,7 +1,9 @@
-//! An application's place on the bus, and its shutdown.
+//! An application's connections to the bus, and their shutdown.
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use dispatcher_amqp_link::Publisher;
+use dispatcher_core::publishing::Resend;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -9,10 +11,10 @@ use tokio_util::{
 
 use crate::{
     Binder, Connector, Error, Route, consume::readers::Readers, outgoing::Sender,
-    publish::PublishConnection, route, state::BrokerState,
+    publish::Declarer, route, state::BrokerState,
 };
 
-/// One application's place on the bus. Clones share it.
+/// One application's handle to the bus. Clones share it.
 ///
 /// It keeps one connection for publishing and two for each subscription, so that a blocked
 /// publisher holds up no ack, and it brings each back after a loss. It shuts down by itself when
@@ -64,7 +66,7 @@ impl Broker {
 
     /// Whether the publishing connection is up.
     pub fn is_connected(&self) -> bool {
-        self.state.connection.publisher.outage().is_none()
+        self.state.publisher.outage().is_none()
     }
 
     /// Stops taking messages, lets running handlers and publishes finish, and closes every
@@ -97,13 +99,15 @@ impl BrokerBuilder {
         let name = format!("{}.{}", sender.domain, sender.app);
         let binder = Binder::named(connector.clone(), format!("{name} (declaring)"));
         let name = format!("{name} (publishing)");
-        let connection = PublishConnection::open(&connector, &name, binder.clone()).await?;
+        let declarer = Declarer::new(binder.clone());
+        let publisher = Publisher::open(&connector, &name, Resend::Always, declarer).await?;
         let state = Arc::new(BrokerState {
             connector,
             sender,
             publish_timeout,
             drain_timeout,
-            connection,
+            publisher,
+            refused_user_id: Default::default(),
             binder,
             readers: Readers::default(),
             subscriptions: TaskTracker::new(),

@@ -48,7 +48,7 @@ impl Error {
         self.kind
     }
 
-    /// Whether the same call may succeed later with nothing mended.
+    /// Whether the same call may succeed later with nothing changed.
     pub fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Connection | ErrorKind::Timeout | ErrorKind::Nacked)
     }

@@ -10,6 +10,7 @@ use std::{
     },
 };
 
+use amqprs::BasicProperties;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -36,6 +37,8 @@ pub(crate) struct Received {
     pub(crate) routing_key: String,
     pub(crate) redelivered: bool,
     pub(crate) properties: Properties,
+    /// The properties as they arrived, with the exact types of their headers.
+    pub(crate) wire: BasicProperties,
     pub(crate) body: Vec<u8>,
     /// The body as JSON, where the serializer had to change it.
     pub(crate) json: Option<String>,
@@ -163,6 +166,12 @@ impl Message {
     /// The value of this type that a middleware has inserted.
     pub fn get<T: Send + Sync + 'static>(&self) -> Option<&T> {
         self.values.iter().find_map(|value| value.downcast_ref())
+    }
+
+    pub(crate) fn new(received: Received, types: Arc<[String]>, attempt: u32) -> Self {
+        let (data, received) = (received.data.clone(), Arc::new(received));
+        let (key, event_index, only_events, values) = Default::default();
+        Self { received, data, types, key, attempt, event_index, only_events, values }
     }
 }
 

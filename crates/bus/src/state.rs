@@ -1,7 +1,11 @@
 //! What a broker shares with its background tasks.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use dispatcher_amqp_link::Publisher;
 use tokio::time::timeout;
 use tokio_util::{
     sync::CancellationToken,
@@ -9,10 +13,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Binder, Connector, Error, ErrorKind, Route, RoutePattern,
-    consume::readers::Readers,
-    outgoing::Sender,
-    publish::{Outbound, PublishConnection},
+    Binder, Connector, Error, Route, RoutePattern, consume::readers::Readers, outgoing::Sender,
+    publish::Declarer,
 };
 
 /// Unlike a `Broker`, this does not keep the bus running.
@@ -21,7 +23,9 @@ pub(crate) struct BrokerState {
     pub(crate) sender: Arc<Sender>,
     pub(crate) publish_timeout: Duration,
     pub(crate) drain_timeout: Duration,
-    pub(crate) connection: PublishConnection,
+    pub(crate) publisher: Publisher<Declarer>,
+    /// A login that the broker did not accept as the `user_id` of a copy.
+    pub(crate) refused_user_id: Mutex<Option<String>>,
     pub(crate) binder: Binder,
     pub(crate) readers: Readers,
     pub(crate) subscriptions: TaskTracker,
@@ -35,28 +39,6 @@ impl BrokerState {
     pub(crate) fn begin_call(&self) -> Result<TaskTrackerToken, Error> {
         let token = self.publishes.token();
         if self.publishes.is_closed() { Err(Error::closed()) } else { Ok(token) }
-    }
-
-    /// Publishes within the time limit.
-    pub(crate) async fn publish(&self, outbound: Outbound) -> Result<(), Error> {
-        self.in_time(self.connection.send(outbound)).await
-    }
-
-    /// Publishes a copy of a received message within the time limit.
-    pub(crate) async fn publish_copy(&self, outbound: Outbound) -> Result<(), Error> {
-        self.in_time(self.connection.send_copy(outbound)).await
-    }
-
-    async fn in_time(&self, send: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
-        if let Ok(answer) = timeout(self.publish_timeout, send).await {
-            return answer;
-        }
-        let late = format!("the broker did not confirm the message in {:?}", self.publish_timeout);
-        Err(match self.connection.publisher.outage() {
-            Some(cause) => Error::new(ErrorKind::Timeout, format!("{late}: {cause}")),
-            None => Error::new(ErrorKind::Timeout, late)
-                .with_fix("check the broker for a memory or disk alarm"),
-        })
     }
 
     pub(crate) fn route(&self, name: &str, pattern: Arc<dyn RoutePattern>) -> Route {
@@ -74,6 +56,6 @@ impl BrokerState {
         self.publishes.close();
         let left = self.drain_timeout.saturating_sub(started.elapsed());
         let _ = timeout(left, self.publishes.wait()).await;
-        self.connection.publisher.close().await;
+        self.publisher.close().await;
     }
 }

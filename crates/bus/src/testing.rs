@@ -38,7 +38,7 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    Error, ErrorKind, Outgoing, Properties,
+    Error, ErrorKind, EventKind, Outgoing, Properties,
     consume::pipeline::{Pipeline, Verdict},
     lock,
     message::Received,
@@ -50,7 +50,7 @@ const KEPT: usize = 100_000;
 
 /// A subscriber or consumer that is fed by the test.
 #[derive(Clone)]
-pub struct Offline(Arc<Pipeline>);
+pub struct Offline(pub(crate) Arc<Pipeline>);
 
 /// What became of a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +74,7 @@ pub enum Outcome {
 
 /// What an offline publisher has been given, up to 100,000 messages.
 #[derive(Clone, Debug)]
-pub struct Sent(Arc<Mutex<Vec<Outgoing>>>);
+pub struct Sent(pub(crate) Arc<Mutex<Vec<Outgoing>>>);
 
 impl Offline {
     /// Delivers what a publisher with the same envelope and serializer would send.
@@ -97,7 +97,7 @@ impl Offline {
         let mut message = Outgoing::new(Sender::offline(), json);
         message.properties =
             Properties { message_type: Some(message_type.to_owned()), ..properties };
-        message.apply_envelope(&*stages.envelope, &*stages.serializer)?;
+        message.apply_envelope(self.0.envelope(), &*stages.serializer)?;
         let body = stages.serializer.serialize(message.json).map_err(Error::invalid)?;
         Ok(self.deliver_raw(message.properties, body).await)
     }
@@ -113,19 +113,18 @@ impl Offline {
                 Some(failure) => Verdict::Fail(failure),
                 None => self.0.attempt(&message).await,
             };
-            self.0.report("", &message, &verdict);
             let attempts = message.attempt;
             match verdict {
                 Verdict::Done => return Outcome::Handled { attempts },
                 Verdict::Requeue => return Outcome::Requeued,
-                Verdict::Retry(..) => message.attempt += 1,
-                Verdict::Fail(why) => return Outcome::Failed { attempts, reason: why.to_string() },
+                Verdict::Retry(_, why) => self.0.report("", &message, EventKind::Retry, &why),
+                Verdict::Fail(why) => {
+                    self.0.report("", &message, why.kind, &why);
+                    return Outcome::Failed { attempts, reason: why.to_string() };
+                }
             }
+            message.attempt += 1;
         }
-    }
-
-    pub(crate) fn new(pipeline: Arc<Pipeline>) -> Self {
-        Self(pipeline)
     }
 }
 
@@ -133,10 +132,6 @@ impl Sent {
     /// The messages since the last call, as they were after the envelope and the middleware.
     pub fn take(&self) -> Vec<Outgoing> {
         std::mem::take(&mut lock(&self.0))
-    }
-
-    pub(crate) fn new() -> Self {
-        Self(Arc::default())
     }
 
     /// Refuses the properties that a real publisher would.

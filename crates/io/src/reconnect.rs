@@ -56,7 +56,6 @@ impl Reconnect {
 impl Default for Reconnect {
     /// The longest wait is 5 s.
     fn default() -> Self {
-        let backoff = Backoff::for_reconnecting(fastrand::u64(..));
-        Self { backoff, attempt_began: Instant::now() }
+        Self::new(Duration::from_secs(5))
     }
 }

@@ -4,6 +4,7 @@ mod state;
 mod task;
 
 use std::{
+    borrow::Borrow,
     fmt,
     pin::Pin,
     sync::Arc,
@@ -58,12 +59,15 @@ impl<D: Declare> Publisher<D> {
         Ok(Self { shared, stop: stop.drop_guard(), stopped })
     }
 
-    /// Queues a message at once, behind those of earlier calls. A caller that does not await each
-    /// confirmation waits for [`Self::room`] first.
-    pub fn publish(&self, message: Publication, destination: D::Destination) -> Confirmation<D> {
-        let bytes = message.body.len() + header_frame_size(&message.properties);
+    /// Queues a message at once, behind those of earlier calls. It waits there only for as long as
+    /// its confirmation is kept, so the number of callers bounds the queue. A caller that does not
+    /// await each confirmation waits for [`Self::room`] first.
+    pub fn publish(&self, message: impl Into<Arc<D::Message>>) -> Confirmation<D> {
+        let message = message.into();
+        let Publication { properties, body, .. } = D::Message::borrow(&message);
+        let bytes = body.len() + header_frame_size(properties);
         let (reply, answer) = oneshot::channel();
-        let request = Request { message: Arc::new((message, destination)), reply };
+        let request = Request { message, reply };
         let id = self.shared.change(|outbox, _| outbox.push(request, bytes));
         Confirmation { shared: self.shared.clone(), id, answer: unconstrained(answer) }
     }

@@ -1,6 +1,7 @@
 //! What a publisher shares with its task.
 
 use std::{
+    borrow::Borrow,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -15,8 +16,8 @@ use crate::{Confirm, Error, Publication};
 
 /// Makes sure that a message's destination exists before the message is sent. `()` does nothing.
 pub trait Declare: Send + 'static {
-    /// What has to be declared for one message.
-    type Destination: Send + Sync;
+    /// A [`Publication`], with whatever has to be declared for it.
+    type Message: Borrow<Publication> + Send + Sync;
     /// The error that callers get.
     type Error: From<Error> + Send;
 
@@ -24,8 +25,7 @@ pub trait Declare: Send + 'static {
     /// that message alone.
     fn declare(
         &mut self,
-        message: &Publication,
-        destination: &Self::Destination,
+        message: &Self::Message,
     ) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// There is a new connection, so the broker may have lost what was declared.
@@ -33,16 +33,16 @@ pub trait Declare: Send + 'static {
 }
 
 impl Declare for () {
-    type Destination = ();
+    type Message = Publication;
     type Error = Error;
 
-    async fn declare(&mut self, _: &Publication, (): &()) -> Result<(), Error> {
+    async fn declare(&mut self, _: &Publication) -> Result<(), Error> {
         Ok(())
     }
 }
 
 pub(super) struct Request<D: Declare> {
-    pub(super) message: Arc<(Publication, D::Destination)>,
+    pub(super) message: Arc<D::Message>,
     pub(super) reply: oneshot::Sender<Result<Confirm, D::Error>>,
 }
 
@@ -59,6 +59,7 @@ pub(super) struct State<D: Declare> {
 }
 
 impl<D: Declare> Request<D> {
+    /// It runs the caller's waker, so the outbox must not be locked.
     pub(super) fn answer(self, answer: Result<Confirm, D::Error>) {
         let _ = self.reply.send(answer);
     }
@@ -94,7 +95,47 @@ impl<D: Declare> Shared<D> {
 
     /// Dropping the outbox fails each of its messages.
     pub(super) fn close(&self) {
-        *self.state() = State { outbox: None, outage: Some(Error::closed()) };
+        let closed = State { outbox: None, outage: Some(Error::closed()) };
+        let open = std::mem::replace(&mut *self.state(), closed);
+        // After the lock is released, since a caller's waker may cancel its message.
+        drop(open);
         self.changed.notify_waiters();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        pin::pin,
+        sync::OnceLock,
+        task::{Context, Wake, Waker},
+    };
+
+    use super::*;
+
+    struct LockProbe {
+        shared: Shared<()>,
+        was_unlocked: OnceLock<bool>,
+    }
+
+    impl Wake for LockProbe {
+        fn wake(self: Arc<Self>) {
+            self.was_unlocked.get_or_init(|| self.shared.state.try_lock().is_ok());
+        }
+    }
+
+    #[test]
+    fn closing_wakes_a_caller_with_the_outbox_unlocked() {
+        let shared = Shared::new(Resend::Always);
+        let probe = Arc::new(LockProbe { shared, was_unlocked: OnceLock::new() });
+        let (exchange, routing_key, mandatory, properties, body) = Default::default();
+        let message = Arc::new(Publication { exchange, routing_key, mandatory, properties, body });
+        let (reply, answer) = oneshot::channel();
+        probe.shared.change(|outbox, _| outbox.push(Request { message, reply }, 1));
+        let (answer, waker) = (pin!(answer), Waker::from(probe.clone()));
+        assert!(answer.poll(&mut Context::from_waker(&waker)).is_pending());
+
+        probe.shared.close();
+        assert_eq!(probe.was_unlocked.get(), Some(&true));
     }
 }

@@ -1,12 +1,9 @@
 //! The task that owns a publisher's connection, and carries out the actions of its outbox.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{borrow::Borrow, sync::Arc};
 
 use dispatcher_core::publishing::{Action, Attempt, Loss, MessageId};
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, sleep_until},
-};
+use tokio::{task::JoinHandle, time::sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::state::{Declare, Shared};
@@ -25,14 +22,6 @@ pub(super) struct PublishTask<D: Declare> {
     closing: Vec<JoinHandle<()>>,
     /// The broker's limit, if the last connection ended over a larger message.
     max_message_size: Option<usize>,
-}
-
-/// An [`Action`] that borrows nothing from the outbox.
-enum Step<D: Declare> {
-    Connect,
-    Send(MessageId, Arc<(Publication, D::Destination)>),
-    Disconnect,
-    Wait(Option<Duration>),
 }
 
 impl<D: Declare> PublishTask<D> {
@@ -68,38 +57,44 @@ impl<D: Declare> PublishTask<D> {
         }
         let shared = self.shared.clone();
         let changed = shared.changed.notified();
-        let step = shared.inspect(|outbox, now| match outbox.poll(now) {
-            Action::Connect => Step::<D>::Connect,
-            Action::Send(id, request) => Step::Send(id, request.message.clone()),
-            Action::Disconnect => Step::Disconnect,
-            Action::Wait(until) => Step::Wait(until),
+        // The message is cloned, so that the outbox is unlocked while the action runs.
+        let action = shared.inspect(|outbox, now| match outbox.poll(now) {
+            Action::Connect => Action::Connect,
+            Action::Send(id, request) => Action::Send(id, request.message.clone()),
+            Action::Disconnect => Action::Disconnect,
+            Action::Wait(until) => Action::Wait(until),
         });
-        match step? {
-            Step::Connect => {
+        match action? {
+            Action::Connect => {
                 if let Err(error) = Box::pin(self.connect()).await {
                     self.report_outage(&error);
                     self.end_connection(Loss::Connection, &error);
                 }
             }
-            Step::Send(id, message) => {
+            Action::Send(id, message) => {
                 // After a loss the message is not at fault, and waits for the next connection.
-                if let Err(error) = self.send(id, &message.0, &message.1).await
+                if let Err(error) = self.send(id, &message).await
                     && self.failure().is_none()
+                    && let Some(Some(request)) = shared.change(|outbox, _| outbox.remove(id))
                 {
-                    shared.change(|outbox, _| outbox.remove(id).map(|it| it.answer(Err(error))));
+                    request.answer(Err(error));
                 }
             }
-            Step::Disconnect => {
+            Action::Disconnect => {
                 tracing::info!(connection = self.name, "replacing after a nack or a late confirm");
                 self.closing.extend(self.link.as_ref().map(|link| link.link().start_closing()));
                 self.end_connection(Loss::Planned, &lost());
             }
-            Step::Wait(until) => tokio::select! {
-                biased;
-                () = changed => {}
-                () = self.wait_for_loss() => {}
-                () = sleep_until_some(until.and_then(|it| shared.started.checked_add(it))) => {}
-            },
+            Action::Wait(until) => {
+                let deadline = until.and_then(|until| shared.started.checked_add(until));
+                let ended = self.link.as_ref().map(|link| link.link().liveness().ended());
+                tokio::select! {
+                    biased;
+                    () = changed => {}
+                    Some(_) = async { Some(ended?.await) } => {}
+                    () = sleep_until(deadline.unwrap_or(shared.started)), if deadline.is_some() => {}
+                }
+            }
         }
         Some(())
     }
@@ -128,38 +123,25 @@ impl<D: Declare> PublishTask<D> {
         Ok(())
     }
 
-    async fn send(
-        &mut self,
-        id: MessageId,
-        message: &Publication,
-        destination: &D::Destination,
-    ) -> Result<(), D::Error> {
-        if let Some(limit) = self.max_message_size.filter(|limit| message.body.len() > *limit) {
-            return Err(Error::too_large(message.body.len(), limit).into());
+    async fn send(&mut self, id: MessageId, message: &D::Message) -> Result<(), D::Error> {
+        let publication: &Publication = message.borrow();
+        let size = publication.body.len();
+        if let Some(limit) = self.max_message_size.filter(|limit| size > *limit) {
+            return Err(Error::too_large(size, limit).into());
         }
-        self.declarer.declare(message, destination).await?;
+        self.declarer.declare(message).await?;
         let link = self.link.as_mut().ok_or_else(lost)?;
         if link.link().liveness().failure().is_none()
             && let Some(Some(attempt)) = self.shared.inspect(|outbox, now| outbox.sent(id, now))
         {
             // amqprs queues 8,192 frames, which is more than the window holds, so this never waits.
-            link.publish(message.clone(), attempt).await?;
+            link.publish(publication.clone(), attempt).await?;
         }
         Ok(())
     }
 
     fn failure(&self) -> Option<Error> {
         self.link.as_ref()?.link().liveness().failure().cloned()
-    }
-
-    fn wait_for_loss(&self) -> impl Future<Output = ()> + use<D> {
-        let liveness = self.link.as_ref().map(|link| link.link().liveness().clone());
-        async move {
-            match liveness {
-                Some(liveness) => drop(liveness.ended().await),
-                None => pending().await,
-            }
-        }
     }
 
     fn disconnected(&mut self, error: Error) {
@@ -186,7 +168,10 @@ impl<D: Declare> PublishTask<D> {
     fn end_connection(&mut self, loss: Loss, error: &Error) {
         self.link = None;
         let failed = self.shared.change(|outbox, now| {
-            outbox.disconnected(loss, now, |a, b| a.message.0.exchange == b.message.0.exchange)
+            outbox.disconnected(loss, now, |a, b| {
+                let [a, b]: [&Publication; 2] = [a, b].map(|it| D::Message::borrow(&it.message));
+                a.exchange == b.exchange
+            })
         });
         failed.into_iter().flatten().for_each(|request| request.answer(Err(error.clone().into())));
     }
@@ -196,12 +181,5 @@ impl<D: Declare> PublishTask<D> {
 impl<D: Declare> Drop for PublishTask<D> {
     fn drop(&mut self) {
         self.shared.close();
-    }
-}
-
-async fn sleep_until_some(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => pending().await,
     }
 }

@@ -7,20 +7,16 @@ use amqprs::{
 use dispatcher_amqp_link::{self as amqp, Delivery, Link, set_header};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::options::ConsumeOptions;
-use crate::{Error, Topology, route::consumers};
+use super::{options::ConsumeOptions, pipeline::Pipeline};
+use crate::{Error, Route, Topology, route::consumers};
 
 /// The messages of the route's queue, and its due retries. The prefetch bounds each.
 pub(super) struct Deliveries {
-    messages: UnboundedReceiver<ConsumerMessage>,
+    pub(super) messages: UnboundedReceiver<ConsumerMessage>,
     pub(super) retries: Option<UnboundedReceiver<ConsumerMessage>>,
 }
 
 impl Deliveries {
-    pub(super) fn new(messages: UnboundedReceiver<ConsumerMessage>) -> Self {
-        Self { messages, retries: None }
-    }
-
     /// Takes from both at random, so that neither starves. It is cancel-safe.
     pub(super) async fn next(&mut self) -> Option<Delivery> {
         Delivery::new(tokio::select! {
@@ -28,6 +24,22 @@ impl Deliveries {
             Some(retry) = async { self.retries.as_mut()?.recv().await } => retry,
         })
     }
+}
+
+/// The route's topology, with the queues that the subscription adds.
+pub(super) fn topology(route: &Route, pipeline: &Pipeline) -> Result<Topology, Error> {
+    let (mut topology, retry) = (route.topology(), pipeline.stages.retry);
+    let is_ordered = pipeline.is_ordered();
+    // Only a message in a failure queue of ours can be redriven to its place in the order.
+    if is_ordered || !topology.is_dead_lettering() {
+        topology = topology.with_failure_queue();
+    }
+    if topology.allows_retry_queues() && !is_ordered && retry.after(1).is_some() {
+        topology = topology.with_retries(&retry.delays());
+    } else if !topology.no_ack {
+        retry.check_hold()?;
+    }
+    Ok(if is_ordered && !topology.is_private() { topology.with_held_queue() } else { topology })
 }
 
 /// Whether the route's queues have a consumer. A dead connection counts until the broker notices,
@@ -42,8 +54,7 @@ pub(super) async fn has_consumer(link: &Link, topology: &Topology) -> Result<boo
 /// The broker's own single-active-consumer mode cannot be added to a queue that exists, and quorum
 /// queues ignore an exclusive consumer.
 pub(super) async fn take_lock(link: &Link, topology: &Topology) -> Result<bool, Error> {
-    Ok(topology.lock_queue().declare_unless_locked(link).await?
-        && !has_consumer(link, topology).await?)
+    Ok(topology.declare_lock_queue(link).await? && !has_consumer(link, topology).await?)
 }
 
 /// The prefetch bounds the receiver.

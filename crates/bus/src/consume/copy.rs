@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use amqprs::{BasicProperties, FieldTable, FieldValue};
-use dispatcher_amqp_link::{ORIGINAL_PROPERTIES, header_frame_size, set_header};
+use dispatcher_amqp_link::{Delivery, Link, ORIGINAL_PROPERTIES, header_frame_size, set_header};
 use serde_json::Value;
 
 use super::held::Position;
@@ -53,19 +53,20 @@ pub(crate) enum Marker {
 pub(crate) struct Copier {
     pub(crate) queue: String,
     /// The broker checks a copy's `user_id`, so one with our own login is known to be ours.
-    pub(crate) login: Option<String>,
-    pub(crate) frame_max: usize,
+    login: Option<String>,
+    frame_max: usize,
 }
 
 impl Copier {
+    pub(crate) fn new(queue: &str, link: &Link) -> Self {
+        let (queue, login) = (queue.to_owned(), link.user().map(str::to_owned));
+        Self { queue, login, frame_max: link.frame_max() }
+    }
+
     /// Reads a delivery, with its first exchange, key and sender put back.
-    pub(crate) fn read(
-        &self,
-        (exchange, routing_key): (&str, &str),
-        wire: &BasicProperties,
-        body: Vec<u8>,
-    ) -> (Received, History) {
-        let mut properties = Properties::read(wire);
+    pub(crate) fn read(&self, delivery: Delivery) -> (Received, History) {
+        let Delivery { exchange, routing_key, redelivered, properties: wire, body, .. } = delivery;
+        let mut properties = Properties::read(&wire);
         let is_copy = properties.text_header(QUEUE) == Some(&self.queue);
         let text = |name| properties.text_header(name).filter(|_| is_copy);
         let mut history = if is_copy { History::read(&properties) } else { History::default() };
@@ -75,8 +76,8 @@ impl Copier {
         }
         let is_own_exchange =
             exchange.strip_prefix(&self.queue).is_some_and(|it| it.starts_with('.'));
-        let exchange = text(EXCHANGE).unwrap_or(exchange).to_owned();
-        let routing_key = text(ROUTING_KEY).unwrap_or(routing_key).to_owned();
+        let exchange = text(EXCHANGE).map_or(exchange, str::to_owned);
+        let routing_key = text(ROUTING_KEY).map_or(routing_key, str::to_owned);
         let was_repaired = properties.headers.contains_key(ORIGINAL_PROPERTIES);
         let claimed_sender = text(USER_ID).map(str::to_owned);
         if claimed_sender.is_some() {
@@ -84,18 +85,18 @@ impl Copier {
                 is_own_exchange && self.login.is_some() && properties.user_id == self.login;
             properties.user_id = claimed_sender.clone().filter(|_| is_ours);
         }
-        let received = Received { exchange, routing_key, properties, body, ..Received::default() };
-        (Received { claimed_sender, was_repaired, ..received }, history)
+        let received =
+            Received { exchange, routing_key, properties, wire, body, ..Received::default() };
+        (Received { redelivered, claimed_sender, was_repaired, ..received }, history)
     }
 
     /// The properties of a copy with this history.
     pub(crate) fn write(
         &self,
-        original: &BasicProperties,
         received: &Received,
         history: &History,
     ) -> Result<BasicProperties, Error> {
-        let (mut properties, mut headers) = plain(original, received.was_repaired);
+        let (mut properties, mut headers) = plain(&received.wire, received.was_repaired);
         if received.properties.user_id.is_some() {
             properties.user_id.clone_from(&self.login);
         }

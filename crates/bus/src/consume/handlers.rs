@@ -3,125 +3,100 @@
 use std::{
     any::TypeId,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::de::DeserializeOwned;
 
-use crate::{BoxError, Envelope, Error, EventKind, Failure, Message, Types};
+use crate::{BoxError, Contents, Envelope, Error, EventKind, Failure, Message, Types};
 
 type Run = Box<dyn Fn(Message) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
 
 pub(super) struct Router {
-    handlers: Handlers,
-    envelope: Arc<dyn Envelope>,
-}
-
-pub(super) enum Handlers {
-    One(Handler),
-    ByType(Vec<Entry>),
+    pub(super) handlers: Vec<Handler>,
+    pub(super) envelope: Box<dyn Envelope>,
+    /// Whether a handler gets each event of a payload that holds several, or the whole payload.
+    pub(super) splits_events: bool,
 }
 
 pub(super) struct Handler {
+    pub(super) types: Types,
     /// Each closure or function has a type of its own.
     code: TypeId,
     run: Run,
 }
 
-pub(super) struct Entry {
-    pub(super) types: Types,
-    pub(super) handler: Handler,
-}
-
-pub(super) fn box_handler<T, F, Fut>(handler: F) -> Handler
-where
-    T: DeserializeOwned + Send,
-    F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
-    Fut: Future<Output = Result<(), Failure>> + Send + 'static,
-{
-    let run: Run = Box::new(move |message| {
-        message.received.has_reached_handler.store(true, Relaxed);
-        let handler = handler.clone();
-        Box::pin(async move {
-            let handled = catch_panic(async { handler(message.data()?, message).await }).await;
-            handled.map_err(|failure| failure.reported_as(EventKind::UnhandledError))
-        })
-    });
-    Handler { code: TypeId::of::<F>(), run }
-}
-
 impl Router {
-    pub(super) fn new(handlers: Handlers, envelope: Arc<dyn Envelope>) -> Result<Self, Error> {
-        if let Handlers::ByType(entries) = &handlers {
-            if entries.is_empty() {
-                return Err(Error::config(
-                    "the subscriber has no handler, so every message would fail",
-                )
-                .with_fix("add one with `on`"));
-            }
-            entries.iter().try_for_each(|entry| entry.types.check())?;
+    pub(super) fn add<T, F, Fut>(&mut self, types: Types, handler: F)
+    where
+        T: DeserializeOwned + Send,
+        F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let run: Run = Box::new(move |message| {
+            message.received.has_reached_handler.store(true, Relaxed);
+            let handler = handler.clone();
+            Box::pin(async move {
+                let handled = catch_panic(async { handler(message.data()?, message).await }).await;
+                handled.map_err(|failure| failure.reported_as(EventKind::UnhandledError))
+            })
+        });
+        self.handlers.push(Handler { types, code: TypeId::of::<F>(), run });
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if self.handlers.is_empty() {
+            let cause = "the subscriber has no handler, so every message would fail";
+            return Err(Error::config(cause).with_fix("add one with `on`"));
         }
-        Ok(Self { handlers, envelope })
+        self.handlers.iter().try_for_each(|handler| handler.types.check())
     }
 
     /// Each handler's message types and code.
     pub(super) fn describe_handlers(&self) -> Vec<(String, TypeId)> {
-        match &self.handlers {
-            Handlers::One(handler) => vec![(String::new(), handler.code)],
-            Handlers::ByType(entries) => {
-                entries.iter().map(|it| (format!("{:?}", it.types), it.handler.code)).collect()
-            }
-        }
+        self.handlers.iter().map(|handler| (format!("{:?}", handler.types), handler.code)).collect()
     }
 
     pub(super) async fn dispatch(&self, message: Message) -> Result<(), Failure> {
-        let entries = match &self.handlers {
-            Handlers::One(handler) => return (handler.run)(message).await,
-            Handlers::ByType(entries) => entries,
-        };
         let data = message.data.clone();
-        let Some(events) = try_decode(|| self.envelope.events(&data))? else {
-            let Some(entry) = self.find(entries, &message.types) else {
+        let Some(events) = self.events(&data)? else {
+            let Some(handler) = self.find(&message.types) else {
                 let cause = format!("no handler takes the types {:?}", message.types);
                 return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
             };
-            return (entry.handler.run)(message).await;
+            return (handler.run)(message).await;
         };
         // An event with no type cannot be told from one that a handler wants.
-        let is_unreadable =
-            |types: &[String]| types.is_empty() && self.find(entries, types).is_none();
+        let is_unreadable = |types: &[String]| types.is_empty() && self.find(types).is_none();
         if let Some(index) = events.iter().position(|event| is_unreadable(&event.types)) {
             let cause = format!("the event at index {index} has no `type` that can be read");
             return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
         }
         for (index, event) in events.into_iter().enumerate() {
             if message.only_events.as_ref().is_none_or(|only| only.binary_search(&index).is_ok())
-                && let Some(entry) = self.find(entries, &event.types)
+                && let Some(handler) = self.find(&event.types)
             {
                 let (data, types) = (event.data.into(), event.types.into());
-                (entry.handler.run)(Message {
-                    data,
-                    types,
-                    event_index: Some(index),
-                    ..message.clone()
-                })
-                .await?;
+                let event = Message { data, types, event_index: Some(index), ..message.clone() };
+                (handler.run)(event).await?;
             }
         }
         Ok(())
     }
 
     pub(super) fn events_without_handler(&self, message: &Message) -> Vec<usize> {
-        let Handlers::ByType(entries) = &self.handlers else { return Vec::new() };
         // Events that cannot be read fail the message when it is dispatched.
-        let events = try_decode(|| self.envelope.events(&message.data));
-        let events = events.ok().flatten().into_iter().flatten().enumerate();
-        events.filter(|(_, it)| self.find(entries, &it.types).is_none()).map(|it| it.0).collect()
+        let events = self.events(&message.data).ok().flatten().into_iter().flatten().enumerate();
+        events.filter(|(_, it)| self.find(&it.types).is_none()).map(|it| it.0).collect()
     }
 
-    fn find<'a>(&self, entries: &'a [Entry], types: &[String]) -> Option<&'a Entry> {
-        entries.iter().find(|entry| entry.types.take(types, &*self.envelope))
+    fn events<'a>(&self, data: &'a str) -> Result<Option<Vec<Contents<'a>>>, Failure> {
+        if self.splits_events { try_decode(|| self.envelope.events(data)) } else { Ok(None) }
+    }
+
+    fn find(&self, types: &[String]) -> Option<&Handler> {
+        self.handlers.iter().find(|handler| handler.types.take(types, &*self.envelope))
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use amqprs::channel::ConsumerMessage;
-use dispatcher_amqp_link::Delivery;
+use dispatcher_amqp_link::{self as amqp, Delivery, Link};
 use futures_util::future::join_all;
 use tokio::{
     sync::mpsc::UnboundedReceiver,
@@ -15,9 +15,11 @@ use tokio::{
 
 use super::{
     acks::Settlement,
+    attach,
     copy::Marker,
     held::{Position, Step},
     job::{Job, Origin},
+    options::ConsumeOptions,
     scheduler::Scheduler,
     session::{Session, Stored},
 };
@@ -31,6 +33,8 @@ pub(super) struct HeldReader {
     session: Arc<Session>,
     /// The prefetch bounds it.
     deliveries: UnboundedReceiver<ConsumerMessage>,
+    /// The queue's first message, until the index is built. Without one the queue was empty.
+    first: Option<Delivery>,
     /// The position of our end marker, while the index is being built.
     loading_until: Option<Position>,
     /// How many deliveries in a row have gone to the back.
@@ -40,26 +44,21 @@ pub(super) struct HeldReader {
 }
 
 impl HeldReader {
-    pub(super) fn new(
+    pub(super) async fn open(
         session: Arc<Session>,
-        deliveries: UnboundedReceiver<ConsumerMessage>,
-    ) -> Self {
-        Self {
-            session,
-            deliveries,
-            loading_until: None,
-            kept_in_a_row: 0,
-            expecting_since: Instant::now(),
-        }
+        link: &Link,
+        consuming: &ConsumeOptions,
+    ) -> Result<Self, amqp::Error> {
+        let queue = session.topology.held_queue();
+        let first = link.get(&queue).await?;
+        let deliveries = attach::consume(link, &queue, consuming).await?;
+        let (loading_until, kept_in_a_row, expecting_since) = (None, 0, Instant::now());
+        Ok(Self { session, deliveries, first, loading_until, kept_in_a_row, expecting_since })
     }
 
-    /// Builds the index, by reading the whole queue once. `first` is its first message, if any.
-    pub(super) async fn load(
-        &mut self,
-        scheduler: &Scheduler,
-        first: Option<Delivery>,
-    ) -> Result<(), String> {
-        let Some(first) = first else { return Ok(()) };
+    /// Builds the index, by reading the whole queue once.
+    pub(super) async fn load(&mut self, scheduler: &Scheduler) -> Result<(), String> {
+        let Some(first) = self.first.take() else { return Ok(()) };
         let session = self.session.clone();
         let unique = uuid::Uuid::new_v4().to_string();
         let end = lock(&session.held).next_position(&unique, SystemTime::now());
@@ -116,9 +115,11 @@ impl HeldReader {
     async fn process(&mut self, scheduler: &Scheduler, batch: Vec<Delivery>) -> Option<()> {
         let session = self.session.clone();
         let (mut jobs, mut kept) = (Vec::new(), Vec::new());
-        for Delivery { tag, exchange, routing_key, properties, body, .. } in batch {
+        for delivery in batch {
+            let tag = delivery.tag;
+            // Most redeliveries here were only prefetched, and no handler has seen them.
             let (received, history) =
-                session.copier.read((&exchange, &routing_key), &properties, body);
+                session.copier.read(Delivery { redelivered: false, ..delivery });
             let marker = Marker::read(&received.properties, &history);
             let step = self.step(marker, history.position);
             match step {
@@ -130,20 +131,14 @@ impl HeldReader {
                 Step::Keep => {
                     let copy = match marker {
                         Some(marker) => session.copier.write_marker(marker),
-                        None => session.copier.write(&properties, &received, &history),
+                        None => session.copier.write(&received, &history),
                     };
                     kept.push((tag, copy.map(|it| session.outbound(HELD, it, received.body))));
                 }
                 Step::Run | Step::RunAsNew => {
                     let position = history.position.filter(|_| step == Step::Run);
                     let origin = position.map_or(Origin::Queue, Origin::Held);
-                    jobs.push(Job::new(
-                        session.clone(),
-                        tag,
-                        properties,
-                        (received, history),
-                        origin,
-                    ));
+                    jobs.push(Job::new(session.clone(), tag, received, history, origin));
                 }
             }
         }

@@ -5,7 +5,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use amqprs::BasicProperties;
 use tokio::{sync::OwnedSemaphorePermit, time::sleep};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -28,7 +27,6 @@ pub(super) struct Job {
     tag: u64,
     message: Message,
     undecodable: Option<Failure>,
-    original: BasicProperties,
     history: History,
     origin: Origin,
     /// Present while it has to be copied before the broker drops it.
@@ -47,20 +45,20 @@ impl Job {
     pub(super) fn new(
         session: Arc<Session>,
         tag: u64,
-        original: BasicProperties,
-        (received, history): (Received, History),
+        received: Received,
+        history: History,
         origin: Origin,
     ) -> Self {
         let (message, undecodable) =
             session.pipeline.decode(received, history.attempts.saturating_add(1));
         // A quorum queue counts each lost connection as a delivery of all prefetched messages. A
-        // limit that the route sets is meant.
+        // limit that the route itself sets is respected.
         let needs_republishing = origin == Origin::Queue
             && message.is_redelivered()
             && message.properties().is_near_delivery_limit()
             && session.topology.queue_argument("x-delivery-limit").is_none();
         let republish_token = needs_republishing.then(|| session.republishing.token());
-        Self { session, tag, message, undecodable, original, history, origin, republish_token }
+        Self { session, tag, message, undecodable, history, origin, republish_token }
     }
 
     /// Jobs with the same key here run one at a time. Held messages get a different key, so that
@@ -112,7 +110,7 @@ impl Job {
                 biased;
                 verdict = self.attempt() => verdict,
                 // Another copy may take over, and this handler must not end after later ones.
-                _ = session.liveness.ended(), if session.has_held_queue => return None,
+                _ = session.liveness.ended(), if session.topology.has_held_queue => return None,
             };
             drop(slot);
             let wait = match &verdict {
@@ -127,8 +125,8 @@ impl Job {
                 }
                 Verdict::Requeue => return self.settle(Settlement::Requeue).await,
                 Verdict::Retry(wait, failure) => {
-                    self.report(&verdict);
-                    if session.has_retry_queues
+                    self.report(EventKind::Retry, failure);
+                    if session.topology.has_retry_queues
                         && Box::pin(self.send_to_retry_queue(*wait, failure)).await?
                             == Stored::Confirmed
                     {
@@ -139,7 +137,7 @@ impl Job {
                     *wait
                 }
                 Verdict::Fail(failure) => {
-                    self.report(&verdict);
+                    self.report(failure.kind, failure);
                     let settlement = Box::pin(self.send_to_failure_queue(failure)).await?;
                     return self.settle(settlement).await;
                 }
@@ -164,12 +162,8 @@ impl Job {
             Verdict::Requeue => Failure::permanent("a no-ack route cannot requeue"),
             Verdict::Retry(_, failure) | Verdict::Fail(failure) => failure,
         };
-        let verdict = Verdict::Fail(failure);
-        self.report(&verdict);
-        if let Verdict::Fail(failure) = &verdict {
-            self.send_to_failure_queue(failure).await?;
-        }
-        Some(())
+        self.report(failure.kind, &failure);
+        self.send_to_failure_queue(&failure).await.map(drop)
     }
 
     async fn attempt(&mut self) -> Verdict {
@@ -191,8 +185,8 @@ impl Job {
         verdict
     }
 
-    fn report(&self, verdict: &Verdict) {
-        self.session.pipeline.report(&self.session.copier.queue, &self.message, verdict);
+    fn report(&self, kind: EventKind, failure: &Failure) {
+        self.session.pipeline.report(&self.session.copier.queue, &self.message, kind, failure);
     }
 
     async fn settle(&self, settlement: Settlement) -> Option<()> {
@@ -207,7 +201,7 @@ impl Job {
 
     /// Its place in the held queue, unless it may run now. `starts_to_hold` moves a free key there.
     fn position_to_wait_at(&self, starts_to_hold: bool) -> Option<Position> {
-        let mut held = self.session.has_held_queue.then(|| lock(&self.session.held))?;
+        let mut held = self.session.topology.has_held_queue.then(|| lock(&self.session.held))?;
         match (self.origin, &self.message.key) {
             (Origin::Held(position), _) => (!held.is_first(position)).then_some(position),
             (Origin::Redriven(position), _) => Some(position),
@@ -228,7 +222,7 @@ impl Job {
         self.origin = Origin::Held(position);
         let failure = Failure::permanent("it must wait for its key, and is too large to be held");
         let settlement = self.send_to_failure_queue(&failure).await?;
-        self.report(&Verdict::Fail(failure.reported_as(EventKind::UnhandledError)));
+        self.report(EventKind::UnhandledError, &failure);
         self.settle(settlement).await
     }
 
@@ -258,7 +252,7 @@ impl Job {
         let now = SystemTime::now();
         let position = match (self.origin, &self.message.key) {
             (Origin::Held(position), _) => Some(position),
-            (_, Some(key)) if session.has_held_queue => {
+            (_, Some(key)) if session.topology.has_held_queue => {
                 Some(lock(&session.held).next_position(key, now))
             }
             _ => None,
@@ -271,7 +265,7 @@ impl Job {
         };
         let mut stored = session.store(self.copy("", &history).map(addressed)).await?;
         if stored == Stored::TooLarge {
-            let copy = copy::without_history(&self.original);
+            let copy = copy::without_history(&self.message.received.wire);
             let copy = copy.map(|it| session.outbound("", it, self.message.body().to_vec()));
             stored = session.store(copy.map(addressed)).await?;
         }
@@ -300,8 +294,7 @@ impl Job {
     }
 
     fn copy(&self, key: &str, history: &History) -> Result<Outbound, Error> {
-        let properties =
-            self.session.copier.write(&self.original, &self.message.received, history)?;
+        let properties = self.session.copier.write(&self.message.received, history)?;
         Ok(self.session.outbound(key, properties, self.message.body().to_vec()))
     }
 }

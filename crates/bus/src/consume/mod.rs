@@ -8,12 +8,10 @@ mod handlers;
 mod held;
 mod held_reader;
 mod job;
-mod key_queues;
 mod middleware;
 mod monitor;
 mod options;
 pub(crate) mod pipeline;
-mod plan;
 pub(crate) mod readers;
 mod retry;
 mod scheduler;
@@ -25,7 +23,6 @@ mod types;
 use std::fmt;
 
 pub use event::Event;
-use handlers::{Entry, Handlers, box_handler};
 pub use middleware::{Middleware, Next};
 use options::{Options, receiving_methods};
 pub use retry::Retry;
@@ -63,20 +60,18 @@ use crate::{Failure, Message};
 #[must_use = "it does nothing until it is started"]
 pub struct Subscriber {
     options: Options,
-    entries: Vec<Entry>,
 }
 
 /// Handles all of a queue's messages alike. The default queue is `<domain>.<app>.receive`.
 #[must_use = "it does nothing until it is started"]
 pub struct Consumer {
     options: Options,
-    handlers: Handlers,
 }
 
 impl Subscriber {
     /// A subscriber with no handlers yet.
     pub fn new() -> Self {
-        Self { options: Options::new("subscribe"), entries: Vec::new() }
+        Self { options: Options::new("subscribe") }
     }
 
     /// Adds a handler for a type, a list of types or a [pattern](Types). The first handler that
@@ -90,15 +85,11 @@ impl Subscriber {
         F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        self.entries.push(Entry { types: types.into(), handler: box_handler(handler) });
+        self.options.chain.router.add(types.into(), handler);
         self
     }
 
     receiving_methods!();
-
-    fn into_parts(self) -> (Options, Handlers) {
-        (self.options, Handlers::ByType(self.entries))
-    }
 }
 
 impl Consumer {
@@ -109,14 +100,13 @@ impl Consumer {
         F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        Self { options: Options::new("receive"), handlers: Handlers::One(box_handler(handler)) }
+        let mut options = Options::new("receive");
+        options.chain.router.splits_events = false;
+        options.chain.router.add(Types::any(), handler);
+        Self { options }
     }
 
     receiving_methods!();
-
-    fn into_parts(self) -> (Options, Handlers) {
-        (self.options, self.handlers)
-    }
 }
 
 impl Default for Subscriber {
@@ -127,7 +117,7 @@ impl Default for Subscriber {
 
 impl fmt::Debug for Subscriber {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let types: Vec<_> = self.entries.iter().map(|entry| &entry.types).collect();
+        let types: Vec<_> = self.options.chain.router.handlers.iter().map(|it| &it.types).collect();
         f.debug_struct("Subscriber").field("types", &types).finish_non_exhaustive()
     }
 }

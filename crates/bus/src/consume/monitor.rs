@@ -8,7 +8,7 @@ use dispatcher_amqp_link::Link;
 use crate::{
     Binder, Binding, Error, ErrorKind, Route, Topology,
     binder::InboundBinding,
-    route::{AdminLink, DeletionDetector, Target},
+    route::{AdminLink, Bind, DeletionDetector, Target},
 };
 
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ pub(super) const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) struct Monitor {
     pub(super) link: AdminLink,
     binder: Binder,
-    topology: Topology,
+    pub(super) topology: Topology,
     /// The bindings of a private queue, which only the consuming connection can make.
     private: Vec<InboundBinding>,
     /// By source exchange. `None` if the user may not bind a detector to it.
@@ -27,15 +27,16 @@ impl Monitor {
     /// Declares all that any connection may declare.
     pub(super) async fn declare(
         binder: &Binder,
-        topology: &Topology,
+        topology: Topology,
         binds: &mut Vec<(Route, Binding)>,
     ) -> Result<Self, Error> {
         let mut link = binder.admin_link();
         topology.shared().declare(&mut link).await?;
-        for inbound in binder.inbound_bindings(topology) {
+        for inbound in binder.inbound_bindings(&topology) {
             inbound.declare(&mut link).await?;
         }
-        let (mut private, mut own) = (inbound_bindings(topology.private(), topology), Vec::new());
+        let mut private = own_bindings(&topology, |bind| topology.leads_to_private_queue(bind));
+        let mut own = Vec::new();
         for (from, binding) in &*binds {
             let queue = Target::Queue(topology.consumed_queue()?.to_owned());
             let inbound = InboundBinding::new(from, queue, binding.clone())?;
@@ -53,7 +54,7 @@ impl Monitor {
             own.into_iter().for_each(|inbound| binder.remember(inbound));
             binds.clear();
         }
-        let (binder, topology) = (binder.clone(), topology.clone());
+        let binder = binder.clone();
         let mut monitor = Self { link, binder, topology, private, detectors: HashMap::new() };
         for inbound in monitor.binder.inbound_bindings(&monitor.topology) {
             monitor.check_deletion(&inbound.bind.source).await?;
@@ -61,25 +62,29 @@ impl Monitor {
         Ok(monitor)
     }
 
-    pub(super) async fn bind_private(&self, consuming: &Link) -> Result<(), Error> {
+    /// Declares what only the consuming connection may declare.
+    pub(super) async fn declare_private(&self, consuming: &Link) -> Result<(), Error> {
+        self.topology.declare_private_queues(consuming).await?;
         for inbound in &self.private {
             inbound.bind.add(consuming).await?;
         }
         Ok(())
     }
 
-    /// Restores what is missing. An error is a loss that it found, whether or not it is mended.
+    /// Restores what is missing. An error is a loss that it found, whether or not it is repaired.
     ///
     /// AMQP cannot look a binding up, so each is made again, which changes nothing if it is there.
     pub(super) async fn restore(&mut self, consuming: Option<&Link>) -> Result<(), Error> {
         let binder = self.binder.clone();
-        let _no_unbind = binder.changes().read().await;
+        let _no_unbind = binder.changes.read().await;
         // A copy that finds a retry or held queue missing declares it, so those are left out.
-        let mut own = self.topology.shared();
-        own.binds.retain(|bind| !self.topology.leads_to_waiting_queue(bind));
+        let own = own_bindings(&self.topology, |bind| {
+            !self.topology.leads_to_waiting_queue(bind)
+                && !self.topology.leads_to_private_queue(bind)
+        });
 
         let mut outcome = Ok(());
-        for inbound in inbound_bindings(own, &self.topology) {
+        for inbound in own {
             outcome = outcome.and(self.rebind(&inbound).await?);
         }
         for inbound in binder.inbound_bindings(&self.topology) {
@@ -133,7 +138,8 @@ impl Monitor {
     }
 }
 
-/// The bindings of `part`, whose sources `whole` declares.
-fn inbound_bindings(part: Topology, whole: &Topology) -> Vec<InboundBinding> {
-    part.binds.into_iter().map(|bind| InboundBinding { source: whole.shared(), bind }).collect()
+/// Some of the bindings that `topology` itself lists.
+fn own_bindings(topology: &Topology, wanted: impl Fn(&Bind) -> bool) -> Vec<InboundBinding> {
+    let binds = topology.binds.iter().filter(|bind| wanted(bind)).cloned();
+    binds.map(|bind| InboundBinding { source: topology.shared(), bind }).collect()
 }

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use super::pipeline::{Order, Stages};
+use super::{
+    handlers::Router,
+    middleware::Chain,
+    pipeline::{Order, Stages},
+};
 use crate::{Binding, Json, Magicbus, Retry, Route, RoutePattern, WorkerPattern};
 
-pub(crate) struct Options {
+pub(super) struct Options {
     pub(super) consuming: ConsumeOptions,
-    pub(crate) stages: Stages,
+    pub(super) stages: Stages,
+    pub(super) chain: Chain,
 }
 
 /// Where messages come from, and how fast.
@@ -33,14 +38,14 @@ impl Options {
             priority: 0,
         };
         let stages = Stages {
-            envelope: Arc::new(Magicbus),
             serializer: Box::new(Json),
-            middleware: Vec::new(),
             order: Order::OfEnvelope,
             retry: Retry::default(),
             observers: Vec::new(),
         };
-        Self { consuming, stages }
+        let router =
+            Router { handlers: Vec::new(), envelope: Box::new(Magicbus), splits_events: true };
+        Self { consuming, stages, chain: Chain { middleware: Vec::new(), router } }
     }
 }
 
@@ -67,7 +72,7 @@ macro_rules! receiving_methods {
 
         /// Replaces the [`Magicbus`](crate::Magicbus) envelope.
         pub fn envelope(mut self, envelope: impl crate::Envelope) -> Self {
-            self.options.stages.envelope = std::sync::Arc::new(envelope);
+            self.options.chain.router.envelope = Box::new(envelope);
             self
         }
 
@@ -79,7 +84,7 @@ macro_rules! receiving_methods {
 
         /// Adds a step around the handler. The first one added is the outermost.
         pub fn middleware(mut self, middleware: impl Middleware) -> Self {
-            self.options.stages.middleware.push(Box::new(middleware));
+            self.options.chain.middleware.push(Box::new(middleware));
             self
         }
 
@@ -89,7 +94,7 @@ macro_rules! receiving_methods {
             self
         }
 
-        /// How many handlers run at once. The default is 64. A message that waits takes no place.
+        /// How many handlers run at once. The default is 64. A message that waits is not counted.
         pub fn concurrency(mut self, handlers: u16) -> Self {
             self.options.consuming.concurrency = handlers;
             self
@@ -142,14 +147,14 @@ macro_rules! receiving_methods {
         /// Declares the route and its bindings, and starts to consume. It goes on until
         /// [`Subscription::stop`] or the broker's shutdown, even if the subscription is dropped.
         pub async fn start(self, broker: &crate::Broker) -> Result<Subscription, crate::Error> {
-            let (Options { consuming, stages }, handlers) = self.into_parts();
-            Subscription::start(broker, consuming, pipeline::Pipeline::new(stages, handlers)?).await
+            let Options { consuming, stages, chain } = self.options;
+            Subscription::start(broker, consuming, pipeline::Pipeline::new(stages, chain)?).await
         }
 
         /// Runs the handlers with no broker, for tests.
         pub fn offline(self) -> Result<crate::testing::Offline, crate::Error> {
-            let (Options { stages, .. }, handlers) = self.into_parts();
-            Ok(crate::testing::Offline::new(pipeline::Pipeline::new(stages, handlers)?))
+            let Options { stages, chain, .. } = self.options;
+            pipeline::Pipeline::new(stages, chain).map(crate::testing::Offline)
         }
     };
 }

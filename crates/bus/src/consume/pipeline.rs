@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    handlers::{Handlers, Router, catch_panic, try_decode},
-    middleware::{AnyMiddleware, Chain},
+    handlers::{catch_panic, try_decode},
+    middleware::Chain,
 };
 use crate::{
     BoxError, Envelope, Error, Event, EventKind, Failure, Message, Next, Retry, Serializer,
@@ -28,9 +28,7 @@ pub(crate) struct Pipeline {
 }
 
 pub(crate) struct Stages {
-    pub(crate) envelope: Arc<dyn Envelope>,
     pub(crate) serializer: Box<dyn Serializer>,
-    pub(super) middleware: Vec<Box<dyn AnyMiddleware>>,
     pub(super) order: Order,
     pub(super) retry: Retry,
     pub(super) observers: Vec<Observer>,
@@ -51,15 +49,18 @@ pub(crate) enum Verdict {
 }
 
 impl Pipeline {
-    pub(super) fn new(mut stages: Stages, handlers: Handlers) -> Result<Arc<Self>, Error> {
-        let router = Router::new(handlers, stages.envelope.clone())?;
-        let chain = Arc::new(Chain { middleware: std::mem::take(&mut stages.middleware), router });
-        Ok(Arc::new(Self { stages, chain }))
+    pub(super) fn new(stages: Stages, chain: Chain) -> Result<Arc<Self>, Error> {
+        chain.router.check()?;
+        Ok(Arc::new(Self { stages, chain: Arc::new(chain) }))
+    }
+
+    pub(crate) fn envelope(&self) -> &dyn Envelope {
+        &*self.chain.router.envelope
     }
 
     pub(super) fn is_ordered(&self) -> bool {
         match self.stages.order {
-            Order::OfEnvelope => self.stages.envelope.is_ordered(),
+            Order::OfEnvelope => self.envelope().is_ordered(),
             Order::By(_) => true,
             Order::None => false,
         }
@@ -76,18 +77,8 @@ impl Pipeline {
             Err(failure) => (("null".into(), Arc::default(), None), Some(failure)),
         };
         let (data, types, key) = opened;
-        received.data = Arc::clone(&data);
-        let (received, values) = (Arc::new(received), Vec::new());
-        let mut message = Message {
-            received,
-            data,
-            types,
-            key: None,
-            attempt,
-            event_index: None,
-            only_events: None,
-            values,
-        };
+        received.data = data;
+        let mut message = Message::new(received, types, attempt);
         let key = match &self.stages.order {
             Order::By(key_of) if failure.is_none() => {
                 try_decode(|| Ok(key_of(&message))).map_err(|it| failure = Some(it)).ok().flatten()
@@ -116,12 +107,10 @@ impl Pipeline {
     }
 
     /// Tells the log and the observers of a retry or a final failure.
-    pub(crate) fn report(&self, queue: &str, message: &Message, verdict: &Verdict) {
-        let (kind, error) = match verdict {
-            Verdict::Retry(_, error) => (EventKind::Retry, error),
-            Verdict::Fail(error) if error.action != Action::Reject => (error.kind, error),
-            _ => return,
-        };
+    pub(crate) fn report(&self, queue: &str, message: &Message, kind: EventKind, error: &Failure) {
+        if error.action == Action::Reject {
+            return;
+        }
         let cut = |text: &str| text[..text.floor_char_boundary(LOGGED_BYTES)].to_owned();
         let (id, message_type) = (message.id().map(cut), message.message_type().map(cut));
         let (event, attempt, reason) =
@@ -139,7 +128,7 @@ impl Pipeline {
 
     fn open(&self, received: &mut Received) -> Result<Opened, BoxError> {
         let json = self.stages.serializer.deserialize(&received.body)?;
-        let contents = self.stages.envelope.open(&json, &mut received.properties)?;
+        let contents = self.envelope().open(&json, &mut received.properties)?;
         let opened = (contents.data.into(), contents.types.into(), contents.ordering_key);
         received.json = match json {
             Cow::Borrowed(json) if std::ptr::eq(json.as_bytes(), &*received.body) => None,

@@ -1,6 +1,7 @@
 //! Starts jobs, within the limit on handlers and one at a time for each key.
 
 use std::{
+    collections::{HashMap, VecDeque, hash_map::Entry},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,32 +15,29 @@ use super::{
     copy::Marker,
     held::Redrive,
     job::{Job, Origin},
-    key_queues::KeyQueues,
     session::Session,
 };
 use crate::lock;
 
+/// The jobs that wait for each ordering key. A key has an entry while one of its jobs runs.
+type KeyQueues = Mutex<HashMap<Arc<str>, VecDeque<Job>>>;
+
 /// It outlasts connections, so a key stays taken until a lost connection's handler has ended.
+#[derive(Default)]
 pub(super) struct Scheduler {
-    key_queues: Arc<Mutex<KeyQueues<Job>>>,
+    key_queues: Arc<KeyQueues>,
     jobs: TaskTracker,
     aborting: CancellationToken,
 }
 
 impl Scheduler {
-    pub(super) fn new() -> Self {
-        let key_queues = Arc::new(Mutex::new(KeyQueues::new()));
-        Self { key_queues, jobs: TaskTracker::new(), aborting: CancellationToken::new() }
-    }
-
     /// Takes a delivery from the route's queue.
     pub(super) async fn receive(&self, session: &Arc<Session>, delivery: Delivery) -> Option<()> {
-        let Delivery { tag, exchange, routing_key, redelivered, properties, body } = delivery;
-        let (mut received, history) =
-            session.copier.read((&exchange, &routing_key), &properties, body);
-        let is_from_bus = || exchange == session.topology.retry_exchange();
+        let tag = delivery.tag;
+        let is_from_bus = session.topology.is_retry_exchange(&delivery.exchange);
+        let (received, history) = session.copier.read(delivery);
         if let Some(Marker::Purged(time)) = Marker::read(&received.properties, &history)
-            && is_from_bus()
+            && is_from_bus
         {
             session.change_held(|held| held.purge(time));
             self.jobs.spawn(ack_when_purged(session.clone(), tag));
@@ -47,44 +45,44 @@ impl Scheduler {
         }
         // Noted here and not in the job, so that a purge that follows cannot overtake it.
         let redrive =
-            history.position.map(|at| (at, lock(&session.held).on_redrive(at, is_from_bus())));
+            history.position.map(|at| (at, lock(&session.held).on_redrive(at, is_from_bus)));
         let origin = match redrive {
             Some((_, Redrive::Duplicate)) => return session.settle(tag, Settlement::Ack).await,
             Some((position, Redrive::Expected)) => Origin::Redriven(position),
             Some((_, Redrive::Unknown)) | None => Origin::Queue,
         };
-        received.redelivered = redelivered;
-        let job = Job::new(session.clone(), tag, properties, (received, history), origin);
-        self.start(session, job).await
+        self.start(session, Job::new(session.clone(), tag, received, history, origin)).await;
+        Some(())
     }
 
-    /// Starts a job or queues it behind the running job of its key. Waiting here for a slot keeps the queue's order
-    /// among the messages that start.
-    pub(super) async fn start(&self, session: &Session, mut job: Job) -> Option<()> {
+    /// Starts a job or queues it behind the running job of its key. Waiting here for a slot keeps
+    /// the queue's order among the messages that start.
+    pub(super) async fn start(&self, session: &Session, job: Job) {
         let key = job.serial_key();
         if let Some(key) = &key {
-            job = lock(&self.key_queues).enter(key.clone(), job)?;
+            match lock(&self.key_queues).entry(key.clone()) {
+                Entry::Occupied(mut queue) => return queue.get_mut().push_back(job),
+                Entry::Vacant(queue) => queue.insert(VecDeque::new()),
+            };
         }
         // If the session ends meanwhile, the job still runs, to end at once and free its key.
         let slot = if job.is_to_be_copied() { None } else { session.slot().await };
-        let key_queue = key.map(|key| (key, self.key_queues.clone()));
+        let queues = self.key_queues.clone();
         let work = async move {
             let waiting =
-                || key_queue.as_ref().map_or(0, |(key, key_queues)| lock(key_queues).waiting(key));
+                || key.as_ref().and_then(|key| Some(lock(&queues).get(key)?.len())).unwrap_or(0);
             job.run(slot, waiting).await;
-            while let Some(job) =
-                key_queue.as_ref().and_then(|(key, key_queues)| lock(key_queues).next(key))
-            {
+            while let Some(job) = key.as_ref().and_then(|key| next_job(&queues, key)) {
                 job.run(None, waiting).await;
             }
         };
         self.jobs.spawn(self.aborting.clone().run_until_cancelled_owned(work));
-        Some(())
     }
 
-    /// Drops what a lost connection delivered and has not started.
+    /// Drops what a lost connection delivered and has not started. A key whose handler still runs
+    /// stays taken, so its messages wait for that handler when they come again.
     pub(super) fn drop_waiting(&self) {
-        lock(&self.key_queues).drop_waiting();
+        lock(&self.key_queues).values_mut().for_each(VecDeque::clear);
     }
 
     pub(super) async fn drain(&self, limit: Duration) {
@@ -95,7 +93,17 @@ impl Scheduler {
     }
 }
 
-/// Until the markers have left the held queue, only this message says that they are void.
+/// The key's next job. With none, the key is free again.
+fn next_job(queues: &KeyQueues, key: &str) -> Option<Job> {
+    let mut queues = lock(queues);
+    let next = queues.get_mut(key)?.pop_front();
+    if next.is_none() {
+        queues.remove(key);
+    }
+    next
+}
+
+/// Until the markers have left the held queue, only this message says that they no longer count.
 async fn ack_when_purged(session: Arc<Session>, tag: u64) -> Option<()> {
     while lock(&session.held).is_purging() {
         session.until_ended(sleep(Duration::from_millis(100))).await?;

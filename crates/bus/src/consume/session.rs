@@ -28,8 +28,6 @@ pub(super) struct Session {
     pub(super) copier: Copier,
     /// The part that the publishing connection may declare.
     pub(super) topology: Arc<Topology>,
-    pub(super) has_retry_queues: bool,
-    pub(super) has_held_queue: bool,
     pub(super) held: Mutex<HeldKeys>,
     pub(super) held_changed: Notify,
     /// Set once `held` is complete, and messages can be handled.
@@ -107,8 +105,8 @@ impl Session {
     /// consuming connection ended first.
     pub(super) async fn store(&self, outbound: Result<Outbound, Error>) -> Option<Stored> {
         let stored = tokio::select! {
-            // Boxed, so that this rare step does not swell every job.
-            stored = Box::pin(async { self.send_until_taken(outbound?).await }) => stored,
+            // Boxed, so that this rare step does not enlarge every job.
+            stored = Box::pin(async { self.send_until_taken(Arc::new(outbound?)).await }) => stored,
             _ = self.liveness.ended(), if !self.topology.no_ack => return None,
         };
         match stored {
@@ -121,10 +119,10 @@ impl Session {
         }
     }
 
-    async fn send_until_taken(&self, outbound: Outbound) -> Result<(), Error> {
+    async fn send_until_taken(&self, outbound: Arc<Outbound>) -> Result<(), Error> {
         let mut reconnect = Reconnect::default();
         loop {
-            match self.state.connection.send_copy(outbound.clone()).await {
+            match self.state.send_copy(outbound.clone()).await {
                 // A reject would be no way out: the broker drops what has no failure queue to go to.
                 Err(error) if !matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Closed) => {
                     let (queue, fix) = (&self.copier.queue, error.fix());

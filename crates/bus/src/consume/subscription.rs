@@ -8,7 +8,6 @@ use tokio_util::sync::CancellationToken;
 use super::{
     options::ConsumeOptions,
     pipeline::Pipeline,
-    readers::Reader,
     supervisor::{Status, Supervisor},
 };
 use crate::{Broker, Error, FailedMessages, Route};
@@ -73,29 +72,9 @@ impl Subscription {
         pipeline: Arc<Pipeline>,
     ) -> Result<Self, Error> {
         let state = &broker.state;
-        let running = state.subscriptions.token();
-        if state.stopping.is_cancelled() {
-            return Err(Error::closed());
-        }
-        let (route, stopping) = (
-            state.route(&consuming.route, consuming.pattern.clone()),
-            state.stopping.child_token(),
-        );
-        let reader = state.readers.add(Reader {
-            queue: route.topology().consumed_queue()?.to_owned(),
-            handlers: pipeline.chain.router.describe_handlers(),
-            bindings: consuming.binds.iter().map(|bind| format!("{bind:?}")).collect(),
-        })?;
-        let mut supervisor =
-            Supervisor::new(state.clone(), route.clone(), consuming, pipeline, stopping.clone())?;
-        let attached = stopping.run_until_cancelled(supervisor.attach()).await;
-        let attached = attached.ok_or_else(Error::closed)??;
-        let status = supervisor.status();
-        tokio::spawn(async move {
-            supervisor.run(attached).await;
-            // `stop` returns once the supervisor is dropped, and the queue must be free by then.
-            drop((reader, supervisor, running));
-        });
+        let route = state.route(&consuming.route, consuming.pattern.clone());
+        let stopping = state.stopping.child_token();
+        let status = Supervisor::start(state, &route, consuming, pipeline, &stopping).await?;
         Ok(Self { broker: broker.clone(), route, stopping, status, resumptions_seen: 0 })
     }
 }

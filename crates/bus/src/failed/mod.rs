@@ -1,19 +1,10 @@
 //! Listing and redriving a failure queue.
 
-mod queue;
 mod scan;
 
-use std::time::SystemTime;
-
-use dispatcher_amqp_link as amqp;
-
 pub use self::scan::FailedMessage;
-use self::{queue::FailureQueue, scan::Scan};
-use crate::{
-    Broker, Error, Route,
-    consume::copy::Marker,
-    route::{DUE, purge},
-};
+use self::scan::Scan;
+use crate::{Broker, Error, Route, Topology};
 
 /// The failure queue of a route.
 ///
@@ -28,13 +19,15 @@ use crate::{
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct FailedMessages(FailureQueue);
+pub struct FailedMessages {
+    broker: Broker,
+    topology: Topology,
+}
 
 impl Broker {
     /// The failure queue of a route, which may be another application's.
     pub fn failed(&self, route: &Route) -> FailedMessages {
-        let topology = route.topology().with_failure_queue();
-        FailedMessages(FailureQueue { broker: self.clone(), topology })
+        FailedMessages { broker: self.clone(), topology: route.topology().with_failure_queue() }
     }
 }
 
@@ -42,9 +35,9 @@ impl FailedMessages {
     /// How many messages it holds. The broker gives 0 for a quorum queue that is slow to answer or
     /// has no leader; [`Self::list`] waits for such a queue.
     pub async fn count(&self) -> Result<u32, Error> {
-        let (link, count) = self.0.open().await?;
-        link.close().await;
-        Ok(count)
+        let scan = self.scan().await?;
+        let count = scan.remaining.unwrap_or(0);
+        scan.finish().await.map(|()| count)
     }
 
     /// The oldest messages, up to `limit`. They stay in the queue.
@@ -52,7 +45,7 @@ impl FailedMessages {
     /// A quorum queue counts a listing as a delivery, and may have a limit on those. So every
     /// eleventh listing replaces the messages with copies, which needs a subscriber's permissions.
     pub async fn list(&self, limit: u32) -> Result<Vec<FailedMessage>, Error> {
-        let (mut scan, mut messages) = (Scan::start(&self.0).await?, Vec::new());
+        let (mut scan, mut messages) = (self.scan().await?, Vec::new());
         // A quorum queue may put what is returned at the back, so only taking all keeps its order.
         let mut all = false;
         while all || messages.len() < limit as usize {
@@ -78,7 +71,7 @@ impl FailedMessages {
         &self,
         mut wanted: impl FnMut(&FailedMessage) -> bool,
     ) -> Result<u32, Error> {
-        let (mut scan, mut moved) = (Scan::start(&self.0).await?, 0);
+        let (mut scan, mut moved) = (self.scan().await?, 0);
         let mut outcome = Ok(());
         while let Some(fetched) = scan.take().await? {
             // After an error a quorum queue's order is kept, as in a listing, by taking the rest.
@@ -96,19 +89,10 @@ impl FailedMessages {
     /// Drops every message, and says how many there were. The ordering keys that wait for a failed
     /// message go on without it, also if another tool has removed that message.
     pub async fn purge(&self) -> Result<u32, Error> {
-        let (link, _) = self.0.open().await?;
-        let time = SystemTime::now();
-        let purged = purge(&link, self.0.name()?).await?;
-        match link.find_queue(&self.0.topology.held_queue()).await {
-            // The route is not ordered.
-            Err(error) if error.kind() == amqp::ErrorKind::Refused(404) => {}
-            found => {
-                found?;
-                let marker = self.0.copier(&link)?.write_marker(Marker::Purged(time))?;
-                self.0.publish(self.0.topology.consumed_queue()?, DUE, marker, Vec::new()).await?;
-            }
-        }
-        link.close().await;
-        Ok(purged)
+        self.scan().await?.purge().await
+    }
+
+    async fn scan(&self) -> Result<Scan<'_>, Error> {
+        Scan::start(&self.broker, &self.topology).await
     }
 }

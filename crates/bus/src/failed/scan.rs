@@ -1,20 +1,23 @@
 //! One scan of a failure queue, which leaves what stays whole and in its order.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use amqprs::{
     BasicProperties,
     channel::{BasicAckArguments, BasicNackArguments},
 };
-use dispatcher_amqp_link::{Delivery, Link};
+use dispatcher_amqp_link::{self as amqp, Link};
 use tokio::time::{Instant, sleep};
 
-use super::queue::FailureQueue;
 use crate::{
-    Error, ErrorKind, Properties,
-    consume::copy::{Copier, History},
+    Broker, Error, ErrorKind, Properties, Topology,
+    consume::copy::{Copier, History, Marker},
     message::Received,
-    route::{DUE, FAILED},
+    publish::Outbound,
+    route::{DUE, FAILED, purge},
 };
 
 /// A quorum queue shuffles what a closed channel held, and any returns beyond 32 outstanding.
@@ -41,13 +44,15 @@ pub struct FailedMessage {
 }
 
 pub(super) struct Scan<'a> {
-    queue: &'a FailureQueue,
+    broker: &'a Broker,
+    topology: &'a Topology,
+    queue: &'a str,
     /// Whatever is taken on it and not acked goes back when it closes.
     link: Link,
     copier: Copier,
     /// How many of the messages that were there at the start are still to be fetched. `None` while
     /// that is in doubt: the broker gives 0 for a quorum queue that is slow or has no leader.
-    remaining: Option<u32>,
+    pub(super) remaining: Option<u32>,
     /// The tags of those that stay.
     staying: Vec<u64>,
     republishing: Republishing,
@@ -56,7 +61,6 @@ pub(super) struct Scan<'a> {
 pub(super) struct Fetched {
     pub(super) message: FailedMessage,
     tag: u64,
-    original: BasicProperties,
     /// All but the body, which `message` has.
     received: Received,
     history: History,
@@ -69,31 +73,30 @@ enum Republishing {
 }
 
 impl<'a> Scan<'a> {
-    pub(super) async fn start(queue: &'a FailureQueue) -> Result<Self, Error> {
-        let (link, count) = queue.open().await?;
-        let remaining = (count > 0).then_some(count);
-        Ok(Self {
-            queue,
-            copier: queue.copier(&link)?,
-            link,
-            remaining,
-            staying: Vec::new(),
-            republishing: Republishing::NotNeeded,
-        })
+    pub(super) async fn start(broker: &'a Broker, topology: &'a Topology) -> Result<Self, Error> {
+        let queue = topology.failed.as_deref().ok_or_else(|| {
+            Error::config("the route has no failure queue")
+                .with_fix("use a worker's route, or a durable queue")
+        })?;
+        // The broker can dead-letter a message that amqprs cannot read.
+        let link = broker.state.connector.open_repairing(&format!("{queue} (reading)")).await?;
+        let remaining = Some(link.find_queue(queue).await?).filter(|count| *count > 0);
+        let copier = Copier::new(topology.consumed_queue()?, &link);
+        let (staying, republishing) = (Vec::new(), Republishing::NotNeeded);
+        Ok(Self { broker, topology, queue, link, copier, remaining, staying, republishing })
     }
 
     pub(super) async fn take(&mut self) -> Result<Option<Fetched>, Error> {
         if self.remaining == Some(0) {
             return Ok(None);
         }
-        let queue = self.queue.name()?;
-        let Some(delivery) = self.link.get(queue).await? else { return Ok(None) };
-        let Delivery { tag, exchange, routing_key, properties: wire, body, .. } = delivery;
+        let Some(delivery) = self.link.get(self.queue).await? else { return Ok(None) };
+        let tag = delivery.tag;
         self.remaining = Some(match self.remaining {
             Some(remaining) => remaining - 1,
-            None => self.link.find_queue(queue).await?,
+            None => self.link.find_queue(self.queue).await?,
         });
-        let (mut received, mut history) = self.copier.read((&exchange, &routing_key), &wire, body);
+        let (mut received, mut history) = self.copier.read(delivery);
         // Our copies have no `x-death`, so one that does was moved by the broker after them.
         let death = received.properties.headers.get("x-death");
         let death = death.and_then(|all| all[0]["reason"].as_str());
@@ -106,14 +109,13 @@ impl<'a> Scan<'a> {
             properties: received.properties.clone(),
             body: std::mem::take(&mut received.body),
         };
-        Ok(Some(Fetched { message, tag, original: wire, received, history }))
+        Ok(Some(Fetched { message, tag, received, history }))
     }
 
     /// A vhost's default queue type can make it a quorum queue, which only its deliveries show.
     pub(super) fn is_quorum(&self, fetched: &Fetched) -> bool {
-        let topology = &self.queue.topology;
-        !topology.is_worker
-            || topology.is_quorum()
+        !self.topology.is_worker
+            || self.topology.is_quorum()
             || fetched.message.properties.deliveries().is_some()
     }
 
@@ -123,13 +125,8 @@ impl<'a> Scan<'a> {
         let history = History { position: fetched.history.position, ..History::default() };
         // The operator has accepted the repaired properties.
         let received = Received { was_repaired: false, ..fetched.received };
-        let moved = self
-            .send(
-                Fetched { history, received, ..fetched },
-                self.queue.topology.consumed_queue()?,
-                DUE,
-            )
-            .await;
+        let fetched = Fetched { history, received, ..fetched };
+        let moved = self.send(fetched, &self.copier.queue, DUE).await;
         self.staying.extend((!matches!(moved, Ok(true))).then_some(tag));
         moved
     }
@@ -153,15 +150,14 @@ impl<'a> Scan<'a> {
 
     /// Gives back the messages that stay.
     pub(super) async fn finish(self) -> Result<(), Error> {
-        let queue = self.queue.name()?;
         for tags in self.staying.chunks(RETURNS_AT_ONCE) {
-            let wanted = self.link.find_queue(queue).await?.saturating_add(tags.len() as u32);
+            let wanted = self.link.find_queue(self.queue).await?.saturating_add(tags.len() as u32);
             for &tag in tags {
                 let nack = BasicNackArguments::new(tag, false, true);
                 let action = "give back a failed message";
                 self.link.call(action, async move |channel| channel.basic_nack(nack).await).await?;
             }
-            if !self.reaches(queue, wanted).await? {
+            if !self.reaches(wanted).await? {
                 break;
             }
         }
@@ -169,9 +165,25 @@ impl<'a> Scan<'a> {
         Ok(())
     }
 
-    async fn reaches(&self, queue: &str, count: u32) -> Result<bool, Error> {
+    /// Drops every message, and tells an ordered route's subscription of that.
+    pub(super) async fn purge(self) -> Result<u32, Error> {
+        let time = SystemTime::now();
+        let purged = purge(&self.link, self.queue).await?;
+        match self.link.find_queue(&self.topology.held_queue()).await {
+            // The route is not ordered.
+            Err(error) if error.kind() == amqp::ErrorKind::Refused(404) => {}
+            found => {
+                found?;
+                let marker = self.copier.write_marker(Marker::Purged(time))?;
+                self.publish(&self.copier.queue, DUE, marker, Vec::new()).await?;
+            }
+        }
+        self.finish().await.map(|()| purged)
+    }
+
+    async fn reaches(&self, count: u32) -> Result<bool, Error> {
         let started = Instant::now();
-        while self.link.find_queue(queue).await? < count {
+        while self.link.find_queue(self.queue).await? < count {
             if started.elapsed() > RETURN_TIME {
                 return Ok(false);
             }
@@ -181,12 +193,12 @@ impl<'a> Scan<'a> {
     }
 
     async fn republish(&mut self, fetched: Fetched) -> Result<bool, Error> {
-        let queue = self.queue.name()?;
+        let queue = self.queue;
         match self.send(fetched, queue, FAILED).await {
             Ok(true) => return Ok(true),
             Ok(false) => {}
             Err(error) => {
-                tracing::error!(queue, %error, "a failed message cannot be renewed");
+                tracing::error!(queue, %error, "a failed message cannot be republished");
                 self.republishing = Republishing::Impossible;
             }
         }
@@ -196,10 +208,10 @@ impl<'a> Scan<'a> {
 
     /// Acks the message once `queue` has its copy. `false` if it is too large to copy.
     async fn send(&self, fetched: Fetched, queue: &str, key: &str) -> Result<bool, Error> {
-        let copy = self.copier.write(&fetched.original, &fetched.received, &fetched.history)?;
-        match self.queue.publish(queue, key, copy, fetched.message.body).await {
+        let copy = self.copier.write(&fetched.received, &fetched.history)?;
+        match self.publish(queue, key, copy, fetched.message.body).await {
             Err(error) if error.kind() == ErrorKind::Invalid => {
-                tracing::error!(queue = self.queue.name()?, %error, "a message cannot be copied");
+                tracing::error!(queue = self.queue, %error, "a message cannot be copied");
                 return Ok(false);
             }
             published => published?,
@@ -207,5 +219,20 @@ impl<'a> Scan<'a> {
         let ack = BasicAckArguments::new(fetched.tag, false);
         self.link.call("ack", async move |channel| channel.basic_ack(ack).await).await?;
         Ok(true)
+    }
+
+    /// Publishes to one of the route's queues alone.
+    async fn publish(
+        &self,
+        queue: &str,
+        key: &str,
+        properties: BasicProperties,
+        body: Vec<u8>,
+    ) -> Result<(), Error> {
+        let _running = self.broker.state.begin_call()?;
+        let binding = Arc::new(self.topology.binding_to(queue, key));
+        let exchange = self.topology.retry_exchange();
+        let outbound = Outbound::for_route_queue(exchange, key, binding, properties, body);
+        self.broker.state.publish_copy(outbound).await
     }
 }

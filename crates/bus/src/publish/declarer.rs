@@ -1,7 +1,8 @@
 //! Declares each destination before its first message on a connection.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{borrow::Borrow, num::NonZeroUsize, sync::Arc, time::Duration};
 
+use amqprs::BasicProperties;
 use dispatcher_amqp_link::{Declare, Publication};
 use lru::LruCache;
 use tokio::time::{Instant, sleep};
@@ -22,36 +23,64 @@ pub(crate) struct Declarer {
     may_retry: bool,
 }
 
-pub(crate) struct Destination {
-    pub(super) topology: Arc<Topology>,
-    pub(super) has_queue: bool,
+/// A message that is ready to be sent.
+#[derive(Clone)]
+pub(crate) struct Outbound {
+    pub(crate) message: Publication,
+    /// Declared before the first message to this exchange on each connection.
+    pub(crate) topology: Arc<Topology>,
+    /// Whether `topology` holds the message's queue, so that a returned message can be sent again
+    /// after another declare.
+    pub(crate) has_queue: bool,
     /// A declare from before this time does not count.
-    pub(super) declared_after: Option<Instant>,
+    pub(crate) declared_after: Option<Instant>,
+}
+
+impl Outbound {
+    /// A message for the one queue that `key` leads to from a route's retry exchange.
+    pub(crate) fn for_route_queue(
+        exchange: String,
+        key: &str,
+        topology: Arc<Topology>,
+        properties: BasicProperties,
+        body: Vec<u8>,
+    ) -> Self {
+        let routing_key = key.to_owned();
+        let message = Publication { exchange, routing_key, mandatory: true, properties, body };
+        Self { message, topology, has_queue: true, declared_after: None }
+    }
+}
+
+impl Borrow<Publication> for Outbound {
+    fn borrow(&self) -> &Publication {
+        &self.message
+    }
 }
 
 impl Declarer {
-    pub(super) fn new(binder: Binder) -> Self {
+    pub(crate) fn new(binder: Binder) -> Self {
         Self { binder, declared: LruCache::new(CACHED_DESTINATIONS), may_retry: true }
     }
 }
 
 impl Declare for Declarer {
-    type Destination = Destination;
+    type Message = Outbound;
     type Error = Error;
 
-    async fn declare(&mut self, message: &Publication, to: &Destination) -> Result<(), Error> {
+    async fn declare(&mut self, outbound: &Outbound) -> Result<(), Error> {
+        let Outbound { message, topology, has_queue, declared_after } = outbound;
         let Publication { exchange, routing_key, .. } = message;
         // Each key of a retry exchange leads to a queue of its own, by a binding of its own.
-        let key = if to.has_queue { &format!("{exchange}\n{routing_key}") } else { exchange };
+        let key = if *has_queue { &format!("{exchange}\n{routing_key}") } else { exchange };
         match self.declared.get(key) {
-            _ if to.topology.is_empty() => return Ok(()),
-            Some((at, Ok(()))) if Some(*at) >= to.declared_after => return Ok(()),
+            _ if topology.is_empty() => return Ok(()),
+            Some((at, Ok(()))) if Some(*at) >= *declared_after => return Ok(()),
             Some((until, Err(error))) if Instant::now() < *until => return Err(error.clone()),
             _ => {}
         }
         loop {
             let started = Instant::now();
-            let outcome = Box::pin(self.binder.restore(&to.topology, exchange)).await;
+            let outcome = Box::pin(self.binder.restore(topology, exchange)).await;
             let cached_for = match &outcome {
                 Ok(()) => Duration::ZERO,
                 Err(error) if error.is_transient() && std::mem::take(&mut self.may_retry) => {

@@ -1,10 +1,10 @@
 //! Publishing events and sending commands.
 
-mod connection;
 mod declarer;
 mod publisher;
 mod publishing;
+mod send;
 
-pub(crate) use connection::{Outbound, PublishConnection};
+pub(crate) use declarer::{Declarer, Outbound};
 pub use publisher::{Publisher, PublisherBuilder};
 pub use publishing::Publishing;

@@ -115,7 +115,7 @@ impl Publisher {
             (exchange, ..) => exchange.clone().unwrap_or_default(),
         };
         let message = Publication { exchange, routing_key, mandatory, properties, body };
-        Ok(Outbound { message, topology, has_queue })
+        Ok(Outbound { message, topology, has_queue, declared_after: None })
     }
 }
 
@@ -179,7 +179,7 @@ impl PublisherBuilder {
 
     /// A publisher for tests, which needs no broker and keeps what it is given.
     pub fn offline(self) -> (Publisher, Sent) {
-        let (sent, sender) = (Sent::new(), Sender::offline());
+        let (sent, sender) = (Sent(Arc::default()), Sender::offline());
         let route = Route::new(&sender.domain, &sender.app, &self.route, self.pattern.clone());
         let sink = Sink::Offline(sent.clone());
         (Publisher(Arc::new(Inner { options: self, sender, route, sink })), sent)

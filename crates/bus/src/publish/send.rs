@@ -1,71 +1,62 @@
-//! The connection that all of a broker's publishes share.
+//! Sends on the connection that all of a broker's publishes share.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use amqprs::BasicProperties;
-use dispatcher_amqp_link::{self as amqp, Confirm, Publication};
-use dispatcher_core::publishing::Resend;
-use tokio::time::Instant;
+use dispatcher_amqp_link::{Confirm, Publication};
+use tokio::time::{Instant, timeout};
 
-use super::declarer::{Declarer, Destination};
-use crate::{Binder, Connector, Error, ErrorKind, Topology, lock, properties::without_user_id};
+use super::Outbound;
+use crate::{Error, ErrorKind, lock, properties::without_user_id, state::BrokerState};
 
-pub(crate) struct PublishConnection {
-    pub(crate) publisher: amqp::Publisher<Declarer>,
-    /// A login that the broker did not accept as the `user_id` of a copy.
-    refused_user_id: Mutex<Option<String>>,
-}
-
-/// A message that is ready to be sent.
-#[derive(Clone)]
-pub(crate) struct Outbound {
-    pub(crate) message: Publication,
-    /// Declared before the first message to this exchange on each connection.
-    pub(crate) topology: Arc<Topology>,
-    /// Whether `topology` holds the message's queue, so that declaring it again cures a return.
-    pub(crate) has_queue: bool,
-}
-
-impl Outbound {
-    /// A message for the one queue that `key` leads to from a route's retry exchange.
-    pub(crate) fn for_route_queue(
-        exchange: String,
-        key: &str,
-        topology: Arc<Topology>,
-        properties: BasicProperties,
-        body: Vec<u8>,
-    ) -> Self {
-        let routing_key = key.to_owned();
-        let message = Publication { exchange, routing_key, mandatory: true, properties, body };
-        Self { message, topology, has_queue: true }
+impl BrokerState {
+    /// Publishes within the time limit.
+    pub(crate) async fn publish(&self, outbound: Outbound) -> Result<(), Error> {
+        self.in_time(self.send(Arc::new(outbound))).await
     }
-}
 
-impl PublishConnection {
-    pub(crate) async fn open(
-        connector: &Connector,
-        name: &str,
-        binder: Binder,
-    ) -> Result<Self, Error> {
-        let publisher =
-            amqp::Publisher::open(connector, name, Resend::Always, Declarer::new(binder));
-        Ok(Self { publisher: publisher.await?, refused_user_id: Mutex::default() })
+    /// Publishes a copy of a received message within the time limit.
+    pub(crate) async fn publish_copy(&self, outbound: Outbound) -> Result<(), Error> {
+        self.in_time(self.send_copy(Arc::new(outbound))).await
+    }
+
+    async fn in_time(&self, send: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+        if let Ok(answer) = timeout(self.publish_timeout, send).await {
+            return answer;
+        }
+        let late = format!("the broker did not confirm the message in {:?}", self.publish_timeout);
+        Err(match self.publisher.outage() {
+            Some(cause) => Error::new(ErrorKind::Timeout, format!("{late}: {cause}")),
+            None => Error::new(ErrorKind::Timeout, late)
+                .with_fix("check the broker for a memory or disk alarm"),
+        })
     }
 
     /// Waits for the broker's answer, through any number of connections.
-    pub(crate) async fn send(&self, outbound: Outbound) -> Result<(), Error> {
-        let repairable = outbound.has_queue.then(|| Box::new(outbound.clone()));
-        match (self.submit(outbound, None).await, repairable) {
-            (Err(error), Some(outbound)) if error.kind() == ErrorKind::Unroutable => {
-                self.submit(*outbound, Some(Instant::now())).await
+    async fn send(&self, outbound: Arc<Outbound>) -> Result<(), Error> {
+        let mut confirm = self.publisher.publish(outbound.clone()).await?;
+        if confirm == Confirm::Unroutable && outbound.has_queue {
+            let mut again = outbound.clone();
+            Arc::make_mut(&mut again).declared_after = Some(Instant::now());
+            confirm = self.publisher.publish(again).await?;
+        }
+        match confirm {
+            Confirm::Taken => Ok(()),
+            Confirm::Refused => {
+                Err(Error::new(ErrorKind::Nacked, "the broker did not take the message")
+                    .with_fix("check for a full queue, and publish again"))
             }
-            (answer, _) => answer,
+            Confirm::Unroutable => {
+                let Publication { exchange, routing_key, .. } = &outbound.message;
+                let cause =
+                    format!("no queue is bound to {exchange:?} for the key {routing_key:?}");
+                Err(Error::new(ErrorKind::Unroutable, cause))
+            }
         }
     }
 
     /// Sends a copy, without its `user_id` if the broker knows this connection by another name, as
     /// it does after a change of login or with a token.
-    pub(crate) async fn send_copy(&self, mut copy: Outbound) -> Result<(), Error> {
+    pub(crate) async fn send_copy(&self, mut copy: Arc<Outbound>) -> Result<(), Error> {
         let Some(user_id) = copy.message.properties.user_id() else { return self.send(copy).await };
         if lock(&self.refused_user_id).as_ref() != Some(user_id) {
             match self.send(copy.clone()).await {
@@ -75,32 +66,7 @@ impl PublishConnection {
                 answer => return answer,
             }
         }
-        copy.message.properties = without_user_id(&copy.message.properties)?;
+        Arc::make_mut(&mut copy).message.properties = without_user_id(&copy.message.properties)?;
         self.send(copy).await
-    }
-
-    fn submit(
-        &self,
-        Outbound { message, topology, has_queue }: Outbound,
-        declared_after: Option<Instant>,
-    ) -> impl Future<Output = Result<(), Error>> {
-        let address =
-            message.mandatory.then(|| (message.exchange.clone(), message.routing_key.clone()));
-        let confirmation =
-            self.publisher.publish(message, Destination { topology, has_queue, declared_after });
-        async move {
-            match confirmation.await? {
-                Confirm::Taken => Ok(()),
-                Confirm::Refused => {
-                    Err(Error::new(ErrorKind::Nacked, "the broker did not take the message")
-                        .with_fix("check for a full queue, and publish again"))
-                }
-                Confirm::Unroutable => {
-                    let (exchange, key) = address.unwrap_or_default();
-                    let cause = format!("no queue is bound to {exchange:?} for the key {key:?}");
-                    Err(Error::new(ErrorKind::Unroutable, cause))
-                }
-            }
-        }
     }
 }

@@ -43,6 +43,11 @@ impl Topology {
         self.name_with("retry")
     }
 
+    /// It allocates nothing, since it runs for each delivery.
+    pub(crate) fn is_retry_exchange(&self, name: &str) -> bool {
+        name.strip_suffix(".retry") == Some(self.consume_from.as_deref().unwrap_or_default())
+    }
+
     /// The key of the queue in which a retry waits for `delay`.
     pub(crate) fn retry_key(delay: Duration) -> String {
         format!("wait.{}", delay.as_millis())
@@ -57,11 +62,6 @@ impl Topology {
     /// Where an ordered subscription keeps the messages behind one that has failed.
     pub(crate) fn held_queue(&self) -> String {
         self.name_with("held")
-    }
-
-    /// Only one connection at a time can declare this queue.
-    pub(crate) fn lock_queue(&self) -> Queue {
-        Queue::new(self.name_with("lock")).durable(false).exclusive(true)
     }
 
     /// A binding to one of the route's queues alone, which works whatever that queue's arguments are.
@@ -85,7 +85,7 @@ impl Topology {
             let queue = topology.expiring_queue(&key, delay, READY);
             topology = topology.with_binding_to(&queue.name, &key).queue(queue);
         }
-        topology
+        Self { has_retry_queues: true, ..topology }
     }
 
     /// What a policy's limit removes from the held queue goes to the failure queue.
@@ -95,12 +95,12 @@ impl Topology {
         if let Some(failed) = &self.failed {
             queue = queue.argument("x-dead-letter-exchange", &**failed).at_least_once();
         }
-        self.with_binding_to(&name, HELD).queue(queue)
+        Self { has_held_queue: true, ..self.with_binding_to(&name, HELD).queue(queue) }
     }
 
     /// Whether `bind` leads to a retry or held queue.
     pub(crate) fn leads_to_waiting_queue(&self, bind: &Bind) -> bool {
-        bind.source == self.retry_exchange() && ![DUE, READY].contains(&&*bind.binding.key)
+        self.is_retry_exchange(&bind.source) && ![DUE, READY].contains(&&*bind.binding.key)
     }
 
     /// A quorum queue, since only that keeps an expired message until its target has confirmed it.
@@ -127,7 +127,7 @@ impl Topology {
         self.consume_from.is_some() && self.own_queue().is_none_or(lasts)
     }
 
-    fn name_with(&self, suffix: &str) -> String {
+    pub(super) fn name_with(&self, suffix: &str) -> String {
         format!("{}.{suffix}", self.consume_from.as_deref().unwrap_or_default())
     }
 }

@@ -32,11 +32,17 @@ impl Topology {
         Ok(())
     }
 
-    pub(crate) async fn declare_queues(&self, link: &Link) -> Result<(), Error> {
-        for queue in &self.queues {
+    pub(crate) async fn declare_private_queues(&self, link: &Link) -> Result<(), Error> {
+        for queue in self.queues.iter().filter(|queue| queue.exclusive) {
             queue.declare(link).await?;
         }
         Ok(())
+    }
+
+    /// Whether this connection now owns the route's exclusive lock queue. If not, it has ended.
+    pub(crate) async fn declare_lock_queue(&self, link: &Link) -> Result<bool, Error> {
+        let lock = Queue::new(self.name_with("lock")).durable(false).exclusive(true);
+        lock.declare_unless(LOCKED, link).await
     }
 
     /// Lifts the delivery limit if the vhost's default type makes it a quorum queue. The worker's
@@ -79,11 +85,6 @@ impl Exchange {
 }
 
 impl Queue {
-    /// Whether this connection now owns the exclusive queue. If not, it has ended.
-    pub(crate) async fn declare_unless_locked(&self, link: &Link) -> Result<bool, Error> {
-        self.declare_unless(LOCKED, link).await
-    }
-
     async fn declare_unless(&self, code: u16, link: &Link) -> Result<bool, Error> {
         let is_expected = || {
             link.liveness().failure().map(amqp::Error::kind) == Some(amqp::ErrorKind::Refused(code))

@@ -39,6 +39,10 @@ pub struct Topology {
     pub(crate) is_worker: bool,
     /// Whether an existing queue is said to have a dead-letter exchange.
     pub(super) dead_letters: bool,
+    /// Without them a retry waits in place.
+    pub(crate) has_retry_queues: bool,
+    /// With it, the subscription is also its queue's only consumer.
+    pub(crate) has_held_queue: bool,
 }
 
 /// An exchange to declare.
@@ -138,22 +142,16 @@ impl Topology {
 
     /// The part that any connection may declare.
     pub(crate) fn shared(&self) -> Self {
-        let (private, queues): (Vec<_>, _) =
-            self.queues.iter().cloned().partition(|queue| queue.exclusive);
-        let mut shared = Self { queues, ..self.clone() };
-        for queue in private {
-            shared.binds.retain(|bind| bind.target != Target::Queue(queue.name.clone()));
-        }
+        let mut shared = self.clone();
+        shared.queues.retain(|queue| !queue.exclusive);
+        shared.binds.retain(|bind| !self.leads_to_private_queue(bind));
         shared
     }
 
-    /// The part that only the consuming connection may declare.
-    pub(crate) fn private(&self) -> Self {
-        let shared = self.shared();
-        let mut private = Self { exchanges: Vec::new(), ..self.clone() };
-        private.queues.retain(|queue| queue.exclusive);
-        private.binds.retain(|bind| !shared.binds.contains(bind));
-        private
+    /// Whether only the consuming connection may make this binding.
+    pub(crate) fn leads_to_private_queue(&self, bind: &Bind) -> bool {
+        let Target::Queue(name) = &bind.target else { return false };
+        self.queues.iter().any(|queue| queue.exclusive && queue.name == *name)
     }
 
     pub(super) fn own_queue(&self) -> Option<&Queue> {

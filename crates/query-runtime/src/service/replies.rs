@@ -93,7 +93,7 @@ impl Replies {
         correlation_id: Option<&str>,
     ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
         let message = amqp::json(&self.exchange, key, body, correlation_id);
-        let (confirm, rejection) = (self.publisher.publish(message, ()), self.rejection.clone());
+        let (confirm, rejection) = (self.publisher.publish(message), self.rejection.clone());
         async move {
             confirm.await.inspect_err(|error| {
                 if matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable) {

@@ -247,7 +247,7 @@ impl RequestReader {
         if !publisher.has_room() {
             return Err(Fault::transient("a refusal is not sent to its reply_to: too many wait"));
         }
-        let (confirm, handle) = (publisher.publish(message, ()), setup.handle.clone());
+        let (confirm, handle) = (publisher.publish(message), setup.handle.clone());
         tokio::spawn(async move {
             if let Err(error) = confirm.await {
                 let context = "a refusal may not have reached its reply_to";
