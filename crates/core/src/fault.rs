@@ -26,7 +26,7 @@ pub enum FaultClass {
     PositionLost,
     /// The record itself is at fault and can never be published.
     Poison,
-    /// Another instance owns the feed, so this one stands by.
+    /// The lease is lost: another instance owns the feed, so this one stands by.
     Deposed,
     /// Only an operator can mend it, so the feed halts.
     Fatal,
@@ -82,6 +82,12 @@ impl Fault {
     pub fn with_source(mut self, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         self.source = Some(source.into().into());
         self
+    }
+
+    /// Changes how the dispatcher responds.
+    #[must_use]
+    pub fn with_class(self, class: FaultClass) -> Self {
+        Self { class, ..self }
     }
 
     /// Puts `context` and a colon before the cause.

@@ -11,7 +11,7 @@ use dispatcher_store_file::{FileStore, FileStoreConfig};
 #[cfg(feature = "store-mongo")]
 use dispatcher_store_mongo::{Inspection, MongoStore, MongoStoreConfig};
 
-use super::features::lacks;
+use super::features::missing_feature;
 
 pub(crate) enum AnyStoreConfig {
     #[cfg(feature = "store-mongo")]
@@ -61,8 +61,8 @@ impl AnyStoreConfig {
             None => MongoStoreConfig::read(feed).map(Self::Mongo),
             #[cfg(feature = "store-file")]
             Some(_) => FileStoreConfig::read(feed).map(Self::File),
-            Some(_) => Err(lacks(feed, "checkpoint_file", "store-file")),
-            None => Err(lacks(feed, "resume_collection", "store-mongo")
+            Some(_) => Err(missing_feature(feed, "checkpoint_file", "store-file")),
+            None => Err(missing_feature(feed, "resume_collection", "store-mongo")
                 .with_fix("set checkpoint_file, or build with --features store-mongo")),
         }
     }
@@ -141,30 +141,29 @@ impl AnyStore {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref store) => store.inspect().await.map(StoredCheckpoint::from),
             #[cfg(feature = "store-file")]
-            Self::File(ref store) => {
-                let (state, now) = (store.inspect().await, DateTime::now());
-                Ok(StoredCheckpoint {
-                    state,
-                    owner: None,
-                    lease_expires_at: None,
-                    updated_at: None,
-                    now,
-                    quarantined: 0,
-                })
-            }
+            Self::File(ref store) => Ok(StoredCheckpoint::of_file(store.inspect().await)),
         }
     }
 
     /// Gives what it replaced.
     pub(crate) async fn reset(&mut self, progress: Progress) -> Result<StoredCheckpoint, Fault> {
-        #[cfg(feature = "store-file")]
-        let old = self.inspect().await;
         match *self {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref store) => store.reset(progress).await.map(StoredCheckpoint::from),
             #[cfg(feature = "store-file")]
-            Self::File(ref mut store) => store.reset(ResumeState::new(progress)).await.and(old),
+            Self::File(ref mut store) => {
+                let old = StoredCheckpoint::of_file(store.inspect().await);
+                store.reset(ResumeState::new(progress)).await.map(|()| old)
+            }
         }
+    }
+}
+
+#[cfg(feature = "store-file")]
+impl StoredCheckpoint {
+    fn of_file(state: Result<Option<ResumeState>, Fault>) -> Self {
+        let now = DateTime::now();
+        Self { state, owner: None, lease_expires_at: None, updated_at: None, now, quarantined: 0 }
     }
 }
 
