@@ -3,6 +3,7 @@
 use std::{borrow::Borrow, sync::Arc};
 
 use dispatcher_core::publishing::{Action, Attempt, Loss, MessageId};
+use futures_util::future::OptionFuture;
 use tokio::{task::JoinHandle, time::sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -91,8 +92,8 @@ impl<D: Declare> PublishTask<D> {
                 tokio::select! {
                     biased;
                     () = changed => {}
-                    Some(_) = async { Some(ended?.await) } => {}
-                    () = sleep_until(deadline.unwrap_or(shared.started)), if deadline.is_some() => {}
+                    Some(_) = OptionFuture::from(ended) => {}
+                    Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {}
                 }
             }
         }
@@ -177,7 +178,7 @@ impl<D: Declare> PublishTask<D> {
     }
 }
 
-/// Also when the runtime shuts down, no caller is left waiting.
+/// Leaves no caller waiting when the runtime shuts down.
 impl<D: Declare> Drop for PublishTask<D> {
     fn drop(&mut self) {
         self.shared.close();
