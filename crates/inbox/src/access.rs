@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
+use dispatcher_core::Fault;
 use dispatcher_mongo_link::{Deployment, MongoLink, durable_database};
 use mongodb::error::{ErrorKind as DriverErrorKind, Result as DriverResult, WriteFailure};
 use mongodb::{Client, Collection, Database};
@@ -16,6 +17,7 @@ use crate::{Error, ErrorKind};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 /// For work that grows with the collection, such as building an index.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const DUPLICATE_KEY: i32 = 11000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
@@ -150,6 +152,10 @@ impl Access {
         let action = format!("{action} in {database}.{collection}");
         let call = self.link.call(&action, limit, |client| work(self.collection(&client)));
         call.await.map_err(|error| {
+            // The driver's error quotes the whole key, which can be a payload, so it is no source.
+            if error.code() == Some(DUPLICATE_KEY) {
+                return Error::database(Fault::transient(error.to_string()));
+            }
             let error = if error.cause().contains("hint provided does not correspond") {
                 error.with_fix("an index is missing; call ensure_indexes")
             } else {

@@ -7,10 +7,9 @@ use dispatcher_mongo_link::error_code;
 
 use super::MessageStore;
 use super::schema::{PENDING, by_dedup_key};
+use crate::access::DUPLICATE_KEY;
 use crate::limits::{check_event, check_name, check_payload};
 use crate::{Error, FORMAT, SequenceId};
-
-const DUPLICATE_KEY: i32 = 11000;
 
 /// What [`MessageStore::append_unique`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -138,6 +138,19 @@ async fn the_documented_privileges_are_enough_and_a_missing_one_is_named() {
 }
 
 #[tokio::test]
+async fn the_drivers_error_is_no_source_where_it_quotes_a_payload() {
+    let inbox = Inbox::new().await;
+    let index = doc! { "key": { "data": 1 }, "name": "data", "unique": true };
+    let create = doc! { "createIndexes": "messages", "indexes": [index] };
+    inbox.database.run_command(create).await.unwrap();
+    inbox.append("card 4000").await;
+
+    let error = inbox.store.append(EVENT, b"card 4000").await.unwrap_err();
+    assert!(error.to_string().contains("code 11000"), "{error}");
+    assert!(std::error::Error::source(&error).is_none(), "{error:?}");
+}
+
+#[tokio::test]
 async fn a_silent_server_costs_each_first_use_one_timeout() {
     let mongo = Mongo::shared().await;
     let proxy = mongo.proxy();
