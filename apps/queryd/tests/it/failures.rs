@@ -126,6 +126,11 @@ async fn a_frozen_queue_fails_readiness_and_silences_no_other_client_of_its_quer
         _ = async { tokio::join!(daemon.wait_until_unready("stalled"), healthy.wait_for(latest)) } => {}
     }
 
+    // The reply that is in flight fails with its connection, and the queue is as frozen as before.
+    close_connection_for_replies(&rabbit).await;
+    daemon.wait_for_output("reconnected").await;
+    assert_eq!(daemon.metric("ready").await, 0.0);
+
     rabbit.suspend_queue(&frozen.queue, false).await;
     daemon.wait_until_ready().await;
 }
@@ -138,13 +143,37 @@ async fn a_lost_connection_for_replies_is_restored_and_the_lease_is_kept() {
     let peer = Peer::at(&rabbit.uri(), &site, "q").await;
     peer.register(json!({})).await;
 
-    let list = rabbit.ctl(&["list_connections", "pid", "client_properties"]).await;
-    let line = list.lines().find(|line| line.contains("queryd replies")).unwrap();
-    rabbit.ctl(&["close_connection", line.split('\t').next().unwrap(), "a test"]).await;
+    close_connection_for_replies(&rabbit).await;
     daemon.wait_for_output("reconnected").await;
     site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     assert_eq!(peer.next().await["documents"], json!([{ "_id": 1 }]));
     assert_eq!(daemon.output().matches("serving queries").count(), 1);
+}
+
+#[tokio::test]
+async fn a_replica_that_cannot_connect_for_its_replies_gives_the_lease_up() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    rabbit.add_user("first", "old", "/", [".*"; 3]).await;
+    let site = site_on(Mongo::shared().await, &rabbit).await;
+    let uri = format!("amqp://first:old@{}", rabbit.address());
+    let first = site.clone().set("rabbitmq.uri", uri).start().await;
+    let peer = Peer::at(&rabbit.uri(), &site, "q").await;
+    peer.register(json!({})).await;
+
+    // Its other connections stay open.
+    rabbit.ctl(&["change_password", "first", "new"]).await;
+    close_connection_for_replies(&rabbit).await;
+    first.wait_for_output("reconnecting").await;
+    let _second = site.spawn();
+    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
+    peer.wait_for(json!([{ "_id": 1 }])).await;
+    assert_eq!(first.metric("leader").await, 0.0);
+}
+
+async fn close_connection_for_replies(rabbit: &Rabbit) {
+    let list = rabbit.ctl(&["list_connections", "pid", "client_properties"]).await;
+    let line = list.lines().find(|line| line.contains("queryd replies")).unwrap();
+    rabbit.ctl(&["close_connection", line.split('\t').next().unwrap(), "a test"]).await;
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! Watching and stopping the service from outside.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use dispatcher_amqp_link::Publisher;
@@ -55,10 +55,11 @@ pub(super) struct State {
     pub(super) feeds: BTreeMap<String, dispatcher_runtime::Handle>,
     /// Why requests are not being read.
     pub(super) request_fault: Option<Fault>,
-    /// The publisher of the replies, while this replica is active.
-    pub(super) publisher: Option<Arc<Publisher>>,
-    /// The routing key and the time of the last reply that timed out, until that key has an answer.
-    late_reply: Option<(Arc<str>, Instant)>,
+    /// The publisher of the replies, while this replica is active. A handle can outlive a service
+    /// that was dropped, and must not keep its connection open.
+    pub(super) publisher: Weak<Publisher>,
+    /// The routing key and the time of the last reply that timed out, until the broker answers for that key.
+    pub(super) late_reply: Option<(Arc<str>, Instant)>,
     warnings: BTreeMap<String, Instant>,
 }
 
@@ -96,7 +97,7 @@ impl Handle {
         (state.status.phase, state.status.reason) = (phase, reason);
         state.status.leader = phase == Phase::Live;
         if phase != Phase::Live {
-            (state.status.queries, state.publisher) = (0, None);
+            (state.status.queries, state.publisher) = (0, Weak::new());
             (state.request_fault, state.late_reply) = (None, None);
         }
     }
@@ -117,18 +118,9 @@ impl Handle {
 }
 
 impl State {
-    pub(super) fn reply_settled(&mut self, key: &Arc<str>, is_taken: bool, is_late: bool) {
-        self.status.replies += u64::from(is_taken);
-        if is_late {
-            self.late_reply = Some((key.clone(), Instant::now()));
-        } else {
-            self.late_reply.take_if(|(late, _)| late == key);
-        }
-    }
-
     /// Why some replies are not reaching their clients.
     fn reply_fault(&self) -> Option<Fault> {
-        let publisher = self.publisher.as_ref()?;
+        let publisher = self.publisher.upgrade()?;
         let is_stalled = publisher.unconfirmed_for().is_some_and(|time| time > CONFIRM_TIMEOUT)
             || self.late_reply.as_ref().is_some_and(|(_, at)| at.elapsed() < LATE_REPLY_MEMORY);
         let stall = is_stalled.then(|| {

@@ -150,7 +150,7 @@ async fn work(session: &Arc<LeaderSession>) -> Result<Infallible, Fault> {
         let reader = RequestReader::listen(&session.setup).await?;
         let registrar = Mutex::new(Registrar::load(session).await?);
         session.setup.handle.enter(Phase::Live, None);
-        session.setup.handle.state().publisher = Some(session.replies.publisher.clone());
+        session.setup.handle.state().publisher = Arc::downgrade(&session.replies.publisher);
         tracing::info!(queries = session.setup.handle.status().queries, "serving queries");
         tokio::select! {
             end = requests::serve(reader, session, &registrar) => end,

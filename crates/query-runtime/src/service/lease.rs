@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dispatcher_core::{Fault, FaultClass, LeaseKeeper, Phase, Store};
 use dispatcher_store_mongo::MongoStore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::Handle;
 use super::setup::Setup;
@@ -54,10 +54,10 @@ impl Lease {
     pub(super) async fn keep(&mut self) -> Fault {
         let mut cause = Fault::transient("MongoDB did not answer in time");
         loop {
-            let left = self.keeper.ends_at().saturating_sub(self.started.elapsed());
+            let deadline = self.started + self.keeper.ends_at();
             let renewal =
                 async { (self.wait_until_due().await, self.store.renew(self.keeper.ttl()).await) };
-            match timeout(left, renewal).await {
+            match timeout_at(deadline, renewal).await {
                 Ok((sent_at, Ok(()))) => self.keeper.renewed(sent_at),
                 Ok((_, Err(fault))) if fault.class() == FaultClass::Transient => {
                     self.keeper.failed(&fault, self.started.elapsed());
@@ -76,7 +76,7 @@ impl Lease {
 
     /// Returns the time at which the next request is then sent.
     async fn wait_until_due(&self) -> Duration {
-        sleep(self.keeper.due_at().saturating_sub(self.started.elapsed())).await;
+        sleep_until(self.started + self.keeper.due_at()).await;
         self.started.elapsed()
     }
 }

@@ -10,7 +10,7 @@ use dispatcher_query::engine::{Engine, Outgoing, Ticket};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::SetOnce;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::engine::SharedEngine;
 use super::handle::{CONFIRM_TIMEOUT, Handle};
@@ -24,8 +24,8 @@ pub(super) struct Replies {
     exchange: String,
     engine: Arc<SharedEngine>,
     handle: Handle,
-    /// The first error that only a new session can mend, such as a deleted exchange.
-    rejection: Arc<SetOnce<Error>>,
+    /// The first error that only a new session can fix, such as a deleted exchange.
+    failure: Arc<SetOnce<Error>>,
 }
 
 impl Replies {
@@ -37,7 +37,7 @@ impl Replies {
             exchange: setup.topology.reply_exchange.clone(),
             engine: engine.clone(),
             handle: setup.handle.clone(),
-            rejection: Arc::default(),
+            failure: Arc::default(),
         })
     }
 
@@ -50,7 +50,7 @@ impl Replies {
             };
             tokio::select! {
                 biased;
-                error = self.rejection.wait() => return Err(error.clone().into()),
+                error = self.failure.wait() => return Err(error.clone().into()),
                 Some(reserved) = reservations.next() => reserved?,
                 // A reply is queued with no wait after it is made, so no `removed` can overtake it.
                 () = has_work => match self.engine.inspect(Engine::poll_outgoing) {
@@ -72,16 +72,31 @@ impl Replies {
 
     /// The broker's `max_message_size`, if a reply has gone over it.
     pub(super) fn size_limit(&self) -> Option<usize> {
-        self.rejection.get()?.size_limit()
+        self.failure.get()?.size_limit()
     }
 
     fn reply(&self, ticket: Ticket, body: Vec<u8>) {
         let confirm = timeout(CONFIRM_TIMEOUT, self.publish(&ticket.key, body, None));
         let (engine, handle) = (self.engine.clone(), self.handle.clone());
+        let (publisher, failure) = (Arc::downgrade(&self.publisher), self.failure.clone());
         tokio::spawn(async move {
             let answer = confirm.await;
+            match answer {
+                Ok(Ok(_)) => drop(handle.state().late_reply.take_if(|(key, _)| *key == ticket.key)),
+                // A lost connection does not show that the queue answers again.
+                Ok(Err(_)) => {}
+                Err(_) => {
+                    handle.state().late_reply = Some((ticket.key.clone(), Instant::now()));
+                    // Another replica may be able to connect. An alarm would block that one too.
+                    if let Some(outage) = publisher.upgrade().and_then(|it| it.outage())
+                        && outage.kind() != ErrorKind::Timeout
+                    {
+                        let _ = failure.set(outage);
+                    }
+                }
+            }
             let is_taken = matches!(answer, Ok(Ok(Confirm::Taken)));
-            handle.state().reply_settled(&ticket.key, is_taken, answer.is_err());
+            handle.state().status.replies += u64::from(is_taken);
             engine.update(|engine, now| engine.settled(&ticket, is_taken, now));
         });
     }
@@ -93,11 +108,11 @@ impl Replies {
         correlation_id: Option<&str>,
     ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
         let message = amqp::json(&self.exchange, key, body, correlation_id);
-        let (confirm, rejection) = (self.publisher.publish(message, ()), self.rejection.clone());
+        let (confirm, failure) = (self.publisher.publish(message, ()), self.failure.clone());
         async move {
             confirm.await.inspect_err(|error| {
                 if matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable) {
-                    let _ = rejection.set(error.clone());
+                    let _ = failure.set(error.clone());
                 }
             })
         }
