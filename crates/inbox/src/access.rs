@@ -23,7 +23,7 @@ pub(crate) const DUPLICATE_KEY: i32 = 11000;
 pub(crate) struct Access {
     pub(crate) link: MongoLink,
     pub(crate) timeout: Duration,
-    database: Arc<str>,
+    pub(crate) database: Arc<str>,
     collection: Arc<str>,
     layout: fn() -> Layout,
     ttl: Option<Duration>,
@@ -47,11 +47,6 @@ impl Access {
             ttl: None,
             prepared: Arc::default(),
         }
-    }
-
-    /// Another collection of the same database.
-    pub(crate) fn sibling(&self, collection: &str, layout: fn() -> Layout) -> Self {
-        Self::new(self.link.clone(), &self.database, collection, layout)
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -1,6 +1,6 @@
 //! Each consumer's position in each event's messages.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 use std::time::{Duration, SystemTime};
 
 use bson::{Bson, Document, doc};
@@ -73,8 +73,7 @@ impl Checkpoints {
     /// The saved value, if there is one.
     pub async fn load(&self, event: &str, consumer: &str) -> Result<Option<String>, Error> {
         let found = self.find(CheckpointKey::new(event, consumer)?).await?;
-        check_format(found.as_ref())?;
-        Ok(found.map(|document| read(&document).value))
+        found.map(|document| Ok(read(&document)?.value)).transpose()
     }
 
     /// Saves any value, even an older one.
@@ -104,26 +103,15 @@ impl Checkpoints {
         event.map(check_event).transpose()?;
         let filter = event.map(|event| doc! { "event_name": event }).unwrap_or_default();
         let list = self.access.maintain("list checkpoints", async |collection| {
-            let mut latest = BTreeMap::new();
-            let mut cursor = collection.find(filter).await?;
-            while let Some(document) = cursor.try_next().await? {
-                if let Err(newer) = check_format(Some(&document)) {
-                    return Ok(Err(newer));
-                }
-                let checkpoint = read(&document);
-                let pair = (checkpoint.event.clone(), checkpoint.consumer.clone());
-                let kept = latest.entry(pair).or_insert_with(|| checkpoint.clone());
-                if checkpoint.updated_at > kept.updated_at {
-                    *kept = checkpoint;
-                }
-            }
-            Ok(Ok(latest.into_values().collect()))
+            collection.find(filter).await?.map_ok(|it| read(&it)).try_collect::<Vec<_>>().await
         });
-        list.await?
-    }
-
-    pub(crate) fn in_database_of(access: &Access, collection: &str) -> Self {
-        Self { access: access.sibling(collection, layout) }
+        let mut all = list.await?.into_iter().collect::<Result<Vec<_>, _>>()?;
+        // Of a pair's documents the latest comes first, and is kept.
+        all.sort_by_cached_key(|it| {
+            (it.event.clone(), it.consumer.clone(), Reverse(it.updated_at))
+        });
+        all.dedup_by(|one, other| one.event == other.event && one.consumer == other.consumer);
+        Ok(all)
     }
 
     /// The Go package may have added a document of its own for the pair, so the latest counts.
@@ -252,12 +240,13 @@ fn check_format(stored: Option<&Document>) -> Result<(), Error> {
     Err(Error::new(ErrorKind::NewerFormat, text).with_fix(fix))
 }
 
-fn read(document: &Document) -> Checkpoint {
+fn read(document: &Document) -> Result<Checkpoint, Error> {
+    check_format(Some(document))?;
     let text = |key| document.get_str(key).unwrap_or_default().to_owned();
-    Checkpoint {
+    Ok(Checkpoint {
         event: text("event_name"),
         consumer: text("consumer_id"),
         value: text("checkpoint"),
         updated_at: crate::access::time(document.get_datetime("updated_at").ok().copied()),
-    }
+    })
 }

@@ -1,7 +1,7 @@
 //! [`Receipts::once`] around a bus handler.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use dispatcher_bus::{Failure, Message, Middleware, Next};
 use dispatcher_mongo_link::error_code;
@@ -13,7 +13,7 @@ use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
 use crate::receipt::Receipt;
 use crate::receipts::Due;
-use crate::transaction::WeakTransaction;
+use crate::transaction::TransactionHandle;
 use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
 const NOT_CONVERTIBLE: &str = "a value cannot be converted to or from BSON";
@@ -82,14 +82,22 @@ impl Receipts {
     }
 }
 
+/// How a message carries its transaction to the handler.
+struct MessageTransaction {
+    handle: TransactionHandle,
+    /// Set once the transaction has been asked for.
+    used: Arc<OnceLock<()>>,
+}
+
 impl Transaction {
     /// The transaction that [`Once`] opened for a handler's message. Only one can be held at a
     /// time, and it must be dropped before the handler returns.
     pub fn of(message: &Message) -> Result<Self, Failure> {
-        let handle = message.get::<WeakTransaction>().ok_or_else(|| {
+        let MessageTransaction { handle, used } = message.get().ok_or_else(|| {
             Failure::permanent("the message has no transaction; add Receipts::middleware")
         })?;
-        handle.take().ok_or_else(|| {
+        used.get_or_init(|| ());
+        handle.open().map_err(|_| {
             Failure::permanent("the message's transaction has ended, or is already being held")
         })
     }
@@ -104,7 +112,7 @@ impl Middleware for Once {
         (receipt.fingerprint, receipt.unhandled) = (Some(&fingerprint), &unhandled);
 
         let run = |transaction, due| run(message.clone(), &next, transaction, due);
-        let Err(mut error) = self.receipts.apply(vec![receipt], run).await else { return Ok(()) };
+        let Err(mut error) = self.receipts.apply(&[receipt], run).await else { return Ok(()) };
         let (reason, effect_error) = (error.to_string(), error.effect_error.take());
         match effect_error.map(|error| error.downcast::<Rollback>().map(|boxed| *boxed)) {
             Some(Ok(Rollback::Failed(failure))) => Err(failure),
@@ -126,9 +134,8 @@ async fn run(
     transaction: Transaction,
     due: Due,
 ) -> Result<(), EffectError> {
-    let handle = WeakTransaction::of(transaction);
-    let used = Arc::clone(&handle.used);
-    message.insert(handle);
+    let used = Arc::new(OnceLock::new());
+    message.insert(MessageTransaction { handle: transaction.into_handle(), used: used.clone() });
     if !due.events.is_empty() {
         message.only_events(due.events);
     }

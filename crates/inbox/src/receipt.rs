@@ -11,6 +11,7 @@ use crate::limits::check_name;
 use crate::transaction::Failure;
 use crate::{Error, ErrorKind, Transaction};
 
+#[derive(Clone)]
 pub(crate) struct Receipt<'a> {
     consumer: &'a str,
     message_id: &'a str,

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use bson::{Bson, doc};
 use dispatcher_mongo_link::MongoLink;
+use tokio::sync::Mutex;
 
 use crate::access::Access;
 use crate::fingerprint::Fingerprint;
 use crate::indexes::{Layout, partial, ttl_seconds};
 use crate::limits::{check_batch, check_consumer};
 use crate::receipt::{self, Receipt};
-use crate::transaction::{self, Attempt, Failure, Work};
+use crate::transaction::{self, Failure};
 use crate::{EffectError, Error, Transaction};
 
 /// The record of which messages each consumer has applied. Clones are cheap.
@@ -96,7 +97,7 @@ impl Receipts {
         check_consumer(consumer)?;
         let mut receipt = Receipt::new(consumer, message_id)?;
         receipt.fingerprint = Some(&fingerprint);
-        self.apply(vec![receipt], |transaction, _| effect(transaction)).await
+        self.apply(&[receipt], |transaction, _| effect(transaction)).await
     }
 
     /// Like [`Self::once`], for several messages in one transaction.
@@ -115,13 +116,13 @@ impl Receipts {
         check_consumer(consumer)?;
         check_batch(message_ids.len())?;
         let receipts = message_ids.iter().map(|id| Receipt::new(consumer, id.as_ref()));
-        let receipts = receipts.collect::<Result<_, _>>()?;
-        self.apply(receipts, |transaction, due| effect(transaction, due.messages)).await
+        let receipts = receipts.collect::<Result<Vec<_>, _>>()?;
+        self.apply(&receipts, |transaction, due| effect(transaction, due.messages)).await
     }
 
     pub(crate) async fn apply<T, F>(
         &self,
-        receipts: Vec<Receipt<'_>>,
+        receipts: &[Receipt<'_>],
         effect: impl FnMut(Transaction, Due) -> F,
     ) -> Result<Outcome<T>, Error>
     where
@@ -134,8 +135,43 @@ impl Receipts {
         if receipts.is_empty() {
             return Ok(Outcome::Duplicate);
         }
-        transaction::run(&self.access, Apply { access: &self.access, receipts, expiry, effect })
-            .await
+        let (expiry, effect) = (&expiry, &Mutex::new(effect));
+        let applied = transaction::run(&self.access, |handle| async move {
+            let mut transaction = handle.open()?;
+            let due = self.record(receipts.to_vec(), expiry, &mut transaction).await?;
+            // The transaction is committed even so. That waits until a majority has the old
+            // receipts, without which the broker would be told of an effect that a failover could undo.
+            if due.messages.is_empty() && due.events.is_empty() {
+                return Ok(Outcome::Duplicate);
+            }
+            let effect = effect.lock().await(transaction, due);
+            effect.await.map(Outcome::Applied).map_err(Failure::of_effect)
+        });
+        applied.await
+    }
+
+    /// Writes the receipts that are missing.
+    async fn record(
+        &self,
+        mut receipts: Vec<Receipt<'_>>,
+        expiry: &Bson,
+        transaction: &mut Transaction,
+    ) -> Result<Due, Failure> {
+        let (access, mut due) = (&self.access, Due::default());
+        if access.has_collation() {
+            // One at a time, since two ids of the batch can compete for one key.
+            for (position, one) in receipts.chunks_mut(1).enumerate() {
+                one[0].choose_key(access, transaction).await?;
+                let written = receipt::write(one, expiry, access, transaction).await?;
+                due.messages.extend(written.iter().map(|_| position));
+            }
+        } else {
+            due.messages = receipt::write(&receipts, expiry, access, transaction).await?;
+        }
+        if let ([receipt], []) = (&receipts[..], &due.messages[..]) {
+            due.events = receipt.check_duplicate(access, transaction).await?;
+        }
+        Ok(due)
     }
 }
 
@@ -154,44 +190,4 @@ pub(crate) struct Due {
     messages: Vec<usize>,
     /// For a commit that has a receipt, the events that have been given a handler since.
     pub(crate) events: Vec<usize>,
-}
-
-struct Apply<'a, E> {
-    access: &'a Access,
-    receipts: Vec<Receipt<'a>>,
-    expiry: Bson,
-    effect: E,
-}
-
-impl<T, F, E> Work for Apply<'_, E>
-where
-    E: FnMut(Transaction, Due) -> F,
-    F: Future<Output = Result<T, EffectError>>,
-{
-    type Output = Outcome<T>;
-
-    async fn attempt(&mut self, attempt: &Attempt) -> Result<Outcome<T>, Failure> {
-        let Self { access, receipts, expiry, effect } = self;
-        let mut transaction = attempt.open()?;
-        let mut due = Due::default();
-        if access.has_collation() {
-            // One at a time, since two ids of the batch can compete for one key.
-            for (position, one) in receipts.chunks_mut(1).enumerate() {
-                one[0].choose_key(access, &mut transaction).await?;
-                let written = receipt::write(one, expiry, access, &mut transaction).await?;
-                due.messages.extend(written.iter().map(|_| position));
-            }
-        } else {
-            due.messages = receipt::write(receipts, expiry, access, &mut transaction).await?;
-        }
-        if let ([receipt], []) = (&receipts[..], &due.messages[..]) {
-            due.events = receipt.check_duplicate(access, &mut transaction).await?;
-        }
-        // The transaction is committed even so. That waits until a majority has the old receipts,
-        // without which the broker would be told of an effect that a failover could undo.
-        if due.messages.is_empty() && due.events.is_empty() {
-            return Ok(Outcome::Duplicate);
-        }
-        effect(transaction, due).await.map(Outcome::Applied).map_err(Failure::of_effect)
-    }
 }

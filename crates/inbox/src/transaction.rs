@@ -1,7 +1,7 @@
 //! Runs work in a transaction until it commits, or fails for a reason of its own.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dispatcher_core::Backoff;
@@ -10,7 +10,7 @@ use mongodb::error::{
     Error as DriverError, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT,
 };
 use mongodb::options::{ReadConcern, ReadPreference, WriteConcern};
-use mongodb::{Client, ClientSession, Database};
+use mongodb::{ClientSession, Database};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::access::Access;
@@ -39,6 +39,12 @@ impl Transaction {
     pub fn collection<T: Send + Sync>(&self, name: &str) -> TransactionCollection<T> {
         TransactionCollection(self.database.collection(name))
     }
+
+    #[cfg(feature = "bus")]
+    pub(crate) fn into_handle(self) -> TransactionHandle {
+        let session = Arc::downgrade(OwnedMutexGuard::mutex(&self.session));
+        TransactionHandle { session, database: self.database }
+    }
 }
 
 impl fmt::Debug for Transaction {
@@ -47,27 +53,20 @@ impl fmt::Debug for Transaction {
     }
 }
 
-/// A weak handle through which a bus handler takes the transaction.
-#[cfg(feature = "bus")]
-pub(crate) struct WeakTransaction {
-    session: std::sync::Weak<Mutex<ClientSession>>,
+/// Lets the inbox and the effect use one attempt's session in turn.
+#[derive(Clone)]
+pub(crate) struct TransactionHandle {
+    session: Weak<Mutex<ClientSession>>,
     database: Database,
-    /// Set once the transaction has been taken.
-    pub(crate) used: Arc<std::sync::OnceLock<()>>,
 }
 
-#[cfg(feature = "bus")]
-impl WeakTransaction {
-    pub(crate) fn of(Transaction { session, database }: Transaction) -> Self {
-        let session = Arc::downgrade(OwnedMutexGuard::mutex(&session));
-        Self { session, database, used: Arc::default() }
-    }
-
-    /// `None` if the transaction has ended, or is taken.
-    pub(crate) fn take(&self) -> Option<Transaction> {
-        let session = self.session.upgrade()?.try_lock_owned().ok()?;
-        self.used.get_or_init(|| ());
-        Some(Transaction { session, database: self.database.clone() })
+impl TransactionHandle {
+    /// Fails if the attempt has ended, or its transaction is being held.
+    pub(crate) fn open(&self) -> Result<Transaction, Failure> {
+        let session = self.session.upgrade().and_then(|session| session.try_lock_owned().ok());
+        let kept =
+            || Failure::Final(Error::effect("it kept its transaction after it had returned"));
+        Ok(Transaction { session: session.ok_or_else(kept)?, database: self.database.clone() })
     }
 }
 
@@ -97,39 +96,22 @@ impl Failure {
     }
 }
 
-/// The session of a transaction, which the inbox and the effect use in turn.
-#[derive(Clone)]
-pub(crate) struct Attempt {
-    session: Arc<Mutex<ClientSession>>,
-    database: Database,
-}
-
-impl Attempt {
-    pub(crate) fn open(&self) -> Result<Transaction, Failure> {
-        let session = Arc::clone(&self.session).try_lock_owned().map_err(|_| {
-            Failure::Final(Error::effect("it kept its transaction after it had returned"))
-        })?;
-        Ok(Transaction { session, database: self.database.clone() })
-    }
-}
-
-/// The work of a transaction.
-pub(crate) trait Work {
-    type Output;
-
-    async fn attempt(&mut self, attempt: &Attempt) -> Result<Self::Output, Failure>;
-}
-
 /// The driver's own loop has a fixed deadline, none for a silent server, and no pause between
 /// tries at a commit.
-pub(crate) async fn run<W: Work>(access: &Access, mut work: W) -> Result<W::Output, Error> {
+///
+/// `work` is no `AsyncFnMut`, because the compiler could then not prove that a call can be spawned.
+pub(crate) async fn run<T, F: Future<Output = Result<T, Failure>>>(
+    access: &Access,
+    work: impl FnMut(TransactionHandle) -> F,
+) -> Result<T, Error> {
     const ACTION: &str = "finish a transaction";
     access.prepare().await?;
-    let mut last_error = None;
+    let backoff = Backoff::new(Duration::from_millis(4), Duration::from_secs(1), fastrand::u64(..));
+    let mut retries = Retries { backoff, last_error: None };
     let call = access.link.call(ACTION, access.timeout, |client| {
-        until_committed(access, client, &mut work, &mut last_error)
+        retries.until_committed(access.database(&client), work)
     });
-    match (call.await, last_error) {
+    match (call.await, retries.last_error) {
         (Ok(outcome), _) => outcome,
         (Err(error), None) => Err(Error::database(error)),
         // Time ran out, and what was being retried says more than that.
@@ -140,78 +122,76 @@ pub(crate) async fn run<W: Work>(access: &Access, mut work: W) -> Result<W::Outp
     }
 }
 
-async fn until_committed<W: Work>(
-    access: &Access,
-    client: Client,
-    work: &mut W,
-    last_error: &mut Option<DriverError>,
-) -> Result<Result<W::Output, Error>, DriverError> {
-    let backoff = Backoff::new(Duration::from_millis(4), Duration::from_secs(1), fastrand::u64(..));
-    let mut retries = Retries { backoff, last_error };
-    let mut aborts = 0;
-    loop {
-        // With a session of its own, whatever an earlier run left behind cannot reach this one.
-        let session = Arc::new(Mutex::new(client.start_session().await?));
-        let attempt = Attempt { session, database: access.database(&client) };
-        let failure = match try_once(&attempt, work, &mut retries).await {
-            Ok(output) => return Ok(Ok(output)),
-            Err(failure) => failure,
-        };
-        if let Ok(mut transaction) = attempt.open() {
-            // It fails only where the transaction has already ended.
-            let _ = transaction.session().abort_transaction().await;
-        }
-        drop(attempt);
-        let error = match failure {
-            Failure::Driver(error) => error,
-            Failure::Final(error) => return Ok(Err(error)),
-        };
-        aborts = if error_code(&error) == Some(NO_SUCH_TRANSACTION) { aborts + 1 } else { 0 };
-        if aborts == MAX_ABORTS_IN_A_ROW {
-            let text = "the server keeps aborting the transaction: the effect ignores a write that \
-                        failed, or runs for longer than transactionLifetimeLimitSeconds";
-            let fix = "return every write's error, use an upsert where a duplicate is expected, and \
-                       keep the effect short";
-            return Ok(Err(Error::new(ErrorKind::Aborted, text).with_fix(fix)));
-        }
-        retries.wait_if(TRANSIENT_TRANSACTION_ERROR, error).await?;
-    }
-}
-
-async fn try_once<W: Work>(
-    attempt: &Attempt,
-    work: &mut W,
-    retries: &mut Retries<'_>,
-) -> Result<W::Output, Failure> {
-    (attempt.open()?.session().start_transaction())
-        .read_concern(ReadConcern::snapshot())
-        .write_concern(WriteConcern::majority())
-        .selection_criteria(ReadPreference::Primary.into())
-        .await?;
-    let output = work.attempt(attempt).await?;
-    let mut transaction = attempt.open()?;
-    // Asking again is safe: the server commits a transaction once, and remembers that it did.
-    while let Err(error) = transaction.session().commit_transaction().await {
-        retries.wait_if(UNKNOWN_TRANSACTION_COMMIT_RESULT, error).await?;
-    }
-    Ok(output)
-}
-
-struct Retries<'a> {
+struct Retries {
     backoff: Backoff,
     /// What is being retried, for the caller to report if time runs out.
-    last_error: &'a mut Option<DriverError>,
+    last_error: Option<DriverError>,
 }
 
-impl Retries<'_> {
+impl Retries {
+    async fn until_committed<T, F: Future<Output = Result<T, Failure>>>(
+        &mut self,
+        database: Database,
+        mut work: impl FnMut(TransactionHandle) -> F,
+    ) -> Result<Result<T, Error>, DriverError> {
+        let mut aborts = 0;
+        loop {
+            // With a session of its own, whatever an earlier run left behind cannot reach this one.
+            let session = Arc::new(Mutex::new(database.client().start_session().await?));
+            let handle =
+                TransactionHandle { session: Arc::downgrade(&session), database: database.clone() };
+            let failure = match self.try_once(&handle, work(handle.clone())).await {
+                Ok(output) => return Ok(Ok(output)),
+                Err(failure) => failure,
+            };
+            if let Ok(mut transaction) = handle.open() {
+                // It fails only where the transaction has already ended.
+                let _ = transaction.session().abort_transaction().await;
+            }
+            drop(session);
+            let error = match failure {
+                Failure::Driver(error) => error,
+                Failure::Final(error) => return Ok(Err(error)),
+            };
+            aborts = if error_code(&error) == Some(NO_SUCH_TRANSACTION) { aborts + 1 } else { 0 };
+            if aborts == MAX_ABORTS_IN_A_ROW {
+                let text = "the server keeps aborting the transaction: the effect ignores a write \
+                            that failed, or runs for longer than transactionLifetimeLimitSeconds";
+                let fix = "return every write's error, use an upsert where a duplicate is \
+                           expected, and keep the effect short";
+                return Ok(Err(Error::new(ErrorKind::Aborted, text).with_fix(fix)));
+            }
+            self.wait_if(TRANSIENT_TRANSACTION_ERROR, error).await?;
+        }
+    }
+
+    async fn try_once<T>(
+        &mut self,
+        handle: &TransactionHandle,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        (handle.open()?.session().start_transaction())
+            .read_concern(ReadConcern::snapshot())
+            .write_concern(WriteConcern::majority())
+            .selection_criteria(ReadPreference::Primary.into())
+            .await?;
+        let output = work.await?;
+        let mut transaction = handle.open()?;
+        // Asking again is safe: the server commits a transaction once, and remembers that it did.
+        while let Err(error) = transaction.session().commit_transaction().await {
+            self.wait_if(UNKNOWN_TRANSACTION_COMMIT_RESULT, error).await?;
+        }
+        Ok(output)
+    }
+
     /// Pauses after an error that has `label`, and returns any other.
     async fn wait_if(&mut self, label: &str, error: DriverError) -> Result<(), DriverError> {
         if !error.contains_label(label) {
-            *self.last_error = None;
+            self.last_error = None;
             return Err(error);
         }
         tracing::debug!(label, error = %error.kind, "trying a transaction again");
-        *self.last_error = Some(error);
+        self.last_error = Some(error);
         tokio::time::sleep(self.backoff.next_wait()).await;
         Ok(())
     }

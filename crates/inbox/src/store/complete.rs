@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
+use tokio::sync::Mutex;
 
 use super::message::fenced;
 use super::schema::{self, INFLIGHT, by_id};
 use super::settle::stale_ids;
 use super::{Claim, MessageStore};
-use crate::access::Access;
-use crate::checkpoints::{Upsert, higher};
+use crate::checkpoints::higher;
 use crate::limits::check_batch;
-use crate::transaction::{self, Attempt, Failure, Work};
+use crate::transaction::{self, Failure};
 use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction};
 
 impl MessageStore {
@@ -61,62 +61,48 @@ impl MessageStore {
                 advances.push(checkpoints.plan(event, consumer, higher(id)).await?);
             }
         }
-        let work = Complete { access: &self.access, claims, advances, effect };
-        let outcome = transaction::run(&self.access, work).await;
+        let (advances, effect) = (&advances, &Mutex::new(effect));
+        let completed = transaction::run(&self.access, |handle| async move {
+            self.check_claims(handle.open()?, claims).await?;
+            let effect = effect.lock().await(handle.open()?);
+            let output = effect.await.map_err(Failure::of_effect)?;
+
+            let mut transaction = handle.open()?;
+            for advance in advances {
+                advance.write(transaction.session()).await?;
+            }
+            // The ack comes last because it locks the messages: a worker that hangs in its effect
+            // must not keep them from expiring.
+            let messages = transaction.collection::<Document>(self.access.name());
+            let update = vec![schema::ack(), doc! { "$set": { "completed": true } }];
+            let ack = messages.update_many(fenced(claims, &[INFLIGHT]), update).hint(by_id());
+            if ack.session(transaction.session()).await?.matched_count != claims.len() as u64 {
+                return Err(Failure::Final(Error::effect("it changed a claimed message")));
+            }
+            Ok(output)
+        });
+        let outcome = completed.await;
         match outcome.as_ref().err().and_then(Error::sequence_id) {
             Some(stale) => Err(self.explain_mismatch(stale, Error::stale_claim).await),
             None => outcome,
         }
     }
-}
 
-struct Complete<'a, E> {
-    access: &'a Access,
-    claims: &'a [Claim],
-    advances: Vec<Upsert<'a>>,
-    effect: E,
-}
-
-impl<T, F, E> Work for Complete<'_, E>
-where
-    E: FnMut(Transaction) -> F,
-    F: Future<Output = Result<T, EffectError>>,
-{
-    type Output = T;
-
-    async fn attempt(&mut self, attempt: &Attempt) -> Result<T, Failure> {
-        check_claims(attempt.open()?, self.access, self.claims).await?;
-        let output = (self.effect)(attempt.open()?).await.map_err(Failure::of_effect)?;
-
-        let mut transaction = attempt.open()?;
-        for advance in &self.advances {
-            advance.write(transaction.session()).await?;
-        }
-        // The ack comes last because it locks the messages: a worker that hangs in its effect
-        // must not keep them from expiring.
+    /// Reads the transaction's snapshot. A claim that ends later makes the ack a write conflict.
+    async fn check_claims(
+        &self,
+        mut transaction: Transaction,
+        claims: &[Claim],
+    ) -> Result<(), Failure> {
         let messages = transaction.collection::<Document>(self.access.name());
-        let update = vec![schema::ack(), doc! { "$set": { "completed": true } }];
-        let ack = messages.update_many(fenced(self.claims, &[INFLIGHT]), update).hint(by_id());
-        if ack.session(transaction.session()).await?.matched_count != self.claims.len() as u64 {
-            return Err(Failure::Final(Error::effect("it changed a claimed message")));
+        let filter = fenced(claims, &[INFLIGHT]);
+        let find = messages.find(filter).hint(by_id()).projection(doc! { "claim": 1 });
+        let mut cursor =
+            find.batch_size(MAX_BATCH as u32 + 1).session(transaction.session()).await?;
+        let found: Vec<Document> = cursor.stream(transaction.session()).try_collect().await?;
+        match stale_ids(claims, &found).first() {
+            Some(&stale) => Err(Failure::Final(Error::stale_claim(stale))),
+            None => Ok(()),
         }
-        Ok(output)
-    }
-}
-
-/// Reads the transaction's snapshot. A claim that ends later makes the ack a write conflict.
-async fn check_claims(
-    mut transaction: Transaction,
-    access: &Access,
-    claims: &[Claim],
-) -> Result<(), Failure> {
-    let messages = transaction.collection::<Document>(access.name());
-    let filter = fenced(claims, &[INFLIGHT]);
-    let find = messages.find(filter).hint(by_id()).projection(doc! { "claim": 1 });
-    let mut cursor = find.batch_size(MAX_BATCH as u32 + 1).session(transaction.session()).await?;
-    let found: Vec<Document> = cursor.stream(transaction.session()).try_collect().await?;
-    match stale_ids(claims, &found).first() {
-        Some(&stale) => Err(Failure::Final(Error::stale_claim(stale))),
-        None => Ok(()),
     }
 }

@@ -100,8 +100,8 @@ impl MessageStore {
     /// `collection` holds the [`Checkpoints`], and is in the store's database.
     #[must_use]
     pub fn checkpoint(mut self, collection: &str, consumer: &str) -> Self {
-        self.checkpoint =
-            Some((Checkpoints::in_database_of(&self.access, collection), consumer.into()));
+        let Access { link, database, .. } = &self.access;
+        self.checkpoint = Some((Checkpoints::new(link, database, collection), consumer.into()));
         self
     }
 
