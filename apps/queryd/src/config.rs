@@ -54,11 +54,8 @@ impl Keys for LimitKeys {
 }
 
 #[derive(Deserialize)]
-struct RegistryKeys {
-    database: String,
-    collection: String,
-    state_collection: String,
-}
+#[serde(transparent)]
+struct RegistryKeys(Registry);
 
 impl Keys for RegistryKeys {
     const DEFAULTS: &[(&str, &str)] =
@@ -66,15 +63,8 @@ impl Keys for RegistryKeys {
 }
 
 #[derive(Deserialize)]
-struct TopologyKeys {
-    changes_exchange: String,
-    changes_queue: String,
-    register_exchange: String,
-    register_queue: String,
-    remove_exchange: String,
-    remove_queue: String,
-    reply_exchange: String,
-}
+#[serde(transparent)]
+struct TopologyKeys(Topology);
 
 impl Keys for TopologyKeys {
     const DEFAULTS: &[(&str, &str)] = &[
@@ -137,28 +127,15 @@ pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
 }
 
 pub(crate) fn topology(config: &Config) -> Result<Topology, Fault> {
-    let (keys, mut topology) =
-        (config.section("topology").read::<TopologyKeys>()?, Topology::default());
-    topology.changes_exchange = keys.changes_exchange;
-    topology.changes_queue = keys.changes_queue;
-    topology.register_exchange = keys.register_exchange;
-    topology.register_queue = keys.register_queue;
-    topology.remove_exchange = keys.remove_exchange;
-    topology.remove_queue = keys.remove_queue;
-    topology.reply_exchange = keys.reply_exchange;
-    topology
-        .check()
-        .map_err(|fault| Fault::config(fault.message()).with_fix("correct [topology]"))?;
+    let TopologyKeys(topology) = config.section("topology").read()?;
+    let invalid = |fault: Fault| Fault::config(fault.message()).with_fix("correct [topology]");
+    topology.check().map_err(invalid)?;
     Ok(topology)
 }
 
 pub(crate) fn registry(config: &Config) -> Result<Registry, Fault> {
-    let (section, mut registry) = (config.section("registry"), Registry::default());
-    RegistryKeys {
-        database: registry.database,
-        collection: registry.collection,
-        state_collection: registry.state_collection,
-    } = section.read()?;
+    let section = config.section("registry");
+    let RegistryKeys(registry) = section.read()?;
     registry.check().map_err(|fault| section.invalid("state_collection", fault))?;
     Ok(registry)
 }

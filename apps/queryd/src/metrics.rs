@@ -34,15 +34,11 @@ impl Collector for QueryMetrics {
 
 /// What keeps the service from being ready, a line each.
 pub(crate) fn not_ready(status: &Status) -> Vec<String> {
-    let feeds = status.feeds.iter().filter_map(|(database, feed)| {
-        dispatcher_daemon::not_ready(
-            &format!("the feed of {database:?}"),
-            feed.phase,
-            feed.reason.as_ref(),
-        )
-    });
-    dispatcher_daemon::not_ready("queryd", status.phase, status.reason.as_ref())
-        .into_iter()
-        .chain(feeds)
+    let feeds = status
+        .feeds
+        .iter()
+        .map(|(database, feed)| (format!("the feed of {database:?}"), feed.phase, &feed.reason));
+    let all = [("queryd".to_owned(), status.phase, &status.reason)].into_iter().chain(feeds);
+    all.filter_map(|(who, phase, why)| dispatcher_daemon::not_ready(&who, phase, why.as_ref()))
         .collect()
 }

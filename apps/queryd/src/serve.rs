@@ -4,7 +4,6 @@ use dispatcher_config::Config;
 use dispatcher_core::Fault;
 use dispatcher_daemon::prometheus_client::registry::Registry;
 use dispatcher_daemon::{FeedMetrics, Http, Signals};
-use dispatcher_query_runtime::service::Handle;
 
 use crate::metrics::{QueryMetrics, not_ready};
 
@@ -14,7 +13,10 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
     tracing::info!("queryd {}", env!("CARGO_PKG_VERSION"));
     let handle = service.handle();
     if let Some(http) = Http::bind(config).await? {
-        serve_http(http, handle.clone());
+        let (mut metrics, feeds, health) = (Registry::default(), handle.clone(), handle.clone());
+        metrics.register_collector(Box::new(QueryMetrics(handle.clone())));
+        metrics.register_collector(Box::new(FeedMetrics(move || feeds.status().feeds)));
+        tokio::spawn(http.serve(metrics, move || not_ready(&health.status())));
     }
     tokio::spawn(async move {
         let signal = signals.stop_requested().await;
@@ -22,11 +24,4 @@ pub(crate) async fn serve(config: &Config) -> Result<(), Fault> {
         handle.stop();
     });
     Box::pin(service.run()).await
-}
-
-fn serve_http(http: Http, handle: Handle) {
-    let (mut metrics, feeds) = (Registry::default(), handle.clone());
-    metrics.register_collector(Box::new(QueryMetrics(handle.clone())));
-    metrics.register_collector(Box::new(FeedMetrics(move || feeds.status().feeds)));
-    tokio::spawn(http.serve(metrics, move || not_ready(&handle.status())));
 }

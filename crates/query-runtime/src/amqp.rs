@@ -8,6 +8,7 @@ use std::sync::Arc;
 use amqprs::BasicProperties;
 use amqprs::channel::{
     BasicAckArguments, BasicConsumeArguments, ConsumerMessage, QueueBindArguments,
+    QueueDeclareArguments,
 };
 use dispatcher_amqp_link::{Delivery, Error, Link, Publication};
 use dispatcher_core::Fault;
@@ -48,6 +49,35 @@ pub(crate) async fn bind(link: &Link, queue: &str, exchange: &str, key: &str) ->
     let arguments = QueueBindArguments::new(queue, exchange, key);
     let action = format!("bind {queue:?} to {exchange:?}");
     link.call(action, async move |channel| channel.queue_bind(arguments).await).await
+}
+
+/// Gives the queue's name, which the broker may have chosen.
+pub(crate) async fn declare_queue(
+    link: &Link,
+    action: &str,
+    queue: QueueDeclareArguments,
+) -> Result<String, Error> {
+    let declared = link.call(action, async move |channel| channel.queue_declare(queue).await);
+    Ok(declared.await?.unwrap_or_default().0)
+}
+
+#[cfg(feature = "service")]
+pub(crate) async fn unbind(
+    link: &Link,
+    queue: &str,
+    exchange: &str,
+    key: &str,
+) -> Result<(), Error> {
+    let arguments = amqprs::channel::QueueUnbindArguments::new(queue, exchange, key);
+    let action = format!("unbind {queue:?} from {exchange:?}");
+    link.call(action, async move |channel| channel.queue_unbind(arguments).await).await
+}
+
+#[cfg(feature = "service")]
+pub(crate) async fn delete_queue(link: &Link, queue: &str) -> Result<(), Error> {
+    let arguments = amqprs::channel::QueueDeleteArguments::new(queue);
+    let action = format!("delete {queue:?}");
+    link.call(action, async move |channel| channel.queue_delete(arguments).await).await.map(drop)
 }
 
 #[cfg(feature = "service")]

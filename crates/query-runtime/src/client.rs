@@ -27,8 +27,6 @@ const DEFAULT_TTL: Duration = Duration::from_secs(5 * 60);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Repeats must not pile up while no service runs.
 const REQUEST_LIFETIME_MS: &str = "60000";
-/// The reason why a channel was closed can come just after the end of its deliveries.
-const CLOSE_REASON_WAIT: Duration = Duration::from_millis(200);
 
 /// Watches queries through a broker. Making one opens no connection.
 #[derive(Clone, Debug)]
@@ -161,26 +159,18 @@ impl Client {
         }
     }
 
-    /// Says whether the broker has closed the connection because of a wrong `user_id`. If so, the
-    /// next connection sends the right one.
+    /// Says whether the broker has closed the connection because of a `user_id` that we chose.
     async fn correct_login(&self, connection: &Connection) -> bool {
-        if self.user.is_some() {
-            return false;
-        }
-        let ended = timeout(CLOSE_REASON_WAIT, connection.link.link().liveness().ended()).await;
-        ended.is_ok_and(|error| self.login.correct(&connection.uri_user, &error))
+        self.user.is_none() && self.login.correct(connection.link.link()).await
     }
 
     async fn open(&self, routing_key: &str) -> Result<Connection, Fault> {
         self.topology.check()?;
         let user = self.user.as_deref().map(|user| short("user name", user)).transpose();
         let user = user?.map(String::from);
-        let link = ConfirmLink::open(&self.connector, "query client", |(), _| {});
-        let link = link.await?;
-        let declared = link.link().call("declare a queue for replies", async |channel| {
-            channel.queue_declare(QueueDeclareArguments::exclusive_server_named()).await
-        });
-        let (queue, ..) = declared.await?.unwrap_or_default();
+        let link = ConfirmLink::open(&self.connector, "query client", |(), _| {}).await?;
+        let queue = QueueDeclareArguments::exclusive_server_named();
+        let queue = amqp::declare_queue(link.link(), "declare a queue for replies", queue).await?;
         let bound =
             amqp::bind(link.link(), &queue, &self.topology.reply_exchange, routing_key).await;
         bound.map_err(Fault::from).map_err(|fault| match fault.fix() {
@@ -188,9 +178,8 @@ impl Client {
             None => fault.with_fix("start queryd, which declares the exchanges"),
         })?;
         let replies = Consumer::start(link.link().clone(), &queue, 8).await?;
-        let uri_user = link.link().user().unwrap_or_default().to_owned();
-        let user = user.or_else(|| self.login.user_id(&uri_user));
-        Ok(Connection { link, replies, id: queue, uri_user, user, view: View::default() })
+        let user = user.or_else(|| self.login.user_id(link.link()));
+        Ok(Connection { link, replies, id: queue, user, view: View::default() })
     }
 }
 
@@ -230,8 +219,6 @@ struct Connection {
     replies: Consumer,
     /// Marks our requests, since refusals go to all who listen for the key.
     id: String,
-    /// Empty after a login with a certificate.
-    uri_user: String,
     user: Option<String>,
     view: View,
 }

@@ -4,7 +4,7 @@ use dispatcher_core::Fault;
 
 /// Where requests, changes and replies go. The service and its clients must agree on it. Start
 /// from `Topology::default()` and set the fields that differ.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Topology {
     /// The topic exchange of the change feed; `log.publisher.ex`.

@@ -6,7 +6,7 @@ use crate::find::includes;
 use crate::{Change, Find};
 
 /// The paths that a query reads, or `None` where it may read any.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Fields(Option<Vec<String>>);
 
 impl Fields {

@@ -10,9 +10,9 @@ use crate::{Code, Failure, Find, Namespace, Query, request};
 
 const SERVER_DATABASES: [&str; 3] = ["admin", "local", "config"];
 const JAVASCRIPT: [&str; 3] = ["$where", "$function", "$accumulator"];
-const UNSTEADY_OPERATORS: [&str; 5] =
+const VOLATILE_OPERATORS: [&str; 5] =
     ["$rand", "$sampleRate", "$currentDate", "$createUUID", "$createObjectId"];
-const UNSTEADY_VARIABLES: [&str; 3] = ["$$NOW", "$$CLUSTER_TIME", "$$USER_ROLES"];
+const VOLATILE_VARIABLES: [&str; 3] = ["$$NOW", "$$CLUSTER_TIME", "$$USER_ROLES"];
 
 /// What clients may cost. Start from `Limits::default()` and set the fields that differ.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,7 +145,7 @@ fn forbidden(find: &Find) -> Option<String> {
 
 fn in_expression(key: &str, value: &Bson) -> Option<String> {
     let variable = value.as_str().and_then(|text| text.split('.').next());
-    operator(key).or(variable.filter(|name| UNSTEADY_VARIABLES.contains(name)).map(unsteady))
+    operator(key).or(variable.filter(|name| VOLATILE_VARIABLES.contains(name)).map(volatile))
 }
 
 fn operator(key: &str) -> Option<String> {
@@ -156,9 +156,9 @@ fn operator(key: &str) -> Option<String> {
     if key.starts_with("$_") {
         return Some(format!("{key} is internal to MongoDB; use a documented operator"));
     }
-    UNSTEADY_OPERATORS.contains(&key).then(|| unsteady(key))
+    VOLATILE_OPERATORS.contains(&key).then(|| volatile(key))
 }
 
-fn unsteady(name: &str) -> String {
+fn volatile(name: &str) -> String {
     format!("{name} can change the result without a write; put a fixed value in its place")
 }

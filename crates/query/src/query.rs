@@ -96,11 +96,6 @@ impl Query {
         self
     }
 
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
     /// The routing key of its replies: its reply key, or else its name.
     pub fn routing_key(&self) -> &str {
         self.reply_key.as_ref().unwrap_or(&self.name)

@@ -149,10 +149,7 @@ fn depth(value: &Value) -> usize {
 }
 
 fn document(value: Bson) -> Option<Document> {
-    match value {
-        Bson::Document(document) => Some(document),
-        _ => None,
-    }
+    value.as_document().cloned()
 }
 
 fn sort(value: Bson) -> Option<Document> {

@@ -1,81 +1,85 @@
-//! The queue of changes, and its bindings.
+//! The queue of changes, and the bindings and feeds that fill it.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
-use amqprs::channel::{QueueDeclareArguments, QueueDeleteArguments, QueueUnbindArguments};
-use dispatcher_amqp_link::Link;
+use amqprs::channel::QueueDeclareArguments;
 use dispatcher_core::Fault;
-use dispatcher_query::Change;
+use dispatcher_query::{Change, Namespace};
 use futures_util::FutureExt;
 
-use super::engine::SharedEngine;
-use super::setup::Setup;
-use super::{Handle, installation};
+use super::feeds::Begin;
+use super::installation;
+use super::session::LeaderSession;
+use crate::Topology;
 use crate::amqp::{self, Consumer};
 
 const PREFETCH: u16 = 128;
 
-pub(super) struct Changes {
-    link: Arc<Link>,
-    exchange: String,
-    queue: String,
-    marker: String,
-}
-
-impl Changes {
-    pub(super) fn new(link: Link, setup: &Setup) -> Self {
-        let topology = &setup.topology;
-        let (exchange, queue) = (topology.changes_exchange.clone(), topology.changes_queue.clone());
-        Self { link: Arc::new(link), exchange, queue, marker: installation::first_marker(topology) }
-    }
-
+impl LeaderSession {
     /// Makes the queue anew. That drops a backlog which the first runs cover, bindings that no
     /// query needs, and a frozen replica that would go on being handed changes.
     pub(super) async fn subscribe(&self) -> Result<Consumer, Fault> {
-        let delete = QueueDeleteArguments::new(&self.queue);
-        let declare = QueueDeclareArguments::durable_client_named(&self.queue);
-        let made = self.link.call(format!("declare {:?}", self.queue), async move |channel| {
-            channel.queue_delete(delete).await?;
-            channel.queue_declare(declare).await
-        });
-        made.await?;
-        Consumer::start(self.link.clone(), &self.queue, PREFETCH).await
+        let queue = &self.setup.topology.changes_queue;
+        amqp::delete_queue(&self.link, queue).await?;
+        let arguments = QueueDeclareArguments::durable_client_named(queue);
+        amqp::declare_queue(&self.link, &format!("declare {queue:?}"), arguments).await?;
+        Consumer::start(self.link.clone(), queue, PREFETCH).await
     }
 
     /// Deleting the exchange drops the bindings, and tells no consumer. Without the marker, a new
     /// replica would take this broker for another.
     pub(super) async fn check_exchanges(&self) -> Result<(), Fault> {
-        self.link.find_exchange(&self.exchange).await?;
-        Ok(self.link.find_exchange(&self.marker).await?)
+        let Topology { changes_exchange, register_exchange, .. } = &self.setup.topology;
+        self.link.find_exchange(changes_exchange).await?;
+        Ok(self.link.find_exchange(&installation::marker(register_exchange)).await?)
     }
 
-    pub(super) async fn bind(&self, key: &str) -> Result<(), Fault> {
-        Ok(amqp::bind(&self.link, &self.queue, &self.exchange, key).await?)
+    /// Gets the changes of a namespace, for a query that the engine is about to be given.
+    pub(super) async fn watch(&self, namespace: &Namespace, begin: Begin) -> Result<(), Fault> {
+        let Topology { changes_queue: queue, changes_exchange: exchange, .. } =
+            &self.setup.topology;
+        let Namespace { database, collection } = namespace;
+        // An external feed can declare a deleted exchange again before we have missed it.
+        let may_be_unbound = !self.setup.has_own_feed;
+        if may_be_unbound || !self.is_watched(database, None) {
+            amqp::bind(&self.link, queue, exchange, database).await?;
+            self.feeds.start(database, begin);
+        }
+        if may_be_unbound || !self.is_watched(database, Some(collection)) {
+            amqp::bind(&self.link, queue, exchange, &namespace.to_string()).await?;
+        }
+        Ok(())
     }
 
-    pub(super) async fn unbind(&self, key: &str) -> Result<(), Fault> {
-        let arguments = QueueUnbindArguments::new(&self.queue, &self.exchange, key);
-        let unbound = self.link.call(format!("unbind {key:?}"), async move |channel| {
-            channel.queue_unbind(arguments).await
-        });
-        Ok(unbound.await?)
+    /// Undoes [`Self::watch`], as far as no query in the engine needs it.
+    pub(super) async fn unwatch(&self, namespace: &Namespace) -> Result<(), Fault> {
+        let Topology { changes_queue: queue, changes_exchange: exchange, .. } =
+            &self.setup.topology;
+        let Namespace { database, collection } = namespace;
+        if !self.is_watched(database, Some(collection)) {
+            amqp::unbind(&self.link, queue, exchange, &namespace.to_string()).await?;
+        }
+        if !self.is_watched(database, None) {
+            self.feeds.stop(database);
+            amqp::unbind(&self.link, queue, exchange, database).await?;
+        }
+        Ok(())
     }
 
-    pub(super) async fn follow(
-        mut changes: Consumer,
-        engine: &SharedEngine,
-        handle: &Handle,
-    ) -> Result<Infallible, Fault> {
+    pub(super) fn is_watched(&self, database: &str, collection: Option<&str>) -> bool {
+        self.engine.inspect(|engine, _| engine.watches(database, collection))
+    }
+
+    pub(super) async fn follow(&self, mut changes: Consumer) -> Result<Infallible, Fault> {
         loop {
             let mut next = Some(changes.next().await?);
             let mut last_tag = 0;
             // All that has arrived goes in before a run can start.
             while let Some(delivery) = next {
-                handle.state().status.changes += 1;
+                self.setup.handle.state().status.changes += 1;
                 match Change::parse(&delivery.body) {
-                    Ok(change) => engine.update(|engine, now| engine.changed(&change, now)),
-                    Err(_) => handle.warn(
+                    Ok(change) => self.engine.update(|engine, now| engine.changed(&change, now)),
+                    Err(_) => self.setup.handle.warn(
                         &Fault::transient("a message in the queue of changes is not a change")
                             .with_fix("let only feeds with publish = \"changes\" use its exchange"),
                     ),
@@ -85,9 +89,5 @@ impl Changes {
             }
             changes.ack(last_tag).await;
         }
-    }
-
-    pub(super) async fn close(&self) {
-        self.link.close().await;
     }
 }

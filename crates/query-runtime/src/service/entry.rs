@@ -10,19 +10,16 @@
 
 use bson::DateTime;
 use dispatcher_query::request::Address;
-use dispatcher_query::{Code, Failure, Find, Mode, Namespace, Query};
+use dispatcher_query::{Code, Failure, Query};
 
 use crate::Topology;
 
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) is_private: bool,
-    /// What was asked for, or `None` if a stored request cannot be parsed.
-    pub(super) find: Option<Find>,
-    pub(super) mode: Mode,
-    /// False in a conflict, and for a stored query that today's settings refuse. Such a query is
-    /// kept, in case they are wrong.
-    pub(super) is_served: bool,
+    /// What was asked for, unless it cannot be parsed or has been stopped by a conflict. A stored
+    /// query that today's settings refuse is kept, in case they are wrong.
+    pub(super) query: Option<Query>,
     pub(super) is_in_conflict: bool,
     pub(super) owner: Option<String>,
     pub(super) expires_at: Option<DateTime>,
@@ -33,20 +30,15 @@ impl Entry {
         self.expires_at.is_some_and(|expiry| expiry <= DateTime::now())
     }
 
-    /// The namespace whose changes it needs.
-    pub(super) fn watched(&self) -> Option<Namespace> {
-        self.find.as_ref().filter(|_| self.is_served).map(|find| find.namespace.clone())
-    }
-
     /// Whether a registration with this entry's routing key starts a conflict. `query` is `None`
     /// for a malformed one, whose client listens all the same.
     pub(super) fn conflicts_with(&self, query: Option<&Query>) -> bool {
-        let is_same = |(ours, theirs): (&Find, &Query)| {
-            theirs.reply_key.is_none() && ours.is_same_as(&theirs.find)
+        let is_same = |(ours, theirs): (&Query, &Query)| {
+            theirs.reply_key.is_none() && ours.find.is_same_as(&theirs.find)
         };
         !self.is_private
             && !self.is_in_conflict
-            && !self.find.as_ref().zip(query).is_some_and(is_same)
+            && !self.query.as_ref().zip(query).is_some_and(is_same)
     }
 
     /// Decides on a request with this entry's routing key.

@@ -12,7 +12,6 @@ use dispatcher_runtime::Dispatcher;
 use dispatcher_store_mongo::MongoStore;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::engine::SharedEngine;
@@ -59,9 +58,13 @@ impl Feeds {
         while running.tasks.try_join_next().is_some() {}
         running.feeds.insert(database.into(), (stop.clone(), watcher));
         let (setup, engine) = (self.setup.clone(), self.engine.clone());
-        running
-            .tasks
-            .spawn(Feed { setup, engine, database: database.into(), readiness, stop }.run(begin));
+        let feed = Feed { setup, engine, database: database.into(), readiness, stop };
+        running.tasks.spawn(feed.run(begin));
+    }
+
+    pub(super) fn has_room_for(&self, database: &str) -> bool {
+        let feeds = &self.running().feeds;
+        feeds.len() < MAX_DATABASES || feeds.contains_key(database)
     }
 
     pub(super) fn stop(&self, database: &str) {
@@ -83,12 +86,8 @@ impl Feeds {
         let readiness = self.running().feeds.get(database).map(|(_, readiness)| readiness.clone());
         let Some(mut readiness) = readiness else { return Ok(()) };
         // A feed ends only when its last query has.
-        readiness
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|readiness| readiness.clone())
-            .unwrap_or(Ok(()))
+        let known = readiness.wait_for(Option::is_some).await.ok();
+        known.and_then(|readiness| readiness.clone()).unwrap_or(Ok(()))
     }
 
     fn running(&self) -> MutexGuard<'_, Running> {
@@ -139,18 +138,14 @@ impl Feed {
             _ if self.stop.is_cancelled() => return Ok(()),
             mut state => state.feeds.insert(self.database.clone(), handle.clone()),
         };
-        let open = async {
-            while handle.status().phase != Phase::Live {
-                sleep(Duration::from_millis(10)).await;
-            }
-            self.readiness.send_replace(Some(Ok(())));
-            if has_halted {
-                self.resync();
-            }
-            std::future::pending::<()>().await;
-        };
         let control = async {
-            self.stop.run_until_cancelled(open).await;
+            if self.stop.run_until_cancelled(handle.wait_for(Phase::Live)).await == Some(Ok(())) {
+                self.readiness.send_replace(Some(Ok(())));
+                if has_halted {
+                    self.resync();
+                }
+            }
+            self.stop.cancelled().await;
             handle.stop();
             std::future::pending().await
         };

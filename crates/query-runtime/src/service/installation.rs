@@ -84,11 +84,6 @@ pub(super) fn other_broker(setup: &Setup) -> Fault {
     foreign_registry(setup, "another broker, whose queryd holds the lease")
 }
 
-/// The marker that an active replica checks for.
-pub(super) fn first_marker(topology: &Topology) -> String {
-    marker(&topology.register_exchange)
-}
-
 async fn inspect(setup: &Setup) -> Result<Findings, Fault> {
     let stored = read(setup).await?;
     let is_marked = has_marker(setup).await?;
@@ -149,7 +144,7 @@ fn names(topology: &Topology) -> [&String; 5] {
 }
 
 /// The marker's name leaves room for the id, and avoids the prefix that the broker reserves.
-fn marker(name: &str) -> String {
+pub(super) fn marker(name: &str) -> String {
     let name = name.trim_start_matches("amq.");
     format!("{}.owner", &name[..name.floor_char_boundary(200)])
 }

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dispatcher_amqp_link::{Error, Link};
 use dispatcher_core::{Fault, FaultClass, Phase};
 use dispatcher_io::Reconnect;
 use dispatcher_query::engine::Engine;
@@ -12,7 +11,6 @@ use dispatcher_query::reply;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::changes::Changes;
 use super::engine::SharedEngine;
 use super::feeds::Feeds;
 use super::installation::{self, State};
@@ -20,10 +18,9 @@ use super::lease::Lease;
 use super::registrar::Registrar;
 use super::registry::FencedRegistry;
 use super::replies::Replies;
-use super::requests::{self, RequestReader};
-use super::runs;
 use super::session::LeaderSession;
 use super::setup::Setup;
+use super::{requests, runs};
 use crate::amqp;
 
 /// A feed may take 9 s to stop.
@@ -70,20 +67,14 @@ async fn run(setup: &Arc<Setup>, lease: &mut Lease, max_message_size: &mut usize
     setup.handle.enter(Phase::Connecting, fault.clone());
     *max_message_size = session.replies.size_limit().unwrap_or(*max_message_size);
     let hand_over = async {
-        let used = session.engine.inspect(|engine, _| {
-            engine.sequences().map(|(name, last)| (name.to_owned(), last)).collect::<Vec<_>>()
-        });
+        let used = session.engine.inspect(|engine, _| engine.sequences());
         // After a failure the sequences jump, as they do after a crash.
         let _ = session.registry.return_unused(&used).await;
         lease.release().await;
     };
+    let LeaderSession { feeds, link, replies, .. } = &*session;
     let stop = async {
-        tokio::join!(
-            hand_over,
-            session.feeds.stop_all(),
-            session.changes.close(),
-            session.replies.publisher.close()
-        )
+        tokio::join!(hand_over, feeds.stop_all(), link.close(), replies.publisher.close())
     };
     let _ = timeout(STOP_TIME, stop).await;
     fault
@@ -98,7 +89,9 @@ async fn begin(
     setup.mongo.deployment().await?;
     let link = setup.broker.open("queryd changes").await?;
     let state = installation::check(setup).await?;
-    declare_exchanges(&link, setup).await?;
+    amqp::declare_exchange(&link, &setup.topology.changes_exchange, "topic").await?;
+    amqp::declare_exchange(&link, &setup.topology.register_exchange, "fanout").await?;
+    amqp::declare_exchange(&link, &setup.topology.remove_exchange, "fanout").await?;
     let max_result_size =
         setup.policy.limits.max_result_size.min(max_message_size.saturating_sub(reply::OVERHEAD));
     let engine =
@@ -110,8 +103,12 @@ async fn begin(
         epoch = stand_by(setup, lease, state) => epoch?,
     };
     Ok(LeaderSession {
-        registry: FencedRegistry::new(&setup.mongo, &setup.registry, epoch),
-        changes: Changes::new(link, setup),
+        registry: FencedRegistry {
+            mongo: setup.mongo.clone(),
+            registry: setup.registry.clone(),
+            epoch,
+        },
+        link: Arc::new(link),
         feeds: Feeds::new(setup, &engine),
         setup: setup.clone(),
         engine,
@@ -135,31 +132,24 @@ async fn stand_by(setup: &Setup, lease: &mut Lease, mut state: State) -> Result<
     }
 }
 
-async fn declare_exchanges(link: &Link, setup: &Setup) -> Result<(), Error> {
-    let topology = &setup.topology;
-    amqp::declare_exchange(link, &topology.changes_exchange, "topic").await?;
-    amqp::declare_exchange(link, &topology.register_exchange, "fanout").await?;
-    amqp::declare_exchange(link, &topology.remove_exchange, "fanout").await
-}
-
 async fn work(session: &Arc<LeaderSession>) -> Result<Infallible, Fault> {
     installation::claim(&session.setup).await?;
     session.engine.inspect(|engine, _| engine.hold_shared());
-    let changes = session.changes.subscribe().await?;
+    let changes = session.subscribe().await?;
     let serve_requests = async {
-        let reader = RequestReader::listen(&session.setup).await?;
+        let link = requests::listen(&session.setup).await?;
         let registrar = Mutex::new(Registrar::load(session).await?);
         session.setup.handle.enter(Phase::Live, None);
         session.setup.handle.state().publisher = Arc::downgrade(&session.replies.publisher);
         tracing::info!(queries = session.setup.handle.status().queries, "serving queries");
         tokio::select! {
-            end = requests::serve(reader, session, &registrar) => end,
+            end = requests::serve(link, session, &registrar) => end,
             end = Registrar::maintain(&registrar) => end,
         }
     };
     tokio::select! {
         end = serve_requests => end,
-        end = Changes::follow(changes, &session.engine, &session.setup.handle) => end,
+        end = session.follow(changes) => end,
         end = session.replies.run(&session.registry) => end,
         never = runs::run_queries(session) => match never {},
     }

@@ -119,7 +119,7 @@ impl Service {
     ///
     /// # Errors
     ///
-    /// A fault that only an operator can mend. Outages are retried for ever.
+    /// A fault that only an operator can fix. Outages are retried for ever.
     pub async fn run(mut self) -> Result<(), Fault> {
         self.0.policy.reserved = self.0.registry.namespaces().into();
         let setup = Arc::new(self.0);

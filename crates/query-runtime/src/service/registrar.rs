@@ -1,7 +1,8 @@
-//! Adds and removes queries, one at a time, with the bindings and feeds that they need.
+//! Adds and removes queries, one at a time, and tells their clients.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bson::DateTime;
@@ -19,12 +20,10 @@ use super::session::LeaderSession;
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) struct Registrar<'a> {
-    session: &'a LeaderSession,
+pub(super) struct Registrar {
+    session: Arc<LeaderSession>,
     /// By the routing key of their replies.
     entries: HashMap<String, Entry>,
-    /// How many queries watch each collection, by database.
-    watchers: BTreeMap<String, BTreeMap<String, usize>>,
     /// No query that is gone has had a higher sequence number, so any name can begin here.
     floor: i64,
 }
@@ -48,18 +47,15 @@ enum Rejection {
     Failed(#[from] Fault),
 }
 
-impl<'a> Registrar<'a> {
-    pub(super) async fn load(session: &'a LeaderSession) -> Result<Self, Fault> {
+impl Registrar {
+    pub(super) async fn load(session: &Arc<LeaderSession>) -> Result<Self, Fault> {
         let (stored, floor) = session.registry.claim().await?;
-        let mut this = Self { session, entries: HashMap::new(), watchers: BTreeMap::new(), floor };
+        let mut this = Self { session: session.clone(), entries: HashMap::new(), floor };
         for record in stored {
-            let asked = request::parse(record.request.as_bytes()).ok();
-            let mut entry = Entry {
+            let entry = Entry {
                 name: record.name,
                 is_private: record.is_private,
-                mode: asked.as_ref().map(|query| query.mode).unwrap_or_default(),
-                find: asked.map(|query| query.find),
-                is_served: false,
+                query: request::parse(record.request.as_bytes()).ok(),
                 is_in_conflict: record.is_in_conflict,
                 owner: record.owner,
                 expires_at: record.expires_at,
@@ -73,18 +69,15 @@ impl<'a> Registrar<'a> {
                 Ok(query) if !entry.has_expired() => {
                     let sequence = Sequence { last, reserved: record.sequence };
                     this.start(query, sequence, Begin::AtCheckpoint).await?;
-                    entry.is_served = true;
                 }
-                Ok(_) => {}
+                Ok(_) => this.floor = this.floor.max(last),
                 Err(Rejection::Refused(failure)) => {
                     tracing::warn!(name = entry.name, "a stored query is not served: {failure}");
                     let refusal = reply::error(Some(&entry.name), &failure);
                     session.replies.notify(&record.key, refusal, None).await;
+                    this.floor = this.floor.max(last);
                 }
                 Err(Rejection::Failed(fault)) => return Err(fault),
-            }
-            if !entry.is_served {
-                this.floor = this.floor.max(last);
             }
             this.entries.insert(record.key, entry);
         }
@@ -158,7 +151,7 @@ impl<'a> Registrar<'a> {
             {
                 registrar.discard(&key, &name, Reason::Expired).await?;
             } else {
-                registrar.session.changes.check_exchanges().await?;
+                registrar.session.check_exchanges().await?;
                 drop(registrar);
                 tokio::time::sleep(MAINTENANCE_INTERVAL).await;
             }
@@ -176,7 +169,8 @@ impl<'a> Registrar<'a> {
                 return Err(name_conflict(key, &self.session.setup.topology).into());
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
-            if !entry.is_private && entry.mode == Mode::Results && query.mode != Mode::Results {
+            let sends_results = entry.query.as_ref().is_none_or(|old| old.mode == Mode::Results);
+            if !entry.is_private && sends_results && query.mode != Mode::Results {
                 (query.mode, text) = (Mode::Results, request::without_mode(body)?);
             }
         } else if self.entries.len() >= limit {
@@ -192,9 +186,7 @@ impl<'a> Registrar<'a> {
         let entry = Entry {
             name: address.name.clone(),
             is_private: address.reply_key.is_some(),
-            find: Some(query.find.clone()),
-            mode: query.mode,
-            is_served: true,
+            query: Some(query.clone()),
             is_in_conflict: false,
             owner: user.map(Into::into),
             expires_at,
@@ -202,7 +194,7 @@ impl<'a> Registrar<'a> {
         self.start(query, sequence, Begin::Now).await?;
         let replaced = self.entries.insert(key.into(), entry);
         self.count();
-        Ok(self.unwatch(replaced.as_ref().and_then(Entry::watched)).await?)
+        Ok(self.unwatch(replaced.and_then(|entry| entry.query)).await?)
     }
 
     async fn refuse(&self, request: &Request<'_>, failure: Failure) -> Failure {
@@ -216,48 +208,31 @@ impl<'a> Registrar<'a> {
     async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
         self.forget(name);
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
-        let watched = entry.watched();
-        (entry.is_served, entry.is_in_conflict) = (false, true);
+        entry.is_in_conflict = true;
+        let query = entry.query.take();
         tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
         self.session.registry.mark_conflict(name).await?;
-        self.unwatch(watched).await
+        self.unwatch(query).await
     }
 
     /// A load looks each namespace up once; a request does so anew.
     async fn admit(&self, body: &[u8], is_request: bool) -> Result<Query, Rejection> {
         let setup = &self.session.setup;
         let query = setup.policy.admit(body)?;
-        let namespace = &query.find.namespace;
-        let collections = self.watchers.get(&namespace.database);
-        if collections.is_none() && self.watchers.len() >= MAX_DATABASES && setup.has_own_feed {
+        let namespace @ Namespace { database, collection } = &query.find.namespace;
+        if !self.session.feeds.has_room_for(database) {
             let message = format!("{MAX_DATABASES} databases are watched, which is the limit");
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
-        if is_request || !collections.is_some_and(|known| known.contains_key(&namespace.collection))
-        {
+        if is_request || !self.session.is_watched(database, Some(collection)) {
             check_kind(&setup.mongo, namespace).await??;
         }
         Ok(query)
     }
 
     /// The binding comes before the first read, so that no change falls between them.
-    async fn start(&mut self, query: Query, sequence: Sequence, begin: Begin) -> Result<(), Fault> {
-        let namespace = query.find.namespace.clone();
-        let Namespace { database, collection } = &namespace;
-        let collections = self.watchers.entry(database.clone()).or_default();
-        // An external feed can declare a deleted exchange again before we have missed it.
-        let may_be_unbound = !self.session.setup.has_own_feed;
-        if collections.is_empty() || may_be_unbound {
-            self.session.changes.bind(database).await?;
-        }
-        if collections.is_empty() {
-            self.session.feeds.start(database, begin);
-        }
-        let watchers = collections.entry(collection.clone()).or_default();
-        if *watchers == 0 || may_be_unbound {
-            self.session.changes.bind(&namespace.to_string()).await?;
-        }
-        *watchers += 1;
+    async fn start(&self, query: Query, sequence: Sequence, begin: Begin) -> Result<(), Fault> {
+        self.session.watch(&query.find.namespace, begin).await?;
         self.session.engine.update(|engine, now| engine.register(query, sequence, now));
         Ok(())
     }
@@ -271,30 +246,16 @@ impl<'a> Registrar<'a> {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
             self.session.registry.delete(key, self.floor).await?;
-            self.unwatch(entry.watched()).await?;
+            self.unwatch(entry.query).await?;
             self.count();
         }
         self.session.replies.notify(key, reply::removed(name, reason), None).await;
         Ok(())
     }
 
-    async fn unwatch(&mut self, namespace: Option<Namespace>) -> Result<(), Fault> {
-        let Some(namespace) = namespace else { return Ok(()) };
-        let Namespace { database, collection } = &namespace;
-        let Some(collections) = self.watchers.get_mut(database) else { return Ok(()) };
-        match collections.get_mut(collection) {
-            Some(watchers @ 2..) => *watchers -= 1,
-            _ => {
-                collections.remove(collection);
-                self.session.changes.unbind(&namespace.to_string()).await?;
-            }
-        }
-        if collections.is_empty() {
-            self.watchers.remove(database);
-            self.session.feeds.stop(database);
-            self.session.changes.unbind(database).await?;
-        }
-        Ok(())
+    async fn unwatch(&self, gone: Option<Query>) -> Result<(), Fault> {
+        let Some(query) = gone else { return Ok(()) };
+        self.session.unwatch(&query.find.namespace).await
     }
 
     fn count(&self) {

@@ -1,16 +1,16 @@
 //! The stored queries. docs/formats.md describes them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::Fault;
-use dispatcher_mongo_link::{LinkError, MongoLink};
+use dispatcher_mongo_link::{LinkError, MongoLink, durable_database, whole_number};
 use dispatcher_query::engine::SEQUENCE_BLOCK;
 use dispatcher_query::{Namespace, request};
 use dispatcher_store_mongo::MongoStore;
 use futures_util::TryStreamExt;
 use mongodb::Collection;
-use mongodb::options::{CollectionOptions, ReadConcern, ReadPreference, WriteConcern};
 use serde::Deserialize;
 
 const FORMAT: i32 = 2;
@@ -21,7 +21,7 @@ const FLOOR_KEY: &str = "sequence";
 
 /// Where the service keeps its data. Start from `Registry::default()` and set the fields that
 /// differ.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Registry {
     /// `cqdb` by default.
@@ -33,16 +33,20 @@ pub struct Registry {
 }
 
 /// A stored query.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Registration {
     /// Its name.
+    #[serde(skip)]
     pub name: String,
     /// The body of the request that registered it last. A `reply_key` in it is a secret.
     pub request: String,
     /// Whether it has a reply key.
+    #[serde(skip)]
     pub is_private: bool,
     /// Whether it is stopped because another query was asked for under its name.
+    #[serde(rename = "conflict", default)]
     pub is_in_conflict: bool,
     /// The `user_id` of the request that registered it last.
     pub owner: Option<String>,
@@ -51,29 +55,10 @@ pub struct Registration {
     /// When it expires unless it is registered again.
     pub expires_at: Option<DateTime>,
     /// The routing key of its replies.
+    #[serde(rename = "_id")]
     pub(super) key: String,
     pub(super) sequence: i64,
     state_collection: Option<String>,
-}
-
-/// Keeps the stored form out of the public API.
-#[derive(Deserialize)]
-#[serde(remote = "Registration", rename_all = "camelCase")]
-struct Stored {
-    #[serde(rename = "_id")]
-    key: String,
-    #[serde(skip)]
-    name: String,
-    request: String,
-    #[serde(skip)]
-    is_private: bool,
-    #[serde(rename = "conflict", default)]
-    is_in_conflict: bool,
-    state_collection: Option<String>,
-    owner: Option<String>,
-    registered_at: DateTime,
-    expires_at: Option<DateTime>,
-    sequence: i64,
 }
 
 impl Default for Registry {
@@ -129,8 +114,8 @@ impl Registry {
         if !document.get_i32("format").is_ok_and(|format| (1..=FORMAT).contains(&format)) {
             return Err(unreadable(&"its format is not 1 or 2"));
         }
-        let mut read = Stored::deserialize(bson::Deserializer::new(document.into()))
-            .map_err(|error| unreadable(&error))?;
+        let mut read: Registration =
+            bson::deserialize_from_document(document).map_err(|error| unreadable(&error))?;
         // Far beyond what replies can reach, and far from overflowing.
         if read.key.len() > 255 || !(0..1 << 60).contains(&read.sequence) {
             return Err(unreadable(&"its name or its sequence is out of range"));
@@ -142,25 +127,17 @@ impl Registry {
         Ok(read)
     }
 
-    pub(super) async fn call<T, F>(
+    pub(super) async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
         &self,
         mongo: &MongoLink,
         verb: &str,
         collection: &str,
         work: impl FnOnce(Collection<Document>) -> F,
-    ) -> Result<T, LinkError>
-    where
-        F: Future<Output = mongodb::error::Result<T>>,
-    {
-        let options = CollectionOptions::builder()
-            .read_concern(ReadConcern::local())
-            .selection_criteria(Some(ReadPreference::Primary.into()))
-            .write_concern(WriteConcern::majority())
-            .build();
+    ) -> Result<T, LinkError> {
         let namespace = format!("{}.{collection}", self.database);
         let action = format!("{verb} in {namespace}");
         let call = mongo.call(&action, CALL_LIMIT, |client| {
-            work(client.database(&self.database).collection_with_options(collection, options))
+            work(durable_database(&client, &self.database, None).collection(collection))
         });
         call.await
             .map_err(|e| e.needing(&format!("find, insert, update and remove on {namespace}")))
@@ -168,18 +145,14 @@ impl Registry {
 }
 
 /// The registry as one session writes it. Each query carries the epoch of the session that has claimed
-/// it, so a replica that was deposed can neither alter it nor get more sequence numbers.
+/// it, so a replica that has lost the lease can neither alter it nor get more sequence numbers.
 pub(super) struct FencedRegistry {
-    mongo: MongoLink,
-    registry: Registry,
-    epoch: i64,
+    pub(super) mongo: MongoLink,
+    pub(super) registry: Registry,
+    pub(super) epoch: i64,
 }
 
 impl FencedRegistry {
-    pub(super) fn new(mongo: &MongoLink, registry: &Registry, epoch: i64) -> Self {
-        Self { mongo: mongo.clone(), registry: registry.clone(), epoch }
-    }
-
     /// Takes every query, each with a new block of sequence numbers, and gives them with the
     /// highest number of those that are gone.
     pub(super) async fn claim(&self) -> Result<(Vec<Registration>, i64), Fault> {
@@ -206,10 +179,7 @@ impl FencedRegistry {
         let floor = self.on_state("read the sequence", async |state| {
             state.find_one(doc! { "_id": FLOOR_KEY }).await
         });
-        let floor = floor.await?.and_then(|floor| match floor.get("floor")? {
-            Bson::Int32(floor) => Some((*floor).into()),
-            floor => floor.as_i64(),
-        });
+        let floor = floor.await?.and_then(|stored| whole_number(stored.get("floor")?));
         Ok((stored, floor.unwrap_or(0)))
     }
 
@@ -272,9 +242,9 @@ impl FencedRegistry {
     }
 
     /// Stores each query's last sequence number, so that the next session goes on with no gap.
-    pub(super) async fn return_unused(&self, used: &[(String, i64)]) -> Result<(), Fault> {
+    pub(super) async fn return_unused(&self, used: &[(Arc<str>, i64)]) -> Result<(), Fault> {
         for batch in used.chunks(1000) {
-            let update = |(key, last): &(String, i64)| {
+            let update = |(key, last): &(Arc<str>, i64)| {
                 doc! { "q": self.ours(key), "u": { "$set": { "sequence": last } } }
             };
             // The driver has no bulk update for servers before 8.0.

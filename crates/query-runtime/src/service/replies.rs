@@ -13,7 +13,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout};
 
 use super::engine::SharedEngine;
-use super::handle::{CONFIRM_TIMEOUT, Handle};
+use super::handle::CONFIRM_TIMEOUT;
 use super::registry::FencedRegistry;
 use super::setup::Setup;
 use crate::amqp;
@@ -21,24 +21,21 @@ use crate::amqp;
 /// A task waits for each confirm, and the publisher's window bounds the number of those tasks.
 pub(super) struct Replies {
     pub(super) publisher: Arc<Publisher>,
-    exchange: String,
+    setup: Arc<Setup>,
     engine: Arc<SharedEngine>,
-    handle: Handle,
     /// The first error that only a new session can fix, such as a deleted exchange.
     failure: Arc<SetOnce<Error>>,
 }
 
 impl Replies {
-    pub(super) async fn open(setup: &Setup, engine: &Arc<SharedEngine>) -> Result<Self, Fault> {
+    pub(super) async fn open(
+        setup: &Arc<Setup>,
+        engine: &Arc<SharedEngine>,
+    ) -> Result<Self, Fault> {
         // In place of a lost reply the engine sends the latest results.
-        let publisher = Publisher::open(&setup.broker, "queryd replies", Resend::Never, ());
-        Ok(Self {
-            publisher: Arc::new(publisher.await?),
-            exchange: setup.topology.reply_exchange.clone(),
-            engine: engine.clone(),
-            handle: setup.handle.clone(),
-            failure: Arc::default(),
-        })
+        let publisher = Publisher::open(&setup.broker, "queryd replies", Resend::Never, ()).await?;
+        let (setup, engine) = (setup.clone(), engine.clone());
+        Ok(Self { publisher: Arc::new(publisher), setup, engine, failure: Arc::default() })
     }
 
     pub(super) async fn run(&self, registry: &FencedRegistry) -> Result<Infallible, Fault> {
@@ -77,7 +74,7 @@ impl Replies {
 
     fn reply(&self, ticket: Ticket, body: Vec<u8>) {
         let confirm = timeout(CONFIRM_TIMEOUT, self.publish(&ticket.key, body, None));
-        let (engine, handle) = (self.engine.clone(), self.handle.clone());
+        let (engine, handle) = (self.engine.clone(), self.setup.handle.clone());
         let (publisher, failure) = (Arc::downgrade(&self.publisher), self.failure.clone());
         tokio::spawn(async move {
             let answer = confirm.await;
@@ -107,7 +104,7 @@ impl Replies {
         body: Vec<u8>,
         correlation_id: Option<&str>,
     ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
-        let message = amqp::json(&self.exchange, key, body, correlation_id);
+        let message = amqp::json(&self.setup.topology.reply_exchange, key, body, correlation_id);
         let (confirm, failure) = (self.publisher.publish(message, ()), self.failure.clone());
         async move {
             confirm.await.inspect_err(|error| {

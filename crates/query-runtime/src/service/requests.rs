@@ -7,9 +7,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use amqprs::channel::{QueueDeclareArguments, QueueDeleteArguments, QueueUnbindArguments};
+use amqprs::channel::QueueDeclareArguments;
 use amqprs::{FieldTable, FieldValue};
-use dispatcher_amqp_link::{Delivery, Error, ErrorKind, Link, Publication, Publisher, set_header};
+use dispatcher_amqp_link::{Delivery, ErrorKind, Link, Publication, Publisher, set_header};
 use dispatcher_core::Fault;
 use dispatcher_core::publishing::Resend;
 use dispatcher_io::Reconnect;
@@ -28,8 +28,9 @@ const BACKLOG_WAIT: Duration = Duration::from_secs(1);
 /// Deleting an exchange drops its bindings and tells no consumer, so they are made again this often.
 const REBIND_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(super) struct RequestReader {
-    link: Arc<Link>,
+struct RequestReader<'a> {
+    session: &'a LeaderSession,
+    registrar: &'a Mutex<Registrar>,
     /// Carries the refusals for `reply_to`. It is another connection, because the broker may close
     /// it over a queue's name or a missing permission.
     refusals: Option<Publisher>,
@@ -42,183 +43,117 @@ enum Stop {
     EndSession(Fault),
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
-        Self::Reconnect(fault)
-    }
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
+impl<E: Into<Fault>> From<E> for Stop {
+    fn from(error: E) -> Self {
         Self::Reconnect(error.into())
     }
 }
 
 /// Reads requests, and reconnects when the connection fails. Only a fault of the session ends it.
 pub(super) async fn serve(
-    first: RequestReader,
+    first: Arc<Link>,
     session: &LeaderSession,
-    registrar: &Mutex<Registrar<'_>>,
+    registrar: &Mutex<Registrar>,
 ) -> Result<Infallible, Fault> {
     let (handle, queue) = (&session.setup.handle, &session.setup.topology.register_queue);
+    let mut reader = RequestReader { session, registrar, refusals: None };
     let mut reconnect = Reconnect::new(Duration::from_secs(1));
-    let mut reader = Ok(first);
+    let mut link = Ok(first);
     loop {
-        let cause = match reader {
-            Ok(reader) => match reader.read(session, registrar).await {
-                Err(Stop::Reconnect(cause)) => cause,
-                Err(Stop::EndSession(fault)) => return Err(fault),
-            },
-            Err(cause) => cause,
+        let cause = match async { reader.read(&link?).await }.await {
+            Err(Stop::Reconnect(cause)) => cause,
+            Err(Stop::EndSession(fault)) => return Err(fault),
         };
         session.engine.inspect(|engine, _| engine.hold_shared());
         let fault = cause.with_context(format_args!("cannot read requests from {queue:?}"));
         handle.warn(&fault);
         handle.state().request_fault = Some(fault);
         reconnect.wait().await;
-        reader = RequestReader::listen(&session.setup).await;
+        link = listen(&session.setup).await;
     }
 }
 
-impl RequestReader {
-    /// Connects, and makes sure that requests are queued.
-    pub(super) async fn listen(setup: &Setup) -> Result<Self, Fault> {
-        let this = Self::connect(setup, "queryd requests").await?;
-        let (topology, queue) = (&setup.topology, &setup.topology.register_queue);
-        let mut table = FieldTable::new();
-        set_header(&mut table, "x-queue-type", "quorum".into())?;
-        set_header(&mut table, "x-delivery-limit", FieldValue::l(DELIVERY_LIMIT))?;
-        let arguments =
-            QueueDeclareArguments::durable_client_named(queue).arguments(table).finish();
-        let declared = this.link.call(format!("declare {queue:?}"), async move |channel| {
-            channel.queue_declare(arguments).await
-        });
-        declared.await?;
-        this.bind(setup).await?;
-        // Last, because a client binds to it first, and may send its request as soon as it can.
-        amqp::declare_exchange(&this.link, &topology.reply_exchange, "direct").await?;
-        Ok(this)
-    }
+/// Connects, and makes sure that requests are queued.
+pub(super) async fn listen(setup: &Setup) -> Result<Arc<Link>, Fault> {
+    let link = connect(setup, "queryd requests").await?;
+    let (topology, queue) = (&setup.topology, &setup.topology.register_queue);
+    let mut table = FieldTable::new();
+    set_header(&mut table, "x-queue-type", "quorum".into())?;
+    set_header(&mut table, "x-delivery-limit", FieldValue::l(DELIVERY_LIMIT))?;
+    let arguments = QueueDeclareArguments::durable_client_named(queue).arguments(table).finish();
+    amqp::declare_queue(&link, &format!("declare {queue:?}"), arguments).await?;
+    bind(&link, setup).await?;
+    // Last, because a client binds to it first, and may send its request as soon as it can.
+    amqp::declare_exchange(&link, &topology.reply_exchange, "direct").await?;
+    Ok(link)
+}
 
-    async fn connect(setup: &Setup, name: &str) -> Result<Self, Fault> {
-        // The broker then drops a dead replica's consumer about when its lease runs out.
-        let heartbeat =
-            (setup.lease_ttl / 3).clamp(Duration::from_secs(2), Duration::from_secs(10));
-        let broker = setup.broker.clone().heartbeat(heartbeat);
-        // Any client can send properties that are not UTF-8, which would end a plain connection.
-        let link = broker.open_repairing(name).await?;
-        Ok(Self { link: Arc::new(link), refusals: None })
-    }
-
-    async fn bind(&self, Setup { topology, .. }: &Setup) -> Result<(), Fault> {
-        for exchange in [&topology.register_exchange, &topology.remove_exchange] {
-            amqp::declare_exchange(&self.link, exchange, "fanout").await?;
-            amqp::bind(&self.link, &topology.register_queue, exchange, "").await?;
-        }
-        Ok(())
-    }
-
-    async fn read(
-        mut self,
-        session: &LeaderSession,
-        registrar: &Mutex<Registrar<'_>>,
-    ) -> Result<Infallible, Stop> {
-        Self::drain_remove_queue(session, registrar).await?;
-        let (mut requests, waiting) = self.consume(&session.setup.topology.register_queue).await?;
-        session.setup.handle.state().request_fault = None;
+impl RequestReader<'_> {
+    async fn read(&mut self, link: &Arc<Link>) -> Result<Infallible, Stop> {
+        let LeaderSession { setup, engine, .. } = self.session;
+        self.drain_remove_queue(setup).await?;
+        let (mut requests, waiting) = consume(link, &setup.topology.register_queue).await?;
+        setup.handle.state().request_fault = None;
         // A waiting request may be from a client that listens for a name and wants another query.
-        self.read_backlog(&mut requests, waiting, session, registrar).await?;
-        session.engine.update(|engine, now| engine.release_shared(now));
+        self.read_backlog(&mut requests, waiting).await?;
+        engine.update(|engine, now| engine.release_shared(now));
         loop {
             let rebind_at = Instant::now() + REBIND_INTERVAL;
             while Instant::now() < rebind_at
                 && let Ok(request) = timeout_at(rebind_at, requests.next()).await
             {
-                self.answer(&request?, &requests, session, registrar).await?;
+                self.answer(&request?, &requests).await?;
             }
-            self.bind(&session.setup).await?;
+            bind(link, setup).await?;
         }
     }
 
     /// Carries out the removals that wait in the queue that release 0.1 had for them. They go
     /// before the waiting registrations, since a query too many does less harm than one too few.
-    async fn drain_remove_queue(
-        session: &LeaderSession,
-        registrar: &Mutex<Registrar<'_>>,
-    ) -> Result<(), Stop> {
-        let (topology, queue) = (&session.setup.topology, &session.setup.topology.remove_queue);
+    async fn drain_remove_queue(&mut self, setup: &Setup) -> Result<(), Stop> {
+        let queue = &setup.topology.remove_queue;
         // On a connection of its own, because the broker closes it if the queue is missing.
-        let mut this = Self::connect(&session.setup, "queryd removals").await?;
-        match this.link.find_queue(queue).await {
+        let link = connect(setup, "queryd removals").await?;
+        match link.find_queue(queue).await {
             Err(error) if error.kind() == ErrorKind::Refused(404) => return Ok(()),
             found => found?,
         };
-        let arguments = QueueUnbindArguments::new(queue, &topology.remove_exchange, "");
-        let unbound = this.link.call(format!("unbind {queue:?}"), async move |channel| {
-            channel.queue_unbind(arguments).await
-        });
-        unbound.await?;
-        let (mut removals, _) = this.consume(queue).await?;
+        amqp::unbind(&link, queue, &setup.topology.remove_exchange, "").await?;
+        let (mut removals, _) = consume(&link, queue).await?;
         let mut is_empty = false;
         while !is_empty {
             // Counted first, because the count leaves out a request that is on its way to us.
-            is_empty = this.link.find_queue(queue).await? == 0;
-            this.read_backlog(&mut removals, u32::MAX, session, registrar).await?;
+            is_empty = link.find_queue(queue).await? == 0;
+            self.read_backlog(&mut removals, u32::MAX).await?;
         }
-        let arguments = QueueDeleteArguments::new(queue);
-        let deleted = this.link.call(format!("delete {queue:?}"), async move |channel| {
-            channel.queue_delete(arguments).await
-        });
-        Ok(deleted.await.map(drop)?)
+        Ok(amqp::delete_queue(&link, queue).await?)
     }
 
-    /// Becomes the queue's only consumer, and says how many requests wait. Another consumer may
-    /// hold a request, which later ones must not overtake.
-    async fn consume(&self, queue: &str) -> Result<(Consumer, u32), Stop> {
-        let counts = self.link.queue_counts(queue).await?;
-        if counts.consumers > 0 {
-            let fault = Fault::transient(format!("{queue:?} has another consumer"));
-            let fix = "if this lasts, stop the other program that consumes from that queue";
-            return Err(Stop::Reconnect(fault.with_fix(fix)));
-        }
-        Ok((Consumer::start(self.link.clone(), queue, 1).await?, counts.messages))
-    }
-
-    async fn read_backlog(
-        &mut self,
-        requests: &mut Consumer,
-        most: u32,
-        session: &LeaderSession,
-        registrar: &Mutex<Registrar<'_>>,
-    ) -> Result<(), Stop> {
+    async fn read_backlog(&mut self, requests: &mut Consumer, most: u32) -> Result<(), Stop> {
         for _ in 0..most {
             let Ok(request) = timeout(BACKLOG_WAIT, requests.next()).await else { break };
-            self.answer(&request?, requests, session, registrar).await?;
+            self.answer(&request?, requests).await?;
         }
         Ok(())
     }
 
-    async fn answer(
-        &mut self,
-        Delivery { tag, exchange, properties, body, .. }: &Delivery,
-        requests: &Consumer,
-        session: &LeaderSession,
-        registrar: &Mutex<Registrar<'_>>,
-    ) -> Result<(), Stop> {
+    async fn answer(&mut self, delivery: &Delivery, requests: &Consumer) -> Result<(), Stop> {
+        let Delivery { tag, exchange, properties, body, .. } = delivery;
+        let setup = &self.session.setup;
         let user = given(properties.user_id());
         let correlation_id = given(properties.correlation_id());
         let (name, failure) = match request::address(body) {
             Ok(address) => {
                 let request = Request { address: &address, body, user, correlation_id };
-                let mut registrar = registrar.lock().await;
-                let refusal = match *exchange == session.setup.topology.remove_exchange {
+                let mut registrar = self.registrar.lock().await;
+                let refusal = match *exchange == setup.topology.remove_exchange {
                     true => registrar.remove(&request).await,
                     false => registrar.register(&request).await,
                 };
                 (Some(address.name), refusal.map_err(Stop::EndSession)?)
             }
             Err(failure) => {
-                session.setup.handle.state().status.refusals += 1;
+                setup.handle.state().status.refusals += 1;
                 (None, Some(failure))
             }
         };
@@ -228,8 +163,8 @@ impl RequestReader {
         let Some(queue) = given(properties.reply_to()) else { return Ok(()) };
         let message =
             amqp::json("", queue, reply::error(name.as_deref(), &failure), correlation_id);
-        if let Err(fault) = self.send_refusal(&session.setup, message).await {
-            session.setup.handle.warn(&fault);
+        if let Err(fault) = self.send_refusal(setup, message).await {
+            setup.handle.warn(&fault);
         }
         Ok(())
     }
@@ -256,6 +191,32 @@ impl RequestReader {
         });
         Ok(())
     }
+}
+
+async fn connect(setup: &Setup, name: &str) -> Result<Arc<Link>, Fault> {
+    // The broker then drops a dead replica's consumer about when its lease runs out.
+    let heartbeat = (setup.lease_ttl / 3).clamp(Duration::from_secs(2), Duration::from_secs(10));
+    // Any client can send properties that are not UTF-8, which would end a plain connection.
+    Ok(Arc::new(setup.broker.clone().heartbeat(heartbeat).open_repairing(name).await?))
+}
+
+async fn bind(link: &Link, Setup { topology, .. }: &Setup) -> Result<(), Fault> {
+    for exchange in [&topology.register_exchange, &topology.remove_exchange] {
+        amqp::declare_exchange(link, exchange, "fanout").await?;
+        amqp::bind(link, &topology.register_queue, exchange, "").await?;
+    }
+    Ok(())
+}
+
+/// Becomes the queue's only consumer, and says how many requests wait. Another consumer may hold a
+/// request, which later ones must not overtake.
+async fn consume(link: &Arc<Link>, queue: &str) -> Result<(Consumer, u32), Fault> {
+    let counts = link.queue_counts(queue).await?;
+    if counts.consumers > 0 {
+        let fix = "if this lasts, stop the other program that consumes from that queue";
+        return Err(Fault::transient(format!("{queue:?} has another consumer")).with_fix(fix));
+    }
+    Ok((Consumer::start(link.clone(), queue, 1).await?, counts.messages))
 }
 
 /// Some libraries send an empty string for a property that is not set.

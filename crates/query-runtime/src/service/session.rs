@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::changes::Changes;
+use dispatcher_amqp_link::Link;
+
 use super::engine::SharedEngine;
 use super::feeds::Feeds;
 use super::registry::FencedRegistry;
@@ -15,7 +16,8 @@ pub(super) struct LeaderSession {
     pub(super) setup: Arc<Setup>,
     pub(super) engine: Arc<SharedEngine>,
     pub(super) registry: FencedRegistry,
-    pub(super) changes: Changes,
+    /// The connection that reads the queue of changes.
+    pub(super) link: Arc<Link>,
     pub(super) feeds: Feeds,
     pub(super) replies: Replies,
     pub(super) max_result_size: usize,

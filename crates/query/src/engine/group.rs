@@ -15,7 +15,7 @@ use crate::{Change, Find};
 const PAUSE_PER_CHANGE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Group {
     pub(super) find: Arc<Find>,
     pub(super) members: BTreeSet<Arc<str>>,
@@ -45,19 +45,7 @@ struct Pending {
 
 impl Group {
     pub(super) fn new(find: Find) -> Self {
-        Self {
-            fields: Fields::of(&find),
-            find: Arc::new(find),
-            members: BTreeSet::new(),
-            answer: None,
-            recheck_at: None,
-            lacks_snapshot: false,
-            pending: None,
-            is_running: false,
-            paused_until: Duration::ZERO,
-            last_took: Duration::ZERO,
-            failures: 0,
-        }
+        Self { fields: Fields::of(&find), find: Arc::new(find), ..Self::default() }
     }
 
     pub(super) fn due(&self) -> Option<Duration> {

@@ -81,8 +81,13 @@ impl Engine {
     }
 
     /// The last sequence number of each query.
-    pub fn sequences(&self) -> impl ExactSizeIterator<Item = (&str, i64)> {
-        self.subscribers.iter().map(|(key, subscriber)| (&**key, subscriber.last_sequence))
+    pub fn sequences(&self) -> Vec<(Arc<str>, i64)> {
+        self.subscribers.iter().map(|(key, it)| (key.clone(), it.last_sequence)).collect()
+    }
+
+    /// Whether any query reads this collection or, with none given, this database.
+    pub fn watches(&self, database: &str, collection: Option<&str>) -> bool {
+        self.groups_in(database, collection).next().is_some()
     }
 
     /// The feed has sent a change.
@@ -90,14 +95,14 @@ impl Engine {
         if change.op == "resync" {
             return self.resync(&change.database, now);
         }
-        for id in self.groups_in(&change.database, change.collection.as_deref()) {
+        for id in Vec::from_iter(self.groups_in(&change.database, change.collection.as_deref())) {
             self.update_group(id, |group| group.changed(change, now));
         }
     }
 
     /// Changes to the database may have been missed, so its queries get full results.
     pub fn resync(&mut self, database: &str, now: Duration) {
-        for id in self.groups_in(database, None) {
+        for id in Vec::from_iter(self.groups_in(database, None)) {
             self.update_group(id, |group| group.refresh(now));
             self.each_member(id, now, Subscriber::start_over);
         }
@@ -176,14 +181,14 @@ impl Engine {
         self.update_subscriber(key, now, |subscriber| subscriber.reserved(up_to));
     }
 
-    fn groups_in(&self, database: &str, collection: Option<&str>) -> Vec<GroupId> {
+    fn groups_in(&self, database: &str, collection: Option<&str>) -> impl Iterator<Item = GroupId> {
         let first =
             Namespace { database: database.into(), collection: collection.unwrap_or("").into() };
-        let is_in = |namespace: &Namespace| {
+        let is_in = move |namespace: &Namespace| {
             namespace.database == database && collection.is_none_or(|c| c == namespace.collection)
         };
-        let namespaces = self.namespaces.range(first..).take_while(|(name, _)| is_in(name));
-        namespaces.flat_map(|(_, groups)| groups.values().copied()).collect()
+        let namespaces = self.namespaces.range(first..).take_while(move |(name, _)| is_in(name));
+        namespaces.flat_map(|(_, groups)| groups.values().copied())
     }
 
     /// Keeps `runs` in step with the group.
@@ -213,8 +218,7 @@ impl Engine {
     }
 
     fn each_member(&mut self, id: GroupId, now: Duration, change: fn(&mut Subscriber)) {
-        let members = self.groups.get(&id).map(|group| Vec::from_iter(group.members.clone()));
-        for key in members.unwrap_or_default() {
+        for key in self.groups.get(&id).map(|group| group.members.clone()).unwrap_or_default() {
             self.update_subscriber(&key, now, change);
         }
     }

@@ -17,20 +17,15 @@ pub(super) struct Subscriber {
     mode: Mode,
     /// Whether its group has answered since it joined.
     is_served: bool,
-    full_results: FullResultsDue,
+    /// Full results come from a run that began after they were asked for.
+    full_results_by_next_run: bool,
+    full_results_by_this_run: bool,
     /// What the clients have, once the reply in flight has been confirmed.
     sent: Option<Answer>,
     in_flight: Option<InFlight>,
     is_queued: bool,
     refusals: u32,
     paused_until: Duration,
-}
-
-/// Full results come from a run that began after they were asked for.
-#[derive(Debug, Default)]
-struct FullResultsDue {
-    by_next_run: bool,
-    by_this_run: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -44,7 +39,7 @@ impl Subscriber {
     pub(super) fn join(&mut self, id: GroupId, mode: Mode, sequence: Sequence) -> Option<GroupId> {
         // Many clients may renew one name, and that must not hold its replies up.
         if self.group != Some(id) {
-            (self.is_served, self.full_results.by_this_run) = (false, false);
+            (self.is_served, self.full_results_by_this_run) = (false, false);
         }
         self.start_over();
         self.mode = mode;
@@ -54,15 +49,15 @@ impl Subscriber {
     }
 
     pub(super) fn start_over(&mut self) {
-        self.full_results.by_next_run = true;
+        self.full_results_by_next_run = true;
     }
 
     pub(super) fn run_started(&mut self) {
-        self.full_results.by_this_run |= std::mem::take(&mut self.full_results.by_next_run);
+        self.full_results_by_this_run |= std::mem::take(&mut self.full_results_by_next_run);
     }
 
     pub(super) fn run_answered(&mut self) {
-        if std::mem::take(&mut self.full_results.by_this_run) {
+        if std::mem::take(&mut self.full_results_by_this_run) {
             (self.is_served, self.sent) = (true, None);
         }
     }

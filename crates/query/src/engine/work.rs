@@ -34,7 +34,7 @@ pub enum Outcome {
     Failed(Failure),
     /// It failed for a reason that may pass without a write.
     FailedTemporarily(Failure),
-    /// The server was away, which is no news about the query.
+    /// The server was unavailable, which says nothing about the query.
     Interrupted,
 }
 
