@@ -55,7 +55,7 @@ spec:
           args: [--config, /etc/dispatcherd, --http-listen, "0.0.0.0:9464"]
           ports:
             - { name: http, containerPort: 9464 }
-          # A restart does not mend a server's outage, so liveness does not ask /readyz.
+          # A restart does not fix a server's outage, so liveness does not ask /readyz.
           livenessProbe:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 10

@@ -53,7 +53,7 @@ spec:
           args: [--config, /etc/queryd, --http-listen, "0.0.0.0:9465"]
           ports:
             - { name: http, containerPort: 9465 }
-          # A restart does not mend a server's outage, so liveness does not ask /readyz.
+          # A restart does not fix a server's outage, so liveness does not ask /readyz.
           livenessProbe:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 10

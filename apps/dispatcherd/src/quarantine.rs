@@ -80,7 +80,7 @@ async fn redrive(feed: &Feed, id: Option<&str>, format: Format) -> Result<(), Fa
         (Some(fault), _) => Err(fault),
         (None, 0) => Ok(()),
         (None, left) => Err(Fault::fatal(format!("{} left in quarantine", count(left, "commit")))
-            .with_fix("mend the cause and redrive again, or run `dispatcherd quarantine drop`")),
+            .with_fix("remove the cause and redrive again, or run `dispatcherd quarantine drop`")),
     }
 }
 

@@ -3,7 +3,7 @@
 use dispatcher_amqp_link::{Error, ErrorKind};
 use dispatcher_core::{Fault, FaultClass};
 
-/// Passwords, permissions, certificates and exchanges can all be mended while the feed waits.
+/// Passwords, permissions, certificates and exchanges can all be fixed while the feed waits.
 pub(crate) fn transient(error: Error) -> Fault {
     let missing = error.kind() == ErrorKind::Refused(404);
     let fault = classed(FaultClass::Transient, error);
@@ -18,7 +18,7 @@ pub(crate) fn of_message(error: Error) -> Fault {
     }
 }
 
-/// Only an operator can mend a type that the broker does not have.
+/// Only an operator can fix a type that the broker does not have.
 pub(crate) fn of_declare(error: Error) -> Fault {
     let signs = ["unknown exchange type", "invalid exchange type"];
     if !signs.iter().any(|sign| error.message().contains(sign)) {

@@ -28,7 +28,7 @@ pub enum FaultClass {
     Poison,
     /// The lease is lost: another instance owns the feed, so this one stands by.
     Deposed,
-    /// Only an operator can mend it, so the feed halts.
+    /// Only an operator can fix it, so the feed halts.
     Fatal,
     /// The config or the arguments are wrong, so nothing was tried.
     Config,

@@ -200,6 +200,6 @@ pub trait Store: Send + 'static {
         std::future::ready(Err(Fault::fatal(format!(
             "this store has no quarantine for a poison record: {reason}"
         ))
-        .with_fix("use a store that has one, or mend the cause")))
+        .with_fix("use a store that has one, or remove the cause")))
     }
 }

@@ -36,8 +36,9 @@ pub enum Error {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Fault::poison(format!("the document cannot be written as JSON: {error}"))
-            .with_fix("mend the program that wrote it, and quarantine the record or move past it")
+        Fault::poison(format!("the document cannot be written as JSON: {error}")).with_fix(
+            "correct the program that wrote it, and quarantine the record or move past it",
+        )
     }
 }
 

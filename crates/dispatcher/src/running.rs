@@ -59,7 +59,7 @@ impl Running {
                     Some(Ok((id, Err(fault)))) => {
                         last_halt = Some(fault.with_context(format!("feed {:?}", self.names[&id])));
                     }
-                    // This is a bug. Only a restart mends it, and the lease makes that safe.
+                    // This is a bug. Only a restart fixes it, and the lease makes that safe.
                     Some(Err(crash)) => {
                         let name = &self.names[&crash.id()];
                         crashed = Some(Fault::fatal(format!("feed {name:?} crashed: {crash}")));

@@ -21,7 +21,7 @@ const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(3600);
 pub(crate) struct Access {
     pub(crate) link: MongoLink,
     pub(crate) timeout: Duration,
-    database: Arc<str>,
+    pub(crate) database: Arc<str>,
     collection: Arc<str>,
     layout: fn() -> Layout,
     ttl: Option<Duration>,
@@ -45,11 +45,6 @@ impl Access {
             ttl: None,
             prepared: Arc::default(),
         }
-    }
-
-    /// Another collection of the same database.
-    pub(crate) fn sibling(&self, collection: &str, layout: fn() -> Layout) -> Self {
-        Self::new(self.link.clone(), &self.database, collection, layout)
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -7,6 +7,7 @@ pub(crate) const UNAUTHORIZED: i32 = 13;
 const AUTHENTICATION_FAILED: i32 = 18;
 const ILLEGAL_OPERATION: i32 = 20;
 const INVALID_NAMESPACE: i32 = 73;
+const DUPLICATE_KEY: i32 = 11000;
 const DOCUMENT_VALIDATION_FAILURE: i32 = 121;
 const NOT_A_REPLICA_SET: [i32; 3] = [76, 123, 40573];
 /// Not authorized, no such command, not supported, and Atlas's refusal.
@@ -111,7 +112,12 @@ impl LinkError {
         };
         // Programs log a fault's sources, so the server's raw reply is left out, and so are the
         // errors that concern credentials or quote a document.
-        let quotes_document = matches!(code, Some(UNAUTHORIZED | DOCUMENT_VALIDATION_FAILURE));
+        let quotes_document =
+            matches!(code, Some(UNAUTHORIZED | DOCUMENT_VALIDATION_FAILURE | DUPLICATE_KEY))
+                || matches!(
+                    kind,
+                    ErrorKind::Write(_) | ErrorKind::InsertMany(_) | ErrorKind::BulkWrite(_)
+                );
         if !quotes_document && !failure.blames_credentials {
             failure.fault = failure.fault.with_source(Error::from(kind.clone()));
         }

@@ -1,4 +1,4 @@
-//! Each fault lasts a random time, and is then mended.
+//! Each fault lasts a random time, and is then fixed.
 
 use std::time::Duration;
 

@@ -46,14 +46,14 @@ async fn failed_messages_are_listed_in_place_and_redriven_to_their_queue_alone()
         assert_eq!((&*first.reason, first.attempts, &*first.routing_key), ("no 1", 2, "n"));
         assert!(first.failed_at.unwrap().elapsed().unwrap() < Duration::from_secs(600));
 
-        let mended = app.start(recording(&seen).pattern(pattern)).await;
+        let fixed = app.start(recording(&seen).pattern(pattern)).await;
         app.wait_for_count(&app.failed, 4).await;
         assert_eq!(failed.redrive_if(|message| message.reason == "no 3").await.unwrap(), 1);
         assert_eq!(seen.wait_for(1).await, [(3, 1, "n".into())]);
         app.wait_for_count(&app.failed, 3).await;
         assert_eq!(failed.redrive().await.unwrap(), 3);
         seen.wait_for(4).await;
-        assert_eq!(app.left_after(&mended).await, (0, 0));
+        assert_eq!(app.left_after(&fixed).await, (0, 0));
         assert_eq!(app.amqp.count(&other).await, 4);
     }
 }

@@ -41,7 +41,7 @@ impl Service {
         subscriber.order_by(key).retry(quickly(2))
     }
 
-    fn mend(&self, n: u32) {
+    fn fix(&self, n: u32) {
         self.broken.lock().unwrap().remove(&n);
     }
 
@@ -123,14 +123,14 @@ async fn later_messages_wait_for_a_failed_one_and_follow_its_redrive() {
         assert_eq!(subscription.failed().list(10).await.unwrap().len(), 2);
 
         // 11 fails again, and so does 50 when its turn comes.
-        service.mend(10);
+        service.fix(10);
         redrive(&subscription).await;
         service.wait_for(40).await;
         eventually("both", async || subscription.failed().count().await.unwrap() == 2).await;
         assert_eq!((service.of_key(0), service.of_key(1)), (vec![0, 10, 20, 30, 40], vec![1]));
 
-        service.mend(11);
-        service.mend(50);
+        service.fix(11);
+        service.fix(50);
         tokio::join!(redrive(&subscription), app.publish(300..400));
         assert_in_order(&service.handled.wait_for(400).await, 400);
         subscription.stop().await;
@@ -146,7 +146,7 @@ async fn a_key_stays_held_through_a_restart_and_a_redrive_behind_a_backlog() {
     service.wait_for(1).await;
     subscription.stop().await;
 
-    service.mend(0);
+    service.fix(0);
     let subscription = app.start(service.subscriber().prefetch(1)).await;
     app.publish([20, 11]).await;
     service.wait_for(11).await;
@@ -229,7 +229,7 @@ async fn a_key_that_is_retried_for_ever_does_not_fill_the_prefetch() {
     app.publish((0..300).step_by(10).chain([1])).await;
     service.wait_for(1).await;
 
-    service.mend(0);
+    service.fix(0);
     service.wait_for(290).await;
     assert_eq!(service.of_key(0), Vec::from_iter((0..300).step_by(10)));
 }

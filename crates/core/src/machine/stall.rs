@@ -24,7 +24,7 @@ pub(super) enum Stall {
 impl Stall {
     pub(super) fn find(scheduler: &Scheduler, link: &Link, now: Uptime) -> Option<Self> {
         let is_silent = scheduler.oldest_sent_at().is_some_and(|sent| now >= sent + STALL_TIME);
-        // Unlike a full queue, a missing binding does not mend itself, so it is reported at once.
+        // Unlike a full queue, a missing binding does not fix itself, so it is reported at once.
         if let Some(fault) = scheduler.held_back().filter(|_| !is_silent) {
             return Some(Self::Refusal(fault.clone()));
         }

@@ -168,8 +168,13 @@ impl<T> Outbox<T> {
             let is_due = now >= self.connect_at;
             return if is_due { Action::Connect } else { Action::Wait(Some(self.connect_at)) };
         };
+        // A queue that never confirms would otherwise keep the whole window until the timeout.
+        let needed = self.waiting.first_key_value().map_or(1, |(_, entry)| entry.slots);
+        let is_full_of_cancelled = self.in_flight_slots + needed > WINDOW_SLOTS
+            && self.in_flight.values().rev().all(|entry| entry.message.is_none());
         if now < connection.replace_at
-            && oldest.is_some_and(|sent_at| self.timeout.expire(sent_at, now).is_some())
+            && (is_full_of_cancelled
+                || oldest.is_some_and(|sent_at| self.timeout.expire(sent_at, now).is_some()))
         {
             connection.replace_at = now;
         }

@@ -223,3 +223,19 @@ fn without_resending_a_lost_connection_fails_only_what_was_in_flight() {
     sim.run_for(1);
     assert_eq!(sim.ends, [(sent, End::Failed), (waiting, End::Confirmed)].into());
 }
+
+#[test]
+fn a_window_that_is_full_of_cancelled_messages_is_given_up_with_its_connection() {
+    let (mut outbox, now) = (Outbox::new(Resend::Never, 1), Duration::ZERO);
+    outbox.connected(now);
+    let frozen = ["first", "second"].map(|message| outbox.push(message, 16 << 20));
+    frozen.iter().for_each(|id| assert!(outbox.sent(*id, now).is_some()));
+    assert!(!outbox.has_room());
+
+    outbox.cancel(frozen[0]);
+    assert!(matches!(outbox.poll(now), Action::Wait(_)), "one caller still waits");
+    outbox.cancel(frozen[1]);
+    assert_eq!(outbox.poll(now), Action::Disconnect);
+    outbox.disconnected(Loss::Planned, now, |_, _| true);
+    assert!(outbox.has_room());
+}

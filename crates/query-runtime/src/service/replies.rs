@@ -10,10 +10,10 @@ use dispatcher_query::engine::{Engine, Outgoing, Ticket};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::SetOnce;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::engine::SharedEngine;
-use super::handle::{CONFIRM_TIMEOUT, Handle};
+use super::handle::CONFIRM_TIMEOUT;
 use super::registry::FencedRegistry;
 use super::setup::Setup;
 use crate::amqp;
@@ -21,24 +21,21 @@ use crate::amqp;
 /// A task waits for each confirm, and the publisher's window bounds the number of those tasks.
 pub(super) struct Replies {
     pub(super) publisher: Arc<Publisher>,
-    exchange: String,
+    setup: Arc<Setup>,
     engine: Arc<SharedEngine>,
-    handle: Handle,
-    /// The first error that only a new session can mend, such as a deleted exchange.
-    rejection: Arc<SetOnce<Error>>,
+    /// The first error that only a new session can fix, such as a deleted exchange.
+    failure: Arc<SetOnce<Error>>,
 }
 
 impl Replies {
-    pub(super) async fn open(setup: &Setup, engine: &Arc<SharedEngine>) -> Result<Self, Fault> {
+    pub(super) async fn open(
+        setup: &Arc<Setup>,
+        engine: &Arc<SharedEngine>,
+    ) -> Result<Self, Fault> {
         // In place of a lost reply the engine sends the latest results.
-        let publisher = Publisher::open(&setup.broker, "queryd replies", Resend::Never, ());
-        Ok(Self {
-            publisher: Arc::new(publisher.await?),
-            exchange: setup.topology.reply_exchange.clone(),
-            engine: engine.clone(),
-            handle: setup.handle.clone(),
-            rejection: Arc::default(),
-        })
+        let publisher = Publisher::open(&setup.broker, "queryd replies", Resend::Never, ()).await?;
+        let (setup, engine) = (setup.clone(), engine.clone());
+        Ok(Self { publisher: Arc::new(publisher), setup, engine, failure: Arc::default() })
     }
 
     pub(super) async fn run(&self, registry: &FencedRegistry) -> Result<Infallible, Fault> {
@@ -50,7 +47,7 @@ impl Replies {
             };
             tokio::select! {
                 biased;
-                error = self.rejection.wait() => return Err(error.clone().into()),
+                error = self.failure.wait() => return Err(error.clone().into()),
                 Some(reserved) = reservations.next() => reserved?,
                 // A reply is queued with no wait after it is made, so no `removed` can overtake it.
                 () = has_work => match self.engine.inspect(Engine::poll_outgoing) {
@@ -64,24 +61,40 @@ impl Replies {
         }
     }
 
-    /// Sends a refusal or a `removed`, once.
+    /// Sends a refusal or a `removed`. If it is lost, a new session repeats the notices of conflicts.
     pub(super) async fn notify(&self, key: &str, body: Vec<u8>, correlation_id: Option<&str>) {
         self.publisher.room().await;
-        tokio::spawn(self.publish(key, body, correlation_id));
+        let (confirm, failure) = (self.publish(key, body, correlation_id), self.failure.clone());
+        tokio::spawn(async move { confirm.await.map_err(|error| failure.set(error)) });
     }
 
     /// The broker's `max_message_size`, if a reply has gone over it.
     pub(super) fn size_limit(&self) -> Option<usize> {
-        self.rejection.get()?.size_limit()
+        self.failure.get()?.size_limit()
     }
 
     fn reply(&self, ticket: Ticket, body: Vec<u8>) {
         let confirm = timeout(CONFIRM_TIMEOUT, self.publish(&ticket.key, body, None));
-        let (engine, handle) = (self.engine.clone(), self.handle.clone());
+        let (engine, handle) = (self.engine.clone(), self.setup.handle.clone());
+        let (publisher, failure) = (Arc::downgrade(&self.publisher), self.failure.clone());
         tokio::spawn(async move {
             let answer = confirm.await;
+            match answer {
+                Ok(Ok(_)) => drop(handle.state().late_reply.take_if(|(key, _)| *key == ticket.key)),
+                // A lost connection does not show that the queue answers again.
+                Ok(Err(_)) => {}
+                Err(_) => {
+                    handle.state().late_reply = Some((ticket.key.clone(), Instant::now()));
+                    // Another replica may be able to connect. An alarm would block that one too.
+                    if let Some(outage) = publisher.upgrade().and_then(|it| it.outage())
+                        && outage.kind() != ErrorKind::Timeout
+                    {
+                        let _ = failure.set(outage);
+                    }
+                }
+            }
             let is_taken = matches!(answer, Ok(Ok(Confirm::Taken)));
-            handle.state().reply_settled(&ticket.key, is_taken, answer.is_err());
+            handle.state().status.replies += u64::from(is_taken);
             engine.update(|engine, now| engine.settled(&ticket, is_taken, now));
         });
     }
@@ -92,12 +105,12 @@ impl Replies {
         body: Vec<u8>,
         correlation_id: Option<&str>,
     ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
-        let message = amqp::json(&self.exchange, key, body, correlation_id);
-        let (confirm, rejection) = (self.publisher.publish(message), self.rejection.clone());
+        let message = amqp::json(&self.setup.topology.reply_exchange, key, body, correlation_id);
+        let (confirm, failure) = (self.publisher.publish(message), self.failure.clone());
         async move {
             confirm.await.inspect_err(|error| {
                 if matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable) {
-                    let _ = rejection.set(error.clone());
+                    let _ = failure.set(error.clone());
                 }
             })
         }

@@ -46,7 +46,7 @@ impl BodyWriter {
             fix = match self.style {
                 JsonStyle::Node =>
                     "set json = \"extended\", which keeps every BSON type in the body",
-                _ => "mend the program that stores text which is not UTF-8",
+                _ => "correct the program that stores text which is not UTF-8",
             },
             "a message's body cannot hold some values, and they are too many for the header {HEADER}, which names only the first"
         );
