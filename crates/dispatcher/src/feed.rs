@@ -97,8 +97,7 @@ impl Feed {
     }
 
     pub(crate) fn new_store(&self) -> AnyStore {
-        let FeedKeys { database, collection, .. } = &self.keys;
-        self.store.build(&self.mongo, database, collection, self.publisher.destination())
+        self.store.build(&self.mongo, &self.keys.collection, self.publisher.destination())
     }
 
     pub(crate) async fn check_publisher(

@@ -11,6 +11,7 @@ use crate::FileStore;
 /// Which file holds a feed's checkpoint.
 #[derive(Clone, Debug, serde::Deserialize)]
 pub struct FileStoreConfig {
+    database: String,
     checkpoint_file: PathBuf,
 }
 
@@ -19,13 +20,16 @@ impl Keys for FileStoreConfig {}
 impl FileStoreConfig {
     /// Reads a feed's keys.
     pub fn read(feed: &Section) -> Result<Self, Fault> {
-        let path = feed.read::<Self>()?.checkpoint_file;
-        Ok(Self { checkpoint_file: std::path::absolute(&path).unwrap_or(path) })
+        let Self { database, checkpoint_file: path } = feed.read()?;
+        Ok(Self { database, checkpoint_file: std::path::absolute(&path).unwrap_or(path) })
     }
 
-    /// The store of a feed that takes `namespace` to `destination`.
-    pub fn build(&self, namespace: &str, destination: &str) -> FileStore {
-        FileStore::new(&self.checkpoint_file, format!("{namespace} -> {destination}"))
+    /// The store of a feed that takes `collection` to `destination`.
+    pub fn build(&self, collection: &str, destination: &str) -> FileStore {
+        FileStore::new(
+            &self.checkpoint_file,
+            format!("{}.{collection} -> {destination}", self.database),
+        )
     }
 
     /// Fails if the file's folder is missing.

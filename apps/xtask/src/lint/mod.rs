@@ -28,9 +28,13 @@ const CORE_MAY_USE: [&str; 11] = [
     "uuid",
 ];
 
-/// The smallest builds of dispatcherd. Between them each feature is on once and off once.
-const DISPATCHERD_BUILDS: [&str; 3] =
-    ["changestream,amqp,store-mongo", "oplog,stdout,store-file", "oplog,amqp,tls,store-file"];
+/// The default build of dispatcherd, and the smallest ones. Between those, each feature is on once and off once.
+const DISPATCHERD_BUILDS: [&str; 4] = [
+    "default",
+    "changestream,amqp,store-mongo",
+    "oplog,stdout,store-file",
+    "oplog,amqp,tls,store-file",
+];
 
 /// Builds with no source, no publisher and no store.
 const INCOMPLETE_BUILDS: [&str; 3] = ["stdout,store-file", "oplog,store-file", "oplog,stdout"];

@@ -67,22 +67,14 @@ impl AnyStoreConfig {
         }
     }
 
-    pub(crate) fn build(
-        &self,
-        link: &MongoLink,
-        database: &str,
-        collection: &str,
-        destination: &str,
-    ) -> AnyStore {
+    pub(crate) fn build(&self, link: &MongoLink, collection: &str, destination: &str) -> AnyStore {
         match *self {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref config) => {
                 AnyStore::Mongo(Box::new(config.build(link, collection, destination)))
             }
             #[cfg(feature = "store-file")]
-            Self::File(ref config) => {
-                AnyStore::File(config.build(&format!("{database}.{collection}"), destination))
-            }
+            Self::File(ref config) => AnyStore::File(config.build(collection, destination)),
         }
     }
 
