@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bson::DateTime;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use crate::{ClusterTime, DocumentId, Position, Start};
+use crate::{ClusterTime, DocumentId, Fault, Position, Start};
 
 /// A feed's checkpoint.
 ///
@@ -119,21 +118,27 @@ impl Replay {
 pub struct Scan {
     #[serde(default, with = "millis", skip_serializing_if = "Option::is_none")]
     reached: Option<DateTime>,
-    #[serde(flatten)]
-    state: Arc<Map<String, Value>>,
+    /// A JSON object. A source makes one for each commit, and text is much cheaper than a map.
+    #[serde(flatten, with = "members")]
+    state: Arc<str>,
 }
 
 impl Scan {
-    /// `state` is stored with the checkpoint, apart from a member with the reserved name `reached`.
-    /// Give a time if the scan has sent all that is dated before it, so that lag can be reported.
-    pub fn new(mut state: Map<String, Value>, reached: Option<DateTime>) -> Self {
-        state.remove("reached");
-        Self { reached, state: Arc::new(state) }
+    /// `state` is a struct or a map, which is stored with the checkpoint. The field name `reached`
+    /// is reserved. Give a time if the scan has sent all that is dated before it, so that lag can
+    /// be reported.
+    pub fn new(state: &impl Serialize, reached: Option<DateTime>) -> Result<Self, Fault> {
+        let text = serde_json::to_string(state).ok().filter(|text| text.starts_with('{'));
+        let text = text.ok_or_else(|| Fault::fatal("a scan's state is not a JSON object"))?;
+        Ok(Self { reached, state: text.into() })
     }
 
     /// What the source needs to continue.
-    pub fn state(&self) -> &Map<String, Value> {
-        &self.state
+    pub fn state<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+        serde_json::from_str(&self.state).map_err(|error| {
+            Fault::fatal(format!("the checkpoint's scan is unreadable: {error}"))
+                .with_fix("restore the checkpoint, or run `dispatcherd checkpoint reset`")
+        })
     }
 
     /// The time up to which the scan has sent everything, if the source gave one.
@@ -199,6 +204,24 @@ mod token_text {
     ) -> Result<Option<Uuid>, D::Error> {
         let text = Option::<String>::deserialize(from)?;
         text.map(|text| text.parse().map_err(D::Error::custom)).transpose()
+    }
+}
+
+/// The members of a JSON object that is kept as text.
+mod members {
+    use std::sync::Arc;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::Error};
+    use serde_json::{Map, Value};
+
+    pub(super) fn serialize<S: Serializer>(text: &str, to: S) -> Result<S::Ok, S::Error> {
+        let mut members: Map<_, _> = serde_json::from_str(text).map_err(S::Error::custom)?;
+        members.shift_remove("reached");
+        members.serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<str>, D::Error> {
+        Ok(Value::Object(Map::deserialize(from)?).to_string().into())
     }
 }
 

@@ -2,7 +2,6 @@
 
 use dispatcher_core::{Fault, Scan, token_time};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use uuid::Uuid;
 
 /// The state in a [`Scan`].
@@ -30,23 +29,11 @@ pub(crate) enum ScanCursor {
 }
 
 impl ScanState {
-    pub(crate) fn read(scan: &Scan) -> Result<Self, Fault> {
-        Self::deserialize(scan.state()).map_err(|error| {
-            Fault::fatal(format!("the checkpoint's scan is unreadable: {error}"))
-                .with_fix("restore the checkpoint, or run `dispatcherd checkpoint reset`")
-        })
-    }
-}
-
-impl From<ScanState> for Scan {
-    fn from(state: ScanState) -> Self {
-        let reached = match state.cursor {
+    pub(crate) fn to_scan(self) -> Result<Scan, Fault> {
+        let reached = match self.cursor {
             ScanCursor::Token { token } => Some(token_time(token)),
             _ => None,
         };
-        let Ok(Value::Object(members)) = serde_json::to_value(state) else {
-            unreachable!("a struct of numbers and text is a JSON object");
-        };
-        Scan::new(members, reached)
+        Scan::new(&self, reached)
     }
 }

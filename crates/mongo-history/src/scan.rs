@@ -80,7 +80,7 @@ impl RunningScan {
                 _ if self.query.is_open() => commits.more(&mut self.query, max_bytes).await?,
                 None => return Ok(vec![Entry::End]),
                 Some(cursor) => {
-                    self.advance(cursor, &mut entries);
+                    self.advance(cursor, &mut entries)?;
                     self.start_query(commits, cursor).await?
                 }
             };
@@ -106,7 +106,7 @@ impl RunningScan {
                 commits.open(&mut self.predecessors, Index::Stream, find).await?
             } else {
                 bytes += commit.as_bytes().len();
-                self.send_first(&mut entries);
+                self.send_first(&mut entries)?;
                 continue;
             };
             for commit in early {
@@ -118,22 +118,23 @@ impl RunningScan {
         Ok(entries)
     }
 
-    fn send_first(&mut self, entries: &mut Vec<Entry>) {
-        let Some((commit, at)) = self.page.pop_front() else { return };
+    fn send_first(&mut self, entries: &mut Vec<Entry>) -> Result<(), Fault> {
+        let Some((commit, at)) = self.page.pop_front() else { return Ok(()) };
         self.is_first_checked = false;
         if !self.order.take_early(&commit) {
             self.order.mark_sent(&at);
             entries.push(Entry::Document(commit));
         }
-        self.advance(at.scan, entries);
+        self.advance(at.scan, entries)
     }
 
-    fn advance(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) {
+    fn advance(&mut self, cursor: ScanCursor, entries: &mut Vec<Entry>) -> Result<(), Fault> {
         // An index also lists a document under each element of an array, and so out of order.
         if cursor >= self.state.cursor && self.next.is_none_or(|next| cursor <= next) {
             self.state.cursor = cursor;
-            entries.push(Entry::Scanned(self.state.into()));
+            entries.push(Entry::Scanned(self.state.to_scan()?));
         }
+        Ok(())
     }
 
     async fn start_query(

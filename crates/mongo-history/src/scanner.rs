@@ -1,7 +1,7 @@
 //! A scan that outlasts the server's snapshots.
 
 use bson::doc;
-use dispatcher_core::{ClusterTime, Commit, Entry, Fault, Replay};
+use dispatcher_core::{ClusterTime, Commit, Entry, Fault, Replay, Scan};
 use uuid::Uuid;
 
 use crate::backdated::Backdated;
@@ -35,7 +35,7 @@ impl Scanner {
         as_of: ClusterTime,
     ) -> Result<(), Fault> {
         let span = Span { since: replay.since, until: None };
-        let scan = replay.scan.as_ref().map(ScanState::read).transpose()?;
+        let scan = replay.scan.as_ref().map(Scan::state::<ScanState>).transpose()?;
         let is_due = scan.is_none_or(|scan| scan.cursor == ScanCursor::Backdated);
         let backdated = replay.after.clone().filter(|_| is_due).map(|delivered| {
             let skipped = replay.boundary.history.skipped_through.clone();

@@ -96,8 +96,7 @@ fn kinds_of_progress() -> Vec<Progress> {
 }
 
 fn scan(ceiling: Option<Uuid>, cursor: Value, reached: Option<DateTime>) -> Scan {
-    let state = [("ceiling".to_owned(), json!(ceiling)), ("cursor".to_owned(), cursor)];
-    Scan::new(state.into_iter().collect(), reached)
+    Scan::new(&json!({ "ceiling": ceiling, "cursor": cursor }), reached).expect("an object")
 }
 
 async fn every_kind_of_state_comes_back_as_it_was_saved(mut store: impl Store) {

@@ -50,8 +50,8 @@ async fn load(site: &Site) -> ResumeState {
 fn replay_in_mid_scan() -> Replay {
     let boundary = Position::new(second(1_600_000_900), Point::Before);
     let mut replay = Replay::new(boundary, Some(second(1_600_000_000).to_datetime()));
-    let state = [("ceiling".to_owned(), TOKEN.to_string().into())].into_iter().collect();
-    replay.scan = Some(Scan::new(state, Some(second(1_600_000_500).to_datetime())));
+    let state = doc! { "ceiling": TOKEN.to_string() };
+    replay.scan = Some(Scan::new(&state, Some(second(1_600_000_500).to_datetime())).unwrap());
     replay
 }
 

@@ -100,9 +100,14 @@ fn index_of(id: &DocumentId) -> usize {
     id.value().unwrap().as_i64().unwrap() as usize
 }
 
-/// `None` until the scan is past the backdated commits.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct ScanState {
+    /// `None` until the scan is past the backdated commits.
+    token: Option<Uuid>,
+}
+
 fn scanned_token(replay: &Replay) -> Option<Uuid> {
-    Some(replay.scan.as_ref()?.state()["token"].as_str()?.parse().unwrap())
+    replay.scan.as_ref()?.state::<ScanState>().unwrap().token
 }
 
 fn cursor_token(replay: &Replay) -> Uuid {
@@ -253,9 +258,9 @@ impl History {
             let due =
                 waiting.extract_if(..=turn, |index| stored[*index].stream == stored[turn].stream);
             items.extend(due.map(|index| self.record(index)));
-            let state =
-                [("token".to_owned(), serde_json::json!(cursor(turn)))].into_iter().collect();
-            items.push_back(Item::Scanned(Scan::new(state, cursor(turn).map(token_time))));
+            let state = ScanState { token: cursor(turn) };
+            items
+                .push_back(Item::Scanned(Scan::new(&state, cursor(turn).map(token_time)).unwrap()));
             if cursor(turn).is_none() {
                 dice.fired.insert(Mishap::BackdatedReplay);
             }
