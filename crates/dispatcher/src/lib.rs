@@ -18,7 +18,7 @@
 // A build without one of the default adapters leaves some of what they need unused.
 #![cfg_attr(
     not(all(feature = "changestream", feature = "amqp", feature = "store-mongo")),
-    allow(dead_code, unused_imports, unused_mut, unused_variables)
+    allow(dead_code, unreachable_code, unused_imports, unused_mut, unused_variables)
 )]
 
 mod adapters;
