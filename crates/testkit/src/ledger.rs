@@ -11,7 +11,7 @@ use mongodb::Collection;
 use mongodb::options::WriteConcern;
 use tokio::task::JoinSet;
 
-use crate::{Commit, Consumer, PATIENCE, eventually};
+use crate::{Commit, Consumer, TEST_TIMEOUT, eventually};
 
 /// The commits that must be delivered. Clones share one record.
 #[derive(Clone, Debug)]
@@ -103,7 +103,7 @@ impl Ledger {
         let first = collection.insert_one(&commit).write_concern(WriteConcern::majority());
         let mut failure = first.await.err();
         while let Some(error) = failure {
-            assert!(started.elapsed() < PATIENCE, "cannot store a commit: {error}");
+            assert!(started.elapsed() < TEST_TIMEOUT, "cannot store a commit: {error}");
             tokio::time::sleep(Duration::from_millis(100)).await;
             // The insert may have landed. An upsert inserts it or changes nothing.
             let again = collection.replace_one(doc! { "_id": commit.get("_id") }, &commit);

@@ -60,5 +60,5 @@ pub use publisher_contract::{check_publisher, outcomes_of};
 pub use query_site::QuerySite;
 pub use rabbit::{Amqp, Consumer, Delivery, RABBITMQ_URI_VARIABLE, Rabbit, RabbitOptions};
 pub use tls::{Authority, Identity};
-pub use wait::{Outcome, PATIENCE, eventually, eventually_within, in_time};
+pub use wait::{Outcome, TEST_TIMEOUT, eventually, eventually_within, in_time};
 pub use watchdog::Scratch;

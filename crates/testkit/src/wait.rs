@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 /// How long a test waits before it gives up. Only a failing test spends it.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a probe returns: `true`, `Some` and `Ok` end the wait.
 pub trait Outcome {
@@ -15,9 +15,9 @@ pub trait Outcome {
     fn settle(self) -> Result<Self::Value, String>;
 }
 
-/// Polls `probe` until it succeeds, and panics naming `what` after [`PATIENCE`].
+/// Polls `probe` until it succeeds, and panics naming `what` after [`TEST_TIMEOUT`].
 pub async fn eventually<O: Outcome>(what: &str, probe: impl AsyncFnMut() -> O) -> O::Value {
-    eventually_within(PATIENCE, what, probe).await
+    eventually_within(TEST_TIMEOUT, what, probe).await
 }
 
 /// Polls `probe` until it succeeds, and panics naming `what` after `limit`.
@@ -40,10 +40,10 @@ pub async fn eventually_within<O: Outcome>(
     }
 }
 
-/// Awaits `future`, and panics naming `what` after [`PATIENCE`].
+/// Awaits `future`, and panics naming `what` after [`TEST_TIMEOUT`].
 pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
-    outcome.unwrap_or_else(|_| panic!("waited {PATIENCE:?} in vain for {what}"))
+    let outcome = tokio::time::timeout(TEST_TIMEOUT, future).await;
+    outcome.unwrap_or_else(|_| panic!("waited {TEST_TIMEOUT:?} in vain for {what}"))
 }
 
 impl Outcome for bool {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use dispatcher_testkit::PATIENCE;
+use dispatcher_testkit::TEST_TIMEOUT;
 
 use self::faults::Fault;
 use self::world::{Lane, World};
@@ -65,7 +65,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             eprintln!("---- dispatcherd {} ----\n{}", daemon.pid(), daemon.output());
         }
     }
-    ensure!(recovered, "commits were still missing {PATIENCE:?} after the last fault");
+    ensure!(recovered, "commits were still missing {TEST_TIMEOUT:?} after the last fault");
     ensure!(sound, "commits arrived out of order, or were never written");
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dispatcher_testkit::{
-    Consumer, Daemon, Feed, Ledger, Mongo, MongoOptions, PATIENCE, Proxy, Rabbit, RabbitOptions,
+    Consumer, Daemon, Feed, Ledger, Mongo, MongoOptions, Proxy, Rabbit, RabbitOptions, TEST_TIMEOUT,
 };
 use serde_json::json;
 
@@ -59,7 +59,7 @@ impl World {
 
     /// Waits until as many different commits have arrived as are written now.
     pub(super) async fn catch_up(&self) -> bool {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TEST_TIMEOUT;
         for lane in &self.feeds {
             let written = lane.ledger.written();
             loop {

@@ -81,7 +81,7 @@ fn an_unusable_file_is_named_before_any_connection() {
     }
 }
 
-/// No heartbeat comes within the test's patience, so only the link's own flush can send the tail.
+/// No heartbeat comes within the test's time limit, so only the link's own flush can send the tail.
 #[tokio::test]
 async fn the_last_frames_behind_a_full_socket_are_flushed() {
     let rabbit = configured().await;

@@ -3,10 +3,10 @@ use std::time::Duration;
 use bson::{Document, doc};
 use dispatcher_core::{Fault, FaultClass};
 use dispatcher_mongo_link::MongoLink;
-use dispatcher_testkit::{Authority, Mongo, MongoOptions, PATIENCE, eventually};
+use dispatcher_testkit::{Authority, Mongo, MongoOptions, TEST_TIMEOUT, eventually};
 
 async fn read(link: &MongoLink) -> Result<(), Fault> {
-    let call = link.call("read shop.orders", PATIENCE, async |client| {
+    let call = link.call("read shop.orders", TEST_TIMEOUT, async |client| {
         client.database("shop").collection::<Document>("orders").find_one(doc! {}).await
     });
     Ok(call.await.map(drop).map_err(|error| error.needing("find on shop.orders"))?)

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
-use dispatcher_testkit::{Daemon, Feed, Ledger, PATIENCE};
+use dispatcher_testkit::{Daemon, Feed, Ledger, TEST_TIMEOUT};
 use mongodb::options::WriteConcern;
 use serde_json::json;
 
@@ -129,7 +129,7 @@ impl<'a> Backlog<'a> {
         let started = Instant::now();
         let mut first = Reading::of(daemon).await;
         while first.published == 0.0 {
-            ensure!(started.elapsed() < PATIENCE, "nothing is published:\n{}", daemon.output());
+            ensure!(started.elapsed() < TEST_TIMEOUT, "nothing is published:\n{}", daemon.output());
             tokio::time::sleep(Duration::from_millis(5)).await;
             first = Reading::of(daemon).await;
         }
@@ -144,7 +144,11 @@ impl<'a> Backlog<'a> {
             if reading.published > last.published {
                 moved_at = reading.at;
             }
-            ensure!(moved_at.elapsed() < PATIENCE, "dispatcherd is stuck:\n{}", daemon.output());
+            ensure!(
+                moved_at.elapsed() < TEST_TIMEOUT,
+                "dispatcherd is stuck:\n{}",
+                daemon.output()
+            );
             last = reading;
         }
         Ok((first, last))
