@@ -194,11 +194,12 @@ fn cancelled_messages_fill_the_window_only_until_the_connection_is_replaced() {
     let frozen: Vec<_> = (0..2048).map(|_| sim.push(Frozen, 1)).collect();
     let healthy = sim.push(Healthy, 1);
     sim.run_for(1);
-    frozen.into_iter().for_each(|message| sim.cancel(message));
-    sim.run_for(58);
+    frozen[1..].iter().for_each(|message| sim.cancel(*message));
+    sim.run_for(30);
     assert!(!sim.outbox.has_room() && sim.arrived.is_empty());
-    sim.run_for(2);
-    assert_eq!(sim.arrived, [healthy]);
+    sim.cancel(frozen[0]);
+    sim.run_for(1);
+    assert_eq!((sim.arrived, sim.connections), (vec![healthy], 2));
 }
 
 #[test]
