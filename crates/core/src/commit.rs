@@ -129,21 +129,20 @@ impl<'a> Commit<'a> {
     ///
     /// # Errors
     ///
-    /// A poison fault, if the document is malformed or `events` is not an array.
+    /// A poison fault, if the document is malformed, or has no array `events`.
     pub fn events(
         &self,
     ) -> Result<impl Iterator<Item = Result<CommitEvent<'a>, Fault>> + use<'a>, Fault> {
         // Without this check, a malformed field before `events` would look like an empty commit.
         Fields::of(self.document).try_for_each(|field| field.map(drop))?;
-        let events = match self.events {
-            None => None,
-            Some(Value::Array(events)) => Some(events),
-            Some(_) => {
-                return Err(Fault::poison("the commit's `events` is not an array")
-                    .with_fix("publish this collection as commits, or quarantine this one"));
-            }
+        let problem = match self.events {
+            Some(Value::Array(events)) => return Ok(events.map(|field| Ok(CommitEvent(field?.1)))),
+            Some(_) => "the commit's `events` is not an array",
+            None => "the document has no `events`, so it is not a commit",
         };
-        Ok(events.into_iter().flatten().map(|field| Ok(CommitEvent(field?.1))))
+        Err(Fault::poison(problem).with_fix(
+            "check the feed's collection, or set publish = \"commits\" to send whole documents",
+        ))
     }
 
     /// The type of its first event. It is empty if there is none.

@@ -94,7 +94,7 @@ pub struct Record {
     pub reference: RecordRef,
     /// The commit's UUIDv7 token, where it has one.
     pub token: Option<Uuid>,
-    /// What to publish, in order, or why the record is poison. With no messages it settles at once.
+    /// What to publish, in order, or why the record is poison. With no messages it is skipped.
     pub messages: Result<Vec<Message>, Fault>,
     /// A barrier, such as a resync, goes after all earlier records and before all later ones. Its
     /// messages are copies for different bindings, so it is delivered once any has reached a queue.

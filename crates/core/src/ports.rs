@@ -14,7 +14,7 @@ use crate::{
 /// Where documents come from.
 ///
 /// Any call may be cancelled. After an error or a cancellation, `read` is not called again until
-/// `open` or `open_replay` has succeeded.
+/// `open` or `open_replay` has succeeded. Either may also be called to read the last entries again.
 pub trait Source: Send + 'static {
     /// The present position: whatever is written after this returns comes after it.
     fn now(&mut self) -> impl Future<Output = Result<Position, Fault>> + Send;
@@ -187,6 +187,13 @@ pub trait Store: Send + 'static {
 
     /// Ends the lease early, if this instance still holds it.
     fn release(&mut self) -> impl Future<Output = Result<(), Fault>> + Send {
+        std::future::ready(Ok(()))
+    }
+
+    /// Keeps the fault that has halted the feed, so that operators can read it from any machine.
+    /// It is called once, before `release`. The store forgets it when the feed next starts.
+    fn record_halt(&mut self, fault: &Fault) -> impl Future<Output = Result<(), Fault>> + Send {
+        let _ = fault;
         std::future::ready(Ok(()))
     }
 

@@ -27,14 +27,20 @@ pub struct ResumeState {
     #[serde(default, with = "token_text")]
     pub last_token: Option<Uuid>,
     #[serde(default)]
-    extensions: Extensions,
+    pub(crate) extensions: Extensions,
 }
 
 impl ResumeState {
     /// A state of the lowest version.
     pub fn new(progress: Progress) -> Self {
         let version = Version::default();
-        Self { format: Format, version, progress, last_token: None, extensions: Extensions {} }
+        Self {
+            format: Format,
+            version,
+            progress,
+            last_token: None,
+            extensions: Extensions::default(),
+        }
     }
 }
 
@@ -170,19 +176,38 @@ impl TryFrom<i32> for Format {
     }
 }
 
-/// Named state that only some feeds have, such as a snapshot's progress or a publisher's generation.
-/// A reader refuses a name that it does not know, where it would drop an unknown field, so a new
-/// name needs no new format.
+/// Named state that only some feeds have. A reader refuses a name that it does not know, where it
+/// would drop an unknown field, so a new name needs no new format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, IgnoredAny>")]
-struct Extensions {}
+#[serde(rename_all = "camelCase", try_from = "StoredExtensions")]
+pub(crate) struct Extensions {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) partial_record: Option<PartialRecord>,
+}
 
-impl TryFrom<BTreeMap<String, IgnoredAny>> for Extensions {
+/// A record after the position, of whose messages only the first have settled.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PartialRecord {
+    /// How many need not be sent again.
+    pub(crate) settled: usize,
+    /// Identifies the record and its messages.
+    pub(crate) digest: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredExtensions {
+    partial_record: Option<PartialRecord>,
+    #[serde(flatten)]
+    unknown: BTreeMap<String, IgnoredAny>,
+}
+
+impl TryFrom<StoredExtensions> for Extensions {
     type Error = String;
 
-    fn try_from(named: BTreeMap<String, IgnoredAny>) -> Result<Self, String> {
-        match named.keys().next() {
-            None => Ok(Self {}),
+    fn try_from(stored: StoredExtensions) -> Result<Self, String> {
+        match stored.unknown.keys().next() {
+            None => Ok(Self { partial_record: stored.partial_record }),
             Some(name) => {
                 Err(format!("it has the extension {name:?}, which needs a later release"))
             }

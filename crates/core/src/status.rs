@@ -20,6 +20,8 @@ pub enum Event {
     },
     /// All of a record's messages are confirmed.
     Dispatched(RecordRef),
+    /// This record has nothing to publish, such as a commit whose list of events is empty.
+    Skipped(RecordRef),
     /// A message of this record matched no queue. One that is held is reported as an `Error` too.
     Unroutable(RecordRef),
     /// The position is lost for this reason, and a replay begins.
@@ -103,6 +105,8 @@ pub struct Status {
     pub nacked: u64,
     /// Records quarantined.
     pub quarantined: u64,
+    /// Records that had nothing to publish.
+    pub skipped: u64,
     /// Replays begun after a lost position.
     pub replays: u64,
     /// Times that a working source or link was lost.

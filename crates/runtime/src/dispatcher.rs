@@ -84,7 +84,7 @@ impl Dispatcher {
         let handle = &self.handle.0;
         let mut workers = self.ports.start(handle.started_at(), self.settings.max_in_flight.get());
         let mut share = self.budget.share();
-        let mut log = Log::default();
+        let mut log = Log::new(self.settings.on_unroutable);
         *handle.machine() = Machine::new(self.settings, fastrand::u64(..));
         let timer = sleep_until(Instant::now());
         tokio::pin!(timer);
@@ -93,16 +93,17 @@ impl Dispatcher {
                 biased;
                 () = handle.stop_requested() => Fact::Stop,
                 fact = workers.next_fact() => fact,
+                () = share.turn() => Fact::Tick,
                 () = &mut timer => Fact::Tick,
             };
             let now = handle.uptime();
             let mut events = Vec::new();
             let (exit, deadline) = {
                 let mut machine = handle.machine();
-                machine.handle(Fact::MemoryLimit(share.allowance()), now);
+                machine.handle(Fact::Memory(share.allowance()), now);
                 machine.handle(fact, now);
                 let exit = act(&mut machine, &mut workers, &mut events);
-                share.hold(machine.held_bytes());
+                share.update(machine.held_bytes(), machine.waits_for_memory());
                 (exit, machine.poll_deadline())
             };
             for event in events {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dispatcher_core::{Event, Phase, Progress, Status, Uptime};
+use dispatcher_core::{Event, OnUnroutable, Phase, Progress, Status, Uptime};
 use tracing::{debug, error, info, warn};
 
 /// How often a replay says how far it has come.
@@ -11,6 +11,8 @@ pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(30);
 /// No more different lines than this are logged in that time.
 const MOST_LINES: usize = 16;
+/// How often a feed says that it drops unroutable messages, as its settings ask.
+const IGNORED_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Log {
@@ -18,6 +20,9 @@ pub(crate) struct Log {
     progress_at: Uptime,
     /// Whether an error was logged since the feed was last seen to work.
     has_logged_error: bool,
+    ignores_unroutable: bool,
+    /// How many ignored messages the log has told of, and when it may next tell of more.
+    ignored: (u64, Uptime),
 }
 
 struct Line {
@@ -27,15 +32,29 @@ struct Line {
 }
 
 impl Log {
+    pub(crate) fn new(on_unroutable: OnUnroutable) -> Self {
+        Self { ignores_unroutable: on_unroutable == OnUnroutable::Ignore, ..Self::default() }
+    }
+
     pub(crate) fn event(&mut self, event: &Event, now: Uptime) {
         match event {
-            Event::Started(progress) => {
+            Event::Started(progress @ Progress::Live(_)) => {
                 info!("started {}, as there was no checkpoint", describe(progress))
             }
+            Event::Started(progress) => info!(
+                "started {}: there was no checkpoint, so stored commits are sent first",
+                describe(progress)
+            ),
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
             Event::Standby { owner, .. } => info!(owner, "on standby"),
             Event::Dispatched(record) => {
                 debug!(id = record.id, stream = record.stream(), "dispatched")
+            }
+            Event::Skipped(record) => {
+                if let Some(repeats) = self.admit("skipped", now) {
+                    let id: String = record.id.chars().take(80).collect();
+                    info!(id, repeats, "skipped a record that has no events or messages");
+                }
             }
             Event::Unroutable(record) => {
                 if let Some(repeats) = self.admit("unroutable", now) {
@@ -77,6 +96,12 @@ impl Log {
         let status = status();
         if status.phase.is_ready() && std::mem::take(&mut self.has_logged_error) {
             info!(phase = %status.phase, "working again");
+        }
+        let (logged, due_at) = self.ignored;
+        if self.ignores_unroutable && status.unroutable > logged && now >= due_at {
+            self.ignored = (status.unroutable, now + IGNORED_INTERVAL);
+            let count = status.unroutable - logged;
+            info!(count, "dropped messages that no queue is bound for, as on_unroutable says");
         }
         if let Some(reason) = status.reason.filter(|_| status.phase == Phase::Stalled) {
             self.event(&Event::Error(reason), now);

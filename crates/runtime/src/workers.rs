@@ -225,6 +225,7 @@ impl<S: Store> Worker for StoreWorker<S> {
             StoreRequest::Quarantine(record, reason) => {
                 self.0.quarantine(&record, &reason).await.map(done)
             }
+            StoreRequest::RecordHalt(fault) => self.0.record_halt(&fault).await.map(done),
             StoreRequest::Release => self.0.release().await.map(done),
         };
         Fact::Store(call, reply)

@@ -44,8 +44,17 @@ impl Checkpoint {
         }
     }
 
-    pub(super) fn record_settled(&mut self) {
+    /// A record that is still unfinished is saved too, with how many of its messages have settled.
+    pub(super) fn message_settled(&mut self, is_records_last: bool) {
         self.uncovered = true;
+        if !is_records_last {
+            self.need = Need::Soon;
+        }
+    }
+
+    /// The newest state that is safe to save.
+    pub(super) fn settled(&self) -> Option<&ResumeState> {
+        self.settled.as_ref()
     }
 
     pub(super) fn advance(&mut self, state: ResumeState) {

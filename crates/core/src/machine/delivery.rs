@@ -1,20 +1,15 @@
 //! The machine's calls to the source and the publisher.
 
 use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
-use super::reader::LARGEST_READ;
-use super::scheduler::{Next, Scheduler};
+use super::scheduler::Next;
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
 use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
 
-/// Slots that the scheduler may hold for each message in flight: records and their positions,
-/// whether waiting, in flight or settled behind a gap.
-const SLOTS_PER_MESSAGE: usize = 8;
-
 impl Machine {
     pub(super) fn poll_source(&mut self) -> Option<Action> {
-        let room = self.room(&self.session()?.scheduler);
+        let room = self.room(self.session()?);
         let running = self.is_running();
         let Role::Owner(session) = &mut self.role else { return None };
         // A crash before the first save would start again from a later "now".
@@ -39,7 +34,9 @@ impl Machine {
         if !running || self.now >= before || session.poison.is_some() {
             return None;
         }
-        let size_limits = [self.settings.max_message_size, self.link.receiver().size_limit];
+        // A broker that is away may come back with a higher limit.
+        let brokers_limit = self.link.receiver().size_limit.filter(|_| self.link.is_up());
+        let size_limits = [self.settings.max_message_size, brokers_limit];
         let size_limit = size_limits.into_iter().flatten().min();
         match session.scheduler.next(size_limit.unwrap_or(usize::MAX)) {
             Next::Wait => None,
@@ -73,11 +70,13 @@ impl Machine {
             return;
         }
         match reply {
-            Ok(reply) => {
-                let event = session.reader.replied(reply, &mut session.scheduler, self.now);
+            Ok(SourceReply::Surveyed(survey)) => {
+                let event = session.reader.begin(survey, &mut session.scheduler, self.now);
                 self.counters.replays += u64::from(matches!(event, Some(Event::Fallback(_))));
                 self.events.extend(event);
             }
+            Ok(SourceReply::Opened) => session.reader.opened(),
+            Ok(SourceReply::Read(items)) => self.on_read(items),
             Err(fault) => {
                 if fault.class() == FaultClass::Transient {
                     self.counters.reconnects += u64::from(session.reader.is_open());
@@ -131,11 +130,12 @@ impl Machine {
                 }
             }
         }
-        if let Some(settled) = session.scheduler.settle(tag) {
+        if let Some(settled) = session.scheduler.settle(tag, self.now) {
             self.link.confirmed();
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
-            session.checkpoint.record_settled();
+            session.has_freed_memory = false;
+            session.checkpoint.message_settled(settled.record.is_some());
             self.events.extend(settled.record.map(Event::Dispatched));
         }
     }
@@ -180,23 +180,6 @@ impl Machine {
             FaultClass::Fatal | FaultClass::Config => self.stop(Some(fault)),
             _ => self.events.push_back(Event::Error(fault)),
         }
-    }
-
-    /// How many more bytes the scheduler takes. An empty one always takes a read, so that a feed
-    /// keeps moving when others have used up the shared budget.
-    fn room(&self, scheduler: &Scheduler) -> Option<usize> {
-        let most = self.settings.max_in_flight.get();
-        let bytes = self
-            .settings
-            .max_in_flight_bytes
-            .get()
-            .min(self.memory_limit)
-            .saturating_sub(scheduler.held.bytes);
-        let has_room = bytes > 0
-            && scheduler.unsent.messages < most
-            && scheduler.unsent.bytes < LARGEST_READ
-            && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE);
-        (has_room || scheduler.tracker.is_empty()).then_some(bytes)
     }
 }
 

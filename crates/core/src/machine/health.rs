@@ -7,10 +7,13 @@ use bson::DateTime;
 use super::link::PUBLISHER_FAILED;
 use super::stall::Stall;
 use super::state::{LeaderSession, Machine, Role, RunState};
+use super::turn::Turn;
 use crate::{Fault, Phase, Status, Uptime};
 
 /// A feed whose store is failing has stalled once its checkpoint is this old.
 const UNSAVED_TIME: Duration = Duration::from_secs(10);
+/// A feed has stalled once it has waited this long for other feeds to free memory.
+const MEMORY_WAIT_TIME: Duration = Duration::from_secs(15);
 
 impl Machine {
     /// The state and the counters. `clock` is the time of day, from which lag is measured.
@@ -44,7 +47,10 @@ impl Machine {
         let Some(saved_at) = session.checkpoint.saved_at() else {
             return (Phase::Connecting, source_fault.or(store_fault));
         };
-        if !session.reader.is_open() && !session.reader.has_ended() {
+        // A source that is opened again to share memory has not failed.
+        let shares_memory = session.has_freed_memory || !matches!(session.turn, Turn::Unneeded);
+        let refusal = self.link.refusal().filter(|_| session.has_freed_memory);
+        if !session.reader.is_open() && !session.reader.has_ended() && !shares_memory {
             (Phase::Connecting, source_fault)
         } else if !self.link.is_up() {
             (Phase::Connecting, summarized(self.link.fault(), PUBLISHER_FAILED))
@@ -54,9 +60,13 @@ impl Machine {
             (Phase::Stalled, store_fault)
         } else if let Some(stall) = Stall::find(&session.scheduler, &self.link, now) {
             (Phase::Stalled, Some(stall.into_fault()))
+        } else if let Some(refusal) = refusal {
+            (Phase::Stalled, Some(refusal.clone()))
         } else if source_fault.is_some() {
             // Opening proves little. Only a read shows that the source works again.
             (Phase::Connecting, source_fault)
+        } else if session.turn.waiting_since().is_some_and(|at| now >= at + MEMORY_WAIT_TIME) {
+            (Phase::Stalled, Some(no_memory()))
         } else if session.checkpoint.is_replaying() {
             (Phase::Replaying, None)
         } else {
@@ -75,9 +85,8 @@ impl LeaderSession {
                 });
                 now.saturating_sub(read_at).max(written.unwrap_or_default())
             }
-            None => self
-                .reader
-                .unhealthy_since(now)
+            None => (self.turn.waiting_since())
+                .or(self.reader.unhealthy_since(now))
                 .map_or(Duration::ZERO, |since| now.saturating_sub(since)),
         }
     }
@@ -91,4 +100,10 @@ fn lease_lapsed() -> Fault {
     Fault::transient("the lease could not be renewed in time, so publishing waits")
         .with_fix("check that the checkpoint's replica set has a primary and a majority")
         .with_summary("the lease could not be renewed in time")
+}
+
+fn no_memory() -> Fault {
+    Fault::transient("a large record waits for memory that other feeds hold")
+        .with_fix("get the stalled feeds going, or raise limits.max_in_flight_bytes")
+        .with_summary("a large record waits for memory that other feeds hold")
 }

@@ -20,7 +20,9 @@ mod checkpoint;
 mod delivery;
 mod health;
 mod link;
+mod memory;
 mod ownership;
+mod pending;
 mod protocol;
 mod reader;
 mod retry;
@@ -28,10 +30,11 @@ mod scheduler;
 mod stall;
 mod state;
 mod step;
+mod turn;
 mod unroutable;
 
 pub use self::protocol::{
-    Action, Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply,
+    Action, Allowance, Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply,
     StoreRequest,
 };
 pub use self::state::Machine;

@@ -4,7 +4,8 @@ use super::checkpoint::Checkpoint;
 use super::protocol::{Action, Call, StoreReply, StoreRequest};
 use super::reader::Reader;
 use super::scheduler::Scheduler;
-use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, LeaderSession, Machine, Role};
+use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, LeaderSession, Machine, Role, RunState};
+use super::turn::Turn;
 use crate::{Event, Fault, FaultClass, Ownership, ResumeState, Uptime};
 
 impl Machine {
@@ -69,7 +70,9 @@ impl Machine {
                     return Some(StoreRequest::Renew(ttl));
                 }
                 if save_is_due {
-                    return session.checkpoint.begin_save(now).map(StoreRequest::Save);
+                    let mut state = session.checkpoint.begin_save(now)?;
+                    state.extensions.partial_record = session.scheduler.partial_record();
+                    return Some(StoreRequest::Save(state));
                 }
                 if !leaving {
                     return session
@@ -78,6 +81,11 @@ impl Machine {
                         .map(|(record, reason)| StoreRequest::Quarantine(record, reason));
                 }
             }
+        }
+        if let RunState::Stopping { halt: Some(halt), .. } = &self.run_state
+            && !std::mem::replace(&mut self.has_recorded_halt, true)
+        {
+            return Some(StoreRequest::RecordHalt(halt.clone()));
         }
         self.role = Role::Released;
         Some(StoreRequest::Release)
@@ -95,18 +103,22 @@ impl Machine {
         self.lease.acquired(ownership, asked_at, self.now);
     }
 
-    fn on_loaded(&mut self, state: Option<ResumeState>) {
+    fn on_loaded(&mut self, mut state: Option<ResumeState>) {
         let Role::Loading = self.role else { return };
+        let partial_record =
+            state.as_mut().and_then(|state| state.extensions.partial_record.take());
         let stored_epoch = state.as_ref().map_or(0, |state| state.version.epoch);
         let epoch = self.lease.epoch().unwrap_or(stored_epoch.saturating_add(1));
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
         self.role = Role::Owner(Box::new(LeaderSession {
             reader: Reader::new(state.clone(), &self.settings, self.seed, self.now),
-            scheduler: Scheduler::new(self.settings.ordering),
+            scheduler: Scheduler::new(self.settings.ordering, partial_record),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
             reported_stall: None,
             just_renewed: false,
+            turn: Turn::Unneeded,
+            has_freed_memory: false,
         }));
     }
 
@@ -125,11 +137,14 @@ impl Machine {
             StoreRequest::Quarantine(record, reason) => {
                 session.poison = None;
                 session.scheduler.skip_poison();
-                session.checkpoint.record_settled();
+                session.checkpoint.message_settled(true);
                 self.counters.quarantined += 1;
                 self.events.push_back(Event::Quarantined { record, reason });
             }
-            StoreRequest::Acquire(_) | StoreRequest::Load | StoreRequest::Release => {}
+            StoreRequest::Acquire(_)
+            | StoreRequest::Load
+            | StoreRequest::RecordHalt(_)
+            | StoreRequest::Release => {}
         }
     }
 
@@ -137,6 +152,9 @@ impl Machine {
         match (fault.class(), &mut self.role) {
             // A lease that could not be released runs out by itself.
             (_, Role::Released) => self.events.push_back(Event::Error(fault)),
+            _ if matches!(request, StoreRequest::RecordHalt(_)) => {
+                self.events.push_back(Event::Error(fault))
+            }
             (FaultClass::Deposed, role) => {
                 *role = Role::Candidate;
                 self.lease.failed(&fault, self.now);

@@ -34,12 +34,31 @@ pub enum Fact {
     Outcomes(Vec<(Tag, Outcome)>),
     /// The publisher found this message to be poison.
     Rejected(Tag, Fault),
-    /// The feed may hold this many bytes of a budget that it shares.
-    MemoryLimit(usize),
+    /// What the feed may use of a memory budget that it shares.
+    Memory(Allowance),
     /// A port is gone for good.
     Broken(Fault),
     /// The feed is asked to stop.
     Stop,
+}
+
+/// One feed's part of a shared memory budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allowance {
+    /// The feed reads ahead only while it holds fewer bytes than this.
+    pub bytes: usize,
+    /// A read's size is known only afterwards. One that brings more bytes than this is dropped, and
+    /// is repeated once this has risen. See
+    /// [`Machine::waits_for_memory`](super::Machine::waits_for_memory).
+    pub largest_read: usize,
+    /// Whether another feed waits for memory.
+    pub others_wait: bool,
+}
+
+impl Allowance {
+    /// For a feed that shares no budget.
+    pub const UNLIMITED: Self =
+        Self { bytes: usize::MAX, largest_read: usize::MAX, others_wait: false };
 }
 
 /// What a publisher knows of the other end of its link.
@@ -142,6 +161,8 @@ pub enum StoreRequest {
     Save(ResumeState),
     /// `quarantine`, with the reason.
     Quarantine(RecordRef, String),
+    /// `record_halt`.
+    RecordHalt(Fault),
     /// `release`.
     Release,
 }

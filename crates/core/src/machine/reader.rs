@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::retry::Retry;
 use super::scheduler::Scheduler;
-use super::{Call, Item, SourceReply, SourceRequest};
+use super::{Call, Item, SourceRequest};
 use crate::{Beginning, Event, Fault, FaultClass, Progress, ResumeState, Settings, Survey, Uptime};
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
@@ -20,6 +20,8 @@ pub(super) struct Reader {
     settings: Settings,
     stage: Stage,
     open: bool,
+    /// Whether no record has been read since the last position.
+    is_at_position: bool,
     /// The call in progress, and the bytes that it may bring.
     busy: Option<(Call, usize)>,
     read_size: usize,
@@ -60,6 +62,7 @@ impl Reader {
             stage: checkpoint
                 .map_or(Stage::Beginning(Beginning::new_feed(settings.start), None), Stage::At),
             open: false,
+            is_at_position: true,
             busy: None,
             read_size: SMALLEST_READ,
             retry: Retry::new(100, 5000, seed),
@@ -107,27 +110,33 @@ impl Reader {
         self.busy.take_if(|(busy, _)| *busy == call).is_some()
     }
 
-    pub(super) fn replied(
+    pub(super) fn opened(&mut self) {
+        (self.open, self.is_at_position) = (true, true);
+    }
+
+    /// Hands what was read to the scheduler, and gives what there is to report.
+    pub(super) fn read(
         &mut self,
-        reply: SourceReply,
+        items: Vec<Item>,
         scheduler: &mut Scheduler,
         now: Uptime,
-    ) -> Option<Event> {
-        match reply {
-            SourceReply::Surveyed(survey) => self.begin(survey, scheduler, now),
-            SourceReply::Opened => {
-                self.open = true;
-                None
-            }
-            SourceReply::Read(items) => {
-                self.retry.succeeded();
-                self.last_read_at = now;
-                let before = scheduler.held.bytes;
-                let event = self.take(items, scheduler, now);
-                self.read_size = (2 * (scheduler.held.bytes - before)).min(LARGEST_READ);
-                event
-            }
+    ) -> Vec<Event> {
+        self.retry.succeeded();
+        self.last_read_at = now;
+        let before = scheduler.held.bytes;
+        let events = self.take(items, scheduler, now);
+        self.read_size = (2 * (scheduler.held.bytes - before)).min(LARGEST_READ);
+        events
+    }
+
+    /// Opens the source again to repeat the last read, unless earlier records would be repeated
+    /// with it. It says whether it does.
+    pub(super) fn repeat_read(&mut self) -> bool {
+        if self.is_at_position {
+            self.retry.succeeded();
+            (self.open, self.read_size) = (false, SMALLEST_READ);
         }
+        self.is_at_position
     }
 
     pub(super) fn failed(&mut self, fault: Fault, now: Uptime) {
@@ -156,6 +165,14 @@ impl Reader {
         }
     }
 
+    /// How far it has read.
+    pub(super) fn progress(&self) -> Option<&Progress> {
+        match &self.stage {
+            Stage::At(head) => Some(&head.progress),
+            _ => None,
+        }
+    }
+
     pub(super) fn has_position(&self) -> bool {
         !matches!(self.stage, Stage::Beginning(..))
     }
@@ -176,8 +193,9 @@ impl Reader {
         self.unchanged_since.filter(|since| now >= *since + LONGEST_UNCHANGED_POSITION).or(silent)
     }
 
-    fn take(&mut self, items: Vec<Item>, scheduler: &mut Scheduler, now: Uptime) -> Option<Event> {
-        let Stage::At(head) = &mut self.stage else { return None };
+    fn take(&mut self, items: Vec<Item>, scheduler: &mut Scheduler, now: Uptime) -> Vec<Event> {
+        let mut events = Vec::new();
+        let Stage::At(head) = &mut self.stage else { return events };
         self.unchanged_since = match (items.as_slice(), &head.progress) {
             ([], _) => self.unchanged_since,
             ([Item::Position(idle)], Progress::Live(last)) if idle == last => {
@@ -189,27 +207,39 @@ impl Reader {
             match (item, &mut head.progress) {
                 (Item::Record(record), _) => {
                     head.last_token = record.token.or(head.last_token);
-                    scheduler.push_record(record, now);
+                    self.is_at_position = false;
+                    if record.messages.as_ref().is_ok_and(Vec::is_empty) {
+                        events.push(Event::Skipped(record.reference));
+                    } else {
+                        scheduler.push_record(record, now);
+                    }
                     continue;
                 }
-                (Item::Position(position), Progress::Live(last)) => *last = position,
+                (Item::Position(position), Progress::Live(last)) => {
+                    *last = position;
+                    if !self.is_at_position {
+                        scheduler.forget_partial_record();
+                    }
+                }
                 (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
                     scheduler.tracker.push_position(head.clone());
                     self.open = false;
-                    return Some(Event::Replayed);
+                    events.push(Event::Replayed);
+                    break;
                 }
                 (Item::End, _) => {
                     self.stage = Stage::Ended(None);
                     self.open = false;
-                    return None;
+                    break;
                 }
                 (Item::Position(_) | Item::Scanned(_), _) => continue,
             }
+            self.is_at_position = true;
             scheduler.tracker.push_position(head.clone());
         }
-        None
+        events
     }
 
     fn fall_back(&mut self, why: Fault) {
@@ -219,7 +249,12 @@ impl Reader {
         self.stage = Stage::Beginning(beginning, Some(why));
     }
 
-    fn begin(&mut self, survey: Survey, scheduler: &mut Scheduler, now: Uptime) -> Option<Event> {
+    pub(super) fn begin(
+        &mut self,
+        survey: Survey,
+        scheduler: &mut Scheduler,
+        now: Uptime,
+    ) -> Option<Event> {
         let Stage::Beginning(beginning, loss) = &mut self.stage else { return None };
         let loss = loss.take();
         match beginning.decide(survey, &self.settings) {

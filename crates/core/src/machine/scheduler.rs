@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use bson::DateTime;
 
+use super::pending::{PendingMessage, PendingRecord, settled_earlier};
+use super::protocol::Item;
+use crate::resume::PartialRecord;
 use crate::{
     Fault, Message, Ordering, Outcome, Record, RecordId, RecordRef, ResumeState, Tag, Tracker,
     Uptime,
@@ -33,6 +36,8 @@ pub(super) struct Scheduler {
     pub(super) held: Load,
     pub(super) unsent: Load,
     in_flight_bytes: usize,
+    /// The checkpoint's partial record, until it has been read again.
+    expected_partial: Option<PartialRecord>,
 }
 
 /// A number of messages and their size.
@@ -67,28 +72,6 @@ pub(super) struct MessageId {
     index: usize,
 }
 
-#[derive(Debug)]
-pub(super) struct PendingRecord {
-    reference: RecordRef,
-    /// A message is dropped when it settles.
-    messages: Vec<Option<PendingMessage>>,
-    unsettled: usize,
-    largest: usize,
-    poison: Option<Fault>,
-    read_at: Uptime,
-    first_sent: Option<Uptime>,
-    /// Its messages go one at a time with nothing else in flight, and settle together.
-    is_barrier: bool,
-    /// Whether one of the barrier's messages has reached a queue.
-    is_routed: bool,
-}
-
-#[derive(Debug)]
-struct PendingMessage {
-    message: Arc<Message>,
-    locks: [u64; 2],
-}
-
 /// A message that has been sent and has no outcome yet.
 #[derive(Debug)]
 struct Attempt {
@@ -98,7 +81,7 @@ struct Attempt {
 }
 
 impl Scheduler {
-    pub(super) fn new(ordering: Ordering) -> Self {
+    pub(super) fn new(ordering: Ordering, expected_partial: Option<PartialRecord>) -> Self {
         Self {
             ordering,
             tracker: Tracker::new(),
@@ -110,22 +93,35 @@ impl Scheduler {
             held: Load::default(),
             unsent: Load::default(),
             in_flight_bytes: 0,
+            expected_partial,
         }
     }
 
+    /// The bytes that an item adds to `held`.
+    pub(super) fn cost(item: &Item) -> usize {
+        let Item::Record(Record { messages: Ok(messages), .. }) = item else { return 0 };
+        messages.iter().map(|message| message.body.len() + MESSAGE_OVERHEAD).sum()
+    }
+
+    /// Takes a record that has messages, or is poison.
     pub(super) fn push_record(&mut self, record: Record, now: Uptime) {
         let (encoded, poison) = match record.messages {
-            Ok(messages) if messages.is_empty() => return,
             Ok(messages) => (messages, None),
             Err(fault) => (Vec::new(), Some(fault)),
         };
+        let settled = self.expected_partial.as_ref();
+        let settled = settled.and_then(|saved| settled_earlier(saved, &record.reference, &encoded));
+        self.expected_partial.take_if(|_| settled.is_some());
+        let first_unsettled = settled.unwrap_or(0);
+
         let hasher = FixedHasher::default();
         let key = record.reference.ordering_key.as_ref();
         let key =
             key.filter(|_| self.ordering == Ordering::Stream).map(|key| hasher.hash_one((0, key)));
         let mut largest = 0;
         let mut messages = Vec::with_capacity(encoded.len());
-        for message in encoded {
+        messages.resize_with(first_unsettled, || None);
+        for message in encoded.into_iter().skip(first_unsettled) {
             largest = largest.max(message.body.len());
             self.held.add(&message);
             self.unsent.add(&message);
@@ -136,15 +132,26 @@ impl Scheduler {
         }
         self.tracker.push_record(PendingRecord {
             reference: record.reference,
-            unsettled: messages.len(),
+            first_unsettled,
             messages,
             largest,
             poison,
             read_at: now,
-            first_sent: None,
+            waiting_since: None,
             is_barrier: record.is_barrier,
             is_routed: false,
         });
+    }
+
+    /// How far the first record after the safe position has come, if only a part of it has settled.
+    pub(super) fn partial_record(&self) -> Option<PartialRecord> {
+        let oldest = self.tracker.oldest().and_then(|(_, record)| record.partial());
+        oldest.or_else(|| self.expected_partial.clone())
+    }
+
+    /// The source has passed the place where the saved partial record would have been.
+    pub(super) fn forget_partial_record(&mut self) {
+        self.expected_partial = None;
     }
 
     pub(super) fn next(&mut self, size_limit: usize) -> Next {
@@ -176,7 +183,7 @@ impl Scheduler {
     /// Records an attempt to publish the message that `next` offered.
     pub(super) fn send(&mut self, id: MessageId, tag: Tag, now: Uptime) -> Option<Arc<Message>> {
         let record = self.tracker.get_mut(id.record)?;
-        record.first_sent.get_or_insert(now);
+        record.waiting_since.get_or_insert(now);
         let pending = record.messages.get(id.index)?.as_ref()?;
         let (message, locks) = (Arc::clone(&pending.message), pending.locks);
         if !self.resend.remove(&id) {
@@ -212,11 +219,15 @@ impl Scheduler {
         None
     }
 
-    pub(super) fn settle(&mut self, tag: Tag) -> Option<Settled> {
+    pub(super) fn settle(&mut self, tag: Tag, now: Uptime) -> Option<Settled> {
         let id = self.end_attempt(tag)?;
         self.copies(id).for_each(|copy| self.drop_message(copy));
-        let &PendingRecord { read_at, unsettled, .. } = self.tracker.get(id.record)?;
-        let record = if unsettled == 0 { self.tracker.settle(id.record) } else { None };
+        let pending = self.tracker.get_mut(id.record)?;
+        if pending.first_unsettled > id.index {
+            pending.waiting_since = Some(now);
+        }
+        let read_at = pending.read_at;
+        let record = if pending.has_settled() { self.tracker.settle(id.record) } else { None };
         Some(Settled { read_at, record: record.map(|record| record.reference) })
     }
 
@@ -266,9 +277,9 @@ impl Scheduler {
         self.attempts.first_key_value().map(|(_, attempt)| attempt.sent_at)
     }
 
-    /// When the oldest record was first sent.
-    pub(super) fn first_attempt_at(&self) -> Option<Uptime> {
-        self.tracker.oldest()?.1.first_sent
+    /// When the oldest record was first sent, or last made progress.
+    pub(super) fn waiting_since(&self) -> Option<Uptime> {
+        self.tracker.oldest()?.1.waiting_since
     }
 
     /// When the oldest record was read, and the time of the position that follows it.
@@ -281,6 +292,7 @@ impl Scheduler {
         let from = self.first_unsent;
         let unsent = self.tracker.records_from(from.record).find_map(|(record, pending)| {
             let index = if record == from.record { from.index } else { 0 };
+            let index = index.max(pending.first_unsettled);
             // A record that could not be encoded has no messages, and must still be reached.
             (index < pending.messages.len().max(1)).then_some(MessageId { record, index })
         });
@@ -304,10 +316,7 @@ impl Scheduler {
     fn drop_message(&mut self, id: MessageId) {
         self.held_back.remove(&id);
         let Some(record) = self.tracker.get_mut(id.record) else { return };
-        let Some(pending) = record.messages.get_mut(id.index).and_then(Option::take) else {
-            return;
-        };
-        record.unsettled -= 1;
+        let Some(pending) = record.take(id.index) else { return };
         self.held.remove(&pending.message);
         if id >= self.first_unsent {
             self.unsent.remove(&pending.message);

@@ -6,7 +6,8 @@ use super::link::{Link, PUBLISHER_FAILED};
 use super::scheduler::Scheduler;
 use crate::{Fault, Uptime};
 
-/// A feed has stalled when its oldest record has been on offer to the broker for this long.
+/// A feed has stalled when its oldest record has been on offer to the broker for this long, and
+/// has made no progress.
 const STALL_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +18,7 @@ pub(super) enum Stall {
     Refusal(Fault),
     /// The time went on an earlier link, which this fault ended.
     LostLink(Fault),
-    /// The record has many messages, or waits for the store.
+    /// The record waits for the store.
     Delay,
 }
 
@@ -28,7 +29,7 @@ impl Stall {
         if let Some(fault) = scheduler.held_back().filter(|_| !is_silent) {
             return Some(Self::Refusal(fault.clone()));
         }
-        let since = scheduler.first_attempt_at().filter(|since| now >= *since + STALL_TIME)?;
+        let since = scheduler.waiting_since().filter(|since| now >= *since + STALL_TIME)?;
         Some(if is_silent {
             Self::Silence
         } else if let Some(fault) = link.refusal() {
@@ -42,7 +43,7 @@ impl Stall {
 
     /// When time alone can change what [`find`](Self::find) says.
     pub(super) fn deadlines(scheduler: &Scheduler) -> [Option<Uptime>; 2] {
-        [scheduler.first_attempt_at(), scheduler.oldest_sent_at()]
+        [scheduler.waiting_since(), scheduler.oldest_sent_at()]
             .map(|since| Some(since? + STALL_TIME))
     }
 
@@ -54,7 +55,7 @@ impl Stall {
             Self::Refusal(fault) => fault,
             Self::LostLink(fault) => fault.or_summary(PUBLISHER_FAILED),
             Self::Delay => Fault::transient(format!("a record is taking over {} s to settle", STALL_TIME.as_secs()))
-                .with_fix("look for a commit with very many events, or slow writes to the checkpoint's store")
+                .with_fix("look for slow writes to the checkpoint's store")
                 .with_summary("a record is slow to settle"),
         }
     }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::checkpoint::Checkpoint;
 use super::link::Link;
-use super::protocol::{Call, StoreRequest};
+use super::protocol::{Allowance, Call, StoreRequest};
 use super::reader::Reader;
 use super::retry::Retry;
 use super::scheduler::Scheduler;
+use super::turn::Turn;
 use crate::{Event, Fault, LeaseKeeper, RecordRef, Settings, Status, Tag, Uptime};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
@@ -35,8 +36,9 @@ pub struct Machine {
     /// The store call in progress, and when it was made.
     pub(super) store_call: Option<(Call, StoreRequest, Uptime)>,
     pub(super) store_retry: Retry,
-    pub(super) memory_limit: usize,
+    pub(super) allowance: Allowance,
     pub(super) run_state: RunState,
+    pub(super) has_recorded_halt: bool,
     pub(super) events: VecDeque<Event>,
     pub(super) counters: Status,
 }
@@ -63,6 +65,9 @@ pub(super) struct LeaderSession {
     /// The kind of the present stall, once it has been reported.
     pub(super) reported_stall: Option<&'static str>,
     pub(super) just_renewed: bool,
+    pub(super) turn: Turn,
+    /// Whether it has dropped refused messages to free memory, and has had no confirm since.
+    pub(super) has_freed_memory: bool,
 }
 
 #[derive(Debug)]
@@ -86,7 +91,8 @@ impl Machine {
             link: Link::new(seed.rotate_left(16)),
             store_call: None,
             store_retry: Retry::new(50, 1000, seed.rotate_left(32)),
-            memory_limit: usize::MAX,
+            allowance: Allowance::UNLIMITED,
+            has_recorded_halt: false,
             run_state: RunState::Running,
             events: VecDeque::new(),
             counters: Status::default(),

@@ -21,11 +21,12 @@ impl Machine {
                 outcomes.into_iter().for_each(|(tag, outcome)| self.on_outcome(tag, outcome))
             }
             Fact::Rejected(tag, fault) => self.on_rejected(tag, fault),
-            Fact::MemoryLimit(bytes) => self.memory_limit = bytes,
+            Fact::Memory(allowance) => self.allowance = allowance,
             Fact::Broken(fault) => self.stop(Some(fault)),
             Fact::Stop => self.stop(None),
         }
         self.review_delivery();
+        self.review_memory();
     }
 
     /// The next thing to do.
@@ -59,12 +60,6 @@ impl Machine {
             .chain([self.store_retry.at(), self.lease.due_at(), self.lease.ends_at()])
             .filter(|at| self.now < *at && *at < Uptime::MAX)
             .min()
-    }
-
-    /// The bytes that the feed holds, or has asked its source for.
-    pub fn held_bytes(&self) -> usize {
-        self.session()
-            .map_or(0, |session| session.scheduler.held.bytes + session.reader.reserved_bytes())
     }
 
     fn poll_end(&mut self) -> Option<Action> {

@@ -203,6 +203,7 @@ fn a_halt_names_the_poison_and_saves_the_position_just_before_it() {
     }
     sim.run_until(|sim| !sim.is_running(0));
     assert_eq!((sim.broker.commits(), sim.owed()), (vec![0, 1], vec![2, 3]));
+    assert_eq!(sim.store.halt.as_ref(), sim.halts.first());
     assert!(
         sim.events
             .iter()

@@ -44,6 +44,7 @@ mishaps![
     HaltForStart,
     HaltForReplay,
     Quarantine,
+    MemoryTurn,
 ];
 
 pub(crate) struct Dice {

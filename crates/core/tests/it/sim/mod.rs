@@ -16,7 +16,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bson::DateTime;
-use dispatcher_core::machine::{Action, Call, Fact, Machine, Publish, SourceRequest, StoreRequest};
+use dispatcher_core::machine::{
+    Action, Allowance, Call, Fact, Machine, Publish, SourceRequest, StoreRequest,
+};
 use dispatcher_core::{Event, Fault, Settings, Status};
 
 use self::broker::Broker;
@@ -180,6 +182,10 @@ impl Sim {
 
     pub(crate) fn stop(&mut self, seat: usize) {
         self.plan(Duration::ZERO, Step::Tell(self.instance(seat).process, Fact::Stop));
+    }
+
+    pub(crate) fn allow(&mut self, seat: usize, allowance: Allowance) {
+        self.plan(Duration::ZERO, Step::Tell(self.instance(seat).process, Fact::Memory(allowance)));
     }
 
     pub(crate) fn pause(&mut self, seat: usize, time: Duration) {

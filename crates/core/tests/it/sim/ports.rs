@@ -86,6 +86,12 @@ impl Sim {
         self.send(Step::TellOnLink(link, Fact::Link(call, result)));
     }
 
+    /// Cuts the instance's link, and refuses every new one.
+    pub(crate) fn take_broker_away(&mut self, seat: usize) {
+        self.dice.odds.insert(Mishap::ConnectError, 1000);
+        self.fail_link(self.instance(seat).link.unwrap());
+    }
+
     pub(super) fn publish(&mut self, seat: usize, publish: Publish) {
         let index = self.instance(seat).link.expect("a link to publish on");
         self.broker.links[index]

@@ -15,6 +15,8 @@ pub(crate) struct Store {
     pub(crate) state: Option<ResumeState>,
     pub(crate) quarantined: BTreeSet<usize>,
     pub(crate) saves: usize,
+    /// The last halt that was recorded.
+    pub(crate) halt: Option<Fault>,
     /// Added to each request and each reply.
     pub(crate) delay: Duration,
     /// The process that last acquired the feed.
@@ -56,7 +58,8 @@ impl Store {
                 return Ok(StoreReply::Acquired(Ownership::Leased { epoch: self.epoch }));
             }
             StoreRequest::Load => return Ok(StoreReply::Loaded(self.state.clone().map(Box::new))),
-            StoreRequest::Release if is_deposed => {}
+            StoreRequest::Release | StoreRequest::RecordHalt(_) if is_deposed => {}
+            StoreRequest::RecordHalt(fault) => self.halt = Some(fault.clone()),
             StoreRequest::Release => self.expires = now,
             StoreRequest::Renew(_) | StoreRequest::Save(_) if is_deposed => {
                 dice.fired.insert(Mishap::Deposed);

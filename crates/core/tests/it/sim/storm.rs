@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use dispatcher_core::machine::Fact;
+use dispatcher_core::machine::Allowance;
 use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Start};
 
 use super::dice::Dice;
 use super::history::TOKEN_AGE_MS;
-use super::{Flaw, Mishap, Sim, Step};
+use super::{Flaw, Mishap, Sim};
 
 const ROUNDS: usize = 60;
 /// Long enough for confirm timeouts that have doubled several times.
@@ -90,8 +90,15 @@ impl Sim {
             let time = self.dice.millis(10_000);
             self.pause(seat, time);
         } else if self.dice.strikes(Mishap::SmallBudget) {
-            let allowance = Fact::MemoryLimit(self.dice.pick(&[0, 2000]));
-            self.plan(Duration::ZERO, Step::Tell(self.instance(seat).process, allowance));
+            let bytes = self.dice.pick(&[0, 2000]);
+            let largest_read = self.dice.pick(&[0, 1500, usize::MAX, usize::MAX]);
+            self.allow(seat, Allowance { bytes, largest_read, others_wait: true });
+        } else if self.instance(seat).machine.waits_for_memory() && self.dice.rng.bool() {
+            // The turn lasts only a moment, as it does when others wait.
+            self.dice.fired.insert(Mishap::MemoryTurn);
+            self.allow(seat, Allowance::UNLIMITED);
+            let largest_read = if self.dice.odds.is_empty() { usize::MAX } else { 0 };
+            self.allow(seat, Allowance { bytes: 2000, largest_read, others_wait: true });
         }
     }
 }

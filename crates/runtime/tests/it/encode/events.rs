@@ -79,16 +79,19 @@ fn a_cloudevent_names_its_collection_and_its_stream() {
 }
 
 #[test]
-fn a_commit_without_events_has_no_messages() {
-    for commit in [doc! { "id": "c", "events": [] }, doc! { "id": "c" }] {
-        assert_eq!(record(events(Envelope::Magicbus), commit).messages, Ok(vec![]));
-    }
+fn a_commit_with_an_empty_list_of_events_has_no_messages() {
+    let commit = doc! { "id": "c", "events": [] };
+    assert_eq!(record(events(Envelope::Magicbus), commit).messages, Ok(vec![]));
 }
 
 #[test]
 fn events_that_are_not_an_array_are_poison_rather_than_passed_over() {
     let reason = poison(events(Envelope::Magicbus), doc! { "events": { "type": "a" } });
     assert!(reason.contains("not an array"), "{reason}");
+    for document in [doc! { "id": "c" }, doc! { "id": "c", "events": null }] {
+        let reason = poison(events(Envelope::Magicbus), document);
+        assert!(reason.contains("has no `events`"), "{reason}");
+    }
 }
 
 #[test]

@@ -1,0 +1,101 @@
+//! How much a feed holds, and how it shares a memory budget with other feeds.
+
+use std::time::Duration;
+
+use super::protocol::Item;
+use super::reader::{LARGEST_READ, Reader};
+use super::scheduler::Scheduler;
+use super::state::{LeaderSession, Machine, Role};
+use super::turn::Turn;
+use crate::Event;
+
+/// Slots that the scheduler may hold for each message in flight: records and their positions,
+/// whether waiting, in flight or settled behind a gap.
+const SLOTS_PER_MESSAGE: usize = 8;
+/// How long a feed keeps messages that the broker refuses, while another feed waits for memory.
+const REFUSED_HOLD_TIME: Duration = Duration::from_secs(10);
+
+impl Machine {
+    /// The bytes that the feed holds, or has asked its source for.
+    pub fn held_bytes(&self) -> usize {
+        self.session().map_or(0, |session| {
+            let reserved = session.reader.reserved_bytes().max(session.turn.reserved_bytes());
+            session.scheduler.held.bytes + reserved
+        })
+    }
+
+    /// Whether the feed has dropped a read, and needs a higher
+    /// [`largest_read`](super::Allowance::largest_read) to repeat it.
+    pub fn waits_for_memory(&self) -> bool {
+        let waits = |session: &LeaderSession| {
+            session.turn.waiting_since().is_some() && session.reader.is_open()
+        };
+        self.is_running() && self.session().is_some_and(waits)
+    }
+
+    /// How many more bytes the scheduler takes. An empty one takes a read even when others have
+    /// used up the shared budget, so that the feed keeps moving.
+    pub(super) fn room(&self, session: &LeaderSession) -> Option<usize> {
+        let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
+        let limit = self.settings.max_in_flight_bytes.get().min(self.allowance.bytes);
+        let bytes = limit.saturating_sub(scheduler.held.bytes);
+        let has_room = bytes > 0
+            && scheduler.unsent.messages < most
+            && scheduler.unsent.bytes < LARGEST_READ
+            && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE);
+        let waits = session.turn.waiting_since().is_some();
+        (!waits && (has_room || scheduler.tracker.is_empty())).then_some(bytes)
+    }
+
+    /// Hands a read to the scheduler, or drops it if the budget has no room for it.
+    pub(super) fn on_read(&mut self, items: Vec<Item>) {
+        let Role::Owner(session) = &mut self.role else { return };
+        let bytes = items.iter().map(Scheduler::cost).sum();
+        if bytes > self.allowance.largest_read
+            && matches!(session.turn, Turn::Unneeded)
+            && session.reader.repeat_read()
+        {
+            session.turn = Turn::Waiting { bytes, since: self.now };
+            return;
+        }
+        for event in session.reader.read(items, &mut session.scheduler, self.now) {
+            self.counters.skipped += u64::from(matches!(event, Event::Skipped(_)));
+            self.events.push_back(event);
+        }
+        if let Turn::Granted { reserved, from } = &mut session.turn {
+            *reserved = reserved.saturating_sub(bytes);
+            if session.reader.progress() != Some(from) {
+                session.turn = Turn::Unneeded;
+            }
+        }
+    }
+
+    pub(super) fn review_memory(&mut self) {
+        let (allowance, waits) = (self.allowance, self.waits_for_memory());
+        let Role::Owner(session) = &mut self.role else { return };
+        match (&session.turn, session.reader.progress()) {
+            (Turn::Waiting { bytes, .. }, Some(from))
+                if waits && *bytes <= allowance.largest_read =>
+            {
+                session.turn = Turn::Granted { reserved: *bytes, from: Box::new(from.clone()) };
+            }
+            // A source that fails must not keep memory from the others.
+            (Turn::Granted { .. }, _) if !session.reader.is_open() => session.turn = Turn::Unneeded,
+            _ => {}
+        }
+        // A message in flight stays in the connection's buffer, so dropping it would free nothing.
+        let scheduler = &session.scheduler;
+        if allowance.others_wait
+            && scheduler.held.bytes > allowance.largest_read
+            && scheduler.in_flight().messages == 0
+            && session.poison.is_none()
+            && self.link.refusal().is_some()
+            && scheduler.waiting_since().is_some_and(|at| self.now >= at + REFUSED_HOLD_TIME)
+        {
+            let settled = session.checkpoint.settled().cloned();
+            session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
+            session.scheduler = Scheduler::new(self.settings.ordering, scheduler.partial_record());
+            (session.turn, session.has_freed_memory) = (Turn::Unneeded, true);
+        }
+    }
+}
