@@ -7,9 +7,9 @@ use config::{Value, ValueKind};
 use dispatcher_core::Fault;
 use serde_aux::serde_introspection::serde_introspect;
 
-use crate::file;
 use crate::section::{Config, Flag, Keys};
 use crate::tree::{self, Path, dotted, fold, split};
+use crate::{file, literal};
 
 /// Builds a [`Config`]. Declare the tables first. Each later call adds layers above the earlier.
 #[derive(Default)]
@@ -75,9 +75,13 @@ impl Layers {
         files: &[PathBuf],
         flags: Vec<Flag>,
     ) -> Result<Self, Fault> {
-        let named = variable(&format!("{prefix}_CONFIG"))?.map(|path| [path.trim().into()]);
-        let mut this =
-            self.files(named.as_ref().filter(|_| files.is_empty()).map_or(files, |path| path))?;
+        let name = format!("{prefix}_CONFIG");
+        let named = variable(&name)?.filter(|_| files.is_empty());
+        let origin = format!("variable {name}");
+        literal::refuse_shell_syntax(named.iter().map(|path| (origin.as_str(), path.clone())))?;
+        let named = named.map(|path| [path.trim().into()]);
+        let mut this = self.files(named.as_ref().map_or(files, |path| path))?;
+        let last_file = this.layer;
 
         let mut layer = Vec::new();
         for (key, name) in flags.iter().filter_map(|flag| Some((flag.key, flag.variable?))) {
@@ -102,6 +106,13 @@ impl Layers {
             Some(entry(flag.key, flag.value.as_ref()?, format!("flag {}", flag.name)))
         };
         this.add(flags.iter().filter_map(given).collect())?;
+
+        let Config { root, layers, .. } = &this.config;
+        let typed = layers.iter().filter(|(_, layer)| **layer > last_file);
+        let typed = typed.filter_map(|(path, _)| tree::get(root, path));
+        literal::refuse_shell_syntax(
+            typed.map(|value| (value.origin().unwrap_or_default(), tree::text(value))),
+        )?;
         (this.config.prefix, this.config.flags) = (Some(prefix), flags);
         Ok(this)
     }
@@ -144,7 +155,8 @@ impl Layers {
         }
         let is_key = known.iter().any(|key| key == path);
         let is_section = !is_key && known.iter().any(|key| key.starts_with(path));
-        if if tree::table(value).is_some() { is_section } else { is_key } {
+        let is_known = if tree::table(value).is_some() { is_section } else { is_key };
+        if is_known {
             return Ok(());
         }
         let (key, origin) = (dotted(path), value.origin().unwrap_or_default());

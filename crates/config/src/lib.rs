@@ -25,6 +25,7 @@ mod adapter;
 mod file;
 mod layers;
 mod lease;
+mod literal;
 mod mask;
 mod section;
 mod time;
