@@ -11,7 +11,7 @@ use crate::output::of_feed;
 pub(crate) async fn execute(feeds: &Feeds, verb: Checkpoint) -> Result<(), Fault> {
     match verb {
         Checkpoint::Show(format) => show(feeds, format).await,
-        Checkpoint::Reset { to, format } => reset(feeds.only()?, to, format).await,
+        Checkpoint::Reset { to, force, format } => reset(feeds.only()?, to, force, format).await,
     }
 }
 
@@ -30,8 +30,8 @@ async fn show(feeds: &Feeds, format: Format) -> Result<(), Fault> {
         .map_or(Ok(()), Err)
 }
 
-async fn reset(feed: &Feed, to: Start, format: Format) -> Result<(), Fault> {
-    let Reset { old, old_content, new, .. } = feed.reset_checkpoint(to).await?;
+async fn reset(feed: &Feed, to: Start, force: bool, format: Format) -> Result<(), Fault> {
+    let Reset { old, old_content, new, .. } = feed.reset_checkpoint(to, force).await?;
     report::print(&if format.json {
         report::json(json!({ "old": json(feed, &old), "old_content": old_content, "new": new }))
     } else {
@@ -58,6 +58,7 @@ fn text(feed: &Feed, saved: &StoredCheckpoint) -> String {
         ("saved at", saved.updated_at.map(format_time)),
         ("owner", saved.owner.clone()),
         ("lease ends", saved.lease_expires_at.map(format_time)),
+        ("halt", saved.halt_fault().map(|halt| halt.message().to_owned())),
     ];
     report::table(rows.map(|(name, value)| [name.to_owned(), value.unwrap_or_default()]))
 }
@@ -71,6 +72,9 @@ fn json(feed: &Feed, saved: &StoredCheckpoint) -> Value {
         "saved_at": saved.updated_at.map(format_time),
         "owner": saved.owner,
         "lease_expires_at": saved.lease_expires_at.map(format_time),
+        "halt": saved.halt.as_ref().map(|halt| {
+            json!({ "reason": halt.reason, "fix": halt.fix, "at": format_time(halt.at) })
+        }),
         "error": saved.state.as_ref().err().map(Fault::message),
     })
 }

@@ -73,6 +73,12 @@ pub(crate) struct Flags {
     /// The checkpoint's _id; dispatcher_resume by default [env: CHECKPOINT_KEY]
     #[arg(long, global = true, value_name = "KEY")]
     checkpoint_key: Option<String>,
+    /// The source's label in the Node tool's checkpoint; default-source by default [env: FEED_ID]
+    #[arg(long, global = true, value_name = "TEXT")]
+    feed_id: Option<String>,
+    /// Whether to go on from a checkpoint of the Node tool that names no feed [env: ADOPT_LEGACY_CHECKPOINT]
+    #[arg(long, global = true, value_name = "true|false")]
+    adopt_legacy_checkpoint: Option<String>,
     /// Where a feed with no checkpoint begins: now, beginning or an RFC 3339 time
     #[arg(long, global = true, value_name = "WHERE")]
     start: Option<String>,
@@ -103,6 +109,13 @@ impl Flags {
                 Some("CHECKPOINT_KEY"),
                 "feed.checkpoint_key",
                 &self.checkpoint_key,
+            ),
+            ("--feed-id", Some("FEED_ID"), "feed.feed_id", &self.feed_id),
+            (
+                "--adopt-legacy-checkpoint",
+                Some("ADOPT_LEGACY_CHECKPOINT"),
+                "feed.adopt_legacy_checkpoint",
+                &self.adopt_legacy_checkpoint,
             ),
             ("--start", None, "feed.start", &self.start),
             ("--http-listen", None, "http.listen", &self.http_listen),
@@ -187,6 +200,9 @@ Examples:
         /// now (skips what is undelivered), beginning, or an RFC 3339 time
         #[arg(long, value_name = "WHERE", value_parser = parse_start)]
         to: Start,
+        /// Replace the checkpoint even if it is another collection's
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         format: Format,
     },

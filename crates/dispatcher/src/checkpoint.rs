@@ -24,8 +24,9 @@ impl Feed {
         self.new_store().inspect().await.map_err(|fault| self.named(fault))
     }
 
-    /// Moves the checkpoint. It fails while any instance runs the feed.
-    pub async fn reset_checkpoint(&self, to: Start) -> Result<Reset, Fault> {
+    /// Moves the checkpoint. It fails while any instance runs the feed and, without `force`, if the
+    /// checkpoint is another collection's.
+    pub async fn reset_checkpoint(&self, to: Start, force: bool) -> Result<Reset, Fault> {
         if self.publishes_changes() && to != Start::Now {
             return Err(Fault::config("past changes cannot be replayed").with_fix("pass --to now"));
         }
@@ -39,7 +40,8 @@ impl Feed {
             .with_fix("check the time and its zone, or pass --to now"));
         }
         let (new, content) = (Progress::starting(to, now), self.store.content(&self.mongo).await);
-        let old = self.new_store().reset(new.clone()).await.map_err(|fault| self.named(fault))?;
+        let old =
+            self.new_store().reset(new.clone(), force).await.map_err(|fault| self.named(fault))?;
         Ok(Reset { old_content: content.filter(|_| old.state.is_err()), old, new })
     }
 }

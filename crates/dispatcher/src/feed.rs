@@ -64,11 +64,18 @@ impl Feed {
                 .with_fix("name each one, as in [feeds.acme]"));
         }
         let keys: FeedKeys = section.read()?;
+        if keys.database.contains(['*', '?', '{', '}', ',']) {
+            let cause = "names are literal, and patterns and lists are not supported";
+            return Err(section
+                .invalid("database", cause)
+                .with_fix("give each database a feed of its own, as [feeds.NAME]"));
+        }
         if keys.database.len() > 63 || keys.database.contains(['/', '\\', '.', ' ', '"', '$', '\0'])
         {
             let cause =
                 "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
-            return Err(section.invalid("database", cause));
+            let fix = "give the database's name alone, as `show dbs` lists it";
+            return Err(section.invalid("database", cause).with_fix(fix));
         }
         MongoLink::check_collection_name(section, "collection", &keys.collection)?;
         let (publisher, earlier) = (

@@ -29,7 +29,7 @@ pub struct FeedStatus {
     pub oplog_headroom: Option<Duration>,
     /// How many of its records are in quarantine.
     pub quarantined: Option<u64>,
-    /// Why it would halt, or why the rest could not be found.
+    /// Why it has halted or would halt, or why the rest could not be found.
     pub error: Option<Fault>,
 }
 
@@ -48,12 +48,23 @@ impl Feeds {
 impl FeedStatus {
     async fn read(feed: &Feed, oldest: Option<DateTime>) -> Self {
         let mut status = Self { feed: feed.name.clone(), phase: "unknown", ..Self::default() };
-        status.error = status.fill(feed, oldest).await.err();
+        let mut halt = None;
+        status.error = status.fill(feed, oldest, &mut halt).await.err();
+        // What would halt the feed now matters more than what did.
+        if halt.is_some() && status.phase != "halted" {
+            (status.phase, status.error) = ("halted", halt);
+        }
         status
     }
 
-    async fn fill(&mut self, feed: &Feed, oldest: Option<DateTime>) -> Result<(), Fault> {
+    async fn fill(
+        &mut self,
+        feed: &Feed,
+        oldest: Option<DateTime>,
+        halt: &mut Option<Fault>,
+    ) -> Result<(), Fault> {
         let (saved, mut source) = (feed.new_store().inspect().await?, feed.new_source());
+        *halt = saved.halt_fault().filter(|_| saved.state.is_ok());
         (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
         let Some(state) = saved.state? else {
             let begins = plan(&Beginning::new_feed(feed.settings.start), feed, &mut source).await;

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use dispatcher_core::{Fault, ResumeState, Version};
+use dispatcher_core::{Fault, Halt, ResumeState, Version};
 use serde::{Deserialize, Serialize};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -62,24 +62,52 @@ impl Disk {
     }
 
     pub(crate) fn read(&self) -> Result<Option<ResumeState>, Fault> {
+        match self.content()? {
+            Some(content) if content.feed != self.feed => Err(self.foreign(&content.feed)),
+            content => Ok(content.map(|content| content.state)),
+        }
+    }
+
+    /// The halt has a file of its own, since a feed can halt before it has a state.
+    pub(crate) fn record_halt(&self, halt: &Halt) -> Result<(), Fault> {
+        let write = || fs::write(self.with_suffix(".halt"), serde_json::to_vec(halt)?);
+        write().map_err(|error| self.failed("record the halt beside", &error))
+    }
+
+    pub(crate) fn halt(&self) -> Option<Halt> {
+        let bytes = dispatcher_io::read_limited(self.with_suffix(".halt"), MAX_BYTES).ok()?;
+        serde_json::from_slice(&bytes).ok()
+    }
+
+    pub(crate) fn forget_halt(&self) -> Result<(), Fault> {
+        match fs::remove_file(self.with_suffix(".halt")) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(self.failed("remove the halt beside", &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn content(&self) -> Result<Option<Content>, Fault> {
         let unreadable = |why: &dyn std::fmt::Display| {
             self.refuse(&format!("is unreadable: {why}"))
                 .with_fix("run the release that wrote it, restore it, or reset the checkpoint")
         };
-        let content: Content = match dispatcher_io::read_limited(&self.path, MAX_BYTES) {
-            Ok(bytes) => serde_json::from_slice(&bytes).map_err(|error| unreadable(&error))?,
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Err(error) if error.kind() == ErrorKind::FileTooLarge => {
-                return Err(unreadable(&error));
+        match dispatcher_io::read_limited(&self.path, MAX_BYTES) {
+            Ok(bytes) => {
+                serde_json::from_slice(&bytes).map(Some).map_err(|error| unreadable(&error))
             }
-            Err(error) => return Err(self.failed("read", &error)),
-        };
-        if content.feed != self.feed {
-            return Err(self
-                .refuse(&format!("belongs to {:?}, not to {:?}", content.feed, self.feed))
-                .with_fix("give this feed a file of its own, or reset the checkpoint"));
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => Err(unreadable(&error)),
+            Err(error) => Err(self.failed("read", &error)),
         }
-        Ok(Some(content.state))
+    }
+
+    fn foreign(&self, feed: &str) -> Fault {
+        let force = if source(feed) == source(&self.feed) { "" } else { " --force" };
+        self.refuse(&format!("belongs to {feed:?}, not to {:?}", self.feed)).with_fix(format!(
+            "give this feed a file of its own, or run `dispatcherd checkpoint reset --to <time>{force}`"
+        ))
     }
 
     pub(crate) fn save(&mut self, state: ResumeState) -> Result<(), Fault> {
@@ -95,9 +123,16 @@ impl Disk {
         }
     }
 
-    pub(crate) fn reset(&mut self, mut state: ResumeState) -> Result<(), Fault> {
+    pub(crate) fn reset(&mut self, mut state: ResumeState, force: bool) -> Result<(), Fault> {
         self.lock()?;
-        let old = self.read().ok().flatten().map(|old| old.version).unwrap_or_default();
+        let old = self.content().ok().flatten();
+        if let Some(old) =
+            old.as_ref().filter(|old| !force && source(&old.feed) != source(&self.feed))
+        {
+            return Err(self.foreign(&old.feed));
+        }
+        self.forget_halt()?;
+        let old = old.map(|old| old.state.version).unwrap_or_default();
         state.version = Version { epoch: old.epoch.saturating_add(1), revision: 0 };
         self.write(state)
     }
@@ -145,4 +180,9 @@ impl Disk {
             _ => Fault::transient(text),
         }
     }
+}
+
+/// The part of a feed's text that says what it reads.
+fn source(feed: &str) -> &str {
+    feed.split_once(" -> ").map_or(feed, |(source, _)| source)
 }

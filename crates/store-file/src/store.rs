@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use dispatcher_core::{Fault, Ownership, ResumeState, Store};
+use dispatcher_core::bson::DateTime;
+use dispatcher_core::{Fault, Halt, Ownership, ResumeState, Store};
 
 use crate::disk::Disk;
 
@@ -26,10 +27,20 @@ impl FileStore {
         self.on_disk(|disk| disk.read()).await
     }
 
-    /// Replaces whatever the file holds, even another feed's state or a damaged one. It is refused
-    /// while another store has the file.
+    /// Why the feed halted, unless it has started again since.
+    pub async fn halt(&self) -> Option<Halt> {
+        self.on_disk(|disk| Ok(disk.halt())).await.ok()?
+    }
+
+    /// Replaces what the file holds, even a damaged state. It is refused while another store has
+    /// the file, and if the file's feed differs before any ` -> `, and so has another source.
     pub async fn reset(&mut self, state: ResumeState) -> Result<(), Fault> {
-        self.on_disk(|disk| disk.reset(state)).await
+        self.on_disk(|disk| disk.reset(state, false)).await
+    }
+
+    /// Like [`reset`](Self::reset), but it also replaces the state of another source.
+    pub async fn force_reset(&mut self, state: ResumeState) -> Result<(), Fault> {
+        self.on_disk(|disk| disk.reset(state, true)).await
     }
 
     /// The work goes on if its caller is cancelled, and the mutex keeps later work apart from it.
@@ -47,7 +58,8 @@ impl FileStore {
 
 impl Store for FileStore {
     async fn load(&mut self) -> Result<Option<ResumeState>, Fault> {
-        self.on_disk(Disk::load).await
+        // A feed that refuses the file must leave the halt of the feed that it belongs to.
+        self.on_disk(|disk| disk.load().and_then(|state| disk.forget_halt().map(|()| state))).await
     }
 
     async fn save(&mut self, state: &ResumeState) -> Result<(), Fault> {
@@ -57,6 +69,12 @@ impl Store for FileStore {
 
     async fn acquire(&mut self, _: Duration) -> Result<Ownership, Fault> {
         self.on_disk(Disk::lock).await.map(|()| Ownership::Sole)
+    }
+
+    async fn record_halt(&mut self, fault: &Fault) -> Result<(), Fault> {
+        let halt = Halt::new(fault, DateTime::now());
+        // A refused file is not this feed's, and shows its cause to anyone who reads it.
+        self.on_disk(move |disk| disk.read().map_or(Ok(()), |_| disk.record_halt(&halt))).await
     }
 
     async fn release(&mut self) -> Result<(), Fault> {

@@ -3,14 +3,14 @@
 use std::fmt::Display;
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{Fault, ResumeState};
+use dispatcher_core::{Fault, Halt, ResumeState};
 use dispatcher_mongo_link::whole_number;
 use serde::Deserialize;
 
+use crate::identity::Feed;
 use crate::node;
 
 const FORMAT: i32 = 2;
-const RESET: &str = "run `dispatcherd checkpoint reset --to <time>` to replace it";
 
 /// The document as read, with the server's time at that moment.
 pub(crate) struct Stored {
@@ -18,34 +18,28 @@ pub(crate) struct Stored {
     pub(crate) now: DateTime,
 }
 
-/// What a checkpoint is about. Using it for anything else would skip commits.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub(crate) struct Feed {
-    pub(crate) collection: String,
-    pub(crate) exchange: String,
+/// Why a document gives no state.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Unreadable {
+    /// The end of a sentence that begins with the checkpoint.
+    pub(crate) cause: String,
+    pub(crate) fix: &'static str,
 }
 
-/// The document's field `dispatcherd`, which the Node tool leaves alone.
+/// The document's field `dispatcherd`.
 #[derive(Default, Deserialize)]
 struct OwnFields {
-    feed: Option<Feed>,
+    #[serde(rename = "feed")]
+    _feed: Option<Feed>,
     state: Option<ResumeState>,
 }
 
 impl Stored {
-    /// Where the feed stands, after any move by the Node tool. `name` is for the fault's text.
-    pub(crate) fn state(
-        &self,
-        feed: Option<&Feed>,
-        name: impl Display,
-    ) -> Result<Option<ResumeState>, Fault> {
-        let refuse = |why: String, fix: String| {
-            let fault = Fault::fatal(format!("{name} {why}")).with_fix(fix);
-            fault.with_summary("its checkpoint cannot be used")
-        };
-        let unreadable = |why: &dyn Display| {
-            let fix = format!("check resume_collection and checkpoint_key, or {RESET}");
-            refuse(format!("is unreadable: {why}"), fix)
+    /// Where its feed stands, after any move by the Node tool.
+    pub(crate) fn state(&self) -> Result<Option<ResumeState>, Unreadable> {
+        let unreadable = |why: &dyn Display| Unreadable {
+            cause: format!("is unreadable: {why}"),
+            fix: "check resume_collection and checkpoint_key",
         };
         let ours = match (self.document.get("dispatcherd"), self.number("format")) {
             (None, _) => OwnFields::default(),
@@ -53,32 +47,29 @@ impl Stored {
                 bson::deserialize_from_bson(ours.clone()).map_err(|error| unreadable(&error))?
             }
             (_, Some(format)) if format > FORMAT.into() => {
-                let why =
-                    format!("has format {format}, and this release reads formats 1 and {FORMAT}");
-                return Err(refuse(
-                    why,
-                    format!("run the newer release that wrote it, or {RESET}"),
-                ));
+                return Err(Unreadable {
+                    cause: format!(
+                        "has format {format}, and this release reads formats 1 and {FORMAT}"
+                    ),
+                    fix: "run the newer release that wrote it",
+                });
             }
             _ => return Err(unreadable(&"dispatcherd.format is not a known format")),
         };
-        let Some(Feed { collection, exchange }) =
-            ours.feed.filter(|stored| feed.is_some_and(|feed| feed != stored))
-        else {
-            return node::adopt(&self.document, ours.state).map_err(|why| unreadable(&why));
-        };
-        // That feed may have held its messages for long before it stopped.
-        let time = ours.state.and_then(|state| state.progress.time()?.try_to_rfc3339_string().ok());
-        let or_time = time.map_or_else(String::new, |time| {
-            format!(", or a time well before that feed's position, which is {time}")
-        });
-        Err(refuse(
-            format!("belongs to the feed from collection {collection:?} to exchange {exchange:?}"),
-            format!(
-                "give this feed a checkpoint_key of its own, or {RESET}; to skip no commit, start \
-                 at \"beginning\"{or_time}"
-            ),
-        ))
+        node::adopt(&self.document, ours.state).map_err(|why| unreadable(&why))
+    }
+
+    /// Whether dispatcherd has saved a position in it.
+    pub(crate) fn has_own_state(&self) -> bool {
+        self.own("state").is_some()
+    }
+
+    pub(crate) fn feed(&self) -> Option<Feed> {
+        bson::deserialize_from_bson(self.own("feed")?.clone()).ok()
+    }
+
+    pub(crate) fn halt(&self) -> Option<Halt> {
+        bson::deserialize_from_bson(self.own("halt")?.clone()).ok()
     }
 
     /// Like the lease, the epoch is read even from a refused document, which a reset must fence.
@@ -99,11 +90,15 @@ impl Stored {
     }
 
     fn lease(&self) -> Option<&Document> {
-        self.document.get_document("dispatcherd").ok()?.get_document("lease").ok()
+        self.own("lease")?.as_document()
     }
 
     fn number(&self, field: &str) -> Option<i64> {
-        whole_number(self.document.get_document("dispatcherd").ok()?.get(field)?)
+        whole_number(self.own(field)?)
+    }
+
+    fn own(&self, field: &str) -> Option<&Bson> {
+        self.document.get_document("dispatcherd").ok()?.get(field)
     }
 }
 
@@ -115,7 +110,12 @@ pub(crate) fn begin_epoch(epoch: i64, feed: Option<&Feed>, lease: Bson) -> Vec<D
         fields.insert("dispatcherd.feed", doc! { "$literal": feed });
     }
     fields.insert("dispatcherd.lease", lease);
-    vec![doc! { "$set": fields }]
+    vec![doc! { "$set": fields }, doc! { "$unset": "dispatcherd.halt" }]
+}
+
+/// The update stage that gives the document the two fields without which the Node tool refuses it.
+pub(crate) fn write_identity(identity: &str) -> Document {
+    doc! { "$set": { "feed": { "$literal": identity }, "updatedAt": "$$NOW" } }
 }
 
 /// The update stages that store `state`, for us and for the Node tool.
@@ -144,8 +144,8 @@ mod tests {
 
     const TOKEN: &str = "01a2ab25-b0ba-731c-9a25-e28ed2588c0a";
 
-    fn read(document: Document) -> Result<Option<ResumeState>, Fault> {
-        Stored { document, now: DateTime::MIN }.state(None, "the checkpoint")
+    fn read(document: Document) -> Result<Option<ResumeState>, Unreadable> {
+        Stored { document, now: DateTime::MIN }.state()
     }
 
     fn originals() -> [Document; 5] {
@@ -185,10 +185,7 @@ mod tests {
                     accepted += 1;
                 }
                 Ok(None) => {}
-                Err(refusal) => {
-                    assert!(refusal.fix().is_some());
-                    refused += 1;
-                }
+                Err(_) => refused += 1,
             }
         }
         assert!(accepted > 500 && refused > 500, "{accepted} accepted, {refused} refused");

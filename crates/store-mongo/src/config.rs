@@ -9,6 +9,7 @@ use dispatcher_core::Fault;
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use crate::MongoStore;
+use crate::identity::NodeSettings;
 
 /// Which document holds a feed's checkpoint.
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -16,6 +17,19 @@ pub struct MongoStoreConfig {
     database: String,
     resume_collection: String,
     checkpoint_key: String,
+    feed_id: Option<String>,
+    adopt_legacy_checkpoint: Option<bool>,
+    tenant: Option<String>,
+    #[serde(default)]
+    watch_mode: WatchMode,
+}
+
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum WatchMode {
+    #[default]
+    ChangeStream,
+    Oplog,
 }
 
 impl Keys for MongoStoreConfig {
@@ -39,7 +53,17 @@ impl MongoStoreConfig {
     /// The store of a feed that takes `collection` to `destination`.
     pub fn build(&self, link: &MongoLink, collection: &str, destination: &str) -> MongoStore {
         let store = MongoStore::new(link, &self.database).collection(&self.resume_collection);
-        store.key(&self.checkpoint_key).feed(collection, destination)
+        let mut store = store.key(&self.checkpoint_key).feed(collection, destination);
+        store.reader.node = Some(NodeSettings {
+            feed_id: self.feed_id.clone(),
+            watch_mode: match self.watch_mode {
+                WatchMode::ChangeStream => "changeStream",
+                WatchMode::Oplog => "oplog",
+            },
+            tenant: self.tenant.clone(),
+            adopt_legacy_checkpoint: self.adopt_legacy_checkpoint,
+        });
+        store
     }
 
     /// What the MongoDB user needs.

@@ -16,8 +16,10 @@
 //! # }
 //! ```
 
+mod adoption;
 mod checkpoint;
 mod config;
+mod identity;
 mod inspect;
 mod location;
 mod node;

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document, doc};
-use dispatcher_core::{Fault, Ownership, RecordRef, ResumeState, Store};
+use bson::{Bson, DateTime, Document, doc};
+use dispatcher_core::{Fault, Halt, Ownership, RecordRef, ResumeState, Store};
 use dispatcher_mongo_link::MongoLink;
 use uuid::Uuid;
 
-use crate::checkpoint::{Feed, Stored, begin_epoch, write_state};
+use crate::adoption::Reader;
+use crate::checkpoint::{Stored, begin_epoch, write_identity, write_state};
+use crate::identity::{Feed, NodeIdentity};
 use crate::location::Location;
 
 /// A contender that loses a race sees the winner at its next read, so a few tries are plenty.
@@ -21,13 +23,14 @@ const MAX_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Debug)]
 pub struct MongoStore {
     pub(crate) location: Location,
-    pub(crate) feed: Option<Feed>,
+    pub(crate) reader: Reader,
     owner: String,
     /// Unlike `owner`, never shared by two stores.
     instance: String,
     held: Option<HeldLease>,
     last_epoch: i64,
     last_state: Option<ResumeState>,
+    last_identity: Option<NodeIdentity>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,12 +50,13 @@ impl MongoStore {
         };
         Self {
             location,
-            feed: None,
+            reader: Reader::default(),
             owner: format!("{}:{}", gethostname::gethostname().display(), std::process::id()),
             instance: Uuid::new_v4().to_string(),
             held: None,
             last_epoch: 0,
             last_state: None,
+            last_identity: None,
         }
     }
 
@@ -73,7 +77,7 @@ impl MongoStore {
     /// What the feed reads and where it publishes. A checkpoint of another feed is then refused.
     #[must_use]
     pub fn feed(mut self, collection: impl Into<String>, exchange: impl Into<String>) -> Self {
-        self.feed = Some(Feed { collection: collection.into(), exchange: exchange.into() });
+        self.reader.feed = Some(Feed { collection: collection.into(), exchange: exchange.into() });
         self
     }
 
@@ -84,15 +88,18 @@ impl MongoStore {
         self
     }
 
-    pub(crate) fn state_of(&self, stored: &Stored) -> Result<Option<ResumeState>, Fault> {
-        stored.state(self.feed.as_ref(), &self.location)
+    /// The update stage that lets the Node tool take the document over, if it could run this feed.
+    pub(crate) fn identity_stage(&self, stored: Option<&NodeIdentity>) -> Option<Document> {
+        Some(write_identity(&self.reader.node_identity(&self.location.database, stored)?))
     }
 
     /// Reads the document, and remembers its state and epoch unless it is refused.
     async fn refresh(&mut self) -> Result<Option<Stored>, Fault> {
         let stored = self.location.read().await?;
         if let Some(stored) = &stored {
-            self.last_state = self.state_of(stored)?.or(self.last_state.take());
+            let state = self.reader.open(stored, &self.location).await?;
+            self.last_state = state.map_err(|refusal| refusal.fault)?.or(self.last_state.take());
+            self.last_identity = NodeIdentity::read(&stored.document).and_then(Result::ok);
             self.last_epoch = self.last_epoch.max(stored.epoch());
         }
         Ok(stored)
@@ -104,7 +111,10 @@ impl MongoStore {
             "instance": &self.instance,
             "expiresAt": expiry(held.ttl),
         };
-        let mut stages = begin_epoch(held.epoch, self.feed.as_ref(), lease.into());
+        let mut stages = begin_epoch(held.epoch, self.reader.feed.as_ref(), lease.into());
+        if seen.is_none() {
+            stages.extend(self.identity_stage(self.last_identity.as_ref()));
+        }
         if let (None, Some(state)) = (seen, &self.last_state) {
             tracing::warn!("{} was deleted; writing it back", self.location);
             stages.extend(write_state(state)?);
@@ -162,8 +172,10 @@ impl Store for MongoStore {
             "dispatcherd.state.version.revision": { "$gte": state.version.revision },
         };
         condition.insert("$nor", vec![superseded]);
+        let mut stages = write_state(state)?;
+        stages.extend(self.identity_stage(self.last_identity.as_ref()));
         // A write that matches nothing also waits for a majority, so what superseded it is durable.
-        if self.location.update("save the checkpoint", condition, write_state(state)?).await? {
+        if self.location.update("save the checkpoint", condition, stages).await? {
             return Ok(());
         }
         self.check_still_held(held).await
@@ -202,6 +214,13 @@ impl Store for MongoStore {
         let Some(held) = self.held else { return Ok(()) };
         let end = doc! { "$set": { "dispatcherd.lease.expiresAt": Bson::Null } };
         self.location.update("release the lease", self.while_held(held), end).await.map(drop)
+    }
+
+    async fn record_halt(&mut self, fault: &Fault) -> Result<(), Fault> {
+        let Halt { reason, fix, at, .. } = Halt::new(fault, DateTime::now());
+        let halt =
+            doc! { "$set": { "dispatcherd.halt": { "reason": reason, "fix": fix, "at": at } } };
+        self.location.update("record the halt", self.while_held(self.held()?), halt).await.map(drop)
     }
 
     async fn quarantine(&mut self, record: &RecordRef, reason: &str) -> Result<(), Fault> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use bson::doc;
-use dispatcher_testkit::{Commit, Feed, Rabbit};
+use dispatcher_testkit::{Commit, Feed, Rabbit, Scratch};
 
 use crate::program::{run, shared_feed};
 
@@ -81,4 +81,21 @@ async fn a_reset_prints_all_of_another_feeds_checkpoint() {
     let reset = run(&feed, &["checkpoint", "reset", "--to=now", "--exchange=other"]).await;
 
     reset.assert(0, &["belongs to", &stored]);
+}
+
+#[tokio::test]
+async fn only_a_forced_reset_replaces_the_checkpoint_of_another_collection() {
+    let folder = Scratch::new("checkpoint");
+    for file in [String::new(), folder.path().join("feed.json").display().to_string()] {
+        let (mut feed, rabbit) = shared_feed().await;
+        feed.set("feed.checkpoint_file", file).start().await.terminate().await;
+        feed.commits.insert_one(Commit::new("s", 0).set("id", "c0").build()).await.unwrap();
+        let reset = ["checkpoint", "reset", "--to=now", "--collection=tw_audit_commits", "--force"];
+
+        run(&feed, &reset[..4]).await.assert(1, &["belongs to", "tw_master_commits", "--force"]);
+        assert_eq!(resent(&feed, rabbit).await, ["c0"]);
+
+        run(&feed, &reset).await.assert(0, &["now resumes at"]);
+        run(&feed, &[]).await.assert(1, &["belongs to", "tw_audit_commits"]);
+    }
 }

@@ -4,13 +4,15 @@ use dispatcher_config::Section;
 use dispatcher_core::Fault;
 
 /// Keys that a build accepts even without their adapter, so that one config serves every build.
-pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 12] = [
+pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 14] = [
     "feed.exchange",
     "feed.exchange_type",
     "feed.declare_exchange",
     "feed.resume_collection",
     "feed.checkpoint_key",
     "feed.checkpoint_file",
+    "feed.feed_id",
+    "feed.adopt_legacy_checkpoint",
     "rabbitmq.uri",
     "rabbitmq.uri_file",
     "rabbitmq.heartbeat",

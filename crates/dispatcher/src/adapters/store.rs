@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use dispatcher_config::{Layers, Section};
+use dispatcher_config::{Layers, Section, format_time};
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Fault, Ownership, Progress, RecordRef, ResumeState, Store};
+use dispatcher_core::{Fault, Halt, Ownership, Progress, RecordRef, ResumeState, Store};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 #[cfg(feature = "store-file")]
 use dispatcher_store_file::{FileStore, FileStoreConfig};
@@ -39,10 +39,22 @@ pub struct StoredCheckpoint {
     pub lease_expires_at: Option<DateTime>,
     /// When the position was last saved.
     pub updated_at: Option<DateTime>,
+    /// Why the feed halted, unless it has started again since.
+    pub halt: Option<Halt>,
     /// The store's own clock.
     pub now: DateTime,
     /// How many records are in quarantine.
     pub quarantined: u64,
+}
+
+impl StoredCheckpoint {
+    /// The recorded halt, as an error to show.
+    pub fn halt_fault(&self) -> Option<Fault> {
+        let Halt { reason, fix, at, .. } = self.halt.as_ref()?;
+        let fix = fix.as_deref().unwrap_or("remove the cause");
+        let fault = Fault::fatal(format!("it halted at {}: {reason}", format_time(*at)));
+        Some(fault.with_fix(format!("{fix}; then start the feed again")))
+    }
 }
 
 impl AnyStoreConfig {
@@ -133,19 +145,31 @@ impl AnyStore {
             #[cfg(feature = "store-mongo")]
             Self::Mongo(ref store) => store.inspect().await.map(StoredCheckpoint::from),
             #[cfg(feature = "store-file")]
-            Self::File(ref store) => Ok(StoredCheckpoint::of_file(store.inspect().await)),
+            Self::File(ref store) => Ok(StoredCheckpoint::of_file(store).await),
         }
     }
 
-    /// Gives what it replaced.
-    pub(crate) async fn reset(&mut self, progress: Progress) -> Result<StoredCheckpoint, Fault> {
+    /// Gives what it replaced. Only `force` replaces the checkpoint of another source.
+    pub(crate) async fn reset(
+        &mut self,
+        progress: Progress,
+        force: bool,
+    ) -> Result<StoredCheckpoint, Fault> {
         match *self {
             #[cfg(feature = "store-mongo")]
-            Self::Mongo(ref store) => store.reset(progress).await.map(StoredCheckpoint::from),
+            Self::Mongo(ref store) if force => Ok(store.force_reset(progress).await?.into()),
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => Ok(store.reset(progress).await?.into()),
             #[cfg(feature = "store-file")]
             Self::File(ref mut store) => {
-                let old = StoredCheckpoint::of_file(store.inspect().await);
-                store.reset(ResumeState::new(progress)).await.map(|()| old)
+                let (old, new) =
+                    (StoredCheckpoint::of_file(store).await, ResumeState::new(progress));
+                if force {
+                    store.force_reset(new).await?
+                } else {
+                    store.reset(new).await?
+                }
+                Ok(old)
             }
         }
     }
@@ -153,17 +177,33 @@ impl AnyStore {
 
 #[cfg(feature = "store-file")]
 impl StoredCheckpoint {
-    fn of_file(state: Result<Option<ResumeState>, Fault>) -> Self {
-        let now = DateTime::now();
-        Self { state, owner: None, lease_expires_at: None, updated_at: None, now, quarantined: 0 }
+    async fn of_file(store: &FileStore) -> Self {
+        let (state, halt, now) = (store.inspect().await, store.halt().await, DateTime::now());
+        Self {
+            state,
+            owner: None,
+            lease_expires_at: None,
+            updated_at: None,
+            halt,
+            now,
+            quarantined: 0,
+        }
     }
 }
 
 #[cfg(feature = "store-mongo")]
 impl From<Inspection> for StoredCheckpoint {
     fn from(seen: Inspection) -> Self {
-        let Inspection { state, owner, lease_expires_at, updated_at, quarantined, .. } = seen;
-        Self { state, owner, lease_expires_at, updated_at, now: seen.server_time, quarantined }
+        let Inspection { state, owner, lease_expires_at, updated_at, halt, quarantined, .. } = seen;
+        Self {
+            state,
+            owner,
+            lease_expires_at,
+            updated_at,
+            halt,
+            now: seen.server_time,
+            quarantined,
+        }
     }
 }
 
@@ -197,6 +237,10 @@ impl Store for AnyStore {
 
     async fn release(&mut self) -> Result<(), Fault> {
         delegate!(self, release().await)
+    }
+
+    async fn record_halt(&mut self, fault: &Fault) -> Result<(), Fault> {
+        delegate!(self, record_halt(fault).await)
     }
 
     async fn quarantine(&mut self, record: &RecordRef, reason: &str) -> Result<(), Fault> {

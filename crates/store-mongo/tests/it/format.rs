@@ -107,7 +107,12 @@ async fn a_refused_checkpoint_is_left_untouched_until_it_is_reset() {
         store.release().await.unwrap();
         assert_eq!(site.bytes().await, before, "{damage}");
 
-        assert_eq!(store.reset(state(0, 3).progress).await.unwrap().state, Err(refusal));
+        let mut reset = store.reset(state(0, 3).progress).await;
+        if damage.contains_key("dispatcherd.feed.collection") {
+            assert_eq!((reset, site.bytes().await), (Err(refusal.clone()), before));
+            reset = store.force_reset(state(0, 3).progress).await;
+        }
+        assert_eq!(reset.unwrap().state, Err(refusal));
         assert_eq!(store.load().await.unwrap().unwrap().progress, state(0, 3).progress);
     }
 }
