@@ -11,6 +11,8 @@ use tokio::time::sleep;
 
 use super::world::{LEASE, Lane, World};
 
+const STORE_CALL_LIMIT: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Fault {
     /// SIGKILL to each feed's owner
@@ -19,6 +21,8 @@ pub(super) enum Fault {
     StopOwner,
     /// SIGSTOP to each feed's owner, for longer than its lease
     FreezeOwner,
+    /// SIGHUP to every daemon
+    HangUp,
     /// The oplog rolls while every daemon is down
     RollOplog,
     /// The primary steps down
@@ -27,6 +31,8 @@ pub(super) enum Fault {
     KillPrimary,
     /// SIGSTOP to the primary
     FreezePrimary,
+    /// The primary blocks all writes, for longer than a call's time limit
+    LockPrimary,
     /// The links to the broker swallow everything, and are cut
     SwallowMessages,
     /// The links to the broker swallow its replies, and are cut
@@ -65,6 +71,15 @@ impl Fault {
                 };
                 join_all(feeds.iter().map(freeze)).await;
             }
+            Self::HangUp => {
+                for daemon in feeds.iter().flat_map(|lane| &lane.daemons) {
+                    // Until it serves, a new process may not have set up its signals.
+                    daemon.metric("leader").await;
+                    daemon.signal(Signal::SIGHUP);
+                    daemon.wait_for_output("SIGHUP").await;
+                }
+                sleep(time).await;
+            }
             Self::RollOplog => {
                 join_all(feeds.iter().flat_map(|lane| &lane.daemons).map(|one| one.kill())).await;
                 mongo.roll_oplog().await;
@@ -89,6 +104,12 @@ impl Fault {
                 sleep(time * 2).await;
                 mongo.thaw_node(primary).await;
                 feeds[0].wait_for_every_member().await;
+            }
+            Self::LockPrimary => {
+                let admin = mongo.client().await.database("admin");
+                admin.run_command(doc! { "fsync": 1, "lock": true }).await.expect("a lock");
+                sleep(STORE_CALL_LIMIT + time).await;
+                admin.run_command(doc! { "fsyncUnlock": 1 }).await.expect("the same primary");
             }
             Self::SwallowMessages => swallow(proxies, Proxy::swallow, time).await,
             Self::SwallowConfirms => swallow(proxies, Proxy::swallow_replies, time).await,
