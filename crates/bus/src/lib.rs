@@ -61,6 +61,8 @@ mod publish;
 mod redact;
 mod route;
 mod serializer;
+mod signal;
+mod slot;
 mod state;
 pub mod testing;
 
@@ -81,6 +83,7 @@ pub use route::{
     RoutePattern, Topology, WorkerPattern,
 };
 pub use serializer::{Json, Raw, Serializer};
+pub use signal::stop_signal;
 
 /// No lock here guards a state that a panic could leave half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

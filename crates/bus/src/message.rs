@@ -5,7 +5,7 @@ use std::{
     collections::BTreeSet,
     fmt,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -14,7 +14,7 @@ use amqprs::BasicProperties;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Failure, Properties, redact};
+use crate::{Failure, Properties, redact, slot::Slot};
 
 /// A received message. Cloning it is cheap.
 #[derive(Clone)]
@@ -29,6 +29,7 @@ pub struct Message {
     /// The only events to handle, in ascending order.
     pub(crate) only_events: Option<Arc<[usize]>>,
     pub(crate) values: Vec<Arc<dyn Any + Send + Sync>>,
+    pub(crate) slot: Weak<Slot>,
 }
 
 #[derive(Default)]
@@ -168,10 +169,27 @@ impl Message {
         self.values.iter().find_map(|value| value.downcast_ref())
     }
 
+    /// Gives the handler's concurrency slot to other messages until `wait` is done, and then waits
+    /// for a slot again. The message keeps its ordering key and its place in the prefetch.
+    ///
+    /// `wait` counts against the handler's time limit, and the wait for a slot afterwards does
+    /// not. Hold no lock that other handlers need across this call. If the call is cancelled, the
+    /// handler goes on with no slot. On a no-ack route, offline, or once the attempt has ended,
+    /// this only awaits `wait`.
+    ///
+    /// ```
+    /// # async fn example(message: dispatcher_bus::Message) {
+    /// message.without_slot(tokio::time::sleep(std::time::Duration::from_secs(1))).await;
+    /// # }
+    /// ```
+    pub async fn without_slot<T>(&self, wait: impl Future<Output = T>) -> T {
+        Slot::release_during(&self.slot, wait).await
+    }
+
     pub(crate) fn new(received: Received, types: Arc<[String]>, attempt: u32) -> Self {
         let (data, received) = (received.data.clone(), Arc::new(received));
-        let (key, event_index, only_events, values) = Default::default();
-        Self { received, data, types, key, attempt, event_index, only_events, values }
+        let (key, event_index, only_events, values, slot) = Default::default();
+        Self { received, data, types, key, attempt, event_index, only_events, values, slot }
     }
 }
 

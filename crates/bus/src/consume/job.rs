@@ -20,6 +20,7 @@ use crate::{
     message::Received,
     publish::Outbound,
     route::{DUE, HELD},
+    slot::Slot,
 };
 
 pub(super) struct Job {
@@ -106,6 +107,8 @@ impl Job {
             if session.topology.no_ack {
                 return Box::pin(self.run_unacked(slot)).await;
             }
+            let slot = Slot::new(slot);
+            self.message.slot = Arc::downgrade(&slot);
             let verdict = tokio::select! {
                 biased;
                 verdict = self.attempt() => verdict,
