@@ -68,12 +68,44 @@ pub fn type_name(message_type: &str) -> &str {
     message_type.strip_prefix(URN_PREFIX).unwrap_or(message_type)
 }
 
-/// The fanout exchange that MassTransit binds a type's consumers to. It spells nested and generic
-/// types differently from the URN.
+/// The exchange that MassTransit binds a type's consumers to. It spells nested and generic types
+/// differently from the URN, and leaves out an argument's namespace if that is its generic type's.
 pub fn exchange(message_type: &str) -> String {
-    let name = type_name(message_type).replace('+', "-");
-    if !name.contains('[') {
-        return name;
+    let (mut rest, mut name) = (type_name(message_type), String::new());
+    // The namespaces of the generic types whose arguments are being read, and of the latest type.
+    let (mut outer, mut namespace) = (Vec::new(), None);
+    let mut starts_type = true;
+    while !rest.is_empty() {
+        if std::mem::take(&mut starts_type) {
+            let end = rest.find([':', '[', ']']).filter(|&end| rest[end..].starts_with(':'));
+            namespace = end.map(|end| &rest[..=end]);
+            if outer.last() != Some(&namespace) {
+                name.extend(namespace);
+            }
+            rest = &rest[namespace.map_or(0, str::len)..];
+            continue;
+        }
+        let (read, written) = match rest.as_bytes() {
+            [b'[', b'[', ..] => {
+                outer.push(namespace);
+                starts_type = true;
+                (2, "--")
+            }
+            [b']', b',', b'[', ..] => {
+                starts_type = true;
+                (3, "::")
+            }
+            [b']', b']', ..] => {
+                namespace = outer.pop().flatten();
+                (2, "--")
+            }
+            // An array, whose bracket must not be read as the end of an argument.
+            [b'[', b']', ..] => (2, "[]"),
+            [b'+', ..] => (1, "-"),
+            _ => (rest.ceil_char_boundary(1), &rest[..rest.ceil_char_boundary(1)]),
+        };
+        name.push_str(written);
+        rest = &rest[read..];
     }
-    name.replace("],[", "::").replace("[[", "--").replace("]]", "--")
+    name
 }

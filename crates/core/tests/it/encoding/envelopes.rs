@@ -44,7 +44,15 @@ fn exchanges_are_named_as_masstransit_names_them() {
         ("urn:message:Shop.Orders:Paid", "Shop.Orders:Paid"),
         ("urn:message:Shop:Outer+Inner", "Shop:Outer-Inner"),
         ("urn:message:MassTransit:Fault[[Shop:Paid]]", "MassTransit:Fault--Shop:Paid--"),
-        ("urn:message:Shop:Pair[[Shop:A],[Shop:B]]", "Shop:Pair--Shop:A::Shop:B--"),
+        ("urn:message:Shop:Pair[[Shop:A],[Shop:B]]", "Shop:Pair--A::B--"),
+        ("urn:message:Shop:Event[[Shop:Paid]]", "Shop:Event--Paid--"),
+        ("urn:message:Shop:Event[[Shop.Orders:Paid]]", "Shop:Event--Shop.Orders:Paid--"),
+        ("urn:message:A:Pair[[B:List[[A:X]]],[A:Y+Z]]", "A:Pair--B:List--A:X--::Y-Z--"),
+        ("urn:message:A:Pair[[B:List[[B:X]]],[B:Y]]", "A:Pair--B:List--X--::B:Y--"),
+        ("urn:message:Shop:Event[[Shop:Payé[]]]", "Shop:Event--Payé[]--"),
+        ("urn:message:Shop:Outer[[]]+Inner[[Shop:A]]", "Shop:Outer-----Inner--A--"),
+        ("urn:message:Event[[Shop:Paid]]", "Event--Shop:Paid--"),
+        ("urn:message:Shop:Event[[Paid]]", "Shop:Event--Paid--"),
     ] {
         assert_eq!(masstransit::exchange(urn), exchange);
         assert_eq!(masstransit::urn(urn), urn);
