@@ -1,4 +1,5 @@
-//! Rewrites the frames of a message whose routing key or properties are not UTF-8.
+//! Rewrites the frames of a message whose routing key or properties are not UTF-8, or whose
+//! headers are nested too deep.
 
 /// The header that marks a repaired message. Its bytes are the routing key as a short string, if
 /// that was repaired, and then the property flags and the properties as the broker sent them.

@@ -2,7 +2,9 @@
 //!
 //! `cargo run -p dispatcher-bus --example commits -- <AMQP URI> <dispatcherd's exchange>`
 
-use dispatcher_bus::{Binding, Broker, Message, Route, Subscriber, Tapeworm, Types, WorkerPattern};
+use dispatcher_bus::{
+    Binding, Broker, Message, Route, Subscriber, Tapeworm, Types, WorkerPattern, stop_signal,
+};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -20,6 +22,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let broker = Broker::connect(uri, "example", "printer").await?;
 
+    let stop = stop_signal()?;
     Subscriber::new()
         .envelope(Tapeworm)
         .pattern(WorkerPattern::new().single_active_consumer())
@@ -32,8 +35,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .start(&broker)
         .await?;
 
-    println!("printing until Ctrl-C");
-    tokio::signal::ctrl_c().await?;
+    println!("printing until Ctrl-C or SIGTERM");
+    stop.await;
     broker.shutdown().await;
     Ok(())
 }

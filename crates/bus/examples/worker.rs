@@ -4,7 +4,9 @@
 
 use std::time::Duration;
 
-use dispatcher_bus::{Broker, Consumer, Error, Failure, Message, Publisher, Retry, WorkerPattern};
+use dispatcher_bus::{
+    Broker, Consumer, Error, Failure, Message, Publisher, Retry, WorkerPattern, stop_signal,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -29,6 +31,7 @@ async fn main() -> Result<(), Error> {
     let uri = std::env::args().nth(1).unwrap_or_else(|| "amqp://localhost".into());
     let broker = Broker::connect(&uri, "example", "mailer").await?;
 
+    let stop = stop_signal()?;
     let worker = Consumer::new(send_mail)
         .route("mail")
         .retry(Retry::attempts(5).backoff(Duration::from_millis(200), Duration::from_secs(5)))
@@ -41,8 +44,8 @@ async fn main() -> Result<(), Error> {
     jobs.send(&SendMail { to: "sales@example.com".into() }).await?;
     jobs.send(&SendMail { to: "nobody".into() }).await?;
 
-    println!("working until Ctrl-C");
-    let _ = tokio::signal::ctrl_c().await;
+    println!("working until Ctrl-C or SIGTERM");
+    stop.await;
     worker.stop().await;
     for failed in worker.failed().list(10).await? {
         println!("in the failure queue: {}", failed.reason);

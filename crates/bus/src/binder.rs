@@ -129,7 +129,15 @@ impl InboundBinding {
     }
 
     pub(crate) async fn declare(&self, link: &mut AdminLink) -> Result<(), Error> {
-        self.source.declare(link).await?;
+        if self.source.declare_exchanges(link).await? && self.bind.binding == Binding::all() {
+            let (exchange, fix) = (&self.bind.source, "bind once for each routing key");
+            tracing::warn!(
+                exchange,
+                fix,
+                "on a direct exchange, Binding::all() matches only \"#\""
+            );
+        }
+        self.source.declare_queues(link).await?;
         self.bind.add(link.get().await?).await
     }
 }

@@ -110,6 +110,7 @@ impl BrokerBuilder {
             refused_user_id: Default::default(),
             binder,
             readers: Readers::default(),
+            handlers: Arc::default(),
             subscriptions: TaskTracker::new(),
             publishes: TaskTracker::new(),
             stopping: CancellationToken::new(),

@@ -38,6 +38,9 @@ pub enum ErrorKind {
     Invalid,
     /// Producer middleware stopped the message. The error's source is the middleware's.
     Middleware,
+    /// A subscription is connected and gets no message done, or keeps retrying one in place; see
+    /// [`Subscriber::stall_timeout`](crate::Subscriber::stall_timeout).
+    Stalled,
     /// The [`Broker`](crate::Broker) has been shut down.
     Closed,
 }

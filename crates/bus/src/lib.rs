@@ -43,6 +43,8 @@
 //! | Read dispatcherd's commits | [`Tapeworm`] |
 //! | Talk to other frameworks | [`MassTransit`], [`CloudEvents`], [`Envelope`] |
 //! | Choose exchanges and queues | [`RoutePattern`], [`Binder`] |
+//! | Stop cleanly at SIGTERM | [`stop_signal`] |
+//! | Answer a health probe | [`Subscription::outage`] |
 //! | Test handlers with no broker | [`testing`] |
 //!
 //! The feature `tls`, on by default, adds `amqps://`.

@@ -2,8 +2,10 @@
 
 use std::{
     any::Any,
+    borrow::Cow,
     collections::BTreeSet,
     fmt,
+    ops::Range,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -20,8 +22,8 @@ use crate::{Failure, Properties, redact, slot::Slot};
 #[derive(Clone)]
 pub struct Message {
     pub(crate) received: Arc<Received>,
-    /// JSON.
-    pub(crate) data: Arc<str>,
+    /// JSON that replaces the received payload.
+    pub(crate) data: Option<Arc<str>>,
     pub(crate) types: Arc<[String]>,
     pub(crate) key: Option<Arc<str>>,
     pub(crate) attempt: u32,
@@ -44,7 +46,7 @@ pub(crate) struct Received {
     /// The body as JSON, where the serializer had to change it.
     pub(crate) json: Option<String>,
     /// The payload, before any middleware has changed it.
-    pub(crate) data: Arc<str>,
+    pub(crate) data: Payload,
     /// The sender that a copy's header names.
     pub(crate) claimed_sender: Option<String>,
     /// Whether some of its properties were not UTF-8, and have been changed.
@@ -52,7 +54,41 @@ pub(crate) struct Received {
     pub(crate) has_reached_handler: AtomicBool,
 }
 
+/// Where a payload's JSON is. Most are a part of the body, which a copy would double in memory.
+pub(crate) enum Payload {
+    Within(Range<usize>),
+    Own(String),
+}
+
+impl Payload {
+    pub(crate) fn new(data: Cow<'_, str>, json: &str) -> Self {
+        match data.as_ptr().addr().checked_sub(json.as_ptr().addr()) {
+            Some(start) if start + data.len() <= json.len() => {
+                Self::Within(start..start + data.len())
+            }
+            _ => Self::Own(data.into_owned()),
+        }
+    }
+}
+
+impl Default for Payload {
+    fn default() -> Self {
+        Self::Within(0..0)
+    }
+}
+
 impl Received {
+    fn json(&self) -> &[u8] {
+        self.json.as_ref().map_or(&self.body, String::as_bytes)
+    }
+
+    fn payload(&self) -> &[u8] {
+        match &self.data {
+            Payload::Within(range) => self.json().get(range.clone()).unwrap_or_default(),
+            Payload::Own(json) => json.as_bytes(),
+        }
+    }
+
     pub(crate) fn sender(&self) -> Option<&str> {
         self.claimed_sender.as_deref().or(self.properties.user_id.as_deref())
     }
@@ -76,17 +112,17 @@ impl Message {
 
     /// The payload. One that is not a `T` is a permanent failure.
     pub fn data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
-        parse("data", self.data.as_bytes())
+        parse("data", self.payload())
     }
 
     /// The payload as it arrived, whatever [`Self::set_data`] has made of it since.
     pub fn original_data<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
-        parse("data", self.received.data.as_bytes())
+        parse("data", self.received.payload())
     }
 
     /// The whole decoded body, such as the commit that an event came in.
     pub fn envelope<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
-        parse("envelope", self.received.json.as_ref().map_or(self.body(), String::as_bytes))
+        parse("envelope", self.received.json())
     }
 
     /// The bytes as they arrived.
@@ -149,7 +185,7 @@ impl Message {
     /// Replaces the payload for the middleware and the handler that follow. A retry and the
     /// failure queue get the message as it arrived.
     pub fn set_data(&mut self, data: &(impl Serialize + ?Sized)) -> Result<(), Failure> {
-        self.data = serde_json::to_string(data).map_err(Failure::permanent)?.into();
+        self.data = Some(serde_json::to_string(data).map_err(Failure::permanent)?.into());
         Ok(())
     }
 
@@ -172,10 +208,12 @@ impl Message {
     /// Gives the handler's concurrency slot to other messages until `wait` is done, and then waits
     /// for a slot again. The message keeps its ordering key and its place in the prefetch.
     ///
-    /// `wait` counts against the handler's time limit, and the wait for a slot afterwards does
-    /// not. Hold no lock that other handlers need across this call. If the call is cancelled, the
-    /// handler goes on with no slot. On a no-ack route, offline, or once the attempt has ended,
-    /// this only awaits `wait`.
+    /// `wait` counts against the [time limit](crate::Subscriber::handler_timeout), and the wait for
+    /// a slot afterwards does not.
+    ///
+    /// Hold no lock that other handlers need across this call. If the call is cancelled, the
+    /// handler goes on with no slot. This only awaits `wait` on a no-ack route, offline, once the
+    /// attempt has ended, and for a message that runs alone after a crash.
     ///
     /// ```
     /// # async fn example(message: dispatcher_bus::Message) {
@@ -186,8 +224,12 @@ impl Message {
         Slot::release_during(&self.slot, wait).await
     }
 
+    pub(crate) fn payload(&self) -> &[u8] {
+        self.data.as_deref().map_or_else(|| self.received.payload(), str::as_bytes)
+    }
+
     pub(crate) fn new(received: Received, types: Arc<[String]>, attempt: u32) -> Self {
-        let (data, received) = (received.data.clone(), Arc::new(received));
+        let (data, received) = (None, Arc::new(received));
         let (key, event_index, only_events, values, slot) = Default::default();
         Self { received, data, types, key, attempt, event_index, only_events, values, slot }
     }

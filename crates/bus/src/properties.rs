@@ -97,14 +97,15 @@ impl Properties {
         Ok(wire)
     }
 
-    /// How many earlier deliveries a quorum queue has counted.
-    pub(crate) fn deliveries(&self) -> Option<u64> {
-        self.headers.get("x-delivery-count")?.as_u64()
+    /// Whether it has a quorum queue's count of deliveries. From RabbitMQ 4.3 on, a nack adds only
+    /// to the second.
+    pub(crate) fn is_from_quorum_queue(&self) -> bool {
+        ["x-delivery-count", "x-acquired-count"].iter().any(|name| self.headers.contains_key(*name))
     }
 
     /// By default a quorum queue drops or dead-letters a message after 20 deliveries.
     pub(crate) fn is_near_delivery_limit(&self) -> bool {
-        self.deliveries() >= Some(10)
+        self.headers.get("x-delivery-count").and_then(Value::as_u64) >= Some(10)
     }
 
     pub(crate) fn text_header(&self, name: &str) -> Option<&str> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use dispatcher_amqp_link::Publisher;
-use tokio::time::timeout;
+use tokio::{sync::RwLock, time::timeout};
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
@@ -28,6 +28,8 @@ pub(crate) struct BrokerState {
     pub(crate) refused_user_id: Mutex<Option<String>>,
     pub(crate) binder: Binder,
     pub(crate) readers: Readers,
+    /// Running handlers share it. One that may have ended the process before takes it whole.
+    pub(crate) handlers: Arc<RwLock<()>>,
     pub(crate) subscriptions: TaskTracker,
     pub(crate) publishes: TaskTracker,
     pub(crate) stopping: CancellationToken,

@@ -24,6 +24,7 @@ fn billing_subscriber(publisher: Publisher) -> Subscriber {
 
 async fn publish_and_subscribe(ledger: Ledger, invoice: String) -> Result {
     let broker = Broker::connect("amqp://localhost", "shop", "billing").await?;
+    let stop = dispatcher_bus::stop_signal()?; // SIGTERM or Ctrl-C
 
     Subscriber::new()
         .bind(Route::publisher("shop", "orders"), "order.*")
@@ -37,7 +38,7 @@ async fn publish_and_subscribe(ledger: Ledger, invoice: String) -> Result {
     let publisher = broker.publisher().await?;
     publisher.publish("invoice.sent", &invoice).await?;
 
-    tokio::signal::ctrl_c().await?;
+    stop.await;
     broker.shutdown().await;
     Ok(())
 }

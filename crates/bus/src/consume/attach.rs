@@ -1,28 +1,28 @@
 //! Opens a subscription's consuming connection.
 
-use amqprs::{
-    FieldValue,
-    channel::{BasicConsumeArguments, ConsumerMessage},
-};
+use amqprs::{FieldValue, channel::BasicConsumeArguments};
 use dispatcher_amqp_link::{self as amqp, Delivery, Link, set_header};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{options::ConsumeOptions, pipeline::Pipeline};
+use super::{
+    options::ConsumeOptions,
+    pipeline::Pipeline,
+    prefetch::{Receiver, Reservation, Window},
+};
 use crate::{Error, Route, Topology, route::consumers};
 
 /// The messages of the route's queue, and its due retries. The prefetch bounds each.
 pub(super) struct Deliveries {
-    pub(super) messages: UnboundedReceiver<ConsumerMessage>,
-    pub(super) retries: Option<UnboundedReceiver<ConsumerMessage>>,
+    pub(super) messages: Receiver,
+    pub(super) retries: Option<Receiver>,
 }
 
 impl Deliveries {
     /// Takes from both at random, so that neither starves. It is cancel-safe.
-    pub(super) async fn next(&mut self) -> Option<Delivery> {
-        Delivery::new(tokio::select! {
-            message = self.messages.recv() => message?,
-            Some(retry) = async { self.retries.as_mut()?.recv().await } => retry,
-        })
+    pub(super) async fn next(&mut self) -> Option<(Delivery, Reservation)> {
+        tokio::select! {
+            message = self.messages.recv() => message,
+            Some(retry) = async { self.retries.as_mut()?.recv().await } => Some(retry),
+        }
     }
 }
 
@@ -57,18 +57,18 @@ pub(super) async fn take_lock(link: &Link, topology: &Topology) -> Result<bool, 
     Ok(topology.declare_lock_queue(link).await? && !has_consumer(link, topology).await?)
 }
 
-/// The prefetch bounds the receiver.
 pub(super) async fn consume(
     link: &Link,
     queue: &str,
     consuming: &ConsumeOptions,
-) -> Result<UnboundedReceiver<ConsumerMessage>, amqp::Error> {
+    window: &Window,
+) -> Result<Receiver, amqp::Error> {
     let mut consume = BasicConsumeArguments::new(queue, "");
     consume.exclusive = consuming.exclusive;
     // Sent even where it is the default, because a stream refuses it. Nothing else tells a stream
     // from a queue before messages have been skipped.
     set_header(&mut consume.arguments, "x-priority", FieldValue::I(consuming.priority))?;
-    link.consume(consume, consuming.prefetch).await
+    Ok(window.meter(link.consume(consume, window.count).await?))
 }
 
 /// Names the fix for a stream.

@@ -27,6 +27,10 @@ const MARKER: &str = "bus-marker";
 const REASON_BYTES: usize = 4096;
 /// Left free in the frame for what the broker adds when it dead-letters.
 const HEADROOM: usize = 2048;
+/// The smallest `frame_max` that AMQP allows, which is magicbus's default.
+const SMALLEST_FRAME: usize = 4096;
+/// A reason may take this much of the headroom, since a cut of all of it would hide the cause.
+const SHORT_REASON_BYTES: usize = 200;
 
 /// What earlier attempts have written on a message.
 #[derive(Clone, Default)]
@@ -111,9 +115,10 @@ impl Copier {
             set_header(&mut headers, USER_ID, sender.into())?;
         }
         if let Some(reason) = &history.reason {
-            properties.with_headers(headers.clone());
-            let room = self.frame_max.saturating_sub(header_frame_size(&properties) + HEADROOM);
-            set_header(&mut headers, REASON, Failure::cut(reason, room.min(REASON_BYTES)).into())?;
+            set_header(&mut headers, REASON, "".into())?;
+            let room =
+                self.room_for_reason(header_frame_size(properties.with_headers(headers.clone())));
+            set_header(&mut headers, REASON, Failure::cut(reason, room).into())?;
         }
         properties.with_headers(headers);
         Ok(properties)
@@ -129,6 +134,14 @@ impl Copier {
         self.stamp(&mut headers, &History { position, failed_at, ..History::default() })?;
         set_header(&mut headers, MARKER, name.into())?;
         Ok(BasicProperties::default().with_persistence(true).with_headers(headers).finish())
+    }
+
+    /// A reason must not make a message unreadable for a peer with the smallest frames.
+    fn room_for_reason(&self, used: usize) -> usize {
+        match SMALLEST_FRAME.checked_sub(used) {
+            Some(free) => free.saturating_sub(HEADROOM).max(free.min(SHORT_REASON_BYTES)),
+            None => self.frame_max.saturating_sub(used + HEADROOM).min(REASON_BYTES),
+        }
     }
 
     fn stamp(&self, headers: &mut FieldTable, history: &History) -> Result<(), Error> {

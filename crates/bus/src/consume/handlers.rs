@@ -59,13 +59,12 @@ impl Router {
     }
 
     pub(super) async fn dispatch(&self, message: Message) -> Result<(), Failure> {
-        let data = message.data.clone();
-        let Some(events) = self.events(&data)? else {
+        let Some(events) = self.events(&message)? else {
             let Some(handler) = self.find(&message.types) else {
                 let cause = format!("no handler takes the types {:?}", message.types);
                 return Err(Failure::permanent(cause).reported_as(EventKind::UnhandledEvent));
             };
-            return (handler.run)(message).await;
+            return (handler.run)(message.clone()).await;
         };
         // An event with no type cannot be told from one that a handler wants.
         let is_unreadable = |types: &[String]| types.is_empty() && self.find(types).is_none();
@@ -77,7 +76,7 @@ impl Router {
             if message.only_events.as_ref().is_none_or(|only| only.binary_search(&index).is_ok())
                 && let Some(handler) = self.find(&event.types)
             {
-                let (data, types) = (event.data.into(), event.types.into());
+                let (data, types) = (Some(event.data.into()), event.types.into());
                 let event = Message { data, types, event_index: Some(index), ..message.clone() };
                 (handler.run)(event).await?;
             }
@@ -87,12 +86,15 @@ impl Router {
 
     pub(super) fn events_without_handler(&self, message: &Message) -> Vec<usize> {
         // Events that cannot be read fail the message when it is dispatched.
-        let events = self.events(&message.data).ok().flatten().into_iter().flatten().enumerate();
+        let events = self.events(message).ok().flatten().into_iter().flatten().enumerate();
         events.filter(|(_, it)| self.find(&it.types).is_none()).map(|it| it.0).collect()
     }
 
-    fn events<'a>(&self, data: &'a str) -> Result<Option<Vec<Contents<'a>>>, Failure> {
-        if self.splits_events { try_decode(|| self.envelope.events(data)) } else { Ok(None) }
+    fn events<'a>(&self, message: &'a Message) -> Result<Option<Vec<Contents<'a>>>, Failure> {
+        if !self.splits_events {
+            return Ok(None);
+        }
+        try_decode(|| self.envelope.events(str::from_utf8(message.payload())?))
     }
 
     fn find(&self, types: &[String]) -> Option<&Handler> {

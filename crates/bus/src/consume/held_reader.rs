@@ -1,17 +1,14 @@
 //! Reads the held queue: starts the messages that may run, and moves the others to its back.
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use amqprs::channel::ConsumerMessage;
 use dispatcher_amqp_link::{self as amqp, Delivery, Link};
 use futures_util::future::join_all;
-use tokio::{
-    sync::mpsc::UnboundedReceiver,
-    time::{Instant, sleep_until, timeout},
-};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
     acks::Settlement,
@@ -20,6 +17,7 @@ use super::{
     held::{Position, Step},
     job::{Job, Origin},
     options::ConsumeOptions,
+    prefetch::{Receiver, Reservation},
     scheduler::Scheduler,
     session::{Session, Stored},
 };
@@ -31,8 +29,7 @@ const ROTATION_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct HeldReader {
     session: Arc<Session>,
-    /// The prefetch bounds it.
-    deliveries: UnboundedReceiver<ConsumerMessage>,
+    deliveries: Receiver,
     /// The queue's first message, until the index is built. Without one the queue was empty.
     first: Option<Delivery>,
     /// The position of our end marker, while the index is being built.
@@ -41,7 +38,11 @@ pub(super) struct HeldReader {
     kept_in_a_row: usize,
     /// Since when the index has expected a delivery that has not come.
     expecting_since: Instant,
+    /// The sequence numbers of the messages that came redelivered, which their copies do not show.
+    redelivered: HashSet<u64>,
 }
+
+type Batch = Vec<(Delivery, Option<Reservation>)>;
 
 impl HeldReader {
     pub(super) async fn open(
@@ -51,9 +52,18 @@ impl HeldReader {
     ) -> Result<Self, amqp::Error> {
         let queue = session.topology.held_queue();
         let first = link.get(&queue).await?;
-        let deliveries = attach::consume(link, &queue, consuming).await?;
+        let deliveries = attach::consume(link, &queue, consuming, &session.window).await?;
         let (loading_until, kept_in_a_row, expecting_since) = (None, 0, Instant::now());
-        Ok(Self { session, deliveries, first, loading_until, kept_in_a_row, expecting_since })
+        let redelivered = HashSet::new();
+        Ok(Self {
+            session,
+            deliveries,
+            first,
+            loading_until,
+            kept_in_a_row,
+            expecting_since,
+            redelivered,
+        })
     }
 
     /// Builds the index, by reading the whole queue once.
@@ -65,7 +75,7 @@ impl HeldReader {
         self.loading_until = Some(end);
         let read_all = async {
             session.store_marker(Marker::End(end)).await?;
-            self.process(scheduler, vec![first]).await?;
+            self.process(scheduler, vec![(first, None)]).await?;
             while self.loading_until.is_some() {
                 let batch = timeout(ROTATION_INTERVAL, self.receive()).await.ok()??;
                 self.process(scheduler, batch).await?;
@@ -106,17 +116,17 @@ impl HeldReader {
     }
 
     /// Waits for a delivery, and takes all that have arrived. It is cancel-safe.
-    async fn receive(&mut self) -> Option<Vec<Delivery>> {
+    async fn receive(&mut self) -> Option<Batch> {
         let mut batch = Vec::new();
         let count = self.deliveries.recv_many(&mut batch, usize::MAX).await;
-        (count > 0).then(|| batch.into_iter().filter_map(Delivery::new).collect())
+        (count > 0).then(|| batch.into_iter().map(|(it, bytes)| (it, Some(bytes))).collect())
     }
 
-    async fn process(&mut self, scheduler: &Scheduler, batch: Vec<Delivery>) -> Option<()> {
+    async fn process(&mut self, scheduler: &Scheduler, batch: Batch) -> Option<()> {
         let session = self.session.clone();
         let (mut jobs, mut kept) = (Vec::new(), Vec::new());
-        for delivery in batch {
-            let tag = delivery.tag;
+        for (delivery, reservation) in batch {
+            let (tag, is_redelivered) = (delivery.tag, delivery.redelivered);
             // Most redeliveries here were only prefetched, and no handler has seen them.
             let (received, history) =
                 session.copier.read(Delivery { redelivered: false, ..delivery });
@@ -126,6 +136,7 @@ impl HeldReader {
                 Step::Keep => self.kept_in_a_row += 1,
                 _ => self.note_progress(),
             }
+            let sequence = history.position.filter(|_| marker.is_none()).map(|it| it.sequence);
             match step {
                 Step::Discard => session.settle(tag, Settlement::Ack).await?,
                 Step::Keep => {
@@ -133,16 +144,21 @@ impl HeldReader {
                         Some(marker) => session.copier.write_marker(marker),
                         None => session.copier.write(&received, &history),
                     };
-                    kept.push((tag, copy.map(|it| session.outbound(HELD, it, received.body))));
+                    self.redelivered.extend(sequence.filter(|_| is_redelivered));
+                    let copy = copy.map(|it| session.outbound(HELD, it, received.body));
+                    kept.push((tag, copy, reservation));
                 }
                 Step::Run | Step::RunAsNew => {
                     let position = history.position.filter(|_| step == Step::Run);
                     let origin = position.map_or(Origin::Queue, Origin::Held);
-                    jobs.push(Job::new(session.clone(), tag, received, history, origin));
+                    let was_redelivered = sequence.is_some_and(|it| self.redelivered.remove(&it));
+                    let job =
+                        Job::new(session.clone(), (tag, reservation), received, history, origin);
+                    jobs.push(job.may_have_run(is_redelivered || was_redelivered));
                 }
             }
         }
-        let move_back = async |(tag, copy): (u64, Result<Outbound, Error>)| {
+        let move_back = async |(tag, copy, _reservation): (u64, Result<Outbound, Error>, _)| {
             (session.store(copy).await? == Stored::Confirmed).then_some(())?;
             session.settle(tag, Settlement::Ack).await
         };

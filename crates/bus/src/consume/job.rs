@@ -5,14 +5,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tokio::{sync::OwnedSemaphorePermit, time::sleep};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep},
+};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
     acks::Settlement,
+    attempt::{self, Attempt},
     copy::{self, History, Marker},
     held::Position,
     pipeline::Verdict,
+    prefetch::Reservation,
+    progress::Pending,
     session::{Session, Stored},
 };
 use crate::{
@@ -32,6 +38,10 @@ pub(super) struct Job {
     origin: Origin,
     /// Present while it has to be copied before the broker drops it.
     republish_token: Option<TaskTrackerToken>,
+    /// Whether a process that has ended may have been handling it.
+    may_have_run: bool,
+    pending: Pending,
+    _reservation: Option<Reservation>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +55,7 @@ pub(super) enum Origin {
 impl Job {
     pub(super) fn new(
         session: Arc<Session>,
-        tag: u64,
+        (tag, reservation): (u64, Option<Reservation>),
         received: Received,
         history: History,
         origin: Origin,
@@ -59,7 +69,24 @@ impl Job {
             && message.properties().is_near_delivery_limit()
             && session.topology.queue_argument("x-delivery-limit").is_none();
         let republish_token = needs_republishing.then(|| session.republishing.token());
-        Self { session, tag, message, undecodable, history, origin, republish_token }
+        let (may_have_run, pending) = (message.is_redelivered(), session.progress.add());
+        Self {
+            session,
+            tag,
+            message,
+            undecodable,
+            history,
+            origin,
+            republish_token,
+            may_have_run,
+            pending,
+            _reservation: reservation,
+        }
+    }
+
+    /// For a copy of a message that the broker had redelivered.
+    pub(super) fn may_have_run(self, may_have_run: bool) -> Self {
+        Self { may_have_run, ..self }
     }
 
     /// Jobs with the same key here run one at a time. Held messages get a different key, so that
@@ -99,6 +126,7 @@ impl Job {
         {
             return self.settle(Settlement::Ack).await;
         }
+        let mut first_attempt = None;
         loop {
             let slot = match first_slot.take() {
                 Some(slot) => slot,
@@ -107,15 +135,14 @@ impl Job {
             if session.topology.no_ack {
                 return Box::pin(self.run_unacked(slot)).await;
             }
-            let slot = Slot::new(slot);
-            self.message.slot = Arc::downgrade(&slot);
-            let verdict = tokio::select! {
-                biased;
-                verdict = self.attempt() => verdict,
-                // Another copy may take over, and this handler must not end after later ones.
-                _ = session.liveness.ended(), if session.topology.has_held_queue => return None,
+            let began = *first_attempt.get_or_insert_with(Instant::now);
+            let verdict = match self.attempt(slot).await? {
+                Attempt::Returned(verdict) => verdict,
+                Attempt::TimedOut(failure) => self.after_timeout(failure, began.elapsed()),
+                Attempt::Refused(failure, culprit) => {
+                    return Box::pin(culprit.remove(self.fail(&failure))).await;
+                }
             };
-            drop(slot);
             let wait = match &verdict {
                 Verdict::Done => {
                     self.finish();
@@ -124,30 +151,33 @@ impl Job {
                 _ if session.liveness.failure().is_some() => return None,
                 // Back in the queue it would be overtaken by its own key.
                 Verdict::Requeue if self.serial_key().is_some() => {
+                    self.pending.note_retry(began.elapsed());
                     session.pipeline.stages.retry.wait(1)
                 }
                 Verdict::Requeue => return self.settle(Settlement::Requeue).await,
                 Verdict::Retry(wait, failure) => {
                     self.report(EventKind::Retry, failure);
+                    self.history.reason = Some(failure.to_string());
                     if session.topology.has_retry_queues
                         && Box::pin(self.send_to_retry_queue(*wait, failure)).await?
                             == Stored::Confirmed
                     {
                         return self.settle(Settlement::Ack).await;
                     }
+                    self.pending.note_retry(began.elapsed());
                     self.history.attempts = self.message.attempt;
                     self.message.attempt += 1;
                     *wait
                 }
                 Verdict::Fail(failure) => {
-                    self.report(failure.kind, failure);
-                    let settlement = Box::pin(self.send_to_failure_queue(failure)).await?;
-                    return self.settle(settlement).await;
+                    return Box::pin(self.fail(failure)).await;
                 }
             };
             session.until_ended(sleep(wait)).await?;
             // Its key would fill the prefetch, and stop the others.
-            if let Some(position) = self.position_to_wait_at(4 * waiting() >= session.prefetch) {
+            if let Some(position) =
+                self.position_to_wait_at(4 * waiting() >= session.window.count.into())
+            {
                 return Box::pin(self.hold(position)).await;
             }
         }
@@ -155,37 +185,58 @@ impl Job {
 
     /// The broker's own no-ack mode has no prefetch limit, so this acks first instead. The slot is
     /// held to the end, since nothing else bounds these jobs.
-    async fn run_unacked(mut self, _slot: OwnedSemaphorePermit) -> Option<()> {
+    async fn run_unacked(mut self, permit: OwnedSemaphorePermit) -> Option<()> {
         self.settle(Settlement::Ack).await?;
-        let failure = match self.attempt().await {
-            Verdict::Done => {
+        let slot = Slot::new(permit, None);
+        let attempt = match self.undecodable.take() {
+            Some(failure) => Attempt::Returned(Verdict::Fail(failure)),
+            None => attempt::within_limit(&self.session, &self.message, &slot).await?,
+        };
+        let failure = match attempt {
+            Attempt::Returned(Verdict::Done) => {
                 self.finish();
                 return Some(());
             }
-            Verdict::Requeue => Failure::permanent("a no-ack route cannot requeue"),
-            Verdict::Retry(_, failure) | Verdict::Fail(failure) => failure,
+            Attempt::Returned(Verdict::Requeue) => {
+                Failure::permanent("a no-ack route cannot requeue")
+            }
+            Attempt::Returned(Verdict::Retry(_, failure) | Verdict::Fail(failure))
+            | Attempt::TimedOut(failure)
+            | Attempt::Refused(failure, _) => failure,
         };
         self.report(failure.kind, &failure);
-        self.send_to_failure_queue(&failure).await.map(drop)
+        self.send_to_failure_queue(&failure).await.map(|_| self.pending.note_finished())
     }
 
-    async fn attempt(&mut self) -> Verdict {
-        if let Some(failure) = self.undecodable.take() {
-            return Verdict::Fail(failure);
+    async fn attempt(&mut self, slot: OwnedSemaphorePermit) -> Option<Attempt> {
+        if let Some(failure) = self.undecodable.take().or_else(|| self.expiry()) {
+            return Some(Attempt::Returned(Verdict::Fail(failure)));
         }
-        if self.message.attempt > 1
-            && self.history.expires_at.is_some_and(|at| at < SystemTime::now())
-        {
-            self.message.attempt -= 1;
-            let last = self.history.reason.as_deref().unwrap_or("a failure");
-            let failure = Failure::permanent(format!("it expired before its retry, after: {last}"));
-            return Verdict::Fail(failure.reported_as(EventKind::UnhandledError));
+        attempt::run(&self.session, &mut self.message, slot, self.may_have_run).await
+    }
+
+    /// The failure of a retry that comes after the message's expiration.
+    fn expiry(&mut self) -> Option<Failure> {
+        self.history.expires_at.filter(|at| self.message.attempt > 1 && *at < SystemTime::now())?;
+        self.message.attempt -= 1;
+        let last = self.history.reason.as_deref().unwrap_or("a failure");
+        let failure = Failure::permanent(format!("it expired before its retry, after: {last}"));
+        Some(failure.reported_as(EventKind::UnhandledError))
+    }
+
+    /// Attempts in place are counted only in memory. If they outlasted the broker's consumer
+    /// timeout, the count would start again with each delivery, for ever.
+    fn after_timeout(&self, failure: Failure, held_for: Duration) -> Verdict {
+        let Session { pipeline, topology, handler_timeout, .. } = &*self.session;
+        let retry = pipeline.stages.retry;
+        let fits = |wait: &Duration| {
+            let until_next_timeout = (held_for + *wait).saturating_add(*handler_timeout);
+            topology.has_retry_queues || retry.may_hold_for(until_next_timeout)
+        };
+        match retry.after(self.message.attempt).filter(fits) {
+            Some(wait) => Verdict::Retry(wait, failure),
+            None => Verdict::Fail(failure),
         }
-        let verdict = self.session.pipeline.attempt(&self.message).await;
-        if let Verdict::Retry(_, failure) = &verdict {
-            self.history.reason = Some(failure.to_string());
-        }
-        verdict
     }
 
     fn report(&self, kind: EventKind, failure: &Failure) {
@@ -196,7 +247,15 @@ impl Job {
         self.session.settle(self.tag, settlement).await
     }
 
+    async fn fail(&self, failure: &Failure) -> Option<()> {
+        self.report(failure.kind, failure);
+        let settlement = self.send_to_failure_queue(failure).await?;
+        self.pending.note_finished();
+        self.settle(settlement).await
+    }
+
     fn finish(&self) {
+        self.pending.note_finished();
         if let Origin::Held(position) = self.origin {
             self.session.change_held(|held| held.finish(position));
         }

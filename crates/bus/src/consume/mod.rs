@@ -2,7 +2,9 @@
 
 mod acks;
 mod attach;
+mod attempt;
 pub(crate) mod copy;
+mod crashes;
 mod event;
 mod handlers;
 mod held;
@@ -12,10 +14,13 @@ mod middleware;
 mod monitor;
 mod options;
 pub(crate) mod pipeline;
+mod prefetch;
+mod progress;
 pub(crate) mod readers;
 mod retry;
 mod scheduler;
 mod session;
+mod status;
 mod subscription;
 mod supervisor;
 mod types;

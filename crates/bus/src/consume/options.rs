@@ -1,13 +1,13 @@
 //! The options that subscribers and consumers share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     handlers::Router,
     middleware::Chain,
     pipeline::{Order, Stages},
 };
-use crate::{Binding, Json, Magicbus, Retry, Route, RoutePattern, WorkerPattern};
+use crate::{Binding, Error, Json, Magicbus, Retry, Route, RoutePattern, WorkerPattern};
 
 pub(super) struct Options {
     pub(super) consuming: ConsumeOptions,
@@ -22,6 +22,9 @@ pub(super) struct ConsumeOptions {
     pub(super) binds: Vec<(Route, Binding)>,
     pub(super) concurrency: u16,
     pub(super) prefetch: u16,
+    pub(super) prefetch_bytes: usize,
+    pub(super) handler_timeout: Duration,
+    pub(super) stall_timeout: Option<Duration>,
     pub(super) exclusive: bool,
     pub(super) priority: i32,
 }
@@ -34,6 +37,9 @@ impl Options {
             binds: Vec::new(),
             concurrency: 64,
             prefetch: 500,
+            prefetch_bytes: 64 << 20,
+            handler_timeout: Duration::from_secs(300),
+            stall_timeout: None,
             exclusive: false,
             priority: 0,
         };
@@ -46,6 +52,24 @@ impl Options {
         let router =
             Router { handlers: Vec::new(), envelope: Box::new(Magicbus), splits_events: true };
         Self { consuming, stages, chain: Chain { middleware: Vec::new(), router } }
+    }
+}
+
+impl ConsumeOptions {
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if self.concurrency == 0 || self.prefetch == 0 || self.prefetch_bytes == 0 {
+            return Err(Error::config("the concurrency and the prefetch must be at least 1"));
+        }
+        if self.handler_timeout.is_zero() || self.stall_timeout().is_zero() {
+            return Err(Error::config("handler_timeout and stall_timeout must be over zero")
+                .with_fix("for no limit, pass Duration::MAX"));
+        }
+        Ok(())
+    }
+
+    /// By default no handler that keeps to its time limit can look like a stall.
+    pub(super) fn stall_timeout(&self) -> Duration {
+        self.stall_timeout.unwrap_or(self.handler_timeout.saturating_add(Duration::from_secs(60)))
     }
 }
 
@@ -104,6 +128,32 @@ macro_rules! receiving_methods {
         /// again can be due retries, or messages from the held queue.
         pub fn prefetch(mut self, messages: u16) -> Self {
             self.options.consuming.prefetch = messages;
+            self
+        }
+
+        /// How many bytes the unacked messages may have in all. The default is 64 MiB. At that
+        /// limit the subscription connects again with a lower prefetch, but of at least 2. It does
+        /// not apply to an exclusive or auto-delete queue, which would go with the connection.
+        pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
+            self.options.consuming.prefetch_bytes = bytes;
+            self
+        }
+
+        /// How long one attempt may take, with its middleware. The default is 5 minutes, and
+        /// `Duration::MAX` is no limit. Keep it under the broker's `consumer_timeout`.
+        ///
+        /// At the limit the handler is cancelled at its next `await`, and the attempt counts as a
+        /// retryable failure.
+        pub fn handler_timeout(mut self, limit: std::time::Duration) -> Self {
+            self.options.consuming.handler_timeout = limit;
+            self
+        }
+
+        /// How long the subscription may have messages and finish none, or retry one in place,
+        /// before [`Subscription::outage`] reports a stall. The default is a minute more than
+        /// [`Self::handler_timeout`].
+        pub fn stall_timeout(mut self, limit: std::time::Duration) -> Self {
+            self.options.consuming.stall_timeout = Some(limit);
             self
         }
 

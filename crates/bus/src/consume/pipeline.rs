@@ -13,7 +13,8 @@ use super::{
 };
 use crate::{
     BoxError, Envelope, Error, Event, EventKind, Failure, Message, Next, Retry, Serializer,
-    failure::Action, message::Received,
+    failure::Action,
+    message::{Payload, Received},
 };
 
 /// How much of a failure's text, or of a sender's name for something, goes into one log line.
@@ -74,7 +75,7 @@ impl Pipeline {
     ) -> (Message, Option<Failure>) {
         let (opened, mut failure) = match try_decode(|| self.open(&mut received)) {
             Ok(opened) => (opened, None),
-            Err(failure) => (("null".into(), Arc::default(), None), Some(failure)),
+            Err(failure) => ((Payload::Own("null".into()), Arc::default(), None), Some(failure)),
         };
         let (data, types, key) = opened;
         received.data = data;
@@ -87,7 +88,8 @@ impl Pipeline {
         };
         message.key = key.map(Arc::from);
         if message.received.was_repaired {
-            let cause = "its routing key, a header or another property is not UTF-8";
+            let cause = "its routing key, a header or another property is not UTF-8, or its \
+                         headers are nested too deep";
             failure = Some(Failure::permanent(cause).reported_as(EventKind::UnhandledError));
         }
         (message, failure)
@@ -111,7 +113,6 @@ impl Pipeline {
         if error.action == Action::Reject {
             return;
         }
-        let cut = |text: &str| text[..text.floor_char_boundary(LOGGED_BYTES)].to_owned();
         let (id, message_type) = (message.id().map(cut), message.message_type().map(cut));
         let (event, attempt, reason) =
             (kind.name(), message.attempt, Failure::cut(&error.to_string(), LOGGED_BYTES));
@@ -126,10 +127,17 @@ impl Pipeline {
         }
     }
 
+    /// Logs something else that happens to a message.
+    pub(super) fn warn(&self, queue: &str, message: &Message, text: &str) {
+        let (id, message_type) = (message.id().map(cut), message.message_type().map(cut));
+        tracing::warn!(queue, id, message_type, attempt = message.attempt, "{text}");
+    }
+
     fn open(&self, received: &mut Received) -> Result<Opened, BoxError> {
         let json = self.stages.serializer.deserialize(&received.body)?;
         let contents = self.envelope().open(&json, &mut received.properties)?;
-        let opened = (contents.data.into(), contents.types.into(), contents.ordering_key);
+        let opened =
+            (Payload::new(contents.data, &json), contents.types.into(), contents.ordering_key);
         received.json = match json {
             Cow::Borrowed(json) if std::ptr::eq(json.as_bytes(), &*received.body) => None,
             changed => Some(changed.into_owned()),
@@ -139,4 +147,8 @@ impl Pipeline {
 }
 
 /// The data, the types and the envelope's ordering key.
-type Opened = (Arc<str>, Arc<[String]>, Option<String>);
+type Opened = (Payload, Arc<[String]>, Option<String>);
+
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LOGGED_BYTES)]
+}

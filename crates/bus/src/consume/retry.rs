@@ -52,6 +52,9 @@ impl Retry {
     /// How long all of one message's waits may take where they are spent in place, unacked; a
     /// subscriber whose waits add up to more does not start. The default of 25 minutes is just
     /// under the broker's default `consumer_timeout`.
+    ///
+    /// A handler that has reached its time limit there gets another attempt only if that, too, would
+    /// end within the hold limit.
     pub fn hold_limit(self, hold_limit: Duration) -> Self {
         Self { hold_limit, ..self }
     }
@@ -71,6 +74,10 @@ impl Retry {
         let mut delays: Vec<_> = (1..=Self::DOUBLINGS).map_while(|n| self.after(n)).collect();
         delays.dedup();
         delays
+    }
+
+    pub(super) fn may_hold_for(&self, time: Duration) -> bool {
+        time <= self.hold_limit
     }
 
     pub(super) fn check_hold(&self) -> Result<(), Error> {

@@ -15,6 +15,7 @@ use super::{
     copy::Marker,
     held::Redrive,
     job::{Job, Origin},
+    prefetch::Reservation,
     session::Session,
 };
 use crate::lock;
@@ -32,7 +33,11 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     /// Takes a delivery from the route's queue.
-    pub(super) async fn receive(&self, session: &Arc<Session>, delivery: Delivery) -> Option<()> {
+    pub(super) async fn receive(
+        &self,
+        session: &Arc<Session>,
+        (delivery, reservation): (Delivery, Reservation),
+    ) -> Option<()> {
         let tag = delivery.tag;
         let is_from_bus = session.topology.is_retry_exchange(&delivery.exchange);
         let (received, history) = session.copier.read(delivery);
@@ -51,7 +56,8 @@ impl Scheduler {
             Some((position, Redrive::Expected)) => Origin::Redriven(position),
             Some((_, Redrive::Unknown)) | None => Origin::Queue,
         };
-        self.start(session, Job::new(session.clone(), tag, received, history, origin)).await;
+        let job = Job::new(session.clone(), (tag, Some(reservation)), received, history, origin);
+        self.start(session, job).await;
         Some(())
     }
 
@@ -79,16 +85,28 @@ impl Scheduler {
         self.jobs.spawn(self.aborting.clone().run_until_cancelled_owned(work));
     }
 
-    /// Drops what a lost connection delivered and has not started. A key whose handler still runs
-    /// stays taken, so its messages wait for that handler when they come again.
+    /// Drops what a lost connection delivered and has not started. A key stays taken until its
+    /// handler has been cancelled, so its messages wait for that when they come again.
     pub(super) fn drop_waiting(&self) {
         lock(&self.key_queues).values_mut().for_each(VecDeque::clear);
+    }
+
+    /// Waits for the running jobs, unless `interrupt` comes first.
+    pub(super) async fn finish_running(&self, interrupt: impl Future) {
+        self.jobs.close();
+        tokio::select! {
+            () = self.jobs.wait() => {}
+            _ = interrupt => {}
+        }
+        self.jobs.reopen();
     }
 
     pub(super) async fn drain(&self, limit: Duration) {
         if self.jobs.close() && timeout(limit, self.jobs.wait()).await.is_err() {
             tracing::warn!(handlers = self.jobs.len(), "cancelling handlers that did not finish");
             self.aborting.cancel();
+            // An attempt that is still on record when the process ends would count as a crash.
+            let _ = timeout(Duration::from_secs(1), self.jobs.wait()).await;
         }
     }
 }

@@ -1,6 +1,9 @@
 //! What the deliveries of one connection share.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::{
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
 
 use amqprs::BasicProperties;
 use dispatcher_amqp_link::Liveness;
@@ -11,8 +14,11 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     acks::Settlement,
     copy::{Copier, Marker},
+    crashes::CrashCounter,
     held::HeldKeys,
     pipeline::Pipeline,
+    prefetch::Window,
+    progress::Progress,
 };
 use crate::{Error, ErrorKind, Topology, lock, publish::Outbound, route::HELD, state::BrokerState};
 
@@ -22,6 +28,10 @@ pub(super) struct Session {
     pub(super) state: Arc<BrokerState>,
     pub(super) pipeline: Arc<Pipeline>,
     pub(super) slots: Arc<Semaphore>,
+    pub(super) handler_timeout: Duration,
+    pub(super) crashes: Option<Arc<CrashCounter>>,
+    pub(super) progress: Arc<Progress>,
+    /// Cancelled by a stop, or when the prefetch has to change. Running handlers may then finish.
     pub(super) stopping: CancellationToken,
     pub(super) liveness: Liveness,
     pub(super) settlements: mpsc::Sender<(u64, Settlement)>,
@@ -32,7 +42,7 @@ pub(super) struct Session {
     pub(super) held_changed: Notify,
     /// Set once `held` is complete, and messages can be handled.
     pub(super) loaded: OnceLock<()>,
-    pub(super) prefetch: usize,
+    pub(super) window: Window,
     /// The deliveries near the broker's delivery limit that have yet to be copied.
     pub(super) republishing: TaskTracker,
 }

@@ -5,11 +5,7 @@ use std::{fmt, sync::Arc};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    options::ConsumeOptions,
-    pipeline::Pipeline,
-    supervisor::{Status, Supervisor},
-};
+use super::{options::ConsumeOptions, pipeline::Pipeline, status::Status, supervisor::Supervisor};
 use crate::{Broker, Error, FailedMessages, Route};
 
 /// A running [`Subscriber`](crate::Subscriber) or [`Consumer`](crate::Consumer). Dropping this does
@@ -44,10 +40,11 @@ impl Subscription {
         self.status.borrow().is_standby
     }
 
-    /// Why it may be missing messages: a lost connection, or a deleted queue or exchange. A copy
-    /// that stands by has no outage.
+    /// Why it may be missing messages: a lost connection, a deleted queue or exchange, or a
+    /// [stall](crate::ErrorKind::Stalled). A copy that stands by has no outage.
     pub fn outage(&self) -> Option<Error> {
-        self.status.borrow().outage.clone()
+        let status = self.status.borrow();
+        status.outage.as_ref().or(status.stall.as_ref()).cloned()
     }
 
     /// Waits until it has come back from a loss that no earlier call has reported, as a listener

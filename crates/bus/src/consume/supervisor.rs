@@ -4,9 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use dispatcher_amqp_link::{self as amqp, Link};
 use dispatcher_io::Reconnect;
+use futures_util::FutureExt;
 use tokio::{
     sync::{Semaphore, mpsc, watch},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -14,25 +15,24 @@ use super::{
     acks::{self, Settlement},
     attach::{self, Deliveries},
     copy::Copier,
+    crashes::CrashCounter,
     held_reader::HeldReader,
     monitor::{CHECK_INTERVAL, Monitor},
     options::ConsumeOptions,
     pipeline::Pipeline,
+    prefetch::Prefetch,
+    progress::Progress,
     readers::Reader,
     scheduler::Scheduler,
     session::Session,
+    status::Status,
 };
 use crate::{Error, Route, Topology, route::consumers, state::BrokerState};
 
 /// How often a standby checks whether the queue is free.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
-
-#[derive(Default)]
-pub(super) struct Status {
-    pub(super) outage: Option<Error>,
-    pub(super) is_standby: bool,
-    pub(super) resumptions: u64,
-}
+/// How often a subscription looks for a stall, and cleans up its crash counts.
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Supervisor {
     state: Arc<BrokerState>,
@@ -46,8 +46,17 @@ pub(super) struct Supervisor {
     scheduler: Scheduler,
     stopping: CancellationToken,
     reconnect: Reconnect,
-    /// Whether the last connection may have been ended by a message that amqprs cannot read.
-    needs_repairing_link: bool,
+    prefetch: Arc<Prefetch>,
+    progress: Arc<Progress>,
+    crashes: Option<Arc<CrashCounter>>,
+}
+
+/// Why a connection no longer consumes.
+enum Ending {
+    Stopped,
+    Lost(Error),
+    /// The next connection needs another prefetch.
+    Resized,
 }
 
 struct Active {
@@ -71,16 +80,20 @@ impl Supervisor {
         if state.stopping.is_cancelled() {
             return Err(Error::closed());
         }
-        let queue = route.topology().consumed_queue()?.to_owned();
+        let topology = route.topology();
+        let queue = topology.consumed_queue()?.to_owned();
         let reader = state.readers.add(Reader {
             queue: queue.clone(),
             handlers: pipeline.chain.router.describe_handlers(),
             bindings: consuming.binds.iter().map(|bind| format!("{bind:?}")).collect(),
         })?;
-        if consuming.concurrency == 0 || consuming.prefetch == 0 {
-            return Err(Error::config("the concurrency and the prefetch must be at least 1"));
-        }
+        consuming.check()?;
+        let bytes =
+            if topology.goes_with_consumer() { usize::MAX } else { consuming.prefetch_bytes };
         let mut this = Self {
+            prefetch: Prefetch::new(consuming.prefetch, bytes),
+            progress: Progress::new(consuming.stall_timeout()),
+            crashes: CrashCounter::new(state, topology),
             slots: Arc::new(Semaphore::new(consuming.concurrency.into())),
             state: state.clone(),
             route: route.clone(),
@@ -91,13 +104,16 @@ impl Supervisor {
             scheduler: Scheduler::default(),
             stopping: stopping.clone(),
             reconnect: Reconnect::default(),
-            needs_repairing_link: false,
         };
-        let attached = stopping.run_until_cancelled(this.attach()).await;
+        let attached = stopping.run_until_cancelled(this.attach(false)).await;
         let (monitor, active) = attached.ok_or_else(Error::closed)??;
         let status = this.status.subscribe();
         tokio::spawn(async move {
-            this.run(monitor, active).await;
+            let upkeep = this.upkeep();
+            tokio::join!(this.run(monitor, active), upkeep);
+            if let Some(crashes) = &this.crashes {
+                let _ = timeout(Duration::from_secs(2), crashes.close()).await;
+            }
             // `stop` returns once the supervisor is dropped, and the queue must be free by then.
             drop((reader, this, running));
         });
@@ -105,14 +121,12 @@ impl Supervisor {
     }
 
     /// Declares, binds, and consumes unless it has to stand by.
-    async fn attach(&mut self) -> Result<(Monitor, Option<Active>), Error> {
+    async fn attach(&mut self, was_active: bool) -> Result<(Monitor, Option<Active>), Error> {
         let topology = attach::topology(&self.route, &self.pipeline)?;
         topology.consumed_queue()?.clone_into(&mut self.queue);
         let binds = &mut self.consuming.binds;
         let mut monitor = Monitor::declare(&self.state.binder, topology, binds).await?;
         // After a loss, the consumer that is in the way may be our own dead connection.
-        let was_active =
-            matches!(*self.status.borrow(), Status { outage: Some(_), is_standby: false, .. });
         let heartbeats = if was_active { 4 } else { 0 };
         let deadline = Instant::now() + heartbeats * monitor.link.get().await?.heartbeat();
         loop {
@@ -134,10 +148,17 @@ impl Supervisor {
             };
             let ending = match activated {
                 Some(Ok(active)) => self.serve(&mut monitor, active).await,
-                other => other.and_then(Result::err),
+                Some(Err(error)) => Ending::Lost(error),
+                None => Ending::Stopped,
             };
-            let Some(error) = ending else { break monitor.link.close().await };
-            self.report(Err(error));
+            match ending {
+                Ending::Stopped => break monitor.link.close().await,
+                Ending::Lost(error) => self.report(Err(error)),
+                Ending::Resized => {
+                    let (queue, prefetch) = (&self.queue, self.prefetch.count());
+                    tracing::info!(queue, prefetch, "the prefetch follows the messages' size");
+                }
+            }
             drop(monitor);
             let Some(attached) = stopping.run_until_cancelled(self.resume()).await else { break };
             (monitor, active) = attached;
@@ -153,41 +174,31 @@ impl Supervisor {
         {
             return Ok(None);
         }
-        loop {
-            let (connector, name) = (&self.state.connector, format!("{} (consuming)", self.queue));
-            let is_repairing = std::mem::take(&mut self.needs_repairing_link);
-            let link = match is_repairing {
-                true => connector.open_repairing(&name).await?,
-                false => connector.open(&name).await?,
-            };
-            monitor.declare_private(&link).await?;
-            if monitor.topology.has_held_queue
-                && !attach::take_lock(&link, &monitor.topology).await?
-            {
-                link.close().await;
-                self.needs_repairing_link = is_repairing;
-                return Ok(None);
-            }
-            self.reconnect.connected();
-            match self.consume(&monitor.topology, link).await {
-                Ok(active) => return Ok(Some(active)),
-                Err(error) => {
-                    self.note_loss(&error);
-                    if is_repairing || !self.needs_repairing_link {
-                        return Err(attach::explain(error, &self.queue));
-                    }
-                }
-            }
+        // On a direct connection, one message's headers can end the connection or overflow the stack.
+        let name = format!("{} (consuming)", self.queue);
+        let link = self.state.connector.open_repairing(&name).await?;
+        monitor.declare_private(&link).await?;
+        if monitor.topology.has_held_queue && !attach::take_lock(&link, &monitor.topology).await? {
+            link.close().await;
+            return Ok(None);
         }
+        self.reconnect.connected();
+        let active = self.consume(&monitor.topology, link).await;
+        active.map(Some).map_err(|error| attach::explain(error, &self.queue))
     }
 
     async fn consume(&self, topology: &Topology, link: Link) -> Result<Active, amqp::Error> {
+        let stopping = self.stopping.child_token();
         let (sender, settlements) = mpsc::channel(self.consuming.prefetch.into());
         let session = Arc::new(Session {
             state: self.state.clone(),
             pipeline: self.pipeline.clone(),
             slots: self.slots.clone(),
-            stopping: self.stopping.clone(),
+            handler_timeout: self.consuming.handler_timeout,
+            crashes: self.crashes.clone(),
+            progress: self.progress.clone(),
+            window: self.prefetch.window(stopping.clone()),
+            stopping,
             liveness: link.liveness().clone(),
             settlements: sender,
             copier: Copier::new(&self.queue, &link),
@@ -196,7 +207,6 @@ impl Supervisor {
             held_changed: Default::default(),
             loaded: Default::default(),
             republishing: Default::default(),
-            prefetch: self.consuming.prefetch.into(),
         });
         // Once it is closed, a wait ends whenever it is empty.
         session.republishing.close();
@@ -204,11 +214,12 @@ impl Supervisor {
         if topology.has_held_queue {
             held = Some(HeldReader::open(session.clone(), &link, &self.consuming).await?);
         }
-        let messages = attach::consume(&link, &self.queue, &self.consuming).await?;
+        let consume =
+            async |queue| attach::consume(&link, queue, &self.consuming, &session.window).await;
+        let (messages, ready_queue) = (consume(&self.queue).await?, topology.ready_queue());
         let mut deliveries = Deliveries { messages, retries: None };
         if topology.has_retry_queues {
-            deliveries.retries =
-                Some(attach::consume(&link, &topology.ready_queue(), &self.consuming).await?);
+            deliveries.retries = Some(consume(&ready_queue).await?);
         }
         Ok(Active { link, session, deliveries, held, settlements })
     }
@@ -234,7 +245,8 @@ impl Supervisor {
     async fn resume(&mut self) -> (Monitor, Option<Active>) {
         loop {
             self.reconnect.wait().await;
-            match self.attach().await {
+            let was_active = !self.status.borrow().is_standby;
+            match self.attach(was_active).await {
                 Ok(attached) => {
                     self.report(Ok(()));
                     return attached;
@@ -244,12 +256,16 @@ impl Supervisor {
         }
     }
 
-    /// Consumes until a stop, or until a loss, which it returns.
-    async fn serve(&mut self, monitor: &mut Monitor, active: Active) -> Option<Error> {
+    /// Consumes until the session ends.
+    async fn serve(&mut self, monitor: &mut Monitor, active: Active) -> Ending {
         let Active { link, session, deliveries, held, settlements } = active;
         let finished = CancellationToken::new();
         let receive = async {
             self.receive(&session, &link, deliveries, held).await;
+            if session.stopping.is_cancelled() && !self.stopping.is_cancelled() {
+                let interrupt = self.stopping.run_until_cancelled(link.liveness().ended());
+                self.scheduler.finish_running(interrupt).await;
+            }
             if self.stopping.is_cancelled() {
                 self.scheduler.drain(self.state.drain_timeout).await;
             }
@@ -269,14 +285,14 @@ impl Supervisor {
         };
         tokio::join!(receive, settle, watch);
 
+        let is_resized = session.stopping.is_cancelled() && link.liveness().failure().is_none();
         link.close().await;
         self.scheduler.drop_waiting();
-        if self.stopping.is_cancelled() {
-            return None;
+        match is_resized {
+            _ if self.stopping.is_cancelled() => Ending::Stopped,
+            true => Ending::Resized,
+            false => Ending::Lost(link.liveness().ended().await.into()),
         }
-        let error = link.liveness().ended().await;
-        self.note_loss(&error);
-        Some(error.into())
     }
 
     async fn receive(
@@ -313,27 +329,32 @@ impl Supervisor {
             if session.topology.has_held_queue && count.await.is_ok_and(|count| count > 1) {
                 return "a consumer that does not stand by has joined the ordered queue".to_owned();
             }
+            session.window.grow_if_due();
         }
     }
 
-    /// A loss is shown until the next check, so that a health probe can see it.
     fn report(&self, outcome: Result<(), Error>) {
-        let queue = &self.queue;
-        if let Err(error) = outcome {
-            tracing::warn!(queue, %error, fix = error.fix(), "subscribing again");
-            self.status.send_modify(|status| status.outage = Some(error));
-        } else if self.status.borrow().outage.is_some() {
-            tracing::info!(queue, "subscribed again");
-            self.status.send_modify(|status| {
-                status.outage = None;
-                status.resumptions += 1;
-            });
-        }
+        self.status.send_modify(|status| status.set_outage(&self.queue, outcome.err()));
     }
 
-    /// A message that amqprs cannot read ends each connection soon after it is made.
-    fn note_loss(&mut self, error: &amqp::Error) {
-        self.needs_repairing_link =
-            !self.reconnect.reset_if_stable() && error.kind() == amqp::ErrorKind::Lost;
+    /// Runs beside the connections, until a stop.
+    fn upkeep(&self) -> impl Future<Output = ()> + use<> {
+        let (queue, status) = (self.queue.clone(), self.status.clone());
+        let (progress, crashes) = (self.progress.clone(), self.crashes.clone());
+        let rounds = async move {
+            let mut last_progress = Instant::now();
+            loop {
+                sleep(UPKEEP_INTERVAL).await;
+                // A lost connection has no messages, which is no sign of progress.
+                if status.borrow().outage.is_none() {
+                    let stall = progress.check(&mut last_progress).err();
+                    status.send_modify(|status| status.set_stall(&queue, stall));
+                }
+                if let Some(crashes) = &crashes {
+                    crashes.clean_up().await;
+                }
+            }
+        };
+        self.stopping.clone().run_until_cancelled_owned(rounds).map(drop)
     }
 }

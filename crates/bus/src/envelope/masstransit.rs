@@ -11,8 +11,8 @@ use crate::{BoxError, Exchange, Outgoing, Properties, Route, Topology, redact};
 
 /// MassTransit's JSON envelope. A type is `Namespace:Type`, with or without `urn:message:`.
 ///
-/// A message goes to its type's fanout exchange, which is declared if it is missing. An id that is
-/// not a GUID becomes its UUIDv5.
+/// A message goes to its type's exchange, which is declared as a fanout if it is missing. An id
+/// that is not a GUID becomes its UUIDv5.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MassTransit;
 
@@ -20,7 +20,7 @@ impl MassTransit {
     /// The exchange of a type, to bind a subscriber to.
     pub fn route(message_type: &str) -> Route {
         let name = exchange(message_type);
-        Route::of(Topology::new().exchange(Exchange::new(&name, "fanout")).publish_to(name))
+        Route::of(Topology::new().exchange(Exchange::of_message_type(&name)).publish_to(name))
     }
 }
 

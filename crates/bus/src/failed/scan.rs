@@ -116,7 +116,7 @@ impl<'a> Scan<'a> {
     pub(super) fn is_quorum(&self, fetched: &Fetched) -> bool {
         !self.topology.is_worker
             || self.topology.is_quorum()
-            || fetched.message.properties.deliveries().is_some()
+            || fetched.message.properties.is_from_quorum_queue()
     }
 
     /// Moves a message to the route's queue. `false` if it is too large to copy, and stays.

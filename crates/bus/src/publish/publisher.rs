@@ -109,7 +109,7 @@ impl Publisher {
                 String::new()
             }
             (_, _, Some(fanout)) => {
-                topology = Topology::new().exchange(Exchange::new(&fanout, "fanout")).into();
+                topology = Topology::new().exchange(Exchange::of_message_type(&fanout)).into();
                 fanout
             }
             (exchange, ..) => exchange.clone().unwrap_or_default(),

@@ -16,6 +16,11 @@ const READY: &str = "ready";
 /// How long a due retry waits for a subscription, before it moves on to the route's queue.
 const READY_TIME: Duration = Duration::from_secs(30);
 
+/// How long a crash has redelivered messages counted one by one.
+const CRASH_MEMORY_MS: u32 = 60 * 60 * 1000;
+/// How long the broker keeps a queue of crash markers that nothing uses.
+const CRASH_QUEUE_MS: u32 = 24 * CRASH_MEMORY_MS;
+
 impl Topology {
     /// Adds `<queue>.failures` to a permanent queue that has no failure queue. The name differs from
     /// a worker's, since the queue may already dead-letter to `<queue>.failed`.
@@ -62,6 +67,31 @@ impl Topology {
     /// Where an ordered subscription keeps the messages behind one that has failed.
     pub(crate) fn held_queue(&self) -> String {
         self.name_with("held")
+    }
+
+    /// The queue that counts one message's crashes, or else the route's. The route's name is also
+    /// that of the exchange which leads to all of them.
+    pub(crate) fn crash_queue(&self, message: Option<u64>) -> String {
+        let name = self.name_with("crashes");
+        message.map_or(name.clone(), |hash| format!("{name}.{hash:016x}"))
+    }
+
+    /// One such queue, bound by its name. It is classic, since that is quick to make and to delete.
+    pub(crate) fn for_crash_queue(&self, name: &str) -> Self {
+        let exchange = self.crash_queue(None);
+        let mut queue = Queue::new(name)
+            .argument("x-queue-type", "classic")
+            .argument("x-expires", CRASH_QUEUE_MS);
+        if name == exchange {
+            queue = queue.argument("x-message-ttl", CRASH_MEMORY_MS);
+        }
+        let topology = Self::new().exchange(Exchange::new(&exchange, "direct").auto_delete(true));
+        topology.queue(queue).bind(exchange, name, name)
+    }
+
+    /// Whether the route's queue is deleted when its consumer's connection ends.
+    pub(crate) fn goes_with_consumer(&self) -> bool {
+        self.own_queue().is_some_and(|queue| queue.exclusive || queue.auto_delete)
     }
 
     /// A binding to one of the route's queues alone, which works whatever that queue's arguments are.

@@ -7,7 +7,7 @@ use amqprs::channel::{
 use dispatcher_amqp_link::{self as amqp, Link, short};
 
 use super::{AdminLink, Bind, Exchange, Queue, Target, Topology};
-use crate::{Error, properties::table};
+use crate::{Error, ErrorKind, properties::table};
 
 /// The reply code for a queue that exists with other arguments.
 const INEQUIVALENT: u16 = 406;
@@ -16,9 +16,29 @@ const LOCKED: u16 = 405;
 
 impl Topology {
     pub(crate) async fn declare(&self, link: &mut AdminLink) -> Result<(), Error> {
+        self.declare_exchanges(link).await?;
+        self.declare_queues(link).await
+    }
+
+    /// Says whether it has found a direct exchange in place of another type.
+    pub(crate) async fn declare_exchanges(&self, link: &mut AdminLink) -> Result<bool, Error> {
+        let mut has_found_direct = false;
         for exchange in &self.exchanges {
-            exchange.declare(link.get().await?).await?;
+            match exchange.declare(link.get().await?).await {
+                Err(error) if exchange.only_if_missing && error.kind() == ErrorKind::Refused => {
+                    if link.get().await?.find_exchange(&exchange.name).await.is_err() {
+                        return Err(error);
+                    }
+                    has_found_direct |= error.to_string().contains("current is 'direct'");
+                }
+                declared => declared?,
+            }
         }
+        Ok(has_found_direct)
+    }
+
+    /// Declares the queues, and the bindings.
+    pub(crate) async fn declare_queues(&self, link: &mut AdminLink) -> Result<(), Error> {
         for queue in &self.queues {
             if self.is_worker && self.failed.as_ref() == Some(&queue.name) {
                 self.declare_failure_queue(queue, link).await?;
@@ -181,6 +201,15 @@ fn misnamed(error: amqp::Error) -> Error {
 }
 
 fn explain(error: amqp::Error) -> Error {
+    // The broker closes the connection with an internal error, which would pass for an outage.
+    if error.message().contains("transient_nonexcl_queues") {
+        let action = error.message().split(": ").next().unwrap_or_default();
+        return Error::config(format!(
+            "{action}: this broker allows no queue that is neither durable nor exclusive, as \
+             RabbitMQ does from 4.3 on"
+        ))
+        .with_fix("leave out `durable(false)`, and use `auto_delete(true)` or the argument `x-expires` for a temporary queue; or add `exclusive(true)`");
+    }
     let fix = match error.kind() {
         amqp::ErrorKind::Refused(404) => "create it first, or check its name and the vhost",
         amqp::ErrorKind::Refused(406) if error.message().contains("inequivalent") => {

@@ -61,7 +61,8 @@ impl WorkerPattern {
         Self { queue: Queue { name: name.into(), ..self.queue }, ..self }
     }
 
-    /// Whether the queues survive a restart of the broker.
+    /// Whether the queues survive a restart of the broker. RabbitMQ 4.3 needs them durable or
+    /// exclusive.
     pub fn durable(self, durable: bool) -> Self {
         Self { queue: self.queue.durable(durable), ..self }
     }

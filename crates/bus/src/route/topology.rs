@@ -52,6 +52,8 @@ pub struct Exchange {
     pub(super) name: String,
     /// `None` for one that must exist.
     pub(super) kind: Option<String>,
+    /// Whether one that exists is used, whatever its type and options are.
+    pub(super) only_if_missing: bool,
     pub(super) durable: bool,
     pub(super) auto_delete: bool,
     pub(super) arguments: Map<String, Value>,
@@ -174,7 +176,14 @@ impl Exchange {
     /// One that must exist already, with any type.
     pub fn existing(name: impl Into<String>) -> Self {
         let (name, arguments) = (name.into(), Map::new());
-        Self { name, kind: None, durable: true, auto_delete: false, arguments }
+        Self {
+            name,
+            kind: None,
+            only_if_missing: false,
+            durable: true,
+            auto_delete: false,
+            arguments,
+        }
     }
 
     /// Whether it survives a restart of the broker.
@@ -191,6 +200,11 @@ impl Exchange {
     pub fn argument(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.arguments.insert(name.into(), value.into());
         self
+    }
+
+    /// The exchange of a message type, which its framework's users may have customised.
+    pub(crate) fn of_message_type(name: &str) -> Self {
+        Self { only_if_missing: true, ..Self::new(name, "fanout") }
     }
 }
 
@@ -212,7 +226,7 @@ impl Queue {
         Self { existing: true, ..Self::new(name) }
     }
 
-    /// Whether it survives a restart of the broker.
+    /// Whether it survives a restart of the broker. RabbitMQ 4.3 needs it durable or exclusive.
     pub fn durable(self, durable: bool) -> Self {
         Self { durable, ..self }
     }

@@ -159,6 +159,10 @@ impl Gate {
         self.0.cancelled().await;
     }
 
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
     pub(crate) fn open(&self) {
         self.0.cancel();
     }

@@ -73,6 +73,37 @@ async fn a_masstransit_message_goes_in_its_envelope_to_its_types_fanout() {
 }
 
 #[tokio::test]
+async fn a_generic_masstransit_type_goes_to_the_exchange_that_its_consumers_bind() {
+    let (app, namespace) = (App::new().await, unique("Shop"));
+    let queue = app.amqp.tap(&format!("{namespace}:Event--Paid--"), "fanout").await;
+    let publisher = Publisher::builder().envelope(MassTransit).start(&app.broker).await.unwrap();
+    let name = format!("{namespace}:Event[[{namespace}:Paid]]");
+    publisher.publish(&name, &json!({})).mandatory().await.unwrap();
+    assert_eq!(app.amqp.next(&queue).await.json()["messageType"][0], format!("urn:message:{name}"));
+}
+
+#[tokio::test]
+async fn a_customised_masstransit_exchange_is_used_as_it_is() {
+    let (app, seen, name) = (App::new().await, Log::new(), format!("{}:Paid", unique("Shop")));
+    app.amqp.declare_exchange(&name, "direct").await;
+    let log = seen.clone();
+    let subscriber =
+        Subscriber::new().envelope(MassTransit).on(&*name, async move |paid: Value, _| {
+            log.push(paid);
+            Ok(())
+        });
+    let route = MassTransit::route(&name);
+    let subscriber = subscriber.bind(route.clone(), Binding::all()).bind(route, "card");
+    subscriber.start(&app.broker).await.unwrap();
+
+    let publisher = Publisher::builder().envelope(MassTransit).start(&app.broker).await.unwrap();
+    let publish = |key: &str| publisher.publish(&name, &json!({})).routing_key(key).mandatory();
+    publish("card").await.unwrap();
+    assert_eq!(publish("cash").await.unwrap_err().kind(), ErrorKind::Unroutable);
+    assert_eq!(seen.wait_for(1).await, [json!({})]);
+}
+
+#[tokio::test]
 async fn a_masstransit_envelope_is_read_in_any_letter_case() {
     let types = ["urn:message:Shop:OrderPlaced", "urn:message:Shop:IEvent"];
     let body = json!({

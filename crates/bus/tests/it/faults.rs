@@ -55,27 +55,28 @@ async fn a_stale_tag_is_never_acked_on_the_new_connection() {
     let rabbit = Rabbit::shared().await;
     let proxy = rabbit.proxy();
     let app = App::at(rabbit, &rabbit.uri_via(&proxy), |it| it.drain_timeout(Duration::ZERO)).await;
-    let (steps, gate) = (Log::new(), Gate::default());
-    let (log, held) = (steps.clone(), gate.clone());
+    let (steps, full) = (Log::new(), app.name("full"));
+    let log = steps.clone();
     let subscriber = Subscriber::new().on("n", async move |n: u32, message: Message| {
         log.push(n);
         match n {
-            // It has tag 1 on both connections, and only the first handler ends.
+            // It has tag 1 on both connections, and only the first run has an outcome to settle.
             1 if message.is_redelivered() => std::future::pending().await,
-            1 => held.pass().await,
-            _ => return Ok(()),
+            1 => Err(Failure::permanent("once")),
+            _ => Ok(()),
         }
-        log.push(100);
-        Ok(())
     });
     let subscription = app.start(subscriber.prefetch(2)).await;
+    // While a full queue has its copy nacked, the first run's ack is still to come.
+    let arguments = serde_json::json!({"x-max-length": 0, "x-overflow": "reject-publish"});
+    app.amqp.declare_queue_with(&full, arguments).await;
+    app.amqp.bind(&full, &app.failed, "").await;
     app.publish([1]).await;
-    steps.wait_for(1).await;
+    eventually("a copy", async || app.amqp.count(&app.failed).await > 0).await;
     proxy.cut();
     steps.wait_for(2).await;
 
-    gate.open();
-    steps.wait_for(3).await;
+    app.amqp.delete_queue(&full).await;
     app.publish([2, 3]).await;
     steps.wait_until(|all| all.contains(&3)).await;
     subscription.stop().await;

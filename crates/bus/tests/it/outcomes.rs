@@ -182,6 +182,25 @@ async fn oversized_reasons_and_headers_leave_the_connections_alive() {
 }
 
 #[tokio::test]
+async fn a_long_reason_leaves_a_retry_readable_with_the_smallest_frames() {
+    let app = App::new().await;
+    let once = Retry::attempts(2).backoff(Duration::from_secs(1), Duration::MAX);
+    let subscription = app.start(failing(|| "x".repeat(5000).into()).retry(once)).await;
+    // This takes the copy once the broker has added its own headers, and keeps it.
+    let retries = app.name("retries");
+    app.amqp.declare_queue(&retries).await;
+    app.amqp.bind(&retries, &app.name("subscribe.retry"), "ready").await;
+    app.publish([1]).await;
+
+    let copy = app.amqp.next(&retries).await;
+    let size = dispatcher_amqp_link::header_frame_size(&copy.properties);
+    assert!(copy.headers()["x-death"].is_array() && reason(&copy).len() > 1000);
+    // The way on to the route's queue adds one more entry to `x-death`.
+    assert!(size <= 4096 - 512, "{size}");
+    subscription.stop().await;
+}
+
+#[tokio::test]
 async fn with_dead_letter_only_a_message_is_retried_in_place_and_then_rejected() {
     let app = App::new().await;
     let dead = app.amqp.tap(&app.name("dead"), "fanout").await;

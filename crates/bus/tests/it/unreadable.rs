@@ -15,9 +15,8 @@ use tokio::{
 
 use crate::app::{App, Log, reason};
 
-/// A client whose `SPOIL-ME` reaches the broker with 0xff for its first byte. amqprs cannot write
-/// such text, so a relay changes it.
-async fn spoiling_client(rabbit: &Rabbit) -> Amqp {
+/// A client whose `from` reaches the broker as `to`, which amqprs cannot write.
+async fn spoiling_client(rabbit: &Rabbit, from: &'static [u8; 8], to: &'static [u8; 8]) -> Amqp {
     let (relay, address) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), rabbit.address());
     let uri = rabbit.uri().replace(&address, &relay.local_addr().unwrap().to_string());
     tokio::spawn(async move {
@@ -28,8 +27,8 @@ async fn spoiling_client(rabbit: &Rabbit) -> Amqp {
         let spoil = async {
             let mut buffer = [0; 4096];
             while let length @ 1.. = requests.read(&mut buffer).await? {
-                let mark = buffer[..length].windows(8).position(|bytes| bytes == b"SPOIL-ME");
-                mark.into_iter().for_each(|at| buffer[at] = 0xff);
+                let mark = buffer[..length].windows(8).position(|bytes| bytes == from);
+                mark.into_iter().for_each(|at| buffer[at..at + 8].copy_from_slice(to));
                 to_server.write_all(&buffer[..length]).await?;
             }
             Ok(())
@@ -41,7 +40,7 @@ async fn spoiling_client(rabbit: &Rabbit) -> Amqp {
 
 /// Publishes three messages with a spoilt header, correlation id and routing key.
 async fn publish_spoilt(rabbit: &Rabbit, app: &App) {
-    let client = spoiling_client(rabbit).await;
+    let client = spoiling_client(rabbit, b"SPOIL-ME", b"\xffPOIL-ME").await;
     let typed = || BasicProperties::default().with_message_type("n").finish();
     let headers = Amqp::table(&json!({"name": "SPOIL-ME"}));
     let exchange = app.name("publish");
@@ -86,6 +85,29 @@ async fn a_property_that_is_not_utf_8_costs_no_other_message() {
         assert_eq!(subscription.failed().redrive().await.unwrap(), 3);
         assert_eq!(seen.wait_for(8).await[5..].iter().sum::<u32>(), 101 + 102 + 103);
     }
+}
+
+#[tokio::test]
+async fn headers_that_are_nested_deep_overflow_no_stack() {
+    let (rabbit, app, seen) = (Rabbit::shared().await, App::new().await, Log::new());
+    app.start(seen.subscriber()).await;
+    // The header is sent as bytes, and its type is changed to an array on the way.
+    let client = spoiling_client(rabbit, b"nestingx", b"nestingA").await;
+    for depth in [20_000_u32, 62] {
+        let arrays =
+            (0..depth).rev().flat_map(|inner| [&b"A"[..], &(inner * 5).to_be_bytes()].concat());
+        let mut headers = amqprs::FieldTable::new();
+        let arrays = amqprs::FieldValue::x(Vec::from_iter(arrays).try_into().unwrap());
+        headers.insert("nesting".try_into().unwrap(), arrays);
+        let properties =
+            BasicProperties::default().with_message_type("n").with_headers(headers).finish();
+        client.publish("", &app.queue, properties, depth.to_string()).await;
+    }
+
+    assert_eq!(seen.wait_for(1).await, [62]);
+    let failed = app.next_failed().await;
+    assert_eq!(failed.text(), "20000");
+    assert!(reason(&failed).contains("nested too deep"));
 }
 
 #[tokio::test]
