@@ -31,7 +31,8 @@ pub(super) struct Session {
     pub(super) handler_timeout: Duration,
     pub(super) crashes: Option<Arc<CrashCounter>>,
     pub(super) progress: Arc<Progress>,
-    /// Cancelled by a stop, or when the prefetch has to change. Running handlers may then finish.
+    /// Cancelled by a stop, or when the prefetch has to change. Running handlers then have the
+    /// drain timeout to finish.
     pub(super) stopping: CancellationToken,
     pub(super) liveness: Liveness,
     pub(super) settlements: mpsc::Sender<(u64, Settlement)>,

@@ -263,7 +263,9 @@ impl Supervisor {
         let receive = async {
             self.receive(&session, &link, deliveries, held).await;
             if session.stopping.is_cancelled() && !self.stopping.is_cancelled() {
-                let interrupt = self.stopping.run_until_cancelled(link.liveness().ended());
+                // One slow handler must not keep all other messages waiting.
+                let ended = timeout(self.state.drain_timeout, link.liveness().ended());
+                let interrupt = self.stopping.run_until_cancelled(ended);
                 self.scheduler.finish_running(interrupt).await;
             }
             if self.stopping.is_cancelled() {

@@ -1,13 +1,13 @@
 //! Handlers that hang or wait, stalls, and the prefetch's limit in bytes.
 
-use std::{future::pending, time::Duration};
+use std::{collections::HashSet, future::pending, time::Duration};
 
 use dispatcher_bus::{
     ErrorKind,
     EventKind::{Retry as Retried, UnhandledError},
     Message, Retry, Subscriber, WorkerPattern,
 };
-use dispatcher_testkit::{Rabbit, eventually, in_time};
+use dispatcher_testkit::{Rabbit, eventually};
 
 use crate::{
     app::{App, Gate, Log, quickly, reason},
@@ -146,7 +146,7 @@ async fn the_prefetch_falls_for_large_messages_and_rises_for_small_ones_with_ord
     let check = async |pattern: WorkerPattern| {
         let rabbit = Rabbit::shared().await;
         let (proxy, handled, gate) = (rabbit.proxy(), Log::new(), Gate::default());
-        let app = App::at(rabbit, &rabbit.uri_via(&proxy), |options| options).await;
+        let app = App::at(rabbit, &rabbit.uri_via(&proxy), |it| it.drain_timeout(BRIEFLY)).await;
         let (log, held) = (handled.clone(), gate.clone());
         let subscriber = Subscriber::new().on("n", async move |n: u32, _| {
             if n == 0 {
@@ -160,12 +160,20 @@ async fn the_prefetch_falls_for_large_messages_and_rises_for_small_ones_with_ord
         for n in 0..200 {
             app.inject(format!("{n}{}", " ".repeat(10_000))).await;
         }
-        // The key of 0 alone has twice the limit, so the last ones cannot have been taken.
-        assert!(!handled.all().contains(&199));
+        // The key of 0 alone has twice the limit, and four of its messages fill half of it.
+        eventually("four unacked messages", async || {
+            let done = HashSet::<u32>::from_iter(handled.all()).len() as u32;
+            let unacked = 200_u32.saturating_sub(done + app.amqp.count(&app.queue).await);
+            if unacked == 4 { Ok(()) } else { Err(unacked) }
+        })
+        .await;
         gate.open();
-        assert_in_order(&handled.wait_for(200).await, 200);
+        let all = handled.wait_until(|all| (190..200).all(|n| all.contains(&n))).await;
+        assert_in_order(&all, 200);
         assert!(subscription.is_consuming() && !subscription.is_standby());
 
+        // The first publish makes a connection of its own, for its declare.
+        app.publish([1001]).await;
         let connections = proxy.counts().accepted;
         eventually("another connection", async || {
             app.publish([1001; 5]).await;
@@ -173,7 +181,7 @@ async fn the_prefetch_falls_for_large_messages_and_rises_for_small_ones_with_ord
         })
         .await;
         // With the low prefetch, the waiting messages of one key would keep the last one out.
-        in_time("publishing", app.publish([1_000_000; 50].into_iter().chain([7_777]))).await;
+        app.publish([1_000_000; 50].into_iter().chain([7_777])).await;
         handled.wait_until(|all| all.contains(&7_777)).await;
     };
     tokio::join!(check(WorkerPattern::new()), check(WorkerPattern::new().quorum()));

@@ -154,7 +154,10 @@ async fn a_message_that_ends_the_process_goes_to_the_failure_queue_alone() {
             assert_eq!(failed.redrive().await.unwrap(), 1);
             let process = service.spawn("fixed").await;
             process.wait_for_output("handled 9").await;
-            assert_eq!(handled_by(&process), [vec!["bad".to_owned()], later].concat());
+            // A crash between a message's copy to the held queue and its ack repeats it.
+            let mut handled = handled_by(&process);
+            handled.dedup();
+            assert_eq!(handled, [vec!["bad".to_owned()], later].concat());
         }
     };
     join_all(["classic", "quorum", "limited", "unordered"].map(check)).await;
