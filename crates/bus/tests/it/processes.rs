@@ -3,11 +3,14 @@
 use std::{process::Command, time::Duration};
 
 use dispatcher_bus::{Broker, Consumer, Message, Route, Tapeworm, WorkerPattern, stop_signal};
-use dispatcher_testkit::{Process, Rabbit, eventually};
+use dispatcher_testkit::{Process, Proxy, Rabbit, Signal, eventually};
 use futures_util::future::join_all;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
 
 use crate::app::App;
 
@@ -29,12 +32,13 @@ async fn ran_as_consumer() -> bool {
     let [uri, domain, route, version]: [String; 4] = serde_json::from_str(&settings).unwrap();
     let (broker, stop) = (Broker::connect(&uri, &domain, "app").await.unwrap(), stop_signal());
     let consumer = Consumer::new(async move |_: IgnoredAny, message: Message| {
-        let id = message.id().unwrap();
+        let (id, mut release) = (message.id().unwrap(), signal(SignalKind::user_defined1())?);
         println!("\nbegan {id}");
         match id {
             // As at a stack overflow, no destructor runs. `abort` could leave a core file.
             "bad" if version == "broken" => std::process::exit(CRASH),
             "slow" => sleep(Duration::from_millis(1000)).await,
+            "held" if !message.is_redelivered() => release.recv().await.unwrap(),
             _ => {}
         }
         println!("\nhandled {id}");
@@ -51,13 +55,15 @@ async fn ran_as_consumer() -> bool {
 
 struct Service {
     app: App,
+    proxy: Proxy,
     test: &'static str,
     route: &'static str,
 }
 
 impl Service {
     async fn new(test: &'static str, route: &'static str) -> Self {
-        let service = Self { app: App::new().await, test, route };
+        let service =
+            Self { app: App::new().await, proxy: Rabbit::shared().await.proxy(), test, route };
         let declaring = service.spawn("fixed").await;
         declaring.wait_for_output("started").await;
         assert!(declaring.terminate().await.success());
@@ -65,7 +71,8 @@ impl Service {
     }
 
     async fn spawn(&self, version: &str) -> Process {
-        let settings = json!([Rabbit::shared().await.uri(), self.app.domain, self.route, version]);
+        let uri = Rabbit::shared().await.uri_via(&self.proxy);
+        let settings = json!([uri, self.app.domain, self.route, version]);
         Process::spawn(
             Command::new(std::env::current_exe().unwrap())
                 .args(["--exact", &format!("processes::{}", self.test), "--nocapture"])
@@ -186,11 +193,18 @@ async fn a_backlog_of_large_messages_stays_in_the_queue() {
     }
     let service = Service::new("a_backlog_of_large_messages_stays_in_the_queue", "classic").await;
     // The others pile up behind the first. Together they have 240 MB.
-    let ids = Vec::from_iter(["slow".to_owned()].into_iter().chain((1..80).map(|n| n.to_string())));
+    let ids = Vec::from_iter(["held".to_owned()].into_iter().chain((1..80).map(|n| n.to_string())));
     for id in &ids {
         service.send(id, "one", 3_000_000).await;
     }
     let process = service.spawn("fixed").await;
+    process.wait_for_output("began held").await;
+    eventually("the whole backlog to be sent", async || {
+        let sent = service.proxy.counts().forwarded;
+        if sent > 240_000_000 { Ok(()) } else { Err(sent) }
+    })
+    .await;
+    process.signal(Signal::SIGUSR1);
     process.wait_for_output("handled 79").await;
 
     assert_eq!(handled_by(&process), ids);
