@@ -43,6 +43,8 @@
 //! | Read dispatcherd's commits | [`Tapeworm`] |
 //! | Talk to other frameworks | [`MassTransit`], [`CloudEvents`], [`Envelope`] |
 //! | Choose exchanges and queues | [`RoutePattern`], [`Binder`] |
+//! | Stop cleanly at SIGTERM | [`stop_signal`] |
+//! | Answer a health probe | [`Subscription::outage`] |
 //! | Test handlers with no broker | [`testing`] |
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
@@ -61,6 +63,8 @@ mod publish;
 mod redact;
 mod route;
 mod serializer;
+mod signal;
+mod slot;
 mod state;
 pub mod testing;
 
@@ -81,6 +85,7 @@ pub use route::{
     RoutePattern, Topology, WorkerPattern,
 };
 pub use serializer::{Json, Raw, Serializer};
+pub use signal::stop_signal;
 
 /// No lock here guards a state that a panic could leave half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
