@@ -58,6 +58,7 @@ mod message;
 mod outgoing;
 mod properties;
 mod publish;
+mod reclassify;
 mod redact;
 mod route;
 mod serializer;
