@@ -14,7 +14,7 @@ use bson::{Bson, Document, doc};
 use clap::Parser;
 use dispatcher_bus::{
     Binding, Broker, Consumer, ErrorKind, Exchange, Failure, Message, Retry, Route, Tapeworm,
-    Topology, WorkerPattern,
+    Topology, WorkerPattern, stop_signal,
 };
 use dispatcher_inbox::{MongoLink, Receipts, Transaction};
 use serde::Deserialize;
@@ -64,6 +64,7 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     // Every copy uses this name, and so shares the receipts.
     let once = receipts.middleware("stream_totals")?;
     let broker = Broker::connect(&args.rabbitmq_uri, "examples", "projector").await?;
+    let stop = stop_signal()?;
 
     let consume = |exchange: Route| {
         Consumer::new(project)
@@ -72,7 +73,7 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
             .pattern(WorkerPattern::new().queue(&args.queue))
             .bind(exchange, Binding::all())
             .middleware(once.clone())
-            // A total that missed a commit would be wrong for good, so an outage is waited out.
+            // A total that missed a commit would be wrong for good, so no retry is the last.
             .retry(Retry::forever().backoff(Duration::from_millis(200), Duration::from_secs(10)))
             .concurrency(8)
             .start(&broker)
@@ -89,8 +90,10 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     };
     println!("projecting {} into {}.stream_totals", args.queue, args.database);
 
-    tokio::signal::ctrl_c().await?;
+    stop.await;
     broker.shutdown().await;
+    // A handler that had to be cancelled must not leave its documents locked for the next process.
+    receipts.wait_for_transactions().await;
     Ok(())
 }
 

@@ -41,7 +41,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     // Dropping the show kills its processes and removes their data.
     tokio::select! {
         biased;
-        signal = tokio::signal::ctrl_c() => signal?,
+        () = dispatcher_bus::stop_signal()? => {}
         outcome = Box::pin(show) => outcome?,
     }
     heading("Everything is stopped, and its data is removed");

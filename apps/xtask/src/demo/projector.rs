@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
-use dispatcher_testkit::{Commit, Feed, Ledger, Process, Signal, eventually};
+use dispatcher_testkit::{Commit, Feed, Ledger, Process, eventually};
 use futures_util::TryStreamExt;
 
 use super::stage::{Stage, heading};
@@ -14,7 +14,7 @@ use crate::cargo;
 pub(super) async fn play(stage: &Stage) -> Result<()> {
     let program = cargo::build("--example", "projector")?;
     heading("A projector counts each commit once, through a crash and a replay");
-    // MongoDB holds a killed client's locks for this long, which is a minute by default.
+    println!("MongoDB is set to free a killed client's locks after 2 s; its default is a minute");
     stage.mongo.admin(doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 2 }).await;
     let feed = stage.feed("bank").await;
     // The projector declares its own queue, with a failure queue behind it.
@@ -54,8 +54,7 @@ pub(super) async fn play(stage: &Stage) -> Result<()> {
     }
     let written = ledger.written();
     catch_up(&feed, written).await;
-    projector.signal(Signal::SIGINT);
-    projector.wait().await;
+    ensure!(projector.terminate().await.success(), "the projector failed:\n{}", projector.output());
     let counted = total(&feed).await?;
     println!("after one more in each stream: {written} events written, {counted} counted");
     ensure!(counted == written as i64, "the totals are wrong");
