@@ -4,18 +4,24 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
-use dispatcher_mongo_link::{Deployment, MongoLink, durable_database};
+use dispatcher_mongo_link::{Deployment, LinkError, MongoLink, durable_database};
 use mongodb::error::{ErrorKind as DriverErrorKind, Result as DriverResult, WriteFailure};
 use mongodb::{Client, Collection, Database};
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
 
-use crate::indexes::{self, Layout};
+use crate::catalog::Catalog;
+use crate::layout::Layout;
 use crate::limits::check_name;
-use crate::{Error, ErrorKind};
+use crate::throttle::Throttle;
+use crate::{Error, ErrorKind, indexes, sharding};
 
 /// A crashed client's transaction keeps its locks for up to 90 s, which a call has to outlast.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 /// For work that grows with the collection, such as building an index.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(3600);
+const TRANSACTIONS_WAIT: Duration = Duration::from_secs(3);
+const INDEX_NOT_FOUND: i32 = 27;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
@@ -27,6 +33,10 @@ pub(crate) struct Access {
     ttl: Option<Duration>,
     /// Whether the collection has a collation, once it has been prepared.
     prepared: Arc<OnceLock<bool>>,
+    /// The open transactions, and the tasks that end those of cancelled calls.
+    pub(crate) transactions: TaskTracker,
+    /// For calls that have been retrying for a while.
+    pub(crate) warnings: Throttle,
 }
 
 impl Access {
@@ -36,6 +46,9 @@ impl Access {
         collection: &str,
         layout: fn() -> Layout,
     ) -> Self {
+        // A closed tracker still takes tasks, and can be waited for whenever it has none.
+        let transactions = TaskTracker::new();
+        transactions.close();
         Self {
             link,
             timeout: DEFAULT_TIMEOUT,
@@ -44,6 +57,8 @@ impl Access {
             layout,
             ttl: None,
             prepared: Arc::default(),
+            transactions,
+            warnings: Throttle::default(),
         }
     }
 
@@ -107,6 +122,27 @@ impl Access {
         self.call("remove the TTL", remove).await
     }
 
+    pub(crate) async fn wait_for_transactions(&self) {
+        if tokio::time::timeout(TRANSACTIONS_WAIT, self.transactions.wait()).await.is_err() {
+            let transactions = self.transactions.len();
+            tracing::warn!(transactions, "transactions may still be open, and hold their locks");
+        }
+    }
+
+    /// Adds the fix that the inbox knows for a failed call.
+    pub(crate) fn failed(&self, error: LinkError) -> Error {
+        if error.code() == Some(INDEX_NOT_FOUND)
+            || error.cause().contains("hint provided does not correspond")
+        {
+            let fix = "an index is missing, hidden or there twice; call ensure_indexes";
+            return Error::database(error.with_fix(fix));
+        }
+        Error::database(error.needing(&format!(
+            "the role readWrite on {}, and the action collMod to change a TTL",
+            self.database
+        )))
+    }
+
     async fn set_up(&self, limit: Duration) -> Result<(), Error> {
         check_name("database name", &self.database)?;
         check_name("collection name", &self.collection)?;
@@ -114,24 +150,32 @@ impl Access {
         let hello = self.run("reach the inbox", self.timeout, async |collection| {
             collection.client().database("admin").run_command(doc! { "hello": 1 }).await
         });
-        if Deployment::is_standalone(&hello.await?) {
+        let hello = hello.await?;
+        if Deployment::is_standalone(&hello) {
             let text = "the MongoDB server is standalone, and the inbox needs a replica set";
             let fix = "start mongod with --replSet rs0, then run rs.initiate() once in mongosh";
             return Err(Error::new(ErrorKind::Standalone, text).with_fix(fix));
         }
-        let inspect = async |collection| indexes::has_collation(&collection).await;
-        let has_collation = self.run("set up the indexes", self.timeout, inspect).await?;
-        if has_collation && !(self.layout)().allows_collation {
-            let text = format!(
-                "{}.{} has a collation, under which two names or keys can pass for one",
-                self.database, self.collection
-            );
-            let fix = "copy its documents to a collection that is created with no collation";
-            return Err(Error::new(ErrorKind::Config, text).with_fix(fix));
+        let layout = (self.layout)();
+        let inspect = self.run("inspect the collection", self.timeout, async |collection| {
+            Catalog::read(&self.database(collection.client()), &self.collection).await
+        });
+        let catalog = inspect.await?;
+        catalog.verify(&layout)?;
+        if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
+            let found = sharding::problem(&self.link, &self.database, &self.collection, &layout);
+            if let Some((problem, fix)) = found.await.map_err(|error| self.failed(error))? {
+                return Err(catalog.unfit(problem, fix));
+            }
         }
-        let ensure = async |collection| indexes::ensure(&collection, (self.layout)(), ttl).await;
-        self.run("set up the indexes", limit, ensure).await?;
-        self.prepared.get_or_init(|| has_collation);
+        let started = Instant::now();
+        let ensure = async |collection| indexes::ensure(&collection, &catalog, &layout, ttl).await;
+        self.run("set up the indexes", limit, ensure).await.map_err(|error| {
+            let fix = "an index may still be building: see db.currentOp(), and call \
+                       ensure_indexes at start-up, which waits for an hour";
+            if started.elapsed() >= limit { error.with_fix(fix) } else { error }
+        })?;
+        self.prepared.get_or_init(|| catalog.has_collation());
         Ok(())
     }
 
@@ -144,16 +188,7 @@ impl Access {
         let (database, collection) = (&self.database, &self.collection);
         let action = format!("{action} in {database}.{collection}");
         let call = self.link.call(&action, limit, |client| work(self.collection(&client)));
-        call.await.map_err(|error| {
-            let error = if error.cause().contains("hint provided does not correspond") {
-                error.with_fix("an index is missing; call ensure_indexes")
-            } else {
-                error.needing(&format!(
-                    "the role readWrite on {database}, and the action collMod to change a TTL"
-                ))
-            };
-            Error::database(error)
-        })
+        call.await.map_err(|error| self.failed(error))
     }
 }
 

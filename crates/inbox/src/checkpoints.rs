@@ -10,7 +10,7 @@ use mongodb::ClientSession;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::access::Access;
-use crate::indexes::{Layout, index};
+use crate::layout::{Index, Layout};
 use crate::limits::{check_consumer, check_event, check_payload};
 use crate::transaction::Failure;
 use crate::{Error, ErrorKind, FORMAT, SequenceId};
@@ -59,8 +59,8 @@ impl Checkpoints {
         self
     }
 
-    /// Creates missing indexes and sets or changes the TTL, as the first use does, but with an hour
-    /// to do it in.
+    /// Verifies the collection, creates missing indexes and sets or changes the TTL, as the first
+    /// use does, but with an hour to do it in.
     pub async fn ensure_indexes(&self) -> Result<(), Error> {
         self.access.ensure_indexes().await
     }
@@ -218,9 +218,13 @@ impl<'a> CheckpointKey<'a> {
 
 fn layout() -> Layout {
     Layout {
-        required: vec![index(doc! { "event_name": 1 }), index(doc! { "consumer_id": 1 })],
-        expiring: Some(index(doc! { "updated_at": 1 })),
+        required: vec![Index::new(doc! { "event_name": 1 }), Index::new(doc! { "consumer_id": 1 })],
+        expiring: Some(Index::new(doc! { "updated_at": 1 })),
+        fields: &["_id", "event_name", "consumer_id", "checkpoint", "updated_at", "format"],
+        optional_fields: &[],
+        distinct_fields: &["consumer_id"],
         allows_collation: false,
+        allows_sharding: true,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use dispatcher_core::{Fault, FaultClass};
+use dispatcher_mongo_link::LinkError;
 
 use crate::SequenceId;
 
@@ -32,7 +33,7 @@ pub enum ErrorKind {
     PayloadTooLarge,
     /// A batch is over [`MAX_BATCH`](crate::MAX_BATCH), or has no claim to fence its effect.
     BatchSize,
-    /// A setting is out of its range, or the collection has a collation.
+    /// A setting is out of its range, or the collection or one of its indexes is unfit.
     Config,
     /// A text is not a [`SequenceId`].
     MalformedId,
@@ -52,6 +53,9 @@ pub enum ErrorKind {
     Standalone,
     /// The caller's effect failed, and its writes were undone. The error's source is the effect's.
     Effect,
+    /// The caller's effect did not finish in time, though MongoDB answers. Call again only if the
+    /// effect can do better.
+    EffectTimeout,
     /// The server keeps ending the transaction, though the effect reports no failure.
     Aborted,
     /// MongoDB refused the call, and only an operator can fix that.
@@ -112,7 +116,11 @@ impl Error {
 
     pub(crate) fn effect(error: impl Into<BoxError>) -> Self {
         let error = error.into();
-        let text = format!("the effect failed: {error}");
+        // The driver's own text has the server's whole reply, in hexadecimal.
+        let text = match error.downcast_ref() {
+            Some(error) => format!("the effect failed: {}", LinkError::new("", error).cause()),
+            None => format!("the effect failed: {error}"),
+        };
         Self { effect_error: Some(error), ..Self::new(ErrorKind::Effect, text) }
     }
 

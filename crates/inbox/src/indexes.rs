@@ -2,37 +2,20 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use dispatcher_mongo_link::{error_code, whole_number};
-use futures_util::TryStreamExt;
+use mongodb::Database;
 use mongodb::error::Error as DriverError;
-use mongodb::options::IndexOptions;
+use mongodb::options::{CommitQuorum, IndexOptions};
 use mongodb::{Collection, IndexModel};
 
+use crate::catalog::{Catalog, ListedIndex, UNAUTHORIZED};
+use crate::layout::{Index, Layout};
 use crate::{Error, ErrorKind};
 
-const UNAUTHORIZED: i32 = 13;
-const NAMESPACE_NOT_FOUND: i32 = 26;
 const INDEX_NOT_FOUND: i32 = 27;
-const INDEX_OPTIONS_CONFLICT: i32 = 85;
-
-/// The indexes of one kind of collection.
-pub(crate) struct Layout {
-    pub(crate) required: Vec<IndexModel>,
-    /// Made only where there is a TTL.
-    pub(crate) expiring: Option<IndexModel>,
-    /// Whether names are still told apart exactly if the collection has a collation.
-    pub(crate) allows_collation: bool,
-}
-
-pub(crate) fn index(keys: Document) -> IndexModel {
-    IndexModel::builder().keys(keys).build()
-}
-
-pub(crate) fn partial(keys: Document, filter: Document) -> IndexModel {
-    let options = IndexOptions::builder().partial_filter_expression(filter).build();
-    IndexModel::builder().keys(keys).options(options).build()
-}
+const INDEX_BUILD_IN_PROGRESS: i32 = 12587;
+const BUILD_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Rounds up, so that no document expires early.
 pub(crate) fn ttl_seconds(ttl: Duration) -> Result<u32, Error> {
@@ -48,82 +31,105 @@ pub(crate) fn ttl_seconds(ttl: Duration) -> Result<u32, Error> {
 /// Leaves alone a TTL that is not set here, since a tool may open the collection with no settings.
 pub(crate) async fn ensure(
     collection: &Collection<Document>,
-    Layout { required, expiring, .. }: Layout,
+    catalog: &Catalog,
+    layout: &Layout,
     ttl: Option<u32>,
 ) -> Result<(), DriverError> {
-    let existing = list(collection).await?;
-    let (present, mut missing): (Vec<_>, Vec<_>) =
-        required.into_iter().partition(|wanted| find(&existing, wanted).is_some());
-
-    if let Some((mut expiring, seconds)) = expiring.zip(ttl) {
-        let ttl = Some(Duration::from_secs(seconds.into()));
-        match find(&existing, &expiring) {
-            None => {
-                expiring.options.get_or_insert_default().expire_after = ttl;
-                missing.push(expiring);
+    let (mut present, mut missing) = (Vec::new(), Vec::new());
+    for wanted in &layout.required {
+        match catalog.with_keys(&wanted.keys).find(|index| index.defect(wanted).is_none()) {
+            Some(index) => present.push(index.0.clone()),
+            None => missing.push(model(wanted, catalog)),
+        }
+    }
+    if let Some((wanted, seconds)) = layout.expiring.as_ref().zip(ttl) {
+        // The shortest TTL decides, so each is changed.
+        let (mut chosen, without_ttl): (Vec<_>, Vec<_>) =
+            catalog.with_keys(&wanted.keys).partition(|index| index.ttl_seconds().is_some());
+        if !chosen.iter().any(|index| index.covers(wanted)) {
+            match without_ttl.into_iter().find(|index| index.covers(wanted)) {
+                Some(index) => chosen.push(index),
+                None => missing.push(model(&Index { ttl_seconds: ttl, ..wanted.clone() }, catalog)),
             }
-            Some(current) if current.expire_after != ttl => {
-                let index = doc! { "name": current.name, "expireAfterSeconds": seconds as i32 };
-                let change = doc! { "collMod": collection.name(), "index": index };
-                let database = collection.client().database(&collection.namespace().db);
-                database.run_command(change).await?;
-            }
-            Some(_) => {}
+        }
+        for index in chosen {
+            set_ttl(collection, index, seconds).await?;
         }
     }
     if !missing.is_empty() {
-        collection.create_indexes(missing).await?;
+        // By default a build waits for every voting member, and so for one that is down.
+        collection.create_indexes(missing).commit_quorum(CommitQuorum::Majority).await?;
     }
-    // An index is listed while another process is still building it, and asking for it again waits
-    // for that. One under another name, or a user who may not ask, is no reason to fail.
-    for index in present {
-        match collection.create_index(index).await {
-            Err(error)
-                if !matches!(error_code(&error), Some(UNAUTHORIZED | INDEX_OPTIONS_CONFLICT)) =>
-            {
-                return Err(error);
-            }
-            _ => {}
-        }
+    if present.is_empty() {
+        return Ok(());
     }
-    Ok(())
-}
-
-/// The index on `_id` has the collection's collation, and reading it needs no further privilege.
-pub(crate) async fn has_collation(collection: &Collection<Document>) -> Result<bool, DriverError> {
-    let by_id = find(&list(collection).await?, &index(doc! { "_id": 1 }));
-    Ok(by_id.and_then(|options| options.collation).is_some_and(|it| it.locale != "simple"))
+    // An index is listed while another process is still building it, and asking for the same index
+    // again waits for that. A user who may not ask is no reason to fail.
+    let again =
+        doc! { "createIndexes": collection.name(), "indexes": present, "commitQuorum": "majority" };
+    match database(collection).run_command(again).await {
+        Err(error) if error_code(&error) != Some(UNAUTHORIZED) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 pub(crate) async fn remove_ttl(
     collection: &Collection<Document>,
     layout: Layout,
 ) -> Result<(), DriverError> {
-    let existing = list(collection).await?;
-    let current = layout.expiring.and_then(|expiring| find(&existing, &expiring));
-    let Some(name) = current.filter(|it| it.expire_after.is_some()).and_then(|it| it.name) else {
+    let Some(expiring) = layout.expiring else { return Ok(()) };
+    let catalog = Catalog::read(&database(collection), collection.name()).await?;
+    let with_ttl = catalog.with_keys(&expiring.keys).filter(|index| index.ttl_seconds().is_some());
+    for name in Vec::from_iter(with_ttl.map(ListedIndex::name)) {
+        match after_builds(|| collection.drop_index(name).into_future()).await {
+            Err(error) if error_code(&error) != Some(INDEX_NOT_FOUND) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+async fn set_ttl(
+    collection: &Collection<Document>,
+    index: &ListedIndex,
+    seconds: u32,
+) -> Result<(), DriverError> {
+    if index.ttl_seconds().and_then(whole_number) == Some(seconds.into()) {
         return Ok(());
-    };
-    match collection.drop_index(name).await {
-        Err(error) if error_code(&error) != Some(INDEX_NOT_FOUND) => Err(error),
-        _ => Ok(()),
+    }
+    let index = doc! { "name": index.name(), "expireAfterSeconds": seconds as i32 };
+    let change = doc! { "collMod": collection.name(), "index": index };
+    let database = database(collection);
+    after_builds(|| database.run_command(change.clone()).into_future()).await.map(drop)
+}
+
+/// MongoDB refuses to change an index while it builds any index of the collection.
+async fn after_builds<T, F: Future<Output = Result<T, DriverError>>>(
+    change: impl Fn() -> F,
+) -> Result<T, DriverError> {
+    loop {
+        match change().await {
+            Err(error) if error_code(&error) == Some(INDEX_BUILD_IN_PROGRESS) => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(BUILD_POLL_INTERVAL).await;
     }
 }
 
-async fn list(collection: &Collection<Document>) -> Result<Vec<IndexModel>, DriverError> {
-    match collection.list_indexes().await {
-        Err(error) if error_code(&error) == Some(NAMESPACE_NOT_FOUND) => Ok(Vec::new()),
-        cursor => cursor?.try_collect().await,
+/// It gets MongoDB's default name, which the Go package asks for too, unless another index has that.
+fn model(wanted: &Index, catalog: &Catalog) -> IndexModel {
+    let mut name = Vec::from_iter(wanted.keys.keys().map(|field| format!("{field}_1"))).join("_");
+    while catalog.indexes.iter().any(|index| index.name() == name) {
+        name.push_str("_inbox");
     }
+    let options = IndexOptions::builder()
+        .name(name)
+        .partial_filter_expression(wanted.filter.clone())
+        .unique(wanted.is_unique.then_some(true))
+        .expire_after(wanted.ttl_seconds.map(|seconds| Duration::from_secs(seconds.into())));
+    IndexModel::builder().keys(wanted.keys.clone()).options(options.build()).build()
 }
 
-/// An index is known by its keys, because some versions of the Go package choose their own names.
-fn find(existing: &[IndexModel], wanted: &IndexModel) -> Option<IndexOptions> {
-    let found = existing.iter().find(|index| same_keys(&index.keys, &wanted.keys))?;
-    Some(found.options.clone().unwrap_or_default())
-}
-
-fn same_keys(one: &Document, other: &Document) -> bool {
-    let ascending = |value: &Bson| whole_number(value) == Some(1);
-    one.keys().eq(other.keys()) && one.values().chain(other.values()).all(ascending)
+fn database(collection: &Collection<Document>) -> Database {
+    collection.client().database(&collection.namespace().db)
 }

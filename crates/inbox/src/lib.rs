@@ -28,18 +28,26 @@
 //! The feature `bus`, on by default, adds `Receipts::middleware` for `dispatcher-bus`.
 
 mod access;
+mod attempts;
+mod catalog;
 mod checkpoints;
 mod collection;
 mod error;
 mod fingerprint;
 mod id;
 mod indexes;
+mod layout;
 mod limits;
 #[cfg(feature = "bus")]
 mod middleware;
 mod receipt;
 mod receipts;
+#[cfg(feature = "bus")]
+mod refusal;
+mod session;
+mod sharding;
 mod store;
+mod throttle;
 mod transaction;
 
 pub use checkpoints::{Checkpoint, Checkpoints};

@@ -2,28 +2,34 @@
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use dispatcher_bus::{Failure, Message, Middleware, Next};
-use dispatcher_mongo_link::error_code;
-use mongodb::error::{
-    Error as DriverError, ErrorKind as DriverErrorKind, TRANSIENT_TRANSACTION_ERROR,
-};
+use mongodb::error::{Error as DriverError, TRANSIENT_TRANSACTION_ERROR};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
 use crate::receipt::Receipt;
 use crate::receipts::Due;
+use crate::refusal::{Cause, Refusal};
+use crate::throttle::Throttle;
 use crate::transaction::TransactionHandle;
 use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
-const NOT_CONVERTIBLE: &str = "a value cannot be converted to or from BSON";
+/// As many as the bus makes by default.
+const DUPLICATE_KEY_ATTEMPTS: u32 = 6;
+/// The broker delivers a requeued message again at once, so a try takes at least this long.
+const REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Bus middleware that runs the handler in a transaction with its message's receipt.
 ///
 /// A repeat is acked without the handler. A different message with an id that has been applied
 /// fails for good, and so does one with no id. A replay delivers the messages and events that
 /// had no handler before.
-/// A write conflict runs the handler again without using up one of the bus's attempts.
+///
+/// A write that MongoDB can never accept fails for good, whatever the subscriber's `Retry`. A write
+/// conflict, an outage or a fault of the deployment uses up none of the bus's attempts.
 ///
 /// ```no_run
 /// use dispatcher_bus::{Message, Subscriber};
@@ -48,6 +54,7 @@ pub struct Once {
     receipts: Receipts,
     consumer: Arc<str>,
     id_of: Arc<IdOf>,
+    warnings: Throttle,
 }
 
 type IdOf = dyn Fn(&Message) -> Option<String> + Send + Sync;
@@ -65,6 +72,16 @@ impl Once {
     pub fn id_by(self, id: impl Fn(&Message) -> Option<String> + Send + Sync + 'static) -> Self {
         Self { id_of: Arc::new(id), ..self }
     }
+
+    /// For a message that is not at fault, and goes through once the server or a setting is fixed.
+    /// A retryable failure would use up its attempts, and send it to the failure queue.
+    async fn requeue(&self, reason: String, started: Instant) -> Failure {
+        if self.warnings.is_due() {
+            tracing::warn!(consumer = &*self.consumer, "messages wait for MongoDB: {reason}");
+        }
+        sleep_until(started + REQUEUE_INTERVAL).await;
+        Failure::requeue().with_reason(reason)
+    }
 }
 
 impl fmt::Debug for Once {
@@ -78,7 +95,12 @@ impl Receipts {
     pub fn middleware(&self, consumer: &str) -> Result<Once, Error> {
         check_consumer(consumer)?;
         let id_of = Arc::new(|message: &Message| message.id().map(str::to_owned));
-        Ok(Once { receipts: self.clone(), consumer: consumer.into(), id_of })
+        Ok(Once {
+            receipts: self.clone(),
+            consumer: consumer.into(),
+            id_of,
+            warnings: Throttle::default(),
+        })
     }
 }
 
@@ -111,20 +133,31 @@ impl Middleware for Once {
             (Fingerprint::of(&message), next.events_without_handler(&message));
         (receipt.fingerprint, receipt.unhandled) = (Some(&fingerprint), &unhandled);
 
-        let run = |transaction, due| run(message.clone(), &next, transaction, due);
-        let Err(mut error) = self.receipts.apply(&[receipt], run).await else { return Ok(()) };
-        let (reason, effect_error) = (error.to_string(), error.effect_error.take());
-        match effect_error.map(|error| error.downcast::<Rollback>().map(|boxed| *boxed)) {
-            Some(Ok(Rollback::Failed(failure))) => Err(failure),
-            Some(Ok(Rollback::Unhandled)) => Ok(()),
-            Some(Err(misuse)) => Err(Failure::permanent(misuse)),
-            None if error.kind() == ErrorKind::IdReused => {
-                let reason = format!("{reason}; {}", error.fix().unwrap_or_default());
-                Err(Failure::permanent(error).with_reason(reason))
-            }
-            // The message is not at fault, and goes through once the server or a setting is fixed.
-            None => Err(Failure::retryable(error).with_reason(reason)),
-        }
+        let (started, run) =
+            (Instant::now(), |transaction, due| run(message.clone(), &next, transaction, due));
+        let wait_for_lock = |wait| message.without_slot(sleep(wait));
+        let Err(mut error) = self.receipts.apply(&[receipt], wait_for_lock, run).await else {
+            return Ok(());
+        };
+        let reason = match error.fix() {
+            Some(fix) => format!("{error}; {fix}"),
+            None => error.to_string(),
+        };
+        let effect_error = error.effect_error.take();
+        Err(match effect_error.map(|error| error.downcast::<Rollback>().map(|boxed| *boxed)) {
+            Some(Ok(Rollback::Failed(failure))) => failure,
+            Some(Ok(Rollback::Deployment(reason))) => self.requeue(reason, started).await,
+            Some(Ok(Rollback::Unhandled)) => return Ok(()),
+            Some(Err(misuse)) => Failure::permanent(misuse),
+            None => match error.kind() {
+                ErrorKind::IdReused => Failure::permanent(error).with_reason(reason),
+                ErrorKind::EffectTimeout | ErrorKind::Aborted => {
+                    let reason = reason.replace("the effect", "the handler");
+                    Failure::retryable(error).with_reason(reason).blame_handler()
+                }
+                _ => self.requeue(reason, started).await,
+            },
+        })
     }
 }
 
@@ -139,7 +172,7 @@ async fn run(
     if !due.events.is_empty() {
         message.only_events(due.events);
     }
-    next.run(message.clone()).await.map_err(to_effect_error)?;
+    next.run(message.clone()).await.map_err(|it| to_effect_error(it, message.attempt()))?;
     match message.has_reached_handler() || used.get().is_some() {
         true => Ok(()),
         false => Err(Rollback::Unhandled.into()),
@@ -152,32 +185,30 @@ enum Rollback {
     /// The handler's failure, to be passed on to the bus.
     #[error("{0}")]
     Failed(Failure),
+    /// The handler's operation failed for a reason that is not the message's.
+    #[error("{0}")]
+    Deployment(String),
     /// With no receipt, a replay can deliver it once it has a handler.
     #[error("no handler took the message")]
     Unhandled,
 }
 
-fn to_effect_error(failure: Failure) -> EffectError {
-    let reason = match failure.downcast_ref::<DriverError>() {
+fn to_effect_error(failure: Failure, attempt: u32) -> EffectError {
+    let refusal = match failure.downcast_ref::<DriverError>() {
         Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
             return error.clone().into();
         }
-        Some(error) => without_values(error),
-        None => failure.downcast_ref::<bson::error::Error>().map(|_| NOT_CONVERTIBLE.to_owned()),
+        Some(error) => Some(Refusal::of_driver(error)),
+        None => failure.downcast_ref().map(Refusal::of_bson),
     };
-    Rollback::Failed(match reason {
-        Some(reason) => failure.with_reason(reason),
-        None => failure,
-    })
-    .into()
-}
-
-/// Describes an error whose own text can quote a document, as that of a duplicate key does.
-fn without_values(error: &DriverError) -> Option<String> {
-    let code = match &*error.kind {
-        DriverErrorKind::Command(error) => format!("{} ({})", error.code, error.code_name),
-        DriverErrorKind::Bson(_) => return Some(NOT_CONVERTIBLE.to_owned()),
-        _ => error_code(error)?.to_string(),
+    let Some(Refusal { cause, reason }) = refusal else { return Rollback::Failed(failure).into() };
+    let failure = match cause {
+        // The handler has decided for itself.
+        _ if !failure.is_retryable() => failure,
+        Cause::Message => failure.into_permanent(),
+        Cause::OtherDocument if attempt >= DUPLICATE_KEY_ATTEMPTS => failure.into_permanent(),
+        Cause::OtherDocument | Cause::Unknown => failure,
+        Cause::Deployment => return Rollback::Deployment(reason).into(),
     };
-    Some(format!("MongoDB refused an operation of the handler with the error code {code}"))
+    Rollback::Failed(failure.with_reason(reason)).into()
 }

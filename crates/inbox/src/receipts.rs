@@ -5,14 +5,16 @@ use std::time::Duration;
 use bson::{Bson, doc};
 use dispatcher_mongo_link::MongoLink;
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 
 use crate::access::Access;
 use crate::fingerprint::Fingerprint;
-use crate::indexes::{Layout, partial, ttl_seconds};
+use crate::indexes::ttl_seconds;
+use crate::layout::{Index, Layout};
 use crate::limits::{check_batch, check_consumer};
 use crate::receipt::{self, Receipt};
-use crate::transaction::{self, Failure};
-use crate::{EffectError, Error, Transaction};
+use crate::transaction::Failure;
+use crate::{EffectError, Error, Transaction, attempts};
 
 /// The record of which messages each consumer has applied. Clones are cheap.
 ///
@@ -56,9 +58,16 @@ impl Receipts {
         self
     }
 
-    /// Creates the index that expires receipts, as the first use does.
+    /// Verifies the collection and creates the index that expires receipts, as the first use does.
     pub async fn ensure_indexes(&self) -> Result<(), Error> {
         self.access.ensure_indexes().await
+    }
+
+    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. That of a
+    /// cancelled call is ended in the background, so call this before the process exits. Otherwise
+    /// its documents can stay locked for a minute.
+    pub async fn wait_for_transactions(&self) {
+        self.access.wait_for_transactions().await;
     }
 
     /// Commits `effect` unless `consumer` has already applied the message.
@@ -97,7 +106,7 @@ impl Receipts {
         check_consumer(consumer)?;
         let mut receipt = Receipt::new(consumer, message_id)?;
         receipt.fingerprint = Some(&fingerprint);
-        self.apply(&[receipt], |transaction, _| effect(transaction)).await
+        self.apply(&[receipt], sleep, |transaction, _| effect(transaction)).await
     }
 
     /// Like [`Self::once`], for several messages in one transaction.
@@ -117,12 +126,13 @@ impl Receipts {
         check_batch(message_ids.len())?;
         let receipts = message_ids.iter().map(|id| Receipt::new(consumer, id.as_ref()));
         let receipts = receipts.collect::<Result<Vec<_>, _>>()?;
-        self.apply(&receipts, |transaction, due| effect(transaction, due.messages)).await
+        self.apply(&receipts, sleep, |transaction, due| effect(transaction, due.messages)).await
     }
 
-    pub(crate) async fn apply<T, F>(
+    pub(crate) async fn apply<T, F, W: Future<Output = ()>>(
         &self,
         receipts: &[Receipt<'_>],
+        wait_for_lock: impl Fn(Duration) -> W,
         effect: impl FnMut(Transaction, Due) -> F,
     ) -> Result<Outcome<T>, Error>
     where
@@ -136,7 +146,7 @@ impl Receipts {
             return Ok(Outcome::Duplicate);
         }
         let (expiry, effect) = (&expiry, &Mutex::new(effect));
-        let applied = transaction::run(&self.access, |handle| async move {
+        let applied = attempts::run(&self.access, wait_for_lock, |handle| async move {
             let mut transaction = handle.open()?;
             let due = self.record(receipts.to_vec(), expiry, &mut transaction).await?;
             // The transaction is committed even so. That waits until a majority has the old
@@ -145,7 +155,7 @@ impl Receipts {
                 return Ok(Outcome::Duplicate);
             }
             let effect = effect.lock().await(transaction, due);
-            effect.await.map(Outcome::Applied).map_err(Failure::of_effect)
+            handle.run_effect(effect).await.map(Outcome::Applied)
         });
         applied.await
     }
@@ -177,10 +187,17 @@ impl Receipts {
 
 /// Each receipt has its own expiry, so one consumer's TTL cannot end another's guarantee.
 fn layout() -> Layout {
-    let mut expiring =
-        partial(doc! { "expires_at": 1 }, doc! { "expires_at": { "$exists": true } });
-    expiring.options.get_or_insert_default().expire_after = Some(Duration::ZERO);
-    Layout { required: vec![expiring], expiring: None, allows_collation: true }
+    let expiring =
+        Index::partial(doc! { "expires_at": 1 }, doc! { "expires_at": { "$exists": true } });
+    Layout {
+        required: vec![Index { ttl_seconds: Some(0), ..expiring }],
+        expiring: None,
+        fields: &["_id", "format", "applied_at"],
+        optional_fields: &["expires_at", "fingerprint", "passed_over"],
+        distinct_fields: &[],
+        allows_collation: true,
+        allows_sharding: true,
+    }
 }
 
 /// What an effect still has to apply.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 
 use super::message::fenced;
 use super::schema::{self, INFLIGHT, by_id};
@@ -12,8 +13,8 @@ use super::settle::stale_ids;
 use super::{Claim, MessageStore};
 use crate::checkpoints::higher;
 use crate::limits::check_batch;
-use crate::transaction::{self, Failure};
-use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction};
+use crate::transaction::Failure;
+use crate::{EffectError, Error, ErrorKind, MAX_BATCH, Transaction, attempts};
 
 impl MessageStore {
     /// Commits the writes of `effect` and the ack together, or neither.
@@ -62,10 +63,10 @@ impl MessageStore {
             }
         }
         let (advances, effect) = (&advances, &Mutex::new(effect));
-        let completed = transaction::run(&self.access, |handle| async move {
+        let completed = attempts::run(&self.access, sleep, |handle| async move {
             self.check_claims(handle.open()?, claims).await?;
             let effect = effect.lock().await(handle.open()?);
-            let output = effect.await.map_err(Failure::of_effect)?;
+            let output = handle.run_effect(effect).await?;
 
             let mut transaction = handle.open()?;
             for advance in advances {

@@ -21,14 +21,19 @@ use crate::{Checkpoints, Error, ErrorKind};
 /// use mongodb::bson::doc;
 ///
 /// # async fn example(client: mongodb::Client) -> Result<(), dispatcher_inbox::Error> {
+/// # let stop_signal = std::future::pending::<()>();
 /// let store = MessageStore::new(client, "shop", "messages");
 /// store.append("orders", b"order 1042").await?;
 ///
+/// // A process that is killed in a transaction leaves its documents locked, so stop between two.
+/// let mut stop = std::pin::pin!(stop_signal);
 /// loop {
-///     let Some(claim) = store.fetch("orders").await? else {
-///         store.wait("orders").await?;
-///         continue;
-///     };
+///     tokio::select! {
+///         biased;
+///         () = &mut stop => return Ok(()),
+///         due = store.wait("orders") => due?,
+///     }
+///     let Some(claim) = store.fetch("orders").await? else { continue };
 ///     let order = doc! { "text": String::from_utf8_lossy(&claim.message().data).as_ref() };
 ///     store
 ///         .complete(&claim, async |mut transaction| {
@@ -105,8 +110,8 @@ impl MessageStore {
         self
     }
 
-    /// Creates missing indexes and sets or changes the TTL, as the first use does, but with an hour
-    /// to do it in.
+    /// Verifies the collection, creates missing indexes and sets or changes the TTL, as the first
+    /// use does, but with an hour to do it in.
     pub async fn ensure_indexes(&self) -> Result<(), Error> {
         self.access.ensure_indexes().await
     }
@@ -114,6 +119,13 @@ impl MessageStore {
     /// Keeps the collection's documents for ever, until a handle with a TTL sets one again.
     pub async fn remove_ttl(&self) -> Result<(), Error> {
         self.access.remove_ttl().await
+    }
+
+    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. That of a
+    /// cancelled call is ended in the background, so call this before the process exits. Otherwise
+    /// its documents can stay locked for a minute.
+    pub async fn wait_for_transactions(&self) {
+        self.access.wait_for_transactions().await;
     }
 
     pub(super) fn check_settings(&self) -> Result<(), Error> {

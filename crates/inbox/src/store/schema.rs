@@ -3,7 +3,7 @@
 use bson::{Bson, Document, doc};
 use mongodb::options::Hint;
 
-use crate::indexes::{Layout, index, partial};
+use crate::layout::{Index, Layout};
 
 pub(super) const PENDING: &str = "pending";
 pub(super) const INFLIGHT: &str = "inflight";
@@ -11,19 +11,33 @@ pub(super) const ACKED: &str = "acked";
 pub(super) const DEAD: &str = "dead";
 
 pub(super) fn layout() -> Layout {
-    let mut unique = partial(by_dedup_key(), doc! { "dedup_key": { "$exists": true } });
-    unique.options.get_or_insert_default().unique = Some(true);
-    let required = vec![
-        // The Go package's three.
-        index(by_status()),
-        index(doc! { "event_name": 1, "_id": 1 }),
-        index(doc! { "status": 1, "inflight_at": 1 }),
-        partial(pending_by_due_time(), doc! { "status": PENDING }),
-        partial(inflight_by_age(), doc! { "status": INFLIGHT }),
-        unique,
-    ];
-    let expiring = Some(partial(doc! { "acked_at": 1 }, doc! { "status": ACKED }));
-    Layout { required, expiring, allows_collation: false }
+    let with_key = Index::partial(by_dedup_key(), doc! { "dedup_key": { "$exists": true } });
+    Layout {
+        required: vec![
+            // The Go package's three.
+            Index::new(by_status()).hinted(),
+            Index::new(doc! { "event_name": 1, "_id": 1 }),
+            Index::new(doc! { "status": 1, "inflight_at": 1 }),
+            Index::partial(pending_by_due_time(), doc! { "status": PENDING }).hinted(),
+            Index::partial(inflight_by_age(), doc! { "status": INFLIGHT }).hinted(),
+            Index { is_unique: true, ..with_key.hinted() },
+        ],
+        expiring: Some(Index::partial(doc! { "acked_at": 1 }, doc! { "status": ACKED })),
+        fields: &["_id", "event_name", "data", "status", "timestamp", "retry_count", "format"],
+        optional_fields: &[
+            "inflight_at",
+            "acked_at",
+            "claim",
+            "extended_at",
+            "completed",
+            "due_at",
+            "dedup_key",
+            "dead_reason",
+        ],
+        distinct_fields: &["data"],
+        allows_collation: false,
+        allows_sharding: false,
+    }
 }
 
 pub(super) fn by_id() -> Hint {

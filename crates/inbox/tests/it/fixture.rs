@@ -9,7 +9,8 @@ use bson::{Binary, DateTime, Document, doc};
 use dispatcher_inbox::{
     Checkpoints, Claim, EffectError, MessageStore, Receipts, SequenceId, Transaction,
 };
-use dispatcher_testkit::{Mongo, eventually, unique};
+use dispatcher_testkit::{Mongo, eventually, eventually_within, unique};
+use futures_util::StreamExt;
 use mongodb::event::EventHandler;
 use mongodb::event::command::CommandEvent;
 use mongodb::options::ClientOptions;
@@ -17,6 +18,8 @@ use mongodb::{Client, Collection, Database};
 
 pub(crate) const EVENT: &str = "orders";
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+/// The server ends a transaction by itself after 60 s, which must not be what lets a test pass.
+pub(crate) const WELL_WITHIN_LOCK_LIFETIME: Duration = Duration::from_secs(40);
 
 pub(crate) struct Inbox {
     pub(crate) database: Database,
@@ -168,4 +171,21 @@ pub(crate) async fn add(transaction: &mut Transaction, key: &str) -> mongodb::er
     let add = counts.update_one(doc! { "_id": key }, doc! { "$inc": { "n": 1 } }).upsert(true);
     add.session(transaction.session()).await?;
     Ok(())
+}
+
+/// How many operations and idle sessions match `filter`.
+pub(crate) async fn operations(mongo: &Mongo, filter: Document) -> usize {
+    let pipeline = [doc! { "$currentOp": { "allUsers": true } }, doc! { "$match": filter }];
+    let admin = mongo.client().await.database("admin");
+    admin.aggregate(pipeline).await.unwrap().count().await
+}
+
+/// How many transactions are open for the client whose `appName` is `app`.
+pub(crate) async fn open_transactions(mongo: &Mongo, app: &str) -> usize {
+    operations(mongo, doc! { "appName": app, "transaction": { "$exists": true } }).await
+}
+
+pub(crate) async fn wait_until_unlocked(mongo: &Mongo, app: &str) {
+    let is_unlocked = async || open_transactions(mongo, app).await == 0;
+    eventually_within(WELL_WITHIN_LOCK_LIFETIME, "the transaction's end", is_unlocked).await;
 }

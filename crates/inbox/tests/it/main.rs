@@ -1,10 +1,14 @@
 //! The inbox against real replica sets.
 #![allow(clippy::panic, clippy::unwrap_used)]
 
+mod abandoned;
 mod checkpoints;
+mod collections;
 mod complete;
 mod cost;
 mod failover;
+#[cfg(feature = "bus")]
+mod failures;
 mod fixture;
 mod formats;
 mod holes;

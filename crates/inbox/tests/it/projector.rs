@@ -7,9 +7,12 @@ use std::time::Duration;
 
 use bson::{Bson, Document, doc};
 use dispatcher_testkit::{
-    Commit, Feed, Ledger, Mongo, MongoOptions, Process, Rabbit, Signal, eventually, unique,
+    Commit, Feed, Ledger, Mongo, MongoOptions, Process, Rabbit, Signal, eventually,
+    eventually_within, unique,
 };
 use futures_util::TryStreamExt;
+
+use crate::fixture::{WELL_WITHIN_LOCK_LIFETIME, open_transactions};
 
 /// A program that `cargo test --workspace` has built.
 fn built(path: &str) -> PathBuf {
@@ -20,9 +23,10 @@ fn built(path: &str) -> PathBuf {
 }
 
 async fn projector(mongo: &Mongo, rabbit: &Rabbit, feed: &Feed) -> Process {
+    let uri = format!("{}&appName={}", mongo.uri(), feed.database.name());
     let projector = Process::spawn(
         Command::new(built("examples/projector"))
-            .args(["--mongodb-uri", &mongo.uri(), "--database", feed.database.name()])
+            .args(["--mongodb-uri", &uri, "--database", feed.database.name()])
             .args(["--rabbitmq-uri", &rabbit.uri()])
             .args(["--exchange", &feed.exchange, "--queue", &feed.queue]),
     );
@@ -147,4 +151,59 @@ async fn the_projector_binds_to_an_exchange_of_any_type_or_makes_it() {
         let failed = rabbit.client().await.next(&format!("{}.failed", feed.queue)).await;
         assert_eq!(failed.json()["no"], "commit");
     }
+}
+
+/// A feed with a queue for the projector to declare.
+async fn new_feed() -> (&'static Mongo, &'static Rabbit, Feed) {
+    let (mongo, rabbit) = (Mongo::shared().await, Rabbit::shared().await);
+    let mut feed = Feed::create(built("dispatcherd"), mongo, rabbit).await;
+    feed.queue = unique("totals");
+    (mongo, rabbit, feed)
+}
+
+#[tokio::test]
+async fn a_commit_that_can_never_be_applied_waits_in_the_failure_queue_and_stops_no_other_stream() {
+    let (mongo, rabbit, feed) = new_feed().await;
+    let (projector, _daemon) = (projector(mongo, rabbit, &feed).await, feed.start().await);
+    // As many as the prefetch holds.
+    let bad = (0..500).map(|number| {
+        doc! { "id": format!("bad{number}"), "streamId": ["order", 7], "commitSequence": number, "events": [] }
+    });
+    feed.database.collection(feed.commits.name()).insert_many(bad).await.unwrap();
+    Ledger::new(10).write(&feed.commits, 10).await;
+
+    eventually("the good commits", async || receipts(&feed).await == 10).await;
+    let (amqp, queue) = (rabbit.client().await, |suffix| format!("{}.{suffix}", feed.queue));
+    let first = amqp.next(&queue("failed")).await;
+    let reason = first.headers()["bus-reason"].to_string();
+    assert!(reason.contains("code 53: the _id has a type that is not allowed"), "{reason}");
+    assert_eq!(first.id(), "bad0");
+    projector.wait_for_output("the _id has a type").await;
+    assert!(!projector.output().contains("a message is retried"));
+}
+
+#[tokio::test]
+async fn a_wait_for_a_lock_is_logged_and_sigterm_leaves_no_transaction_open() {
+    let (mongo, rabbit, feed) = new_feed().await;
+    let (first, _daemon) = (projector(mongo, rabbit, &feed).await, feed.start().await);
+    let ledger = Ledger::new(20);
+    ledger.write(&feed.commits, 1).await;
+    eventually("the first commit", async || receipts(&feed).await == 1).await;
+
+    let totals = feed.database.collection::<Document>("stream_totals");
+    let mut holder = feed.database.client().start_session().await.unwrap();
+    holder.start_transaction().await.unwrap();
+    let lock = totals.update_many(doc! {}, doc! { "$set": { "locked": true } });
+    lock.session(&mut holder).await.unwrap();
+    let load = ledger.load(&feed.commits, Duration::from_millis(10));
+    first.wait_for_output("another operation holds a lock").await;
+    holder.abort_transaction().await.unwrap();
+
+    progress(&feed).await;
+    assert!(first.terminate().await.success());
+    assert_eq!(open_transactions(mongo, feed.database.name()).await, 0);
+    let _second = projector(mongo, rabbit, &feed).await;
+    load.stop().await;
+    let is_exact = async || projected(&feed).await == written(&feed).await;
+    eventually_within(WELL_WITHIN_LOCK_LIFETIME, "exact totals", is_exact).await;
 }

@@ -231,7 +231,9 @@ async fn the_reason_for_a_refused_write_has_none_of_its_values() {
     let subscriber = Subscriber::new().middleware(inbox.receipts.middleware("c").unwrap());
     let subscriber = subscriber.on("e", insert).offline().unwrap();
     assert_eq!(deliver(&subscriber, "1", json!({}), json!("4000 0566")).await, HANDLED);
-    let reason = "MongoDB refused an operation of the handler with the error code 11000".into();
+    let reason = "MongoDB refused an operation of the handler with the error code 11000: \
+                  another document has the same unique key"
+        .into();
     let outcome = deliver(&subscriber, "2", json!({}), json!("4000 0566")).await;
     assert_eq!(outcome, Outcome::Failed { attempts: 6, reason });
 }
