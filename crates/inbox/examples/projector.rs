@@ -13,8 +13,8 @@ use std::time::Duration;
 use bson::{Bson, Document, doc};
 use clap::Parser;
 use dispatcher_bus::{
-    Binding, Broker, Consumer, ErrorKind, Exchange, Failure, Message, Retry, Route, Tapeworm,
-    Topology, WorkerPattern, stop_signal,
+    Binding, Broker, Connector, Consumer, ErrorKind, Exchange, Failure, Message, Retry, Route,
+    Tapeworm, Topology, WorkerPattern, stop_signal,
 };
 use dispatcher_inbox::{MongoLink, Receipts, Transaction};
 use serde::Deserialize;
@@ -63,7 +63,9 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     receipts.ensure_indexes().await?;
     // Every copy uses this name, and so shares the receipts.
     let once = receipts.middleware("stream_totals")?;
-    let broker = Broker::connect(&args.rabbitmq_uri, "examples", "projector").await?;
+    let broker = Broker::builder(Connector::from_uri(&args.rabbitmq_uri)?, "examples", "projector");
+    // Docker kills a process 10 s after SIGTERM.
+    let broker = broker.drain_timeout(Duration::from_secs(5)).connect().await?;
     let stop = stop_signal()?;
 
     let consume = |exchange: Route| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dispatcher_bus::{Message, Subscriber};
+use dispatcher_bus::{Broker, Message, Subscriber};
 use dispatcher_inbox::{MessageStore, Receipts, Transaction};
 use mongodb::Client;
 use mongodb::bson::{Document, doc};
@@ -46,15 +46,28 @@ fn custom_id(receipts: Receipts) -> Result {
     Ok(())
 }
 
+async fn stop(broker: Broker, subscriber: Subscriber, receipts: Receipts) -> Result {
+    let stop = dispatcher_bus::stop_signal()?;
+    subscriber.start(&broker).await?;
+
+    stop.await;
+    broker.shutdown().await;
+    receipts.wait_for_transactions().await;
+    Ok(())
+}
+
 async fn worker(client: Client) -> Result {
     let store = MessageStore::new(client, "shop", "messages");
     store.append("orders", b"order 1042").await?;
 
+    let mut stop = std::pin::pin!(dispatcher_bus::stop_signal()?);
     loop {
-        let Some(claim) = store.fetch("orders").await? else {
-            store.wait("orders").await?;
-            continue;
-        };
+        tokio::select! {
+            biased;
+            () = &mut stop => return Ok(()),
+            due = store.wait("orders") => due?,
+        }
+        let Some(claim) = store.fetch("orders").await? else { continue };
         match send_mail(&claim.message().data).await {
             Ok(()) => store.ack(&claim).await?,
             Err(_) => store.nack_after(&claim, Duration::from_secs(30)).await?,

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use crate::fixture::{Inbox, add, count, open_transactions, operations, wait_until_unlocked};
 
-const SHORT: Duration = Duration::from_secs(2);
+const SHORT: Duration = Duration::from_secs(3);
 
 /// An inbox whose collections exist, and whose count `n` is 1.
 async fn used_inbox(uri: &str) -> Inbox {
@@ -38,7 +38,7 @@ async fn a_timeout_interrupts_the_operation_that_still_runs_and_blames_the_effec
     assert_eq!(inbox.sent("update"), 5, "the slow operation was not sent");
     wait_until_unlocked(mongo, inbox.database.name()).await;
     assert_eq!(error.kind(), ErrorKind::EffectTimeout);
-    assert_eq!(error.to_string(), "the effect did not finish within 2s");
+    assert_eq!(error.to_string(), "the effect did not finish within 3s");
     assert_eq!(inbox.counted("n").await, 1);
 }
 
@@ -132,7 +132,7 @@ async fn an_effect_that_waits_for_a_silent_server_is_not_blamed() {
         count(transaction, "n")
     });
     let error = waits.await.unwrap_err();
-    assert!(error.to_string().contains("MongoDB did not answer within 2s"), "{error}");
+    assert!(error.to_string().contains("MongoDB did not answer within 3s"), "{error}");
     assert_eq!(error.kind(), ErrorKind::Transient);
     proxy.heal();
     wait_until_unlocked(mongo, inbox.database.name()).await;

@@ -178,12 +178,12 @@ async fn a_handler_that_hangs_is_named_as_the_cause_and_its_write_is_undone() {
         add(&mut Transaction::of(&message)?, "n").await?;
         std::future::pending().await
     };
-    let receipts = inbox.receipts.clone().timeout(Duration::from_secs(2));
+    let receipts = inbox.receipts.clone().timeout(Duration::from_secs(3));
     let (subscriber, kinds) = observed(subscriber(&receipts).retry(Retry::attempts(2)));
     let outcome = subscriber.on("e", hangs).offline().unwrap().deliver("e", &1).await.unwrap();
 
     let is_named = matches!(&outcome, Outcome::Failed { attempts: 2, reason }
-        if reason.starts_with("the handler did not finish within 2s"));
+        if reason.starts_with("the handler did not finish within 3s"));
     assert!(is_named, "{outcome:?}");
     assert_eq!(*kinds.lock().unwrap(), [EventKind::UnhandledError]);
     wait_until_unlocked(Mongo::shared().await, inbox.database.name()).await;
