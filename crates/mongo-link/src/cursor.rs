@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use bson::{Document, RawDocument, RawDocumentBuf, doc};
 use mongodb::options::SelectionCriteria;
 use mongodb::{Client, ClientSession, ServerType};
+use tokio::sync::Mutex;
 
+use crate::activity::is_writable;
 use crate::notifier::Subscription;
 use crate::timeout::AdaptiveTimeout;
 use crate::{LinkError, MongoLink};
@@ -42,12 +44,16 @@ pub struct Batch {
 }
 
 struct ServerCursor {
-    session: ClientSession,
+    client: Client,
+    /// Shared only with the task that frees the cursor.
+    session: Arc<Mutex<ClientSession>>,
     server: SelectionCriteria,
     database: String,
     collection: String,
     /// Zero once the server has closed it.
     id: i64,
+    /// Whether a command has been sent and its reply has not been read.
+    is_unanswered: bool,
 }
 
 impl Cursor {
@@ -83,8 +89,15 @@ impl Cursor {
         self.close();
         let start = async |client: Client| client.start_session().causal_consistency(false).await;
         let session = self.link.call(&self.action, self.timeout.limit(), start).await?;
-        let (database, collection) = (self.database.clone(), String::new());
-        let open = ServerCursor { session, server: one_primary(), database, collection, id: 0 };
+        let open = ServerCursor {
+            client: session.client(),
+            session: Arc::new(Mutex::new(session)),
+            server: one_primary(),
+            database: self.database.clone(),
+            collection: String::new(),
+            id: 0,
+            is_unanswered: false,
+        };
         self.run(open, command).await
     }
 
@@ -149,13 +162,13 @@ impl std::fmt::Debug for Cursor {
 
 impl ServerCursor {
     async fn send(&mut self, command: Document) -> mongodb::error::Result<RawDocumentBuf> {
-        let database = self.session.client().database(&self.database);
-        database
-            .run_command(command)
-            .selection_criteria(self.server.clone())
-            .session(&mut self.session)
-            .as_raw()
-            .await
+        let (database, mut session) =
+            (self.client.database(&self.database), self.session.lock().await);
+        let run = database.run_command(command).selection_criteria(self.server.clone());
+        self.is_unanswered = true;
+        let reply = run.session(&mut *session).as_raw().await;
+        self.is_unanswered = false;
+        reply
     }
 
     fn read(&mut self, reply: &RawDocument) -> bson::error::Result<Batch> {
@@ -180,14 +193,24 @@ impl ServerCursor {
 impl Drop for ServerCursor {
     /// A cursor lives as long as its session, and the driver keeps sessions for reuse.
     fn drop(&mut self) {
-        if self.id == 0 {
+        if self.id == 0 && !self.is_unanswered {
             return;
         }
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let command = doc! { "killCursors": &self.collection, "cursors": [self.id] };
-        let (database, server) =
-            (self.session.client().database(&self.database), self.server.clone());
+        let (client, server) = (self.client.clone(), self.server.clone());
+        let (database, collection) = (self.database.clone(), self.collection.clone());
+        let (id, session) = (self.id, Arc::clone(&self.session));
         runtime.spawn(async move {
+            // The session stays out of the pool meanwhile, so that no other call is killed with it.
+            let session = session.lock().await;
+            let (database, command) = match id {
+                // The reply that would have named the cursor has not come.
+                0 => (client.database("admin"), doc! { "killSessions": [session.id()] }),
+                id => (
+                    client.database(&database),
+                    doc! { "killCursors": collection, "cursors": [id] },
+                ),
+            };
             let kill = database.run_command(command).selection_criteria(server);
             tokio::time::timeout(KILL_TIMEOUT, kill).await.is_ok()
         });
@@ -199,9 +222,6 @@ fn one_primary() -> SelectionCriteria {
     let router = OnceLock::new();
     SelectionCriteria::Predicate(Arc::new(move |server| match server.server_type() {
         ServerType::Mongos => router.get_or_init(|| server.address().clone()) == server.address(),
-        kind => matches!(
-            kind,
-            ServerType::RsPrimary | ServerType::Standalone | ServerType::LoadBalancer
-        ),
+        kind => is_writable(kind),
     }))
 }

@@ -1,7 +1,11 @@
 //! The driver's errors, shortened and classified.
 
+use std::time::Duration;
+
 use dispatcher_core::{Fault, FaultClass};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
+
+use crate::tls;
 
 pub(crate) const UNAUTHORIZED: i32 = 13;
 const AUTHENTICATION_FAILED: i32 = 18;
@@ -10,8 +14,14 @@ const INVALID_NAMESPACE: i32 = 73;
 const DUPLICATE_KEY: i32 = 11000;
 const DOCUMENT_VALIDATION_FAILURE: i32 = 121;
 const NOT_A_REPLICA_SET: [i32; 3] = [76, 123, 40573];
-/// Not authorized, no such command, not supported, and Atlas's refusal.
-const REFUSALS: [i32; 4] = [UNAUTHORIZED, 59, 115, 8000];
+/// Not authorized, no such command, and not supported.
+const REFUSALS: [i32; 3] = [UNAUTHORIZED, 59, 115];
+/// Atlas gives this one code to all errors of its own, so only their texts tell them apart.
+const ATLAS_ERROR: i32 = 8000;
+const ATLAS_UNAUTHORIZED: [&str; 3] =
+    ["user is not allowed to do action", "not authorized on", "(Unauthorized)"];
+/// Troubles that pass, and so must not excuse a check as a command that the tier lacks does.
+const ATLAS_TROUBLES: [&str; 4] = ["quota", "remote error", "timed out", "timeout"];
 const MAX_CAUSE_CHARS: usize = 400;
 
 /// A failed call: a [`Fault`] with the server's error code. The fault is transient unless only an
@@ -33,14 +43,21 @@ impl LinkError {
         Self::classify(action, error, false)
     }
 
-    /// The server's error code, where it sent one.
+    /// The server's error code, where it sent one, as [`error_code`] gives it.
     pub fn code(&self) -> Option<i32> {
         self.code
     }
 
     /// Whether the server will not run this command for this user.
     pub fn is_refusal(&self) -> bool {
-        self.code.is_some_and(|code| REFUSALS.contains(&code)) && !self.blames_credentials
+        let is_refusal = match self.code {
+            Some(ATLAS_ERROR) => {
+                let cause = self.cause().to_lowercase();
+                !ATLAS_TROUBLES.iter().any(|words| cause.contains(words))
+            }
+            code => code.is_some_and(|code| REFUSALS.contains(&code)),
+        };
+        is_refusal && !self.blames_credentials
     }
 
     /// What went wrong, without the action.
@@ -98,16 +115,32 @@ impl LinkError {
             }
             (Some(AUTHENTICATION_FAILED), _) | (None, ErrorKind::Authentication { .. }) => login(),
             (None, _) if says("SCRAM failure") => login(),
-            (None, ErrorKind::InvalidTlsConfig { .. }) => {
-                fatal("check that tlsCAFile and tlsCertificateKeyFile name PEM files")
-            }
+            (Some(ATLAS_ERROR), _) if says("bad auth") => login(),
+            (Some(ATLAS_ERROR), _) if says("space quota") => Self::transient(action, &cause)
+                .with_fix("free some storage in the Atlas cluster, or move it to a larger tier"),
+            (None, ErrorKind::InvalidTlsConfig { .. }) => match tls::explain_client_files(&cause) {
+                Some(problem) => {
+                    Self::of_class(FaultClass::Fatal, action, problem.cause).with_fix(problem.fix)
+                }
+                None => fatal("check that tlsCAFile and tlsCertificateKeyFile name PEM files"),
+            },
             (None, ErrorKind::IncompatibleServer { .. }) => fatal("upgrade the MongoDB server"),
             // A new client reads the certificate files again, in case they were renewed.
+            (None, _) if let Some(fix) = tls::fix_for(&cause) => credentials(&cause, fix),
+            (None, _) if says(tls::NO_HANDSHAKE.cause) => {
+                Self::transient(action, &cause).with_fix(tls::NO_HANDSHAKE.fix)
+            }
             (None, _) if says("certificate") || says("received fatal alert") => credentials(
                 &cause,
                 "check that tlsCAFile names the server's CA, that its certificate lists this host \
                  name, and that tlsCertificateKeyFile is one that it accepts",
             ),
+            (None, ErrorKind::ServerSelection { .. })
+                if says("unexpected end of file") || says("reset by peer") =>
+            {
+                Self::transient(action, &cause)
+                    .with_fix("if the server requires TLS, add tls=true to the MongoDB URI")
+            }
             _ => Self::transient(action, &cause),
         };
         // Programs log a fault's sources, so the server's raw reply is left out, and so are the
@@ -134,6 +167,10 @@ impl LinkError {
         why.fix().into_iter().fold(Self::transient(action, why.message()), Self::with_fix)
     }
 
+    pub(crate) fn timed_out(action: &str, limit: Duration) -> Self {
+        Self::transient(action, &format!("MongoDB did not answer within {limit:.0?}"))
+    }
+
     pub(crate) fn transient(action: &str, cause: &str) -> Self {
         Self::of_class(FaultClass::Transient, action, cause)
     }
@@ -156,9 +193,15 @@ impl From<LinkError> for Fault {
     }
 }
 
-/// The server's code for a failed command, or for the first write that failed.
+/// The server's code for a failed command, or for the first write that failed. A missing privilege
+/// is 13, also where Atlas reports it as 8000.
 pub fn error_code(error: &Error) -> Option<i32> {
-    server_error(error).map(|(code, _)| code)
+    server_error(error).map(|(code, message)| match code {
+        ATLAS_ERROR if ATLAS_UNAUTHORIZED.iter().any(|words| message.contains(words)) => {
+            UNAUTHORIZED
+        }
+        code => code,
+    })
 }
 
 fn server_error(error: &Error) -> Option<(i32, &str)> {
@@ -182,7 +225,10 @@ pub(crate) fn cause(error: &Error) -> String {
         (Some((code, message)), _) => return format!("{} (code {code})", clip(message)),
         (None, ErrorKind::ServerSelection { message, .. }) => summarize_topology(message),
         (None, ErrorKind::InvalidArgument { message, .. }) => message.clone(),
-        (None, kind) => without_driver_details(&kind.to_string()).replace("Kind: ", ""),
+        (None, kind @ ErrorKind::InvalidTlsConfig { .. }) => kind.to_string(),
+        (None, kind) => {
+            tls::in_words(without_driver_details(&kind.to_string()).replace("Kind: ", ""))
+        }
     };
     clip(&text)
 }
@@ -217,7 +263,9 @@ fn summarize_topology(message: &str) -> String {
 fn summarize_server(text: &str) -> String {
     let field = |text: &'_ str| text.split([',', ' ']).next().unwrap_or_default().to_owned();
     let state = match (text.split_once("Error: Kind: "), text.split_once("Type: ")) {
-        (Some((_, error)), _) => without_driver_details(error).replace("I/O error: ", ""),
+        (Some((_, error)), _) => {
+            tls::in_words(without_driver_details(error).replace("I/O error: ", ""))
+        }
         (None, Some((_, kind))) => match field(kind).as_str() {
             "Unknown" => "no answer".into(),
             "RsGhost" => "its replica set is not initiated; run rs.initiate()".into(),

@@ -13,6 +13,9 @@
 //! # }
 //! ```
 
+mod activity;
+mod blocking;
+mod cleanup;
 #[cfg(feature = "config")]
 mod config;
 mod cursor;
@@ -21,13 +24,17 @@ mod error;
 mod follow;
 mod link;
 mod majority;
+mod managed;
 mod notifier;
 mod number;
 mod oplog;
 mod plan;
 mod privileges;
 mod timeout;
+mod tls;
 mod uri;
+mod uri_options;
+mod uri_rules;
 
 pub use cursor::{Batch, Cursor};
 pub use deployment::Deployment;

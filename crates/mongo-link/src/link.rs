@@ -1,26 +1,24 @@
-//! The shared client, and when to build it anew.
+//! The shared client, and the calls that go through it.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use dispatcher_core::Fault;
-use mongodb::options::{ClientOptions, DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
+use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
 use mongodb::{Client, Database};
 
 use crate::LinkError;
+use crate::activity::MAX_ABANDONED;
+use crate::managed::ManagedClient;
 use crate::notifier::{MIN_SUBSCRIBERS, OplogNotifier};
 use crate::uri::Uri;
 
-/// The driver's 30 s would hide an outage, and its cause, for that long.
-const SERVER_SELECTION_TIMEOUT: Duration = Duration::from_secs(4);
-const DRIVER_POOL_SIZE: u32 = 10;
-
 /// A way to reach one MongoDB deployment. Making one opens no connection.
 ///
-/// A link made from a URI reads from the primary, whatever the URI prefers. One made from a
-/// [`Client`] uses that client as it is.
+/// A link made from a URI reads from the primary, whatever the URI prefers. It ends on the server
+/// the calls that time out, and replaces its client after a failed login or when the driver no longer
+/// accepts the primary. One made from a [`Client`] uses that client as it is, and does none of this.
 #[derive(Clone)]
 pub struct MongoLink {
     source: ClientSource,
@@ -33,28 +31,15 @@ enum ClientSource {
     Managed(Arc<ManagedClient>),
 }
 
-/// Builds a client from a URI, and builds another after a failed login.
-struct ManagedClient {
-    uri: Uri,
-    file: Option<PathBuf>,
-    pool_size: AtomicU32,
-    has_built: AtomicBool,
-    current: tokio::sync::Mutex<Option<Arc<BuiltClient>>>,
-}
-
-struct BuiltClient {
-    client: Client,
-    has_credentials: bool,
-}
-
 impl MongoLink {
-    /// Checks a `mongodb://` or `mongodb+srv://` URI. Options that only tune Node's driver are
-    /// dropped with a warning.
+    /// Checks a `mongodb://` or `mongodb+srv://` URI. An option that does not apply here is
+    /// ignored with a [warning](Self::uri_warnings), and one that cannot be honoured is refused. The
+    /// TLS files that the URI names are read before this returns.
     pub fn from_uri(uri: &str) -> Result<Self, Fault> {
         Ok(Self::managed(Uri::parse(uri)?, None))
     }
 
-    /// Takes the URI from a file, which is read again after each failed login.
+    /// Takes the URI from a file, which is read before this returns, and again for each new client.
     pub fn from_uri_file(path: impl AsRef<Path>) -> Result<Self, Fault> {
         let path = path.as_ref();
         Ok(Self::managed(Uri::read(path)?, Some(path.to_owned())))
@@ -65,7 +50,7 @@ impl MongoLink {
     #[must_use]
     pub fn pool_size(self, connections: u32) -> Self {
         if let ClientSource::Managed(managed) = &self.source {
-            managed.pool_size.fetch_max(connections, Ordering::Relaxed);
+            managed.raise_pool_size(connections);
         }
         self
     }
@@ -76,12 +61,18 @@ impl MongoLink {
         managed.uri.parsed.max_pool_size
     }
 
+    /// What the link logged about the URI's options when it was made. No text holds an option's value.
+    pub fn uri_warnings(&self) -> &[String] {
+        let ClientSource::Managed(managed) = &self.source else { return &[] };
+        &managed.uri.warnings
+    }
+
     /// How many connections this many tailing cursors can keep waiting at once.
     pub fn waiting_connections(cursors: usize) -> usize {
         cursors + usize::from(cursors >= MIN_SUBSCRIBERS)
     }
 
-    /// The driver's client. Ask for it at each use, since it is replaced after a failed login.
+    /// The driver's client. Ask for it at each use, since the link can replace it.
     pub async fn client(&self) -> Result<Client, Fault> {
         match &self.source {
             ClientSource::Given(client) => Ok(client.clone()),
@@ -91,13 +82,16 @@ impl MongoLink {
 
     /// Runs `work` for at most `limit`. A failure reads "cannot {action}: {cause}".
     ///
-    /// Finding that no server answers takes 4 s, so a shorter limit loses that cause.
+    /// Finding that no server answers takes 4 s, so a shorter limit loses that cause. After a timeout
+    /// a write may still have been applied. A link made from a URI then ends the operation on the
+    /// server, and lets no call begin while 16 such operations are left.
     pub async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
         &self,
         action: &str,
         limit: Duration,
         work: impl FnOnce(Client) -> F,
     ) -> Result<T, LinkError> {
+        let (mut used, mut is_held_back) = (None, false);
         let attempt = async {
             let managed = match &self.source {
                 ClientSource::Managed(managed) => managed,
@@ -105,21 +99,31 @@ impl MongoLink {
                     return work(client.clone()).await.map_err(|e| LinkError::new(action, &e));
                 }
             };
-            let built = managed.get(action).await?;
-            let error = match work(built.client.clone()).await {
-                Ok(value) => return Ok(value),
-                Err(error) => LinkError::classify(action, &error, built.has_credentials),
-            };
-            if error.blames_credentials {
-                // Many callers fail on one client, and only the first may discard it.
-                managed.current.lock().await.take_if(|current| Arc::ptr_eq(current, &built));
-            }
-            Err(error)
+            let built = used.insert(managed.get(action).await?);
+            is_held_back = true;
+            built.activity.admit().await;
+            is_held_back = false;
+            let outcome = work(built.client.clone()).await;
+            outcome.map_err(|error| LinkError::classify(action, &error, built.has_credentials))
         };
         // The driver's futures are large, and would otherwise swell every caller's.
-        tokio::time::timeout(limit, Box::pin(attempt)).await.unwrap_or_else(|_| {
-            Err(LinkError::transient(action, &format!("MongoDB did not answer within {limit:.0?}")))
-        })
+        let outcome = tokio::time::timeout(limit, Box::pin(attempt)).await;
+        let error = match outcome {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => error,
+            Err(_) if is_held_back => {
+                let cause = format!(
+                    "MongoDB has yet to end {MAX_ABANDONED} or more earlier calls that timed out"
+                );
+                LinkError::transient(action, &cause)
+                    .with_fix("look in db.currentOp() for what holds the server up")
+            }
+            Err(_) => LinkError::timed_out(action, limit),
+        };
+        if let (ClientSource::Managed(managed), Some(built)) = (&self.source, used) {
+            managed.failed(built, &error);
+        }
+        Err(error)
     }
 
     pub(crate) fn notifier(&self) -> MutexGuard<'_, OplogNotifier> {
@@ -127,9 +131,7 @@ impl MongoLink {
     }
 
     fn managed(uri: Uri, file: Option<PathBuf>) -> Self {
-        uri.warn_of_dropped_options();
-        let (pool_size, has_built) = (DRIVER_POOL_SIZE.into(), false.into());
-        let managed = ManagedClient { uri, file, pool_size, has_built, current: None.into() };
+        let managed = ManagedClient::new(uri, file);
         Self { source: ClientSource::Managed(Arc::new(managed)), notifier: Arc::default() }
     }
 }
@@ -165,34 +167,5 @@ impl std::fmt::Debug for MongoLink {
             link.field("hosts", &managed.uri.parsed.host_info).field("file", &managed.file);
         }
         link.finish_non_exhaustive()
-    }
-}
-
-impl ManagedClient {
-    /// The current client, which is built first if there is none.
-    async fn get(&self, action: &str) -> Result<Arc<BuiltClient>, LinkError> {
-        let mut current = self.current.lock().await;
-        if let Some(built) = &*current {
-            return Ok(Arc::clone(built));
-        }
-        // The file was read when the link was made, so only a rebuild reads it again. It was good
-        // once, so a failure probably means that it is in the middle of a rotation.
-        let parsed = match &self.file {
-            Some(path) if self.has_built.swap(true, Ordering::Relaxed) => {
-                Uri::read(path).map_err(|why| LinkError::retry(action, &why))?.parsed
-            }
-            _ => self.uri.parsed.clone(),
-        };
-        let failed = |error| LinkError::new(action, &error);
-        let mut options =
-            Box::pin(ClientOptions::parse(parsed).into_future()).await.map_err(failed)?;
-        options.selection_criteria = Some(ReadPreference::Primary.into());
-        options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
-        options.max_pool_size.get_or_insert_with(|| {
-            self.pool_size.load(Ordering::Relaxed).max(options.min_pool_size.unwrap_or(0))
-        });
-        let has_credentials = options.credential.is_some();
-        let client = Client::with_options(options).map_err(failed)?;
-        Ok(Arc::clone(current.insert(Arc::new(BuiltClient { client, has_credentials }))))
     }
 }

@@ -9,6 +9,7 @@ mod delivery;
 mod deploy;
 mod feeds;
 mod health;
+mod mongodb_link;
 mod program;
 mod quarantine;
 mod replay;

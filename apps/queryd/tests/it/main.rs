@@ -10,6 +10,7 @@ mod embedded;
 mod failures;
 mod installations;
 mod lifecycle;
+mod maintenance;
 mod names;
 mod node;
 mod ordering;

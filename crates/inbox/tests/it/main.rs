@@ -9,6 +9,7 @@ mod fixture;
 mod formats;
 mod holes;
 mod indexes;
+mod maintenance;
 #[cfg(feature = "bus")]
 mod middleware;
 mod once;

@@ -5,19 +5,19 @@ use dispatcher_core::{Fault, FaultClass};
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_testkit::{Authority, Mongo, MongoOptions, TEST_TIMEOUT, eventually};
 
-async fn read(link: &MongoLink) -> Result<(), Fault> {
+pub(crate) async fn read(link: &MongoLink) -> Result<(), Fault> {
     let call = link.call("read shop.orders", TEST_TIMEOUT, async |client| {
         client.database("shop").collection::<Document>("orders").find_one(doc! {}).await
     });
     Ok(call.await.map(drop).map_err(|error| error.needing("find on shop.orders"))?)
 }
 
-async fn read_at(uri: &str) -> Result<(), Fault> {
+pub(crate) async fn read_at(uri: &str) -> Result<(), Fault> {
     read(&MongoLink::from_uri(uri)?).await
 }
 
 #[track_caller]
-fn assert_says(result: Result<(), Fault>, class: FaultClass, words: &str) {
+pub(crate) fn assert_says(result: Result<(), Fault>, class: FaultClass, words: &str) {
     let fault = result.unwrap_err();
     let text = format!("{fault:#}");
     assert!(fault.class() == class && text.contains(words), "{fault:?}");
@@ -125,6 +125,12 @@ async fn tls_needs_the_right_authority_and_a_client_certificate() {
     let mongo = Mongo::start(MongoOptions::new().client_certificates()).await;
     let (uri, stranger) = (mongo.uri(), Authority::generate());
     read_at(&uri).await.unwrap();
+    let plain = format!("mongodb://{}/?serverSelectionTimeoutMS=500", mongo.address());
+    eventually("advice to use TLS", async || {
+        let fault = read_at(&plain).await.unwrap_err();
+        fault.fix().filter(|fix| fix.contains("add tls=true")).map(drop).ok_or(fault.clone())
+    })
+    .await;
 
     let (ours, theirs) = (mongo.authority().ca_file(), stranger.ca_file());
     let wrong_authority = uri.replace(ours.to_str().unwrap(), theirs.to_str().unwrap());

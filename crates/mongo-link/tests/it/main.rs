@@ -1,5 +1,10 @@
 //! Connecting to real MongoDB servers.
 #![cfg(test)]
 
+mod atlas;
+mod certificates;
 mod connecting;
 mod following;
+mod options;
+mod replacing;
+mod timeouts;

@@ -1,6 +1,7 @@
 //! Real MongoDB deployments.
 
 mod deploy;
+mod maintenance;
 mod operations;
 
 use std::time::Duration;

@@ -1,0 +1,64 @@
+//! What an operator does to a replica set of one member while its clients keep running.
+
+use std::process::Command;
+
+use bson::doc;
+
+use super::{Mongo, MongoOptions};
+use crate::server::Server;
+use crate::{Scratch, Signal};
+
+impl MongoOptions {
+    /// Makes an idle primary write to its oplog every second, and not every ten.
+    pub fn frequent_noops(self) -> Self {
+        self.arg("--setParameter=periodicNoopIntervalSecs=1")
+    }
+}
+
+impl Mongo {
+    /// Runs the only member as a standalone server until `meanwhile` ends, and then as a member again.
+    pub async fn while_standalone(&self, meanwhile: impl Future<Output = ()>) {
+        let member = self.stop_only_member().await;
+        let alone = member.without(&["--replSet"]);
+        alone.start().await;
+        meanwhile.await;
+        alone.end(Signal::SIGKILL).await;
+        self.restart().await;
+    }
+
+    /// Copies the only member's files while it is stopped. It then comes back in a higher term than it
+    /// will reach on the copy.
+    pub async fn back_up(&self) -> Scratch {
+        let backup = Scratch::new("backup");
+        let member = self.stop_only_member().await;
+        copy(data_folder(member), &backup.path().to_string_lossy());
+        self.restart().await;
+        self.admin(doc! { "replSetStepDown": 1, "force": true }).await;
+        self.primary().await;
+        backup
+    }
+
+    /// Starts the only member on the files of a [backup](Self::back_up).
+    pub async fn restore_backup(&self, backup: &Scratch) {
+        let data = data_folder(self.stop_only_member().await);
+        std::fs::remove_dir_all(data).expect("a data folder");
+        copy(&backup.path().to_string_lossy(), data);
+        self.restart().await;
+    }
+
+    async fn stop_only_member(&self) -> &Server {
+        let [member] = self.owned() else { panic!("a replica set of one member") };
+        self.admin(doc! { "fsync": 1 }).await;
+        member.end(Signal::SIGKILL).await;
+        member
+    }
+}
+
+fn data_folder(member: &Server) -> &str {
+    member.argument("--dbpath=").expect("a data folder")
+}
+
+fn copy(from: &str, to: &str) {
+    let status = Command::new("cp").args(["-R", &format!("{from}/."), to]).status();
+    assert!(status.expect("cp").success(), "cannot copy {from} to {to}");
+}
