@@ -1,12 +1,13 @@
 //! [`Receipts::once`] around a bus handler.
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{fmt, slice};
 
 use dispatcher_bus::{Failure, Message, Middleware, Next};
+use dispatcher_core::Backoff;
 use mongodb::error::{Error as DriverError, TRANSIENT_TRANSACTION_ERROR};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
@@ -19,8 +20,8 @@ use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
 
 /// As many as the bus makes by default.
 const DUPLICATE_KEY_ATTEMPTS: u32 = 6;
-/// The broker delivers a requeued message again at once, so a try takes at least this long.
-const REQUEUE_INTERVAL: Duration = Duration::from_secs(1);
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// Bus middleware that runs the handler in a transaction with its message's receipt.
 ///
@@ -71,16 +72,6 @@ impl Once {
     #[must_use]
     pub fn id_by(self, id: impl Fn(&Message) -> Option<String> + Send + Sync + 'static) -> Self {
         Self { id_of: Arc::new(id), ..self }
-    }
-
-    /// For a message that is not at fault, and goes through once the server or a setting is fixed.
-    /// A retryable failure would use up its attempts, and send it to the failure queue.
-    async fn requeue(&self, reason: String, started: Instant) -> Failure {
-        if self.warnings.is_due() {
-            tracing::warn!(consumer = &*self.consumer, "messages wait for MongoDB: {reason}");
-        }
-        sleep_until(started + REQUEUE_INTERVAL).await;
-        Failure::requeue().with_reason(reason)
     }
 }
 
@@ -133,31 +124,46 @@ impl Middleware for Once {
             (Fingerprint::of(&message), next.events_without_handler(&message));
         (receipt.fingerprint, receipt.unhandled) = (Some(&fingerprint), &unhandled);
 
-        let (started, run) =
-            (Instant::now(), |transaction, due| run(message.clone(), &next, transaction, due));
-        let wait_for_lock = |wait| message.without_slot(sleep(wait));
-        let Err(mut error) = self.receipts.apply(&[receipt], wait_for_lock, run).await else {
-            return Ok(());
-        };
-        let reason = match error.fix() {
-            Some(fix) => format!("{error}; {fix}"),
-            None => error.to_string(),
-        };
-        let effect_error = error.effect_error.take();
-        Err(match effect_error.map(|error| error.downcast::<Rollback>().map(|boxed| *boxed)) {
-            Some(Ok(Rollback::Failed(failure))) => failure,
-            Some(Ok(Rollback::Deployment(reason))) => self.requeue(reason, started).await,
-            Some(Ok(Rollback::Unhandled)) => return Ok(()),
-            Some(Err(misuse)) => Failure::permanent(misuse),
-            None => match error.kind() {
-                ErrorKind::IdReused => Failure::permanent(error).with_reason(reason),
-                ErrorKind::EffectTimeout | ErrorKind::Aborted => {
-                    let reason = reason.replace("the effect", "the handler");
-                    Failure::retryable(error).with_reason(reason).blame_handler()
-                }
-                _ => self.requeue(reason, started).await,
-            },
-        })
+        let started = Instant::now();
+        let mut backoff = Backoff::new(FIRST_WAIT, LONGEST_WAIT, fastrand::u64(..));
+        loop {
+            let run = |transaction, due| run(message.clone(), &next, transaction, due);
+            let wait_for_lock = |wait| message.without_slot(sleep(wait));
+            let applied = self.receipts.apply(slice::from_ref(&receipt), wait_for_lock, run).await;
+            let reason = match applied.map_err(judge) {
+                Ok(_) | Err(Rollback::Unhandled) => return Ok(()),
+                Err(Rollback::Failed(failure)) => return Err(failure),
+                Err(Rollback::Deployment(reason)) => reason,
+            };
+            if self.warnings.is_due() {
+                tracing::warn!(consumer = &*self.consumer, "messages wait for MongoDB: {reason}");
+            }
+            message.without_slot(sleep(backoff.next_wait())).await;
+            // A retryable failure or the bus's time limit would use up an attempt, and a requeue
+            // does not. It does count towards a queue's delivery limit, so it is made seldom.
+            if started.elapsed() >= self.receipts.access.timeout / 2 {
+                return Err(Failure::requeue().with_reason(reason));
+            }
+        }
+    }
+}
+
+fn judge(mut error: Error) -> Rollback {
+    let reason = match error.fix() {
+        Some(fix) => format!("{error}; {fix}"),
+        None => error.to_string(),
+    };
+    match (error.effect_error.take().map(|error| error.downcast()), error.kind()) {
+        (Some(Ok(rollback)), _) => *rollback,
+        (Some(Err(misuse)), _) => Rollback::Failed(Failure::permanent(misuse)),
+        (None, ErrorKind::IdReused) => {
+            Rollback::Failed(Failure::permanent(error).with_reason(reason))
+        }
+        (None, ErrorKind::EffectTimeout | ErrorKind::Aborted) => {
+            let reason = reason.replace("the effect", "the handler");
+            Rollback::Failed(Failure::retryable(error).with_reason(reason).blame_handler())
+        }
+        (None, _) => Rollback::Deployment(reason),
     }
 }
 
@@ -185,7 +191,7 @@ enum Rollback {
     /// The handler's failure, to be passed on to the bus.
     #[error("{0}")]
     Failed(Failure),
-    /// The handler's operation failed for a reason that is not the message's.
+    /// The message is not at fault, and goes through once the server or a setting is fixed.
     #[error("{0}")]
     Deployment(String),
     /// With no receipt, a replay can deliver it once it has a handler.

@@ -23,7 +23,7 @@ use crate::{EffectError, Error, Transaction, attempts};
 /// cannot be repeated.
 #[derive(Clone, Debug)]
 pub struct Receipts {
-    access: Access,
+    pub(crate) access: Access,
     ttl: Option<Duration>,
 }
 

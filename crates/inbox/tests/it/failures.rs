@@ -7,7 +7,8 @@ use std::time::Duration;
 use bson::{Document, doc};
 use dispatcher_bus::testing::Outcome;
 use dispatcher_bus::{
-    Broker, EventKind, Failure, Message, Publisher, Retry, Route, Subscriber, Subscription,
+    Broker, Connector, EventKind, Failure, Message, Publisher, Retry, Route, Subscriber,
+    Subscription,
 };
 use dispatcher_inbox::{MongoLink, Receipts, Transaction};
 use dispatcher_testkit::{Mongo, Rabbit, eventually, eventually_within, free_port, unique};
@@ -15,7 +16,11 @@ use futures_util::future::join_all;
 use mongodb::options::Hint;
 use serde_json::json;
 
-use crate::fixture::{Inbox, WELL_WITHIN_LOCK_LIFETIME, add, wait_until_unlocked};
+use crate::fixture::{
+    Inbox, WELL_WITHIN_LOCK_LIFETIME, add, open_transactions, operations, wait_until_unlocked,
+};
+
+const SHORT: Duration = Duration::from_secs(3);
 
 /// Makes the write that the message names, and passes any error on with `?`.
 async fn write(case: String, message: Message) -> Result<(), Failure> {
@@ -71,11 +76,12 @@ fn observed(subscriber: Subscriber) -> (Subscriber, Arc<Mutex<Vec<EventKind>>>) 
     (subscriber, kinds)
 }
 
-async fn on_broker(subscriber: Subscriber) -> (Subscription, Publisher) {
+async fn on_broker(subscriber: Subscriber) -> (Subscription, Publisher, Broker) {
     let (domain, uri) = (unique("shop"), Rabbit::shared().await.uri());
-    let broker = Broker::connect(&uri, &domain, "app").await.unwrap();
+    let broker = Broker::builder(Connector::from_uri(&uri).unwrap(), &domain, "app");
+    let broker = broker.drain_timeout(Duration::from_millis(100)).connect().await.unwrap();
     let subscriber = subscriber.bind(Route::publisher(&domain, "app"), "#");
-    (subscriber.start(&broker).await.unwrap(), broker.publisher().await.unwrap())
+    (subscriber.start(&broker).await.unwrap(), broker.publisher().await.unwrap(), broker)
 }
 
 #[tokio::test]
@@ -137,7 +143,8 @@ async fn an_outage_or_a_fault_of_the_deployment_costs_a_message_no_attempt() {
     let good = &inbox.receipts;
     let cases = [(good, "view"), (good, "capped"), (good, "hinted"), (&unfit, "a"), (&away, "a")];
     let outcomes = cases.map(async |(receipts, case)| {
-        let subscriber = subscriber(receipts).retry(Retry::never()).on("e", write);
+        let subscriber =
+            subscriber(&receipts.clone().timeout(SHORT)).retry(Retry::never()).on("e", write);
         subscriber.offline().unwrap().deliver("e", &case).await.unwrap()
     });
     assert_eq!(join_all(outcomes).await, cases.map(|_| Outcome::Requeued));
@@ -151,17 +158,19 @@ async fn good_messages_outlast_a_fault_of_the_deployment_and_are_then_applied() 
     let runs = Arc::new(AtomicUsize::new(0));
     let counter = runs.clone();
     let handler = async move |_: i32, message: Message| {
-        counter.fetch_add(1, Relaxed);
+        counter.fetch_add(message.is_redelivered().into(), Relaxed);
         Ok(add(&mut Transaction::of(&message)?, "n").await?)
     };
-    let (subscription, publisher) =
-        on_broker(subscriber(&inbox.receipts).retry(Retry::never()).on("e", handler)).await;
+    let (subscription, publisher, _broker) = on_broker(
+        subscriber(&inbox.receipts.clone().timeout(SHORT)).retry(Retry::never()).on("e", handler),
+    )
+    .await;
     for number in 0..3 {
         publisher.publish("e", &number).await.unwrap();
     }
-    eventually("several runs of each", async || {
+    eventually("runs after a requeue", async || {
         assert_eq!(subscription.failed().count().await.unwrap(), 0);
-        runs.load(Relaxed) >= 9
+        runs.load(Relaxed) >= 3
     })
     .await;
 
@@ -178,7 +187,7 @@ async fn a_handler_that_hangs_is_named_as_the_cause_and_its_write_is_undone() {
         add(&mut Transaction::of(&message)?, "n").await?;
         std::future::pending().await
     };
-    let receipts = inbox.receipts.clone().timeout(Duration::from_secs(3));
+    let receipts = inbox.receipts.clone().timeout(SHORT);
     let (subscriber, kinds) = observed(subscriber(&receipts).retry(Retry::attempts(2)));
     let outcome = subscriber.on("e", hangs).offline().unwrap().deliver("e", &1).await.unwrap();
 
@@ -203,7 +212,8 @@ async fn messages_that_wait_for_a_locked_document_leave_their_slots_to_others() 
 
     let handler =
         async |key: String, message: Message| Ok(add(&mut Transaction::of(&message)?, &key).await?);
-    let (_subscription, publisher) = on_broker(subscriber(&inbox.receipts).on("e", handler)).await;
+    let (_subscription, publisher, _broker) =
+        on_broker(subscriber(&inbox.receipts).on("e", handler)).await;
     for key in ["k0"; 64].into_iter().chain(["other"]) {
         publisher.publish("e", &json!(key)).await.unwrap();
     }
@@ -213,4 +223,35 @@ async fn messages_that_wait_for_a_locked_document_leave_their_slots_to_others() 
 
     holder.abort_transaction().await.unwrap();
     eventually("those that waited", async || inbox.counted("k0").await == 64).await;
+}
+
+#[tokio::test]
+async fn a_handler_that_the_bus_cancels_leaves_no_transaction_open() {
+    let (mongo, inbox) = (Mongo::shared().await, Inbox::new().await);
+    let name = inbox.database.name();
+    inbox.database.collection("counts").insert_one(doc! { "_id": "n", "n": 0 }).await.unwrap();
+    inbox.receipts.ensure_indexes().await.unwrap();
+    let slow = async |_: i32, message: Message| {
+        let mut transaction = Transaction::of(&message)?;
+        let (counts, slow) =
+            (transaction.collection::<Document>("counts"), doc! { "$where": "sleep(50000) || 1" });
+        counts.update_one(slow, doc! { "$inc": { "n": 1 } }).session(transaction.session()).await?;
+        Ok(())
+    };
+    let is_running = async || operations(mongo, doc! { "appName": name, "op": "update" }).await > 0;
+
+    let limited = subscriber(&inbox.receipts).handler_timeout(SHORT).retry(Retry::never());
+    let (subscription, publisher, _broker) = on_broker(limited.on("e", slow)).await;
+    publisher.publish("e", &1).await.unwrap();
+    eventually("the failure", async || subscription.failed().count().await.unwrap() == 1).await;
+    assert_eq!(inbox.sent("update"), 2, "the slow operation was not sent");
+    wait_until_unlocked(mongo, name).await;
+
+    let (_subscription, publisher, broker) =
+        on_broker(subscriber(&inbox.receipts).on("e", slow)).await;
+    publisher.publish("e", &1).await.unwrap();
+    eventually("the slow operation", is_running).await;
+    broker.shutdown().await;
+    inbox.receipts.wait_for_transactions().await;
+    assert_eq!((open_transactions(mongo, name).await, inbox.counted("n").await), (0, 0));
 }
