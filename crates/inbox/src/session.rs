@@ -67,11 +67,14 @@ impl Drop for Session<'_> {
         let Some(runtime) = Handle::try_current().ok().filter(|_| self.may_be_open) else { return };
         // The task keeps the session out of the driver's pool, so no other call is killed with it.
         let (client, id, session) = (self.client.clone(), self.id.clone(), self.inner.clone());
-        let access = self.access.clone();
+        // The lock is taken at once, so that a message that was kept cannot write with the session.
+        let (access, locked) = (self.access.clone(), session.clone().try_lock_owned());
         let end = async move {
             let end = async {
                 kill(&client, id).await;
-                close(&access, &session).await;
+                if let Ok(mut session) = locked {
+                    close(&access, &mut session).await;
+                }
             };
             if timeout(GIVE_UP_AFTER, end).await.is_err() {
                 tracing::warn!(
@@ -80,6 +83,7 @@ impl Drop for Session<'_> {
                     access.database
                 );
             }
+            drop(session);
         };
         self.access.transactions.spawn_on(end, &runtime);
     }
@@ -101,8 +105,7 @@ async fn kill(client: &Client, id: Document) {
 
 /// Aborts in the ordinary way too, for a server that refuses `killSessions`. Errors are ignored,
 /// because each step fails where there is nothing left for it to do.
-async fn close(access: &Access, session: &Mutex<ClientSession>) {
-    let Ok(mut session) = session.try_lock() else { return };
+async fn close(access: &Access, session: &mut ClientSession) {
     let has_had_reply = session.operation_time().is_some();
     let _ = session.abort_transaction().await;
     if has_had_reply {
