@@ -148,6 +148,7 @@ fn list_operations(tag: &str) -> Document {
     // Only the driver's own handshakes and heartbeats have no session.
     let has_session =
         [doc! { "lsid": { "$exists": 1 } }, doc! { "command.lsid": { "$exists": 1 } }];
+    let database = doc! { "$first": { "$split": ["$ns", "."] } };
     let pipeline = vec![
         doc! { "$currentOp": { "allUsers": false, "idleSessions": false, "localOps": true } },
         doc! { "$match": { "clientMetadata.driver.name": { "$regex": tag }, "$or": has_session.to_vec() } },
@@ -156,7 +157,7 @@ fn list_operations(tag: &str) -> Document {
             "microsecs_running": 1,
             "killPending": 1,
             "session": { "$ifNull": ["$lsid.id", "$command.lsid.id"] },
-            "index": { "$cond": ["$command.createIndexes", "$ns", "$$REMOVE"] },
+            "index": { "$concat": [database, ".", "$command.createIndexes"] },
         } },
         doc! { "$sort": { "microsecs_running": -1 } },
         doc! { "$limit": MAX_LISTED },
