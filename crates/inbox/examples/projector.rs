@@ -13,8 +13,8 @@ use std::time::Duration;
 use bson::{Bson, Document, doc};
 use clap::Parser;
 use dispatcher_bus::{
-    Binding, Broker, Consumer, ErrorKind, Exchange, Failure, Message, Retry, Route, Tapeworm,
-    Topology, WorkerPattern,
+    Binding, Broker, Connector, Consumer, ErrorKind, Exchange, Failure, Message, Retry, Route,
+    Tapeworm, Topology, WorkerPattern, stop_signal,
 };
 use dispatcher_inbox::{MongoLink, Receipts, Transaction};
 use serde::Deserialize;
@@ -63,7 +63,10 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     receipts.ensure_indexes().await?;
     // Every copy uses this name, and so shares the receipts.
     let once = receipts.middleware("stream_totals")?;
-    let broker = Broker::connect(&args.rabbitmq_uri, "examples", "projector").await?;
+    let broker = Broker::builder(Connector::from_uri(&args.rabbitmq_uri)?, "examples", "projector");
+    // Docker kills a process 10 s after SIGTERM.
+    let broker = broker.drain_timeout(Duration::from_secs(5)).connect().await?;
+    let stop = stop_signal()?;
 
     let consume = |exchange: Route| {
         Consumer::new(project)
@@ -72,7 +75,7 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
             .pattern(WorkerPattern::new().queue(&args.queue))
             .bind(exchange, Binding::all())
             .middleware(once.clone())
-            // A total that missed a commit would be wrong for good, so an outage is waited out.
+            // A total that missed a commit would be wrong for good, so no retry is the last.
             .retry(Retry::forever().backoff(Duration::from_millis(200), Duration::from_secs(10)))
             .concurrency(8)
             .start(&broker)
@@ -89,8 +92,10 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     };
     println!("projecting {} into {}.stream_totals", args.queue, args.database);
 
-    tokio::signal::ctrl_c().await?;
+    stop.await;
     broker.shutdown().await;
+    // A handler that had to be cancelled must not leave its documents locked for the next process.
+    receipts.wait_for_transactions().await;
     Ok(())
 }
 

@@ -12,6 +12,7 @@ mod halts;
 mod health;
 mod large_records;
 mod mistakes;
+mod mongodb_link;
 mod node_identity;
 mod program;
 mod quarantine;

@@ -1,14 +1,19 @@
 //! The inbox against real replica sets.
 #![allow(clippy::panic, clippy::unwrap_used)]
 
+mod abandoned;
 mod checkpoints;
+mod collections;
 mod complete;
 mod cost;
 mod failover;
+#[cfg(feature = "bus")]
+mod failures;
 mod fixture;
 mod formats;
 mod holes;
 mod indexes;
+mod maintenance;
 #[cfg(feature = "bus")]
 mod middleware;
 mod once;
