@@ -2,15 +2,19 @@
 
 use dispatcher_amqp_link::Connector;
 use dispatcher_config::{Finding, Keys, Layers, PublisherConfig, Section, Target, Verdict};
-use dispatcher_core::{Fault, OnUnroutable, Settings};
+use dispatcher_core::{Fault, Settings};
 use serde::Deserialize;
 
-use crate::{AmqpPublisher, TargetState};
+use crate::{
+    AmqpPublisher, TargetState,
+    check::{FeedCheck, Routing, require_write},
+};
 
 /// A feed's exchange, and the broker that has it.
 #[derive(Debug)]
 pub struct AmqpConfig {
     keys: ExchangeKeys,
+    routing: Routing,
     /// The commands that only read MongoDB work without a broker's address.
     broker: Result<Connector, Fault>,
 }
@@ -48,7 +52,11 @@ impl PublisherConfig for AmqpConfig {
             return Err(feed.invalid("exchange", "an exchange's name has at most 255 bytes"));
         }
         let broker = earlier.map(|earlier| earlier.broker.clone());
-        Ok(Self { keys, broker: broker.unwrap_or_else(|| Connector::from_config(feed.config())) })
+        Ok(Self {
+            keys,
+            routing: feed.read()?,
+            broker: broker.unwrap_or_else(|| Connector::from_config(feed.config())),
+        })
     }
 
     fn destination(&self) -> &str {
@@ -80,23 +88,13 @@ impl PublisherConfig for AmqpConfig {
     }
 
     async fn check_feed(&self, publisher: AmqpPublisher, settings: &Settings) -> Option<Finding> {
-        let (name, kind) = (&self.keys.exchange, publisher.exchange_type.to_declare());
-        let finding =
-            |verdict, state: &str| Finding::new(verdict, "exchange", format!("{name:?} {state}"));
-        let state = publisher.probe().await.map(|probe| probe.target);
-        Some(match (state, self.keys.declare_exchange) {
-            (Ok(TargetState::Exists), _) => finding(Verdict::Ok, "exists"),
-            (Ok(TargetState::ExistsUnverified), _) => finding(Verdict::Warn, "exists, and its type cannot be verified")
-                .with_fix(format!("make sure that it is {kind}, or give the user configure on it and leave declare_exchange on")),
-            (Ok(TargetState::Missing), true) => finding(Verdict::Warn, &format!("will be declared as {kind}, with no queue"))
-                .with_fix(match settings.on_unroutable {
-                    OnUnroutable::Hold => "bind a queue to it; the feed holds its messages until then",
-                    _ => "declare it and bind a queue first, or early messages reach nobody",
-                }),
-            (Ok(TargetState::Missing), false) => finding(Verdict::Fail, "is missing").with_fix("create it, or set declare_exchange = true"),
-            (Ok(TargetState::Unknown(why)), false) => Finding::of_fault(Verdict::Skip, "exchange", &why),
-            (Ok(TargetState::Unknown(why) | TargetState::Unfit(why)) | Err(why), _) => Finding::of_fault(Verdict::Fail, "exchange", &why),
-        })
+        let feed = FeedCheck {
+            publisher: &publisher,
+            exchange: &self.keys.exchange,
+            may_declare: self.keys.declare_exchange,
+            routing: &self.routing,
+        };
+        Some(feed.run(settings).await)
     }
 
     async fn check_target(&self, publisher: AmqpPublisher, target: &Target) -> Result<(), Fault> {
@@ -107,7 +105,10 @@ impl PublisherConfig for AmqpConfig {
             (TargetState::Missing, _) if !self.keys.declare_exchange => {
                 ("exchange", &self.keys.exchange)
             }
-            _ => return Ok(()),
+            (_, Target::Queue(_)) => return require_write(&publisher, "").await,
+            _ if self.routing.has_exchange_for_each_type() => return Ok(()),
+            (_, Target::Exchange(name)) => return require_write(&publisher, name).await,
+            (_, Target::Feed) => return require_write(&publisher, &self.keys.exchange).await,
         };
         Err(Fault::fatal(format!("the {kind} {name:?} does not exist"))
             .with_fix("create it, or check its name and the vhost"))

@@ -36,6 +36,7 @@ fn classed(class: FaultClass, error: Error) -> Fault {
         ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
         ErrorKind::Tls => "cannot set up TLS to the broker",
         ErrorKind::Login => "cannot log in to the broker",
+        _ if error.is_about_internal_exchange() => "its exchange is internal",
         ErrorKind::Refused(403) => "the broker's user lacks a permission",
         ErrorKind::Refused(404) => "its exchange does not exist",
         ErrorKind::Unpublishable => "a record cannot be published",

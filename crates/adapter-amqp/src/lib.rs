@@ -10,6 +10,7 @@
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
 
+mod check;
 mod config;
 mod exchange_type;
 mod fault;

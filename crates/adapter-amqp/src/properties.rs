@@ -5,8 +5,30 @@ use std::time::SystemTime;
 use amqprs::{BasicProperties, FieldTable, FieldValue};
 use dispatcher_amqp_link::{Error, set_header, short};
 use dispatcher_core::{HeaderValue, Message};
+use uuid::Uuid;
 
-pub(crate) fn of(message: &Message) -> Result<BasicProperties, Error> {
+/// The content type of a message that has no envelope.
+const PLAIN_JSON: &str = "application/json";
+
+/// Makes random UUIDs without a system call for each.
+pub(crate) struct CorrelationIds {
+    /// The generator has only 64 bits of state. These bits keep publishers apart.
+    mask: u128,
+    generator: fastrand::Rng,
+}
+
+impl CorrelationIds {
+    pub(crate) fn new() -> Self {
+        Self { mask: Uuid::new_v4().as_u128(), generator: fastrand::Rng::new() }
+    }
+
+    fn next(&mut self) -> Uuid {
+        let bytes = (self.mask ^ self.generator.u128(..)).to_be_bytes();
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
+    }
+}
+
+pub(crate) fn of(message: &Message, ids: &mut CorrelationIds) -> Result<BasicProperties, Error> {
     let mut headers = FieldTable::new();
     for (name, value) in &message.headers {
         set_header(&mut headers, name, field(value))?;
@@ -21,6 +43,12 @@ pub(crate) fn of(message: &Message) -> Result<BasicProperties, Error> {
         .with_headers(headers);
     if let Some(message_type) = &message.message_type {
         properties.with_message_type(short("message type", message_type)?);
+    }
+    // The Node dispatcher sends a new one with each attempt. An envelope's readers would take it for
+    // the id of a conversation, so such a message has none.
+    if message.content_type == PLAIN_JSON {
+        let mut text = Uuid::encode_buffer();
+        properties.with_correlation_id(ids.next().hyphenated().encode_lower(&mut text));
     }
     Ok(properties)
 }

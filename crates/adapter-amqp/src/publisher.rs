@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use dispatcher_amqp_link::{Confirm, ConfirmLink, Connector, Publication, short};
+use dispatcher_amqp_link::{Confirm, Connector, Error, Link, Publication, PublishLink, short};
 use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
 use lru::LruCache;
 use tokio::sync::Notify;
@@ -13,7 +13,8 @@ use tokio::sync::Notify;
 use crate::{
     Probe, TargetState,
     exchange_type::ExchangeType,
-    fault, properties,
+    fault,
+    properties::{self, CorrelationIds},
     stalled::Stalled,
     target::{self, Target},
 };
@@ -26,15 +27,18 @@ pub struct AmqpPublisher {
     connector: Connector,
     target: Target,
     pub(crate) exchange_type: ExchangeType,
+    pub(crate) uses_routing_keys: bool,
     declare: bool,
     name: String,
     session: Option<Session>,
     stalled: Stalled,
+    /// The broker's limit, if the session before this one ended over a larger message.
     max_message_size: Option<usize>,
+    correlation_ids: CorrelationIds,
 }
 
 struct Session {
-    link: ConfirmLink<Tag>,
+    link: PublishLink<Tag>,
     answers: Arc<Answers>,
     known_exchanges: LruCache<String, ()>,
 }
@@ -107,6 +111,11 @@ impl AmqpPublisher {
         Ok(Probe { peer: link.peer().to_owned(), server: link.server(), target })
     }
 
+    /// A connection for a request that may end it.
+    pub(crate) async fn open_link(&self) -> Result<Link, Error> {
+        self.connector.open(&self.name).await
+    }
+
     fn to(connector: Connector, target: Target) -> Self {
         Self {
             connector,
@@ -117,25 +126,28 @@ impl AmqpPublisher {
             session: None,
             stalled: Stalled::default(),
             max_message_size: None,
+            correlation_ids: CorrelationIds::new(),
+            uses_routing_keys: false,
         }
     }
 
-    fn end_session(&mut self) -> Result<(), Fault> {
+    /// Gives the connection if it ended over too large a message.
+    fn end_session(&mut self) -> Result<Option<Arc<Link>>, Fault> {
+        let mut refused = None;
+        self.max_message_size = None;
         if let Some(Session { link, .. }) = self.session.take() {
-            if let Some(failure) = link.link().liveness().failure() {
-                // Any other ending may be a restart that raised the limit, so it is learnt anew.
-                self.max_message_size = failure.size_limit();
-            }
-            self.stalled.add(link);
+            let limit = link.link().liveness().failure().and_then(Error::size_limit);
+            refused = limit.map(|_| link.link().clone());
+            self.stalled.add(link.into_current());
         }
-        self.stalled.check_room()
+        self.stalled.check_room().map(|()| refused)
     }
 
     async fn open_session(&self) -> Result<Session, Fault> {
         let answers = Arc::new(Answers::default());
         let sink = answers.clone();
         let report = move |tag, confirm| sink.push(tag, confirm);
-        let link = ConfirmLink::open(&self.connector, &self.name, report).await;
+        let link = PublishLink::open(&self.connector, &self.name, report).await;
         let link = link.map_err(fault::transient)?;
         Ok(Session { link, answers, known_exchanges: LruCache::sparse(KNOWN_EXCHANGES) })
     }
@@ -169,6 +181,7 @@ impl AmqpPublisher {
 
 impl Publisher for AmqpPublisher {
     fn expect_routing_keys(&mut self) {
+        self.uses_routing_keys = true;
         if self.exchange_type == ExchangeType::Any {
             self.exchange_type = ExchangeType::ByKey;
         }
@@ -177,7 +190,7 @@ impl Publisher for AmqpPublisher {
     async fn connect(&mut self) -> Result<(), Fault> {
         self.target.check()?;
         short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;
-        self.end_session()?;
+        let refused = self.end_session()?;
         let mut session = self.open_session().await?;
         if self.declare
             && !self.target.exists(session.link.link()).await.map_err(fault::transient)?
@@ -186,6 +199,7 @@ impl Publisher for AmqpPublisher {
         } else {
             self.verify_type().await?;
         }
+        self.max_message_size = refused.and_then(|old| old.size_limit_for(session.link.link()));
         self.session = Some(session);
         Ok(())
     }
@@ -197,7 +211,8 @@ impl Publisher for AmqpPublisher {
             let cause = format!("the body is {size} bytes long, and the broker allows {limit}");
             return Err(Fault::poison(cause).with_fix("raise the broker's max_message_size"));
         }
-        let properties = properties::of(message).map_err(fault::of_message)?;
+        let properties =
+            properties::of(message, &mut self.correlation_ids).map_err(fault::of_message)?;
         let (exchange, routing_key) = match (&self.target, &message.exchange) {
             (Target::Queue(queue), _) => ("", &**queue),
             (Target::Exchange(exchange), None) => (&**exchange, &*message.routing_key),
@@ -222,11 +237,10 @@ impl Publisher for AmqpPublisher {
     }
 
     async fn outcomes(&mut self) -> Result<Vec<(Tag, Outcome)>, Fault> {
-        let Session { link, answers, .. } = self.session.as_ref().ok_or_else(not_connected)?;
-        let liveness = link.link().liveness();
+        let Session { link, answers, .. } = self.session.as_mut().ok_or_else(not_connected)?;
         loop {
             // Read first: the confirms that came before a failure must be handed over before it.
-            let failure = liveness.failure();
+            let failure = link.link().liveness().failure();
             let outcomes = std::mem::take(&mut *answers.outcomes());
             if !outcomes.is_empty() {
                 return Ok(outcomes);
@@ -237,7 +251,7 @@ impl Publisher for AmqpPublisher {
             tokio::select! {
                 biased;
                 () = answers.arrived.notified() => {}
-                _ = liveness.ended() => {}
+                _ = link.ended() => {}
             }
         }
     }

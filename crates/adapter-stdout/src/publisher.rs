@@ -75,7 +75,12 @@ impl Publisher for StdoutPublisher {
         line.retain(|byte| !matches!(byte, b'\n' | b'\r'));
         line.push(b'\n');
         self.queued.0.push(tag);
-        self.queued.1.append(&mut line);
+        if self.queued.1.is_empty() {
+            // Moved, so that a large message is not copied once more.
+            self.queued.1 = line;
+        } else {
+            self.queued.1.append(&mut line);
+        }
         self.write_queued();
         Ok(())
     }

@@ -34,14 +34,14 @@ impl Connector {
 
     /// Reads `[rabbitmq]` and the TLS files. It opens no connection.
     pub fn from_config(config: &Config) -> Result<Self, Fault> {
-        let section = config.section("rabbitmq");
-        let ServerKeys { uri, uri_file, heartbeat } = section.read()?;
-        let key = section.either("uri", "uri_file")?;
+        let uri_section = config.section("rabbitmq");
+        let ServerKeys { uri, uri_file, heartbeat } = uri_section.read()?;
+        let key = uri_section.either("uri", "uri_file")?;
         let connector = match uri_file.filter(|_| key == "uri_file") {
             Some(path) => Self::from_uri_file(path),
             None => Self::from_uris(uri.iter().flatten().flat_map(|uri| split(uri))),
         };
-        let connector = connector.map_err(|why| section.refused(key, why))?;
+        let connector = connector.map_err(|why| uri_section.refused(key, why))?;
         let connector = heartbeat.into_iter().fold(connector, Self::heartbeat);
 
         let section = config.section("rabbitmq.tls");
@@ -53,7 +53,10 @@ impl Connector {
             }
             (_, None) if key_file.is_some() => return Err(section.missing("cert_file")),
             (Some(trust), None) => ("ca_file", trust),
-            (None, None) => return Ok(connector),
+            (None, None) => {
+                let checked = connector.check_files_of_uris();
+                return checked.map(|()| connector).map_err(|why| uri_section.refused(key, why));
+            }
         };
         connector.tls(tls).map_err(|why| section.refused(key, why))
     }

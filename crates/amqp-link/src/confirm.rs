@@ -47,6 +47,7 @@ struct Pending<T> {
     report: Box<dyn Fn(T, Confirm) + Send + Sync>,
     hasher: RandomState,
     published: Notify,
+    settled: Notify,
 }
 
 impl<T: Send + 'static> ConfirmLink<T> {
@@ -61,6 +62,7 @@ impl<T: Send + 'static> ConfirmLink<T> {
             report: Box::new(report),
             hasher: RandomState::new(),
             published: Notify::new(),
+            settled: Notify::new(),
         });
         let link = connector.open(name).await?;
         link.state.on_confirm.get_or_init(|| pending.clone());
@@ -89,6 +91,16 @@ impl<T: Send + 'static> ConfirmLink<T> {
     /// Whether every message has had its answer.
     pub fn is_settled(&self) -> bool {
         self.pending.ledger().oldest().is_none()
+    }
+
+    /// Waits until [`Self::is_settled`], or for the link to end. It is cancel-safe.
+    pub(crate) async fn settled(&self) {
+        while !self.is_settled() {
+            tokio::select! {
+                () = self.pending.settled.notified() => {}
+                _ = self.link.liveness().ended() => return,
+            }
+        }
     }
 
     /// Queues a message. After an `Unpublishable` error or a cancellation nothing was sent, and
@@ -148,7 +160,11 @@ impl<T> Pending<T> {
 
 impl<T: Send> OnConfirm for Pending<T> {
     fn settled(&self, tag: u64, multiple: bool, taken: bool) {
-        self.ledger().settle(tag, multiple, taken, &self.report);
+        let mut ledger = self.ledger();
+        ledger.settle(tag, multiple, taken, &self.report);
+        if ledger.oldest().is_none() {
+            self.settled.notify_one();
+        }
     }
 
     fn returned(&self, exchange: &str, routing_key: &str, properties: &BasicProperties) {

@@ -1,6 +1,7 @@
 //! Where the brokers are, and how to log in to one.
 
 use std::{
+    collections::BTreeSet,
     fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
@@ -14,9 +15,14 @@ use amqprs::{
 };
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Error, ErrorKind, Link, Tls, endpoint::Endpoint, file, relay, tls};
-
-const LOGIN_FIX: &str = "check user, password and vhost";
+use crate::{
+    Error, ErrorKind, Link, Tls,
+    connect_failure::{explain, io_failure, no_answer, unreachable},
+    endpoint::Endpoint,
+    file::{self, Readers},
+    options::LEAST_HEARTBEAT,
+    relay,
+};
 
 /// How to reach a broker or a cluster. Making one opens no connection.
 ///
@@ -30,13 +36,15 @@ pub struct Connector {
     heartbeat: Option<Duration>,
     timeout: Duration,
     repairs: bool,
+    readers: Readers,
 }
 
 impl Connector {
     /// One broker: `amqp://user:password@host:port/vhost`, or `amqps://` for TLS.
     ///
-    /// No user means `guest`, and no vhost means `/`. The query may set `heartbeat` in seconds, and
-    /// `auth_mechanism=external` to log in with the client certificate.
+    /// No user means `guest`, and no vhost means `/`. The query takes these options of RabbitMQ's
+    /// own client: `heartbeat`, `connection_timeout`, `channel_max`, `auth_mechanism`, `cacertfile`,
+    /// `certfile`, `keyfile` and `server_name_indication`. Others are ignored with a warning.
     pub fn from_uri(uri: &str) -> Result<Self, Error> {
         Self::from_uris([uri])
     }
@@ -63,7 +71,8 @@ impl Connector {
     }
 
     /// How long one address may take to log in, and the broker to answer a request. The default is
-    /// 15 s. Keep it over 3 s, which RabbitMQ takes to turn down a password.
+    /// 15 s. Keep it over 3 s, which RabbitMQ takes to turn down a password. A URI's
+    /// `connection_timeout` takes its place for logging in.
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = limit;
@@ -71,19 +80,20 @@ impl Connector {
     }
 
     /// Uses a private CA or a client certificate. It fails if a file is unusable, or if a URI is
-    /// not `amqps://`.
+    /// not `amqps://`. These files take the place of any that a URI names.
     pub fn tls(mut self, tls: Tls) -> Result<Self, Error> {
         self.tls = Some(tls);
         let endpoints = self.endpoints().clone();
         for endpoint in &endpoints {
             self.arguments(endpoint, "")?;
         }
+        self.warn_of_overridden_options(&endpoints);
         Ok(self)
     }
 
     /// Opens a connection with one channel. The broker's management pages show `name`.
     pub async fn open(&self, name: &str) -> Result<Link, Error> {
-        let endpoints = self.blocking(Self::current_endpoints).await?;
+        let endpoints = self.current_endpoints().await;
         let mut failure: Option<Error> = None;
         for endpoint in endpoints {
             match self.open_endpoint(&endpoint, name).await {
@@ -118,7 +128,16 @@ impl Connector {
         self.endpoints().iter().map(locate).collect()
     }
 
+    /// Fails if a URI names a TLS file that is unusable.
+    #[cfg(feature = "config")]
+    pub(crate) fn check_files_of_uris(&self) -> Result<(), Error> {
+        let endpoints = self.endpoints().clone();
+        let mut with_files = endpoints.iter().filter(|to| to.options.tls != Tls::new());
+        with_files.try_for_each(|endpoint| self.arguments(endpoint, "").map(drop))
+    }
+
     fn new(endpoints: Vec<Endpoint>) -> Self {
+        warn_of_ignored_options(&endpoints);
         Self {
             endpoints: Arc::new(Mutex::new(endpoints)),
             uri_file: None,
@@ -126,6 +145,7 @@ impl Connector {
             heartbeat: None,
             timeout: Duration::from_secs(15),
             repairs: false,
+            readers: Readers::new(),
         }
     }
 
@@ -133,46 +153,60 @@ impl Connector {
         self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn current_endpoints(&self) -> Result<Vec<Endpoint>, Error> {
-        let fresh = self.uri_file.as_deref().map(read_uri_file);
-        let mut known = self.endpoints();
-        match fresh {
-            Some(Ok(fresh))
-                if fresh.len() != known.len() || fresh.iter().any(|new| !known.contains(new)) =>
-            {
-                *known = fresh;
+    async fn current_endpoints(&self) -> Vec<Endpoint> {
+        if let Some(path) = self.uri_file.clone() {
+            match self.readers.run(self.timeout, move || read_uri_file(&path)).await {
+                Ok(fresh) => self.update_endpoints(fresh),
+                // The file may be in the middle of being replaced.
+                Err(error) => tracing::warn!(%error, "using the RabbitMQ URI that was last read"),
             }
-            // The file may be in the middle of being replaced.
-            Some(Err(error)) => tracing::warn!(%error, "using the RabbitMQ URI that was last read"),
-            _ => {}
         }
-        Ok(known.clone())
+        self.endpoints().clone()
     }
 
-    async fn blocking<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let this = self.clone();
-        tokio::task::spawn_blocking(move || work(&this)).await.map_err(unreachable)?
+    fn update_endpoints(&self, fresh: Vec<Endpoint>) {
+        let mut known = self.endpoints();
+        if fresh.len() != known.len() || fresh.iter().any(|new| !known.contains(new)) {
+            warn_of_ignored_options(&fresh);
+            self.warn_of_overridden_options(&fresh);
+            *known = fresh;
+        }
     }
 
+    fn warn_of_overridden_options(&self, endpoints: &[Endpoint]) {
+        let Some(tls) = &self.tls else { return };
+        let options = endpoints.iter().flat_map(|to| tls.overridden_options(&to.options.tls));
+        for option in options.collect::<BTreeSet<_>>() {
+            tracing::warn!(
+                "ignoring {option} of the RabbitMQ URI: the TLS settings name another file"
+            );
+        }
+    }
+
+    fn tls_for(&self, endpoint: &Endpoint) -> Tls {
+        self.tls.clone().unwrap_or_default().or(&endpoint.options.tls)
+    }
+
+    fn login_time(&self, endpoint: &Endpoint) -> Duration {
+        endpoint.options.connection_timeout.unwrap_or(self.timeout)
+    }
+
+    /// For TLS it reads files, and so blocks.
     fn arguments(&self, endpoint: &Endpoint, name: &str) -> Result<OpenConnectionArguments, Error> {
-        let Endpoint { host, port, user, password, .. } = endpoint;
-        let heartbeat = self.heartbeat.or(endpoint.heartbeat).map_or(10, |every| every.as_secs());
-        // amqprs sends one every half interval, in whole seconds, and so would spin below 2 s.
+        let Endpoint { host, port, user, password, options, .. } = endpoint;
+        let heartbeat = self.heartbeat.or(options.heartbeat).map_or(10, |every| every.as_secs());
         // Zero, which other clients take for "none", leaves the interval to the broker.
-        let heartbeat = if heartbeat == 0 { 60 } else { heartbeat.max(2) };
+        let heartbeat = if heartbeat == 0 { 60 } else { heartbeat.max(LEAST_HEARTBEAT) };
         let mut arguments = OpenConnectionArguments::new(host, *port, user, password);
         arguments
             .virtual_host(&endpoint.vhost)
             .connection_name(name)
             .heartbeat(u16::try_from(heartbeat).unwrap_or(u16::MAX));
-        if endpoint.external {
+        if options.external {
             arguments.credentials(SecurityCredentials::new_external());
         }
         if endpoint.secure && !self.repairs {
-            self.tls.clone().unwrap_or_default().apply(host, &mut arguments)?;
+            self.tls_for(endpoint).apply(endpoint.server_name(), &mut arguments)?;
         } else if !endpoint.secure && self.tls.is_some() {
             return Err(Error::config(format!("TLS is configured, but {endpoint} is plaintext"))
                 .with_fix("start the URI with amqps://"));
@@ -196,8 +230,12 @@ impl Connector {
         endpoint: &Endpoint,
         name: &str,
     ) -> Result<Link, Error> {
-        let (owned, owned_name) = (endpoint.clone(), name.to_owned());
-        let mut arguments = self.blocking(move |this| this.arguments(&owned, &owned_name)).await?;
+        let mut arguments = if endpoint.secure {
+            let (this, endpoint, name) = (self.clone(), endpoint.clone(), name.to_owned());
+            self.readers.run(self.timeout, move || this.arguments(&endpoint, &name)).await?
+        } else {
+            self.arguments(endpoint, name)?
+        };
         let mut failure = unreachable("the host name has no address");
         for address in addresses {
             arguments.host(&match address {
@@ -232,14 +270,14 @@ impl Connector {
         let connect = async {
             let socket = TcpStream::connect(address).await.map_err(io_failure)?;
             socket.set_nodelay(true).map_err(io_failure)?;
-            let tls = self.tls.clone().unwrap_or_default();
+            let (tls, name) = (self.tls_for(endpoint), endpoint.server_name().to_owned());
             match endpoint.secure {
-                true => tls.connect(endpoint.host.clone(), socket).await,
+                true => tls.connect(name, socket, &self.readers, self.timeout).await,
                 false => Ok(Box::new(socket) as _),
             }
         };
-        let broker =
-            timeout(self.timeout, connect).await.map_err(|_| no_answer(self.timeout))??;
+        let limit = self.login_time(endpoint);
+        let broker = timeout(limit, connect).await.map_err(|_| no_answer(limit))??;
         relay::start(broker, secret, self.timeout).await.map_err(io_failure)
     }
 
@@ -248,11 +286,12 @@ impl Connector {
         arguments: OpenConnectionArguments,
         endpoint: &Endpoint,
     ) -> Result<Link, Error> {
-        let (limit, endpoint) = (self.timeout, endpoint.clone());
+        let (limit, request_time) = (self.login_time(endpoint), self.timeout);
+        let endpoint = endpoint.clone();
         let handshake = async move {
             let connection =
                 Connection::open(&arguments).await.map_err(|cause| explain(&cause, &endpoint))?;
-            Link::start(connection, &endpoint, limit).await
+            Link::start(connection, &endpoint, request_time).await
         };
         // In a task of its own, because amqprs panics when some of these steps are cancelled.
         match tokio::spawn(timeout(limit, handshake)).await {
@@ -263,41 +302,6 @@ impl Connector {
     }
 }
 
-/// amqprs keeps only the text of a failure.
-fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Error {
-    let text = cause.to_string();
-    let text = text.trim_start_matches("AMQP network error: ");
-    let text = text.trim_start_matches("network io error: ");
-    if let Some(error) = tls::failure(text).filter(|_| endpoint.secure) {
-        return error;
-    }
-    if let Some(start) = text.find("NOT_ALLOWED").or_else(|| text.find("ACCESS_REFUSED")) {
-        let reason = text[start..].split("\")").next().unwrap_or_default();
-        return Error::new(ErrorKind::Login, reason).with_fix(LOGIN_FIX);
-    }
-    // The broker explains a wrong password only to clients that ask it to, which amqprs does not.
-    if ["peer shutdown", "reset", "close_notify"].iter().any(|sign| text.contains(sign)) {
-        return Error::new(ErrorKind::Login, format!("closed during login: {LOGIN_FIX}"));
-    }
-    let error = unreachable(text);
-    if text.contains("interrupted") || text.contains("framing") {
-        return error.with_fix("check that this is an AMQP port, and use amqps:// for a TLS one");
-    }
-    error
-}
-
-fn unreachable(cause: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unreachable, cause.to_string())
-}
-
-fn io_failure(cause: std::io::Error) -> Error {
-    unreachable(&cause).with_source(cause)
-}
-
-fn no_answer(limit: Duration) -> Error {
-    Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))
-}
-
 fn no_uri() -> Error {
     Error::config("no RabbitMQ URI is given")
 }
@@ -306,6 +310,13 @@ fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endp
     let endpoints = uris.into_iter().map(|uri| Endpoint::parse(uri.as_ref()));
     let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
     if endpoints.is_empty() { Err(no_uri()) } else { Ok(endpoints) }
+}
+
+fn warn_of_ignored_options(endpoints: &[Endpoint]) {
+    let warnings = endpoints.iter().flat_map(|endpoint| &endpoint.options.warnings);
+    for warning in warnings.collect::<BTreeSet<_>>() {
+        tracing::warn!("{warning}");
+    }
 }
 
 fn read_uri_file(path: &Path) -> Result<Vec<Endpoint>, Error> {

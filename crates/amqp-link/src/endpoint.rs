@@ -1,11 +1,11 @@
 //! One broker's URI, decoded. The parser in amqprs decodes nothing and can panic.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Host, Url};
 
-use crate::Error;
+use crate::{Error, options::Options};
 
 const RESERVED: &AsciiSet = &CONTROLS.add(b'/').add(b'@').add(b':').add(b'%').add(b' ');
 
@@ -18,13 +18,12 @@ pub(crate) struct Endpoint {
     pub(crate) user: String,
     pub(crate) password: String,
     pub(crate) vhost: String,
-    pub(crate) heartbeat: Option<Duration>,
-    /// Whether the client certificate stands in for user and password.
-    pub(crate) external: bool,
+    pub(crate) options: Options,
 }
 
 impl Endpoint {
-    /// No error repeats any of the URI: in a malformed one, any part may be the password.
+    /// No error repeats more of the URI than an option's name: in a malformed one, any other part
+    /// may be the password.
     pub(crate) fn parse(uri: &str) -> Result<Self, Error> {
         let url = Url::parse(uri.trim()).map_err(invalid)?;
         let secure = match url.scheme() {
@@ -55,60 +54,18 @@ impl Endpoint {
         if vhost.len() > 255 {
             return Err(invalid("its vhost is longer than 255 bytes"));
         }
-        let (mut heartbeat, mut external) = (None, false);
-        for (key, value) in url.query_pairs() {
-            match &*key {
-                "heartbeat" => {
-                    let seconds =
-                        value.parse().map_err(|_| invalid("its heartbeat is not in seconds"))?;
-                    heartbeat = Some(Duration::from_secs(seconds));
-                }
-                "auth_mechanism" => external = value.eq_ignore_ascii_case("external"),
-                // Other clients' tuning, such as frameMax, does no harm.
-                _ => {}
-            }
-        }
-        if !secure && (external || url.query().is_some_and(asks_for_tls)) {
-            return Err(invalid(
-                "it starts with amqp://, which is plaintext, and has an option for TLS",
-            )
-            .with_fix(
-                "start it with amqps://, and give any CA or client certificate under rabbitmq.tls",
-            ));
-        }
+        let options = Options::parse(url.query().unwrap_or_default(), secure)?;
         if secure && !cfg!(feature = "tls") {
             return Err(crate::tls::not_built_in());
         }
         let port = url.port().unwrap_or(if secure { 5671 } else { 5672 });
-        Ok(Self { secure, host, port, user, password, vhost, heartbeat, external })
+        Ok(Self { secure, host, port, user, password, vhost, options })
     }
-}
 
-/// Each client has its own names for these options, so any that speaks of TLS counts, unless its
-/// value turns it off.
-fn asks_for_tls(query: &str) -> bool {
-    const FRAGMENTS: [&str; 12] = [
-        "ssl",
-        "tls",
-        "amqps",
-        "secure",
-        "cert",
-        "verify",
-        "keyfile",
-        "cafile",
-        "capath",
-        "store",
-        "servername",
-        "rejectunauthorized",
-    ];
-    const NAMES: [&str; 6] = ["ca", "key", "pfx", "sni", "passphrase", "ciphers"];
-    const OFF: [&str; 8] = ["false", "0", "no", "off", "none", "disable", "disabled", "verifynone"];
-    let fold = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-    url::form_urlencoded::parse(query.replace(';', "&").as_bytes()).any(|(name, value)| {
-        let (name, value) = (fold(&name), fold(&value));
-        let is_named = NAMES.contains(&&*name) || FRAGMENTS.iter().any(|sign| name.contains(sign));
-        is_named && !OFF.contains(&&*value) || ["ssl", "tls", "amqps"].contains(&&*value)
-    })
+    /// The name that the broker's certificate must list.
+    pub(crate) fn server_name(&self) -> &str {
+        self.options.server_name.as_deref().unwrap_or(&self.host)
+    }
 }
 
 fn decode(part: &str) -> Result<String, Error> {
@@ -156,7 +113,7 @@ mod tests {
         assert_eq!(endpoint.to_string(), "amqp://a%40b@h:5672/%2F");
         let endpoint = parse("AMQP://[::1]:1?heartbeat=30&frameMax=8192");
         assert_eq!((&*endpoint.password, &*endpoint.host), ("guest", "::1"));
-        assert_eq!(endpoint.heartbeat, Some(Duration::from_secs(30)));
+        assert_eq!(endpoint.options.heartbeat, Some(std::time::Duration::from_secs(30)));
     }
 
     #[test]

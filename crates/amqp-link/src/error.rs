@@ -62,6 +62,17 @@ impl Error {
         sizes.rsplit_once("max size ")?.1.trim().parse().ok()
     }
 
+    /// Whether a message was refused because only other exchanges may publish to its exchange.
+    pub fn is_about_internal_exchange(&self) -> bool {
+        self.kind == ErrorKind::Refused(403)
+            && self.message().contains("ACCESS_REFUSED - cannot publish to internal exchange")
+    }
+
+    /// Whether the user's topic permissions do not match a routing key.
+    pub(crate) fn is_about_topic(&self) -> bool {
+        self.kind == ErrorKind::Refused(403) && self.message().contains("access to topic '")
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, fault: Fault::transient(message) }
     }
@@ -72,8 +83,18 @@ impl Error {
 
     pub(crate) fn refused(code: u16, text: &str) -> Self {
         let error = Self::new(ErrorKind::Refused(code), format!("{code} {text}"));
-        let fix = "check the user's configure, write and read permissions on this vhost";
-        if code == 403 { error.with_fix(fix) } else { error }
+        let fix = match code {
+            403 if error.is_about_internal_exchange() => {
+                "use an exchange that is not internal; to reach an internal one, bind it to that exchange"
+            }
+            403 if error.is_about_topic() => {
+                "let the user's topic permissions on this exchange match the routing key, with rabbitmqctl set_topic_permissions"
+            }
+            403 if text.contains("reserved prefix") => "use a name that does not start with amq.",
+            403 => "check the user's configure, write and read permissions on this vhost",
+            _ => return error,
+        };
+        error.with_fix(fix)
     }
 
     pub(crate) fn blocked(message: impl Into<String>) -> Self {

@@ -2,7 +2,8 @@
 //!
 //! This is a support crate. Its users configure a [`Connector`] and hand it to a publisher or a
 //! bus, both of which re-export it. Those crates make requests on a [`Link`], and publish through a
-//! [`Publisher`], which reconnects by itself, or through a bare [`ConfirmLink`].
+//! [`Publisher`], which reconnects by itself, or through a [`PublishLink`] or a bare
+//! [`ConfirmLink`], which do not.
 //!
 //! ```
 //! use std::time::Duration;
@@ -17,6 +18,7 @@
 #[cfg(feature = "config")]
 mod config;
 mod confirm;
+mod connect_failure;
 mod connector;
 mod endpoint;
 mod error;
@@ -25,11 +27,15 @@ mod ledger;
 mod limits;
 mod link;
 mod listener;
+mod options;
+mod permissions;
+mod publish_link;
 mod publisher;
 mod queue;
 mod relay;
 mod repair;
 mod tls;
+mod write_buffer;
 
 pub use confirm::{ConfirmLink, Publication};
 pub use connector::Connector;
@@ -38,6 +44,8 @@ pub use ledger::Confirm;
 pub use limits::{header_frame_size, set_header, short};
 pub use link::Link;
 pub use listener::Liveness;
+pub use permissions::Permission;
+pub use publish_link::PublishLink;
 pub use publisher::{Confirmation, Declare, Publisher};
 pub use queue::{Delivery, QueueCounts};
 pub use repair::ORIGINAL_PROPERTIES;

@@ -43,7 +43,7 @@ impl Link {
         channel.register_callback(ChannelListener(state.clone())).await.map_err(|_| lost())?;
         let (channel, connection) = (InRuntime::new(channel), InRuntime::new(connection));
         let (secure, peer) = (endpoint.secure, endpoint.to_string());
-        let user = (!endpoint.external).then(|| endpoint.user.clone());
+        let user = (!endpoint.options.external).then(|| endpoint.user.clone());
         Ok(Self { channel, connection, state, limit, secure, peer, user })
     }
 
@@ -79,6 +79,14 @@ impl Link {
     /// Whether the broker may still hold its end, as it does after a timeout.
     pub fn is_open(&self) -> bool {
         self.channel.is_open()
+    }
+
+    /// The broker's `max_message_size`, if it closed the channel over a larger body and the limit
+    /// holds for the newer link `next`. The limit changes with a restart, which this connection
+    /// would not have survived, and another node may have another.
+    pub fn size_limit_for(&self, next: &Self) -> Option<usize> {
+        let limit = self.liveness().failure()?.size_limit()?;
+        (self.connection.is_open() && self.peer == next.peer).then_some(limit)
     }
 
     /// Tells when and why the link ends.

@@ -1,5 +1,6 @@
 //! Reads config files as editors and shells save them.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use config::{FileFormat, Format, Map, Value};
@@ -38,8 +39,12 @@ fn read(path: &Path) -> Result<String, Fault> {
             mask(&path.to_string_lossy())
         ))
     };
-    let bytes = dispatcher_io::read_limited(path, MAX_BYTES).map_err(|error| {
-        refuse(error.to_string()).with_fix("check the path, and who may read the file")
+    // A pipe is welcome, as in `--config <(…)` and `--config /dev/stdin`.
+    let bytes = dispatcher_io::read_once(path, MAX_BYTES).map_err(|error| {
+        refuse(error.to_string()).with_fix(match error.kind() {
+            ErrorKind::TimedOut => "name a regular file, or have a program write it and close it",
+            _ => "check the path, and who may read the file",
+        })
     })?;
     let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     if let Some(at) = text.find(|c| c == '\0' || is_damaged && c == char::REPLACEMENT_CHARACTER) {

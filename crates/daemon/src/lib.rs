@@ -15,11 +15,13 @@ mod logs;
 mod metrics;
 mod process;
 pub mod report;
+mod signals;
 mod text;
 
 pub use http::{Http, HttpConfig, not_ready};
 pub use logs::{LogConfig, start_logs};
 pub use metrics::FeedMetrics;
-pub use process::{Signals, parse_arguments, refuse_split_list, run};
+pub use process::{parse_arguments, refuse_split_list, run};
 pub use prometheus_client;
+pub use signals::Signals;
 pub use text::{mask_words, one_line};

@@ -1,4 +1,4 @@
-//! Starting and ending a program: arguments, the async runtime, signals and the exit status.
+//! Starting and ending a program: arguments, the async runtime and the exit status.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use dispatcher_config::mask;
 use dispatcher_core::{Fault, FaultClass};
 
-use crate::logs;
+use crate::{logs, signals};
 
 /// Feeds take up to 9 s to stop, and the promise is 10.
 const LOG_FLUSH_TIME: Duration = Duration::from_millis(700);
@@ -24,6 +24,10 @@ pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
     else {
         return ExitCode::FAILURE;
     };
+    let main = async {
+        signals::ignore_others()?;
+        main.await
+    };
     let result = runtime.block_on(main).inspect_err(logs::report);
     let flush = runtime.spawn_blocking(|| logs::flush(writer));
     let _ = runtime.block_on(async { tokio::time::timeout(LOG_FLUSH_TIME, flush).await });
@@ -34,9 +38,16 @@ pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
     )
 }
 
-/// Like `T::parse`, except that a complaint never repeats the password of a misplaced URI.
+/// Like `T::parse`, except that a complaint never repeats the password of a misplaced URI. With
+/// no subcommand the program is the daemon, which goes on when its terminal closes.
 pub fn parse_arguments<T: clap::Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| {
+    let parsed = T::command().try_get_matches().and_then(|matches| {
+        if matches.subcommand().is_some() {
+            signals::run_as_command();
+        }
+        T::from_arg_matches(&matches).map_err(|error| error.format(&mut T::command()))
+    });
+    parsed.unwrap_or_else(|error| {
         let plain = error.to_string();
         let masked = std::env::args_os().fold(plain.clone(), |text, argument| {
             let argument = argument.to_string_lossy();
@@ -60,46 +71,4 @@ pub fn refuse_split_list(flag: &str, kept: usize) -> Result<(), Fault> {
             .with_fix(format!("put every {flag} after it")));
     }
     Ok(())
-}
-
-/// SIGTERM and SIGINT, caught from the moment that this is made.
-#[derive(Debug)]
-pub struct Signals {
-    #[cfg(unix)]
-    caught: [tokio::signal::unix::Signal; 2],
-    #[cfg(windows)]
-    caught: (tokio::signal::windows::CtrlClose, tokio::signal::windows::CtrlC),
-}
-
-impl Signals {
-    /// Starts catching them.
-    pub fn listen() -> Result<Self, Fault> {
-        let failed = |error| Fault::fatal(format!("cannot catch signals: {error}"));
-        #[cfg(unix)]
-        let caught = {
-            use tokio::signal::unix::{SignalKind, signal};
-            [
-                signal(SignalKind::terminate()).map_err(failed)?,
-                signal(SignalKind::interrupt()).map_err(failed)?,
-            ]
-        };
-        #[cfg(windows)]
-        let caught = {
-            use tokio::signal::windows::{ctrl_c, ctrl_close};
-            (ctrl_close().map_err(failed)?, ctrl_c().map_err(failed)?)
-        };
-        Ok(Self { caught })
-    }
-
-    /// Waits for either, and gives its name. Cancelling it loses no signal.
-    pub async fn stop_requested(&mut self) -> &'static str {
-        #[cfg(unix)]
-        let [terminate, interrupt] = &mut self.caught;
-        #[cfg(windows)]
-        let (terminate, interrupt) = &mut self.caught;
-        tokio::select! {
-            _ = terminate.recv() => "SIGTERM",
-            _ = interrupt.recv() => "SIGINT",
-        }
-    }
 }

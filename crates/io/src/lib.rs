@@ -8,5 +8,5 @@
 mod file;
 mod reconnect;
 
-pub use file::read_limited;
+pub use file::{read_limited, read_once};
 pub use reconnect::Reconnect;

@@ -41,7 +41,9 @@ mod rabbit;
 mod server;
 pub mod source_contract;
 pub mod store_contract;
+mod terminal;
 mod tls;
+mod tls_relay;
 mod wait;
 mod watchdog;
 
@@ -59,6 +61,8 @@ pub use proxy::{Proxy, ProxyCounts};
 pub use publisher_contract::{check_publisher, outcomes_of};
 pub use query_site::QuerySite;
 pub use rabbit::{Amqp, Consumer, Delivery, RABBITMQ_URI_VARIABLE, Rabbit, RabbitOptions};
+pub use terminal::Terminal;
 pub use tls::{Authority, Identity};
+pub use tls_relay::TlsRelay;
 pub use wait::{Outcome, TEST_TIMEOUT, eventually, eventually_within, in_time};
 pub use watchdog::Scratch;

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PublicKeyData, SigningKey,
 };
 
 use crate::{Scratch, unique};
@@ -12,6 +13,7 @@ use crate::{Scratch, unique};
 /// A certificate authority that nothing else trusts. Its files last as long as it does.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
+    name: String,
     folder: Scratch,
 }
 
@@ -31,12 +33,13 @@ impl Authority {
     pub fn generate() -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, unique("test authority"));
+        let name = unique("test authority");
+        params.distinguished_name.push(DnType::CommonName, &name);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate().expect("a key");
         let folder = Scratch::new("ca");
         folder.write("ca.pem", params.self_signed(&key).expect("a certificate").pem());
-        Self { issuer: Issuer::new(params, key), folder }
+        Self { issuer: Issuer::new(params, key), name, folder }
     }
 
     /// The authority's own certificate.
@@ -55,6 +58,41 @@ impl Authority {
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let key = KeyPair::generate().expect("a key");
         let cert = params.signed_by(&key, &self.issuer).expect("a certificate").pem();
+        self.save(cert, &key)
+    }
+
+    /// Signs a certificate with any content.
+    pub fn issue_with(&self, params: &CertificateParams) -> Identity {
+        let key = KeyPair::generate().expect("a key");
+        self.save(params.signed_by(&key, &self.issuer).expect("a certificate").pem(), &key)
+    }
+
+    /// Makes a certificate that only its own key has signed, and keeps its files.
+    pub fn self_signed(&self, params: &CertificateParams) -> Identity {
+        let key = KeyPair::generate().expect("a key");
+        self.save(params.self_signed(&key).expect("a certificate").pem(), &key)
+    }
+
+    /// Issues a certificate of X.509 version 1, as `openssl x509 -req` did before OpenSSL 3.2.
+    pub fn issue_version_1(&self, common_name: &str) -> Identity {
+        let ecdsa_with_sha256 = der(0x30, &[&der(6, &[&[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 2]])]);
+        let name = |text: &str| {
+            let attribute = der(0x30, &[&der(6, &[&[0x55, 4, 3]]), &der(12, &[text.as_bytes()])]);
+            der(0x30, &[&der(0x31, &[&attribute])])
+        };
+        let dates = der(0x30, &[&der(23, &[b"200101000000Z"]), &der(24, &[b"21200101000000Z"])]);
+        let (serial, key) = (der(2, &[&[1]]), KeyPair::generate().expect("a key"));
+        let (issuer, subject) = (name(&self.name), name(common_name));
+        let public_key = key.subject_public_key_info();
+        let signed =
+            der(0x30, &[&serial, &ecdsa_with_sha256, &issuer, &dates, &subject, &public_key]);
+        let signature = self.issuer.key().sign(&signed).expect("a signature");
+        let cert = der(0x30, &[&signed, &ecdsa_with_sha256, &der(3, &[&[0], &signature])]);
+        let cert = BASE64_STANDARD.encode(cert);
+        self.save(format!("-----BEGIN CERTIFICATE-----\n{cert}\n-----END CERTIFICATE-----\n"), &key)
+    }
+
+    fn save(&self, cert: String, key: &KeyPair) -> Identity {
         let (key, name) = (key.serialize_pem(), unique("identity"));
         Identity {
             cert_file: self.folder.write(&format!("{name}.crt"), &cert),
@@ -62,4 +100,15 @@ impl Authority {
             combined_file: self.folder.write(&format!("{name}.pem"), cert + &key),
         }
     }
+}
+
+/// A DER value of under 64 KiB.
+fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let content = parts.concat();
+    let header = match u16::try_from(content.len()).expect("a short value").to_be_bytes() {
+        [0, length @ ..128] => vec![tag, length],
+        [0, length] => vec![tag, 0x81, length],
+        [high, low] => vec![tag, 0x82, high, low],
+    };
+    [header, content].concat()
 }

@@ -1,6 +1,9 @@
 //! dispatcherd as its users meet it: the real binary, against real servers.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod broker_certificates;
+mod broker_options;
+mod broker_permissions;
 mod check;
 mod checkpoint;
 mod config;
@@ -9,9 +12,13 @@ mod delivery;
 mod deploy;
 mod feeds;
 mod health;
+mod message_memory;
+mod message_properties;
 mod program;
 mod quarantine;
 mod replay;
 mod running;
+mod signals;
+mod special_files;
 mod subscribers;
 mod usage;

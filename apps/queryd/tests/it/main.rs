@@ -18,6 +18,7 @@ mod peer;
 mod privacy;
 mod protocol;
 mod refusals;
+mod signals;
 mod work;
 
 use dispatcher_query_runtime::{Client, Connector, Topology};

@@ -2,6 +2,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod fixture;
+mod large_messages;
 mod links;
 mod login;
 mod messages;

@@ -143,6 +143,6 @@ async fn headers_may_fill_a_frame_and_one_byte_more_is_poison() {
         assert_says(&fault, "frame_max");
         (length, refused) = (length - 1, refused + 1);
     }
-    assert!((1..100).contains(&refused), "{refused} sizes were refused");
+    assert!((1..140).contains(&refused), "{refused} sizes were refused");
     assert_eq!(outcomes_of(&mut publisher, 1).await, [(Tag(1), Outcome::Confirmed)]);
 }

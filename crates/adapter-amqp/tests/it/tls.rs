@@ -28,7 +28,16 @@ async fn a_private_ca_is_trusted_and_a_certificate_can_stand_for_the_password() 
     let identified =
         trusting(rabbit).client_certificate(&writer.combined_file, &writer.combined_file);
     let external = format!("amqps://nobody@{}?auth_mechanism=EXTERNAL", tls_address(rabbit));
-    for (uri, tls) in [(rabbit.tls_uri(), trusting(rabbit)), (external, identified)] {
+    let old = rabbit.authority().issue_version_1("writer");
+    let version_1 = trusting(rabbit).client_certificate(old.cert_file, old.key_file);
+    let files =
+        format!("certfile={}&keyfile={}", writer.cert_file.display(), writer.key_file.display());
+    for (uri, tls) in [
+        (rabbit.tls_uri(), trusting(rabbit)),
+        (external.clone(), identified),
+        (external.clone(), version_1),
+        (format!("{external}&auth_mechanism=plain&{files}"), trusting(rabbit)),
+    ] {
         let mut publisher = connected(secure(&uri, tls, &exchange).declare(false)).await;
         assert_eq!(outcome(&mut publisher, &message(1)).await, Outcome::Confirmed);
     }

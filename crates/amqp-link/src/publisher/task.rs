@@ -8,7 +8,7 @@ use tokio::{task::JoinHandle, time::sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::state::{Declare, Shared};
-use crate::{Confirm, ConfirmLink, Connector, Error, ErrorKind, Publication, listener::lost};
+use crate::{Confirm, Connector, Error, ErrorKind, Link, Publication, PublishLink, listener::lost};
 
 /// A broker under an alarm reads nothing, not even a close, so a replaced connection stays open
 /// with its messages in memory. No further connection is made while this many are closing.
@@ -19,9 +19,11 @@ pub(super) struct PublishTask<D: Declare> {
     name: String,
     shared: Arc<Shared<D>>,
     declarer: D,
-    link: Option<ConfirmLink<Attempt>>,
+    link: Option<PublishLink<Attempt>>,
     closing: Vec<JoinHandle<()>>,
-    /// The broker's limit, if the last connection ended over a larger message.
+    /// The connection that has just ended over too large a message.
+    refused: Option<Arc<Link>>,
+    /// The broker's limit, if the connection before this one ended over a larger message.
     max_message_size: Option<usize>,
 }
 
@@ -33,8 +35,9 @@ impl<D: Declare> PublishTask<D> {
         declarer: D,
     ) -> Result<Self, Error> {
         let (connector, name) = (connector.clone(), name.to_owned());
-        let (link, closing, max_message_size) = Default::default();
-        let mut task = Self { connector, name, shared, declarer, link, closing, max_message_size };
+        let (link, closing, refused, max_message_size) = Default::default();
+        let mut task =
+            Self { connector, name, shared, declarer, link, closing, refused, max_message_size };
         task.connect().await?;
         Ok(task)
     }
@@ -88,7 +91,7 @@ impl<D: Declare> PublishTask<D> {
             }
             Action::Wait(until) => {
                 let deadline = until.and_then(|until| shared.started.checked_add(until));
-                let ended = self.link.as_ref().map(|link| link.link().liveness().ended());
+                let ended = self.link.as_mut().map(PublishLink::ended);
                 tokio::select! {
                     biased;
                     () = changed => {}
@@ -101,6 +104,7 @@ impl<D: Declare> PublishTask<D> {
     }
 
     async fn connect(&mut self) -> Result<(), Error> {
+        let refused = self.refused.take();
         self.closing.retain(|task| !task.is_finished());
         if self.closing.len() >= MAX_CLOSING {
             return Err(Error::blocked("the broker is up, but confirms nothing"));
@@ -115,7 +119,9 @@ impl<D: Declare> PublishTask<D> {
                 request.answer(Ok(confirm));
             }
         };
-        self.link = Some(ConfirmLink::open(&self.connector, &self.name, report).await?);
+        let link = PublishLink::open(&self.connector, &self.name, report).await?;
+        self.max_message_size = refused.and_then(|refused| refused.size_limit_for(link.link()));
+        self.link = Some(link);
         self.declarer.reset();
         self.shared.inspect(|outbox, now| outbox.connected(now));
         if self.shared.state().outage.take().is_some() {
@@ -135,7 +141,8 @@ impl<D: Declare> PublishTask<D> {
         if link.link().liveness().failure().is_none()
             && let Some(Some(attempt)) = self.shared.inspect(|outbox, now| outbox.sent(id, now))
         {
-            // amqprs queues 8,192 frames, which is more than the window holds, so this never waits.
+            // amqprs queues 8,192 frames, which is more than the window holds, so this never waits
+            // for the broker to read.
             link.publish(publication.clone(), attempt).await?;
         }
         Ok(())
@@ -146,12 +153,14 @@ impl<D: Declare> PublishTask<D> {
     }
 
     fn disconnected(&mut self, error: Error) {
-        // Any other ending may be a restart that raised the limit, so the limit is learnt anew.
-        self.max_message_size = error.size_limit();
+        self.refused = error.size_limit().and(self.link.as_ref()).map(|link| link.link().clone());
         let loss = match error.kind() {
-            _ if self.max_message_size.is_some() => Loss::Planned,
+            _ if self.refused.is_some() => Loss::Planned,
             ErrorKind::Refused(404) => Loss::DestinationMissing,
-            ErrorKind::Refused(_) if error.message().contains("access to exchange") => {
+            ErrorKind::Refused(_)
+                if error.message().contains("access to exchange")
+                    || error.is_about_internal_exchange() =>
+            {
                 Loss::DestinationForbidden
             }
             ErrorKind::Refused(_) => Loss::MessageRejected,
