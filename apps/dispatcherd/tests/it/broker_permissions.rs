@@ -109,7 +109,9 @@ async fn check_proves_permissions_and_leaves_no_message_or_exchange() {
     amqp.next(traced).await;
 
     rabbit.alarm(true).await;
-    check("writer", &[]).await.assert(0, &["not tested: write", "memory or disk alarm"]);
+    // The broker refuses a flawed message before it stops reading, but does not read a rollback.
+    let untested = [publishes, "SKIP", "not tested: topic permissions", "memory or disk alarm"];
+    check("impersonator", &[]).await.assert(0, &untested);
     rabbit.alarm(false).await;
     assert_eq!(amqp.count(&feed.queue).await, 0);
 }
