@@ -10,6 +10,8 @@
 //! }
 //! ```
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod allocator;
 mod http;
 mod logs;
 mod metrics;

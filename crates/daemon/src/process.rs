@@ -14,8 +14,11 @@ use crate::{logs, signals};
 const LOG_FLUSH_TIME: Duration = Duration::from_millis(700);
 
 /// Runs `main` on one thread and reports its error. The exit status is 2 for bad usage or config,
-/// and 1 for any other failure.
+/// and 1 for any other failure. With glibc it first executes the program anew, so nothing
+/// before it may have an effect.
 pub fn run(main: impl Future<Output = Result<(), Fault>>) -> ExitCode {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    crate::allocator::restart_with_fixed_thresholds();
     let writer = logs::start_writer();
     let Ok(runtime) =
         tokio::runtime::Builder::new_current_thread().enable_all().build().inspect_err(|error| {
