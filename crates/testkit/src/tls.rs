@@ -75,7 +75,10 @@ impl Authority {
 
     /// Issues a certificate of X.509 version 1, as `openssl x509 -req` did before OpenSSL 3.2.
     pub fn issue_version_1(&self, common_name: &str) -> Identity {
-        let ecdsa_with_sha256 = der(0x30, &[&der(6, &[&[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, 2]])]);
+        let is_p384 = self.issuer.key().algorithm() == &rcgen::PKCS_ECDSA_P384_SHA384;
+        // ECDSA with SHA-384 or SHA-256.
+        let oid = [0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3, if is_p384 { 3 } else { 2 }];
+        let algorithm = der(0x30, &[&der(6, &[&oid])]);
         let name = |text: &str| {
             let attribute = der(0x30, &[&der(6, &[&[0x55, 4, 3]]), &der(12, &[text.as_bytes()])]);
             der(0x30, &[&der(0x31, &[&attribute])])
@@ -84,10 +87,9 @@ impl Authority {
         let (serial, key) = (der(2, &[&[1]]), KeyPair::generate().expect("a key"));
         let (issuer, subject) = (name(&self.name), name(common_name));
         let public_key = key.subject_public_key_info();
-        let signed =
-            der(0x30, &[&serial, &ecdsa_with_sha256, &issuer, &dates, &subject, &public_key]);
+        let signed = der(0x30, &[&serial, &algorithm, &issuer, &dates, &subject, &public_key]);
         let signature = self.issuer.key().sign(&signed).expect("a signature");
-        let cert = der(0x30, &[&signed, &ecdsa_with_sha256, &der(3, &[&[0], &signature])]);
+        let cert = der(0x30, &[&signed, &algorithm, &der(3, &[&[0], &signature])]);
         let cert = BASE64_STANDARD.encode(cert);
         self.save(format!("-----BEGIN CERTIFICATE-----\n{cert}\n-----END CERTIFICATE-----\n"), &key)
     }

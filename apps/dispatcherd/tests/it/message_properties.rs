@@ -1,4 +1,5 @@
 //! What the publisher adds to a message, and the exchange that it declares for the message's keys.
+#![cfg(all(feature = "amqp", feature = "changestream", feature = "store-mongo"))]
 
 use std::collections::HashSet;
 
