@@ -1,6 +1,9 @@
 //! dispatcherd as its users meet it: the real binary, against real servers.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod broker_certificates;
+mod broker_options;
+mod broker_permissions;
 mod check;
 mod checkpoint;
 mod config;
@@ -11,6 +14,8 @@ mod feeds;
 mod halts;
 mod health;
 mod large_records;
+mod message_memory;
+mod message_properties;
 mod mistakes;
 mod mongodb_link;
 mod node_identity;
@@ -18,5 +23,7 @@ mod program;
 mod quarantine;
 mod replay;
 mod running;
+mod signals;
+mod special_files;
 mod subscribers;
 mod usage;

@@ -19,6 +19,7 @@ mod peer;
 mod privacy;
 mod protocol;
 mod refusals;
+mod signals;
 mod work;
 
 use dispatcher_query_runtime::{Client, Connector, Topology};
