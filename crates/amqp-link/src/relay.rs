@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     net::{TcpListener, TcpStream},
     time::timeout,
 };
@@ -47,7 +47,7 @@ pub(crate) async fn start(
 
 async fn relay(mut client: TcpStream, broker: Box<dyn Stream>, secret: &str) -> io::Result<()> {
     client.set_nodelay(true)?;
-    let (mut from_client, mut to_client) = client.split();
+    let (mut from_client, to_client) = client.split();
     let (from_broker, mut to_broker) = tokio::io::split(broker);
     let requests = async {
         let mut protocol = [0; 8];
@@ -62,8 +62,13 @@ async fn relay(mut client: TcpStream, broker: Box<dyn Stream>, secret: &str) -> 
     };
     let replies = async {
         let mut from_broker = BufReader::with_capacity(64 << 10, from_broker);
+        let mut to_client = BufWriter::with_capacity(64 << 10, to_client);
         let mut original_address = None;
         loop {
+            // Frames that have arrived together share a write, and none waits for a later one.
+            if !starts_with_whole_frame(from_broker.buffer()) {
+                to_client.flush().await?;
+            }
             let frame = read_frame(&mut from_broker, MAX_FRAME).await?;
             to_client.write_all(&repair(frame, &mut original_address)).await?;
         }
@@ -72,6 +77,12 @@ async fn relay(mut client: TcpStream, broker: Box<dyn Stream>, secret: &str) -> 
         ended = requests => ended,
         ended = replies => ended,
     }
+}
+
+fn starts_with_whole_frame(bytes: &[u8]) -> bool {
+    bytes
+        .split_first_chunk::<7>()
+        .is_some_and(|(&[_, _, _, size @ ..], rest)| rest.len() > u32::from_be_bytes(size) as usize)
 }
 
 /// A whole frame: its type, channel and size, its payload and its end marker.
