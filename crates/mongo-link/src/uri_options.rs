@@ -47,7 +47,7 @@ impl Options {
             options.add(name, rule, value)?;
         }
         options.settle_tls(is_srv)?;
-        options.settle_login(has_user)?;
+        options.settle_login(has_user, cfg!(feature = "aws-auth"))?;
         if options.is("loadBalanced", "true") {
             options.remarks.push(
                 "with loadBalanced in the MongoDB URI, a feed's cursor is not pinned to a \
@@ -165,7 +165,7 @@ impl Options {
         Ok(())
     }
 
-    fn settle_login(&mut self, has_user: bool) -> Result<(), Fault> {
+    fn settle_login(&mut self, has_user: bool, has_aws: bool) -> Result<(), Fault> {
         let (option, properties) = ("authMechanism", "authMechanismProperties");
         if self.is(option, "DEFAULT") {
             self.kept.remove(option);
@@ -179,7 +179,7 @@ impl Options {
             "GSSAPI" | "MONGODB-CR" => {
                 return unusable("is not supported", "log in with SCRAM-SHA-256 or MONGODB-X509");
             }
-            "MONGODB-AWS" if !cfg!(feature = "aws-auth") => {
+            "MONGODB-AWS" if !has_aws => {
                 return unusable(
                     "needs the Cargo feature `aws-auth`, which this build lacks",
                     "build with --features aws-auth",
@@ -254,4 +254,17 @@ fn unknown(key: Option<&str>, position: usize) -> Fault {
         None => "remove it".to_owned(),
     };
     refused(&format!("the option {key} is unknown"), &fix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_build_without_the_aws_login_names_the_feature() {
+        let mut options = Options::default();
+        options.kept.insert("authMechanism", "MONGODB-AWS".into());
+        let fault = options.settle_login(true, false).unwrap_err();
+        assert_eq!(fault.fix(), Some("build with --features aws-auth"));
+    }
 }

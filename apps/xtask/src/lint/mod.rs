@@ -28,13 +28,17 @@ const CORE_MAY_USE: [&str; 11] = [
     "uuid",
 ];
 
-/// The default build of dispatcherd, and the smallest ones. Between those, each feature is on once and off once.
+/// The default build of dispatcherd, and the smallest ones. Between those, each checked feature is on once and off once.
 const DISPATCHERD_BUILDS: [&str; 4] = [
     "default",
     "changestream,amqp,store-mongo",
     "oplog,stdout,store-file",
     "oplog,amqp,tls,store-file",
 ];
+
+/// No package is built with only one of these. `aws-auth` merely turns on a feature of the MongoDB
+/// driver, and each set with it would compile the driver and the AWS SDK once more.
+const UNCHECKED_FEATURES: [&str; 2] = ["default", "aws-auth"];
 
 /// Builds with no source, no publisher and no store.
 const INCOMPLETE_BUILDS: [&str; 3] = ["stdout,store-file", "oplog,store-file", "oplog,stdout"];
@@ -170,7 +174,8 @@ fn feature_sets(packages: &[Value]) -> Result<()> {
             "dispatcher" => vec![""],
             "dispatcherd" => DISPATCHERD_BUILDS.to_vec(),
             _ => {
-                features.map(String::as_str).filter(|name| *name != "default").chain([""]).collect()
+                let names = features.map(String::as_str);
+                names.filter(|name| !UNCHECKED_FEATURES.contains(name)).chain([""]).collect()
             }
         };
         for features in sets {

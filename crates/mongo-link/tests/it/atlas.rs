@@ -73,3 +73,33 @@ async fn a_missing_privilege_is_told_from_atlas_other_errors() {
     let login = read_at(&format!("mongodb://app:hunter2@{address}/")).await;
     assert_says(login, transient, "check the user name");
 }
+
+/// With a key in the URI the driver only signs, and asks no other host for anything.
+#[cfg(feature = "aws-auth")]
+#[tokio::test]
+async fn the_aws_login_sends_a_request_signed_with_the_key_in_the_uri() {
+    let binary = |bytes| bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes };
+    let signed = Arc::new(std::sync::OnceLock::new());
+    let seen = Arc::clone(&signed);
+    let address = mock(move |command| {
+        let Ok(payload) = command.get_binary_generic("payload") else { return doc! { "ok": 1 } };
+        let payload = Document::from_reader(&payload[..]).unwrap();
+        let is_first = command.contains_key("saslStart");
+        let reply = if is_first {
+            doc! { "s": binary(payload.get_binary_generic("r").unwrap().repeat(2)), "h": "localhost" }
+        } else {
+            seen.get_or_init(|| payload);
+            doc! {}
+        };
+        let payload = binary(reply.to_vec().unwrap());
+        doc! { "ok": 1, "conversationId": 1, "done": !is_first, "payload": payload }
+    });
+    let options = "authMechanism=MONGODB-AWS&authMechanismProperties=AWS_SESSION_TOKEN:a%2Bb";
+    let uri = format!("mongodb://KEYID:hunter2@{}/?{options}", address.await);
+    let link = MongoLink::from_uri(&uri).unwrap();
+    link.probe("ping", "admin", doc! { "ping": 1 }).await.unwrap();
+
+    let signed = signed.get().unwrap();
+    assert!(signed.get_str("a").unwrap().starts_with("AWS4-HMAC-SHA256 Credential=KEYID/"));
+    assert_eq!(signed.get_str("t").unwrap(), "a+b");
+}
