@@ -1,18 +1,18 @@
 //! What a deployment says about itself.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use dispatcher_core::{ClusterTime, Fault, Position};
 use mongodb::Client;
-use mongodb::options::ReadPreference;
+use mongodb::options::{ReadPreference, SelectionCriteria};
 
-use crate::{Cursor, LinkError, MongoLink};
+use crate::{LinkError, MongoLink, product};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_SUGGESTIONS: usize = 3;
+const WIRE_VERSION_6: i32 = 17;
 /// A bad value, a parse failure, invalid options, a field outside the stable API, an unknown field.
 const UNSUPPORTED_FIELD: [i32; 5] = [2, 9, 72, 323, 40415];
 
@@ -22,6 +22,8 @@ const UNSUPPORTED_FIELD: [i32; 5] = [2, 9, 72, 323, 40415];
 pub struct Deployment {
     /// Whether it is reached through `mongos`.
     pub sharded: bool,
+    /// Whether it is older than MongoDB 6.0.
+    pub is_outdated: bool,
     /// Its logical clock.
     pub time: ClusterTime,
     /// Its name, then `/` and its unique id if the server tells that.
@@ -64,11 +66,18 @@ fn is_router(hello: &Document) -> bool {
     hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
 }
 
+fn clock(hello: &Document) -> bson::error::Result<bson::Timestamp> {
+    let time =
+        hello.get_document("$clusterTime").and_then(|time| time.get_timestamp("clusterTime"));
+    time.or_else(|_| hello.get_timestamp("operationTime"))
+}
+
 impl MongoLink {
-    /// Asks the primary for the state of its deployment. A standalone server is a fatal fault.
+    /// Asks the primary for the state of its deployment. A standalone server, a single shard and
+    /// a product other than MongoDB are fatal faults.
     pub async fn deployment(&self) -> Result<Deployment, Fault> {
         let action = "read the replica set's state";
-        let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await?;
+        let hello = self.hello(action).await?;
         let sharded = is_router(&hello);
         let name = match hello.get_str("setName") {
             Ok(name) => name,
@@ -83,10 +92,7 @@ impl MongoLink {
                 ));
             }
         };
-        let clock =
-            hello.get_document("$clusterTime").and_then(|clock| clock.get_timestamp("clusterTime"));
-        let time = clock.or_else(|_| hello.get_timestamp("operationTime"));
-        let time = time.map_err(|why| LinkError::unreadable(action, &why))?.into();
+        let time = clock(&hello).map_err(|why| LinkError::unreadable(action, &why))?.into();
         let id = if sharded {
             let version =
                 unless_refused(self.find_one(action, "config", doc! { "find": "version" }).await)?;
@@ -97,6 +103,7 @@ impl MongoLink {
         Ok(Deployment {
             set_id: id.filter(|_| !sharded),
             sharded,
+            is_outdated: hello.get_i32("maxWireVersion").is_ok_and(|wire| wire < WIRE_VERSION_6),
             time,
             origin: id.map_or_else(|| name.into(), |id| format!("{name}/{id}").into()),
         })
@@ -138,36 +145,48 @@ impl MongoLink {
         }
     }
 
-    /// The collections that the user has any privilege on, without the views.
-    pub async fn collection_names(&self, database: &str) -> Result<Vec<String>, LinkError> {
-        let mut cursor = Cursor::new(self, database, "list the collections".to_owned());
-        // Only in this form does it need no privilege of its own.
-        let list = doc! { "listCollections": 1, "nameOnly": true, "authorizedCollections": true };
-        let mut listed = cursor.open(list).await?.documents;
-        while cursor.is_open() {
-            listed.extend(cursor.more(usize::MAX, None).await?.documents);
+    /// The reply to `hello`, from a server that is MongoDB itself and has all of the data.
+    async fn hello(&self, action: &str) -> Result<Document, Fault> {
+        let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await?;
+        let address = &match hello.get_str("me") {
+            Ok(address) => address.to_owned(),
+            Err(_) => self.server_address(action).await?,
+        };
+        let mut product = product::by_hello(address, &hello);
+        if product.is_none() && !hello.contains_key("$clusterTime") {
+            let build = self.probe(action, "admin", doc! { "buildInfo": 1 }).await;
+            // MongoDB has no clock while it starts, but always has a topology version.
+            let is_other = !hello.contains_key("topologyVersion") && clock(&hello).is_err();
+            product = product::by_build(&build.unwrap_or_default())
+                .or(is_other.then_some("a product that only emulates MongoDB"));
         }
-        listed.retain(|entry| entry.get_str("type").is_ok_and(|kind| kind == "collection"));
-        Ok(listed.iter().filter_map(|entry| Some(entry.get_str("name").ok()?.to_owned())).collect())
+        if let Some(product) = product {
+            return Err(product::refusal(address, product));
+        }
+        // Only the members of a cluster add this to their replies.
+        if hello.contains_key("setName") && hello.contains_key("lastCommittedOpTime") {
+            return Err(Fault::fatal(format!(
+                "the server {address} is part of a sharded cluster, and has only a part of its writes"
+            ))
+            .with_fix("name the cluster's mongos routers in the MongoDB URI")
+            .with_summary("it is connected to one shard of a cluster"));
+        }
+        Ok(hello)
     }
 
-    /// A warning with similar names, if the collection is known not to exist.
-    pub async fn missing_collection(&self, database: &str, collection: &str) -> Option<String> {
-        let list = async |client: Client| {
-            client.database(database).list_collection_names().authorized_collections(true).await
+    /// The `host:port` of a server. The driver tells that only to the code that selects one.
+    async fn server_address(&self, action: &str) -> Result<String, LinkError> {
+        let address = Arc::new(OnceLock::new());
+        let seen = Arc::clone(&address);
+        let any = SelectionCriteria::Predicate(Arc::new(move |server| {
+            seen.get_or_init(|| server.address().to_string());
+            true
+        }));
+        let ping = async |client: Client| {
+            client.database("admin").run_command(doc! { "ping": 1 }).selection_criteria(any).await
         };
-        let mut names = self.call("list the collections", PROBE_TIMEOUT, list).await.ok()?;
-        if names.iter().any(|name| name == collection) {
-            return None;
-        }
-        let similarity =
-            |name: &String| strsim::jaro_winkler(&name.to_lowercase(), &collection.to_lowercase());
-        names.retain(|name| similarity(name) > 0.7);
-        names.sort_by(|a, b| similarity(b).total_cmp(&similarity(a)));
-        names.truncate(MAX_SUGGESTIONS);
-        let label = if names.is_empty() { "" } else { "; similar names: " };
-        let names = names.join(", ");
-        Some(format!("the collection {database}.{collection} does not exist yet{label}{names}"))
+        self.call(action, PROBE_TIMEOUT, ping).await?;
+        Ok(address.get().cloned().unwrap_or_default())
     }
 
     async fn replica_set_id(&self, action: &str) -> Result<Option<ObjectId>, LinkError> {
@@ -262,7 +281,13 @@ mod tests {
         let mut position = Position::new(ClusterTime { seconds, increment: 2 }, Point::Before);
         position.origin = origin.map(Into::into);
         let set_id = Some(ObjectId::from_parts(50, [0; 5], [0; 3]));
-        let deployment = Deployment { sharded: false, time, origin: "rs0/aa".into(), set_id };
+        let deployment = Deployment {
+            sharded: false,
+            is_outdated: false,
+            time,
+            origin: "rs0/aa".into(),
+            set_id,
+        };
         deployment.recognize(&position).is_ok()
     }
 

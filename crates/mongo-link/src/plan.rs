@@ -50,6 +50,13 @@ impl Plan {
         stages(&self.0, name)
     }
 
+    /// The collation of a `find`, which is the collection's unless it names one. `None` is the
+    /// simple one.
+    pub fn collation(&self) -> Option<&Document> {
+        let planners = documents(&self.0, |part| part.contains_key("winningPlan"));
+        planners.into_iter().find_map(|planner| planner.get_document("collation").ok())
+    }
+
     /// The shards that an `aggregate` would run on.
     pub fn shards(&self) -> Vec<String> {
         self.0.get_document("shards").into_iter().flat_map(Document::keys).cloned().collect()
