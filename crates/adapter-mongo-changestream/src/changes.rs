@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bson::{RawArrayBuf, RawDocumentBuf, Timestamp, cstr, doc, rawdoc};
 use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Stored, Survey};
+use dispatcher_mongo_link::CollectionMonitor;
 use tracing::warn;
 
 use crate::stream::Stream;
 
 /// The most names of collections that a position keeps, since every save repeats them.
 const MAX_NAMES: usize = 1000;
+const DATABASE_WARNING_INTERVAL: Duration = Duration::from_secs(900);
 
 #[derive(Debug)]
 pub(crate) struct ChangeSource {
@@ -20,12 +23,49 @@ pub(crate) struct ChangeSource {
     /// For a whole database, its collections. A dropped collection stays, since a queue that is bound to
     /// its key must still be told of a `dropDatabase`, or of a resync that hides the drop.
     names: Option<Arc<BTreeSet<String>>>,
-    has_checked_existence: bool,
+    /// For a single collection.
+    monitor: Option<CollectionMonitor>,
+    /// Whether that collection exists, as far as the events tell.
+    exists: bool,
+    /// For a whole database, when to look for something to warn of.
+    warning_due: Option<Instant>,
 }
 
 impl ChangeSource {
     pub(crate) fn new(stream: Stream) -> Self {
-        Self { stream, resync: None, names: None, has_checked_existence: false }
+        let Stream { link, watch, .. } = &stream;
+        let monitor = watch
+            .collection
+            .as_ref()
+            .map(|name| CollectionMonitor::new(link, &watch.database, name));
+        let warning_due = (monitor.is_none() && watch.invalidations.is_none()).then(Instant::now);
+        Self { stream, resync: None, names: None, monitor, exists: false, warning_due }
+    }
+
+    pub(crate) fn silence(&mut self) {
+        self.monitor.iter_mut().for_each(CollectionMonitor::silence);
+        self.warning_due = None;
+    }
+
+    async fn verify(&mut self) -> Result<(), Fault> {
+        let Stream { link, watch, .. } = &self.stream;
+        if let Some(monitor) = &mut self.monitor {
+            monitor.verify().await?;
+            self.exists = !monitor.is_missing();
+        } else if watch.invalidations.is_none() && watch.collections(link).await?.is_empty() {
+            link.require_database(&watch.database).await?;
+        }
+        Ok(())
+    }
+
+    async fn warn_if_due(&mut self) {
+        let Some(due) = self.warning_due.as_mut().filter(|due| Instant::now() >= **due) else {
+            return;
+        };
+        *due = Instant::now() + DATABASE_WARNING_INTERVAL;
+        let Stream { link, watch, .. } = &self.stream;
+        let is_excluded = |name: &str| watch.excluded.iter().any(|excluded| excluded == name);
+        link.database_warning(&watch.database, is_excluded).await.inspect(|why| warn!("{why}"));
     }
 
     /// For a whole database: the collections that exist, and those that `position` knows.
@@ -89,6 +129,8 @@ impl ChangeSource {
 impl Source for ChangeSource {
     async fn now(&mut self) -> Result<Position, Fault> {
         self.resync = None;
+        self.stream.link.deployment().await?;
+        self.verify().await?;
         let mut now = self.stream.now().await?;
         now.history.collections = self.names_to_keep(None).await?;
         Ok(now)
@@ -107,20 +149,14 @@ impl Source for ChangeSource {
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.resync = None;
+        self.verify().await?;
         self.stream.open(from).await?;
         self.names = self.names_to_keep(Some(from)).await?;
-        let Stream { link, watch, .. } = &self.stream;
-        if let Some(collection) = &watch.collection
-            && !std::mem::replace(&mut self.has_checked_existence, true)
-        {
-            link.missing_collection(&watch.database, collection)
-                .await
-                .inspect(|why| warn!("{why}"));
-        }
         Ok(())
     }
 
     async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
+        self.verify().await?;
         let watch = &self.stream.watch;
         let mut namespace = rawdoc! { "db": watch.database.as_str() };
         watch.collection.iter().for_each(|name| namespace.append(cstr!("coll"), name.as_str()));
@@ -141,10 +177,18 @@ impl Source for ChangeSource {
         if let Some(resync) = self.resync.take() {
             return Ok(vec![Entry::Document(resync), Entry::End]);
         }
+        if let Some(monitor) = &mut self.monitor {
+            monitor.poll(self.exists).await?;
+        }
+        self.warn_if_due().await;
         let mut entries = self.stream.read(max_bytes).await?;
         for entry in &mut entries {
             match entry {
-                Entry::Document(event) => self.track_collections(event),
+                Entry::Document(event) => {
+                    // Only a write has a document's key; the other events end a collection.
+                    self.exists = event.get_document("documentKey").is_ok();
+                    self.track_collections(event);
+                }
                 Entry::Position(position) => position.history.collections.clone_from(&self.names),
                 _ => {}
             }

@@ -73,6 +73,14 @@ impl ChangeStreamSource {
         vec![Privilege::new(database, collection.unwrap_or(""), &["find", "changeStream"])]
     }
 
+    /// Stops the warnings about the collection and its indexes, for a caller that reports those itself.
+    pub fn silence(&mut self) {
+        match &mut self.0 {
+            Content::Commits(source) => source.silence(),
+            Content::Changes(source) => source.silence(),
+        }
+    }
+
     /// Leaves out a collection's changes. A feed of a whole database must leave out its
     /// checkpoints, or each save would be another change.
     #[must_use]

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use bson::{Bson, Document, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault, Position, Shard};
-use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
+use dispatcher_mongo_link::{Cursor, MongoLink};
 
-use crate::watch::Watch;
+use crate::watch::{Watch, unreadable};
 
 const HISTORY_LOST: i32 = 286;
 /// Earlier than any oplog.
@@ -138,7 +138,7 @@ impl Shards {
         }
         let reply = self.link.probe(ACTION, "admin", doc! { "listShards": 1 }).await;
         let reply = reply.map_err(|error| {
-            error.needing("the action listShards on the cluster, which shows a removed shard before MongoDB 8.0")
+            error.needing("the action listShards on the cluster, which shows a removed shard before MongoDB 8.0").into_read_fault()
         })?;
         for listed in reply.get_array("shards").into_iter().flatten().filter_map(Bson::as_document)
         {
@@ -184,9 +184,7 @@ impl Shards {
         };
         let Some(event) = events.first() else { return Ok(FirstEvent::Nothing) };
         let time = event.get_timestamp("clusterTime");
-        Ok(FirstEvent::At(
-            time.map_err(|why| LinkError::unreadable("read a change event", &why))?.into(),
-        ))
+        Ok(FirstEvent::At(time.map_err(unreadable)?.into()))
     }
 
     /// How many entries of any kind the shard's oplog has from this time on.

@@ -8,7 +8,7 @@ use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
 
 use crate::shards::Shards;
 use crate::token;
-use crate::watch::Watch;
+use crate::watch::{Watch, unreadable};
 
 const IDLE_WAIT: Duration = Duration::from_secs(1);
 /// How often a running feed looks for shards that have been added.
@@ -43,6 +43,12 @@ impl Stream {
         self.cursor.close();
         self.position = None;
         let deployment = self.link.deployment().await?;
+        if deployment.sharded && deployment.is_outdated {
+            return Err(Fault::fatal(
+                "before MongoDB 6.0, a sharded cluster cannot show that its shards have lost no history",
+            )
+            .with_fix("upgrade the cluster to MongoDB 6.0 or later"));
+        }
         self.link.require_identity(&deployment).await?;
         Ok(deployment)
     }
@@ -75,7 +81,8 @@ impl Source for Stream {
             position.history.shards = Some(self.shards.list(&self.watch, &[]).await?.into());
         }
         // The Node tool can resume from a token, and not from a time.
-        let token = self.start(Document::new()).await?.resume_token;
+        let opened = self.cursor.open(self.watch.command(Document::new())).await;
+        let token = opened.map_err(|error| self.watch.needing_privileges(error))?.resume_token;
         self.cursor.close();
         token.into_iter().for_each(|data| token::advance(&mut position, data));
         Ok(position)
@@ -117,7 +124,7 @@ impl Source for Stream {
         let mut entries = Vec::with_capacity(2 * batch.documents.len() + 1);
         for event in batch.documents {
             let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
-            let data = data.map_err(|why| LinkError::unreadable("read a change event", &why))?;
+            let data = data.map_err(unreadable)?;
             token::advance(&mut position, data.to_owned());
             entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
             entries.push(Entry::Position(position.clone()));

@@ -1,7 +1,7 @@
 //! What a change stream asks for, and what it publishes for each event.
 
 use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
-use dispatcher_core::{CollectionId, Fault, Position};
+use dispatcher_core::{CollectionId, Fault, FaultClass, Position};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 use tracing::warn;
 
@@ -53,7 +53,7 @@ impl Watch {
     }
 
     pub(crate) fn needing_privileges(&self, error: LinkError) -> Fault {
-        error.needing(&format!("the actions find and changeStream on {self}")).into()
+        error.needing(&format!("the actions find and changeStream on {self}")).into_read_fault()
     }
 
     /// What an `aggregate` runs on.
@@ -93,8 +93,7 @@ impl Watch {
         &self,
         event: RawDocumentBuf,
         position: &mut Position,
-    ) -> Result<Option<RawDocumentBuf>, LinkError> {
-        let unreadable = |why| LinkError::unreadable("read a change event", &why);
+    ) -> Result<Option<RawDocumentBuf>, Fault> {
         Ok(match event.get_str("operationType").map_err(unreadable)? {
             "invalidate" => None,
             _ if !self.commits => Some(event),
@@ -121,6 +120,14 @@ impl Watch {
         namespace.get_str("db").is_ok_and(|name| name == self.database)
             && namespace.get_str("coll").ok() == self.collection.as_deref()
     }
+}
+
+/// The server would send the same event at each attempt.
+pub(crate) fn unreadable(why: bson::error::Error) -> Fault {
+    Fault::from(LinkError::unreadable("read a change event", &why))
+        .with_class(FaultClass::Fatal)
+        .with_fix("connect to MongoDB 6.0 or later, with no proxy that alters its replies")
+        .with_summary("MongoDB sends a change event that cannot be read")
 }
 
 impl std::fmt::Display for Watch {

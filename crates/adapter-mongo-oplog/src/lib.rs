@@ -35,6 +35,11 @@ impl OplogSource {
         Self(CommitSource::new(tail, &link, database, collection))
     }
 
+    /// Stops the warnings about the collection and its indexes, for a caller that reports those itself.
+    pub fn silence(&mut self) {
+        self.0.silence();
+    }
+
     /// What the MongoDB user needs.
     pub fn privileges(database: &str, collection: &str) -> Vec<Privilege> {
         vec![

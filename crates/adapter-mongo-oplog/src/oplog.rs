@@ -1,7 +1,7 @@
 //! Single entries, looked up beside the tail.
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
-use dispatcher_core::Fault;
+use dispatcher_core::{Fault, FaultClass};
 use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
 
 use crate::entry::Target;
@@ -66,10 +66,14 @@ impl Oplog {
 pub(crate) fn fault(error: LinkError) -> Fault {
     match error.code() {
         Some(CURSOR_OVERTAKEN) => Fault::position_lost("the oplog has overtaken its reader"),
-        _ => error.needing("the action find on local.oplog.rs").into(),
+        _ => error.needing("the action find on local.oplog.rs").into_read_fault(),
     }
 }
 
+/// The server would send the same entry at each attempt.
 pub(crate) fn unreadable(why: bson::error::Error) -> Fault {
-    LinkError::unreadable("read the oplog", &why).into()
+    Fault::from(LinkError::unreadable("read the oplog", &why))
+        .with_class(FaultClass::Fatal)
+        .with_fix("use the watch mode changeStream")
+        .with_summary("the oplog has an entry that cannot be read")
 }

@@ -2,7 +2,7 @@
 
 use dispatcher_config::Target;
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Fault, OnUnroutable, Status};
+use dispatcher_core::{Fault, FaultClass, OnUnroutable, Status};
 use dispatcher_mongo_history::HistorySource;
 use dispatcher_runtime::encode::Envelope;
 
@@ -50,7 +50,7 @@ impl Feed {
     ///
     /// # Errors
     ///
-    /// The replay could not begin.
+    /// The replay could not begin, or no stored commit matches the request.
     pub async fn replay(
         &self,
         request: &ReplayRequest,
@@ -59,18 +59,23 @@ impl Feed {
     ) -> Result<ReplayReport, Fault> {
         self.validate_replay(request)?;
         self.mongo.deployment().await?;
-        if let Some(warning) =
-            self.mongo.missing_collection(&self.keys.database, &self.keys.collection).await
-        {
+        let (database, collection) = (&self.keys.database, &self.keys.collection);
+        self.mongo.require_collection(database, collection).await?;
+        if let Some(warning) = self.mongo.missing_collection(database, collection).await {
             return Err(Fault::fatal(warning));
         }
         self.check_target(&request.target).await?;
+        let source = self.replay_source(request);
+        match source.require_match().await {
+            // The replay itself retries, and logs why.
+            Err(fault) if fault.class() == FaultClass::Transient => {}
+            matched => matched.map_err(|fault| self.named(fault))?,
+        }
         let mut settings = self.settings.clone();
         if matches!(request.target, Target::Queue(_)) {
             settings.on_unroutable = OnUnroutable::Warn;
         }
-        let ports =
-            (self.replay_source(request), self.keys.encoder(Some("replayed")), &request.target);
+        let ports = (source, self.keys.encoder(Some("replayed")), &request.target);
         let (status, ending) = self.resend(ports, settings, std::pin::pin!(stop), progress).await?;
         let finished = matches!(ending, Ending::Finished);
         let error = match ending {
@@ -123,6 +128,9 @@ fn omissions(status: &Status, target: &Target) -> Option<Fault> {
     Some(if status.quarantined > 0 {
         Fault::fatal(format!("passed over {}", count(status.quarantined, "poison commit")))
             .with_fix("the log names each with its cause; a replay stores none in the quarantine")
+    } else if status.published == 0 && status.unroutable == 0 {
+        Fault::fatal("nothing was published: no commit that matches has any events")
+            .with_fix("to send commits that have no events, set publish = \"commits\"")
     } else if status.unroutable == 0 {
         return None;
     } else if matches!(target, Target::Queue(_)) {

@@ -1,29 +1,20 @@
 //! What the server says about the collection itself: its id, its layout and its indexes.
 //!
-//! All but the id of a collection that has not been seen before needs only the action `find`.
+//! All needs only the action `find`, apart from the lists and the id of a collection that has not
+//! been seen before.
 
 use bson::{Bson, Document, doc};
 use dispatcher_core::{ClusterTime, CollectionId, Fault};
 use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use uuid::Uuid;
 
-use crate::index::Index;
-
-const BAD_VALUE: i32 = 2;
+const NAMESPACE_NOT_FOUND: i32 = 26;
 const COLLECTION_UUID_MISMATCH: i32 = 361;
 
-/// Checks that the collection has tapeworm's indexes that a replay needs, and that each lists every
-/// commit. They are never built for you, since that can take hours on a large collection.
-///
-/// # Errors
-///
-/// A fatal fault that gives the command for a missing or unfit index, or the failure to ask.
-pub async fn check_indexes(
-    link: &MongoLink,
-    database: &str,
-    collection: &str,
-) -> Result<(), Fault> {
-    Catalog::new(link.clone(), database, collection).check_indexes().await
+/// An index as `listIndexes` shows it.
+pub(crate) struct ListedIndex {
+    pub(crate) spec: Document,
+    pub(crate) is_building: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -124,69 +115,34 @@ impl Catalog {
         Ok(!plan.stages("SHARDING_FILTER").is_empty())
     }
 
-    pub(crate) async fn check_indexes(&self) -> Result<(), Fault> {
-        for index in [Index::Token, Index::Date, Index::Stream] {
-            self.check_index(index).await?;
-        }
-        Ok(())
-    }
-
-    /// A hint makes the server use an index even if it leaves out commits that the query matches.
-    pub(crate) async fn check_index(&self, index: Index) -> Result<(), Fault> {
-        let plan = self.explain(doc! { "hint": index.keys() }).await;
-        let plan = plan.map_err(|error| self.fault(index, error))?;
-        // The others are only asked for commits that have their keys.
-        let may_be_sparse = !matches!(index, Index::Date);
-        for scan in plan.stages("IXSCAN") {
-            let is = |flag| scan.get_bool(flag).unwrap_or(false);
-            if is("isPartial") {
-                return Err(self.unfit(index, scan, "partial"));
-            } else if is("isSparse") && !may_be_sparse {
-                return Err(self.unfit(index, scan, "sparse"));
-            }
-        }
-        Ok(())
-    }
-
-    /// Classifies the failure of a query that hinted at `index`.
-    pub(crate) fn fault(&self, index: Index, error: LinkError) -> Fault {
-        if error.code() != Some(BAD_VALUE) || !error.cause().contains("hint") {
-            return self.needing_find(error);
-        }
-        Fault::fatal(format!("cannot scan {self}: it has no index {}", index.keys()))
-            .with_fix(format!("run {} in mongosh", self.create_command(index)))
-            .with_summary("its collection lacks an index that a replay needs")
+    /// `None` for a user who may not list them.
+    pub(crate) async fn indexes(&self) -> Result<Option<Vec<ListedIndex>>, Fault> {
+        // A collection has at most 64, so the first batch holds them all.
+        let list = doc! { "listIndexes": &self.name, "includeBuildUUIDs": true };
+        let reply = match self.link.probe(&format!("examine {self}"), &self.database, list).await {
+            Err(error) if error.is_refusal() => return Ok(None),
+            Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Document::new(),
+            reply => reply.map_err(LinkError::into_read_fault)?,
+        };
+        let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
+        let listed = batch.into_iter().flatten().filter_map(Bson::as_document).map(|entry| {
+            let spec = entry.get_document("spec").unwrap_or(entry).clone();
+            ListedIndex { spec, is_building: entry.contains_key("buildUUID") }
+        });
+        Ok(Some(listed.collect()))
     }
 
     pub(crate) fn needing_find(&self, error: LinkError) -> Fault {
-        error.needing(&format!("the action find on {self}")).into()
+        error.needing(&format!("the action find on {self}")).into_read_fault()
     }
 
-    fn unfit(&self, index: Index, scan: &Document, kind: &str) -> Fault {
-        let name = scan.get_str("indexName").unwrap_or_default();
-        let (collection, create) = (self.in_mongosh(), self.create_command(index));
-        Fault::fatal(format!(
-            "cannot scan {self}: its index {name:?} is {kind}, so a replay would leave commits out"
-        ))
-        .with_fix(format!("run {collection}.dropIndex({name:?}) and then {create} in mongosh"))
-        .with_summary("an index of its collection is unfit for a replay")
-    }
-
-    fn create_command(&self, index: Index) -> String {
-        format!("{}.createIndex({}{})", self.in_mongosh(), index.keys(), index.options())
-    }
-
-    fn in_mongosh(&self) -> String {
-        format!("db.getSiblingDB({:?}).getCollection({:?})", self.database, self.name)
-    }
-
-    async fn explain(&self, options: Document) -> Result<Plan, LinkError> {
+    pub(crate) async fn explain(&self, options: Document) -> Result<Plan, LinkError> {
         let mut find = doc! { "find": &self.name };
         find.extend(options);
         self.link.explain(&format!("examine {self}"), &self.database, find).await
     }
 
-    async fn list(&self, filter: Document) -> Result<Option<Document>, LinkError> {
+    pub(crate) async fn list(&self, filter: Document) -> Result<Option<Document>, LinkError> {
         let list = doc! { "listCollections": 1, "filter": filter };
         self.link.first_of(&format!("identify {self}"), &self.database, list).await
     }

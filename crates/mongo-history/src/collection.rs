@@ -1,10 +1,13 @@
 //! Queries on the commits, each by a named index and as of one moment.
 
+use std::collections::HashMap;
+
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault};
 use dispatcher_mongo_link::{Cursor, LinkError};
 
 use crate::catalog::Catalog;
+use crate::hints::{self, Hint};
 use crate::index::Index;
 
 /// The server has no snapshot of that moment, or none at all, or the index is newer than it.
@@ -16,6 +19,8 @@ pub(crate) struct Collection {
     /// The template for every cursor, so that they all share one adaptive time limit.
     template: Cursor,
     pub(crate) view: View,
+    /// For each of tapeworm's indexes that has been verified, the one that serves as it.
+    hints: HashMap<Index, Hint>,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
 }
@@ -36,6 +41,7 @@ impl Collection {
             template: Cursor::new(&catalog.link, &catalog.database, format!("scan {catalog}")),
             catalog,
             view: View::Latest,
+            hints: HashMap::new(),
             snapshot_lost: false,
         }
     }
@@ -43,7 +49,7 @@ impl Collection {
     /// The same collection at another moment.
     pub(crate) fn at(&self, view: View) -> Self {
         let (catalog, template) = (self.catalog.clone(), self.template.sibling());
-        Self { catalog, template, view, snapshot_lost: false }
+        Self { catalog, template, view, hints: HashMap::new(), snapshot_lost: false }
     }
 
     /// Whether the last error was the loss of the snapshot, so that the work can be redone in
@@ -56,6 +62,15 @@ impl Collection {
         self.template.sibling()
     }
 
+    /// Verifies the collection and these of tapeworm's indexes, as `check` does.
+    pub(crate) async fn verify(&mut self, indexes: &[Index]) -> Result<(), Fault> {
+        let Catalog { link, database, name } = &self.catalog;
+        link.require_collection(database, name).await?;
+        let hints = hints::choose(&self.catalog, indexes).await??;
+        self.hints.extend(indexes.iter().copied().zip(hints));
+        Ok(())
+    }
+
     /// Opens `cursor` on a new query. `options` are those of the `find` command.
     pub(crate) async fn open(
         &mut self,
@@ -63,6 +78,9 @@ impl Collection {
         index: Index,
         options: Document,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
+        if Index::OF_TAPEWORM.contains(&index) && !self.hints.contains_key(&index) {
+            self.verify(&[index]).await?;
+        }
         let concern = match self.view {
             View::Latest => doc! { "level": "local" },
             View::Snapshot(time) => {
@@ -73,6 +91,7 @@ impl Collection {
             }
         };
         let mut find = doc! { "find": &self.catalog.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
+        find.extend(self.hints.get(&index).cloned().unwrap_or_default());
         find.extend(options);
         let batch = cursor.open(find).await;
         batch.map(|batch| batch.documents).map_err(|error| self.fault(Some(index), error))
@@ -114,8 +133,15 @@ impl Collection {
         self.snapshot_lost = matches!(self.view, View::Snapshot(_))
             && error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code));
         match index.filter(|_| !self.snapshot_lost) {
-            Some(index) => self.catalog.fault(index, error),
-            None => self.catalog.needing_find(error),
+            // The indexes have changed. The next attempt chooses again, or halts with the cause.
+            Some(index) if hints::is_bad_hint(&error) && self.hints.remove(&index).is_some() => {
+                Fault::transient(format!(
+                    "cannot scan {}: its index {} changed during the scan",
+                    self.catalog,
+                    index.keys()
+                ))
+            }
+            _ => self.catalog.needing_find(error),
         }
     }
 }

@@ -26,7 +26,9 @@ impl Positions {
         let commit = Commit::read(document);
         let sequence = commit.sequence().filter(|sequence| *sequence >= 0);
         let stream = commit.stream_id().zip(sequence).and_then(|(id, sequence)| {
-            Some(StreamPosition { id: id.to_bson()?, key: id.key(), sequence })
+            let compound = || Document::try_from(document.get_document("streamId").ok()?).ok();
+            let value = id.to_bson().or_else(|| compound().map(Bson::from))?;
+            Some(StreamPosition { id: value, key: id.key(), sequence })
         });
         let scan = match (commit.token(), commit.created()) {
             (Some(token), _) => ScanCursor::Token { token },

@@ -3,9 +3,9 @@
 use dispatcher_core::{
     CollectionId, DocumentId, Entry, Fault, Gap, History, Position, Replay, Source, Survey,
 };
-use dispatcher_mongo_link::MongoLink;
-use tracing::warn;
+use dispatcher_mongo_link::{CollectionMonitor, MongoLink};
 
+use crate::advice::Advice;
 use crate::catalog::Catalog;
 use crate::collection::View;
 use crate::later_writes::LaterWrites;
@@ -24,7 +24,8 @@ pub struct CommitSource<L> {
     /// The last commit that was given, until a position follows it.
     last_commit: Option<DocumentId>,
     replay: Option<(Position, LaterWrites)>,
-    has_checked_existence: bool,
+    monitor: CollectionMonitor,
+    advice: Advice,
 }
 
 impl<L: Source> CommitSource<L> {
@@ -36,8 +37,19 @@ impl<L: Source> CommitSource<L> {
             history: History::default(),
             last_commit: None,
             replay: None,
-            has_checked_existence: false,
+            monitor: CollectionMonitor::new(link, database, collection),
+            advice: Advice::new(),
         }
+    }
+
+    /// Stops the warnings about a missing collection, and about what would halt a replay.
+    pub fn silence(&mut self) {
+        self.monitor.silence();
+        self.advice.silence();
+    }
+
+    async fn advise(&mut self) {
+        self.advice.log_if_due(&self.scanner.commits.catalog, self.monitor.is_missing()).await;
     }
 
     fn catalog(&self) -> &Catalog {
@@ -60,6 +72,8 @@ impl<L: Source> CommitSource<L> {
 
     async fn read_live(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         self.refuse_replaced(&self.history)?;
+        self.monitor.poll(matches!(self.history.collection, CollectionId::Known { .. })).await?;
+        self.advise().await;
         let mut entries = self.live.read(max_bytes).await?;
         // An earlier commit serves a position as well, so noting one for each read is enough.
         let last = entries.iter().rposition(|entry| matches!(entry, Entry::Document(_)));
@@ -149,6 +163,9 @@ impl<L: Source> CommitSource<L> {
 impl<L: Source> Source for CommitSource<L> {
     async fn now(&mut self) -> Result<Position, Fault> {
         self.reset();
+        // A server that is unfit as a whole is named as that, and not by the first query that fails.
+        self.catalog().link.deployment().await?;
+        self.monitor.verify().await?;
         let history = survey::history(&self.scanner.commits).await?;
         let mut now = self.live.now().await?;
         (now.history.collection, now.history.commits) = (history.collection, history.commits);
@@ -164,6 +181,7 @@ impl<L: Source> Source for CommitSource<L> {
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reset();
         self.refuse_replaced(&from.history)?;
+        self.monitor.verify().await?;
         let mut from = from.clone();
         // If it has been replaced since, the live history will say so.
         if from.history.collection == CollectionId::Unknown
@@ -173,10 +191,7 @@ impl<L: Source> Source for CommitSource<L> {
         }
         self.live.open(&from).await?;
         self.history = from.history;
-        if !std::mem::replace(&mut self.has_checked_existence, true) {
-            let Catalog { link, database, name } = self.catalog();
-            link.missing_collection(database, name).await.inspect(|why| warn!("{why}"));
-        }
+        self.advise().await;
         Ok(())
     }
 

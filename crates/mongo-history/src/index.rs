@@ -2,7 +2,7 @@
 
 use bson::{Document, doc};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Index {
     Token,
     Date,
@@ -15,6 +15,9 @@ pub(crate) enum Index {
 }
 
 impl Index {
+    /// Those that a scan needs, and that not every collection has.
+    pub(crate) const OF_TAPEWORM: [Self; 3] = [Self::Token, Self::Date, Self::Stream];
+
     pub(crate) fn keys(self) -> Document {
         match self {
             Self::Token => doc! { "token": 1 },
@@ -24,6 +27,25 @@ impl Index {
             Self::Newest => doc! { "$natural": -1 },
             Self::Oldest => doc! { "$natural": 1 },
         }
+    }
+
+    /// The keys in every combination of directions, tapeworm's first. The server reads an index
+    /// either way.
+    pub(crate) fn key_patterns(self) -> Vec<Document> {
+        let keys = self.keys();
+        let pattern = |descending: usize| {
+            let direction = |place: usize| if descending >> place & 1 == 1 { -1 } else { 1 };
+            keys.keys()
+                .enumerate()
+                .map(|(place, key)| (key.clone(), direction(place).into()))
+                .collect()
+        };
+        (0..1 << keys.len()).map(pattern).collect()
+    }
+
+    /// The name that tapeworm's index gets.
+    pub(crate) fn default_name(self) -> String {
+        Vec::from_iter(self.keys().keys().map(|key| format!("{key}_1"))).join("_")
     }
 
     /// The options with which tapeworm creates the index, as they follow its keys in mongosh.

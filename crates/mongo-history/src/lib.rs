@@ -15,21 +15,27 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod advice;
 mod backdated;
 mod catalog;
 mod collection;
 mod commit;
 mod commit_source;
 mod cursor;
+mod hints;
 mod index;
 mod later_writes;
+mod layout;
+mod no_match;
 mod order;
 mod scan;
 mod scanner;
 mod source;
 mod span;
+mod stream_filter;
 mod survey;
 
-pub use catalog::check_indexes;
 pub use commit_source::CommitSource;
+pub use hints::check_indexes;
+pub use layout::collection_warnings;
 pub use source::HistorySource;

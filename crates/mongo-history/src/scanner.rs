@@ -51,7 +51,7 @@ impl Scanner {
         scan: Option<ScanState>,
     ) -> Result<(), Fault> {
         self.close();
-        self.commits.catalog.check_indexes().await?;
+        self.commits.verify(&Index::OF_TAPEWORM).await?;
         (self.commits.view, self.is_view_untried) = (View::Snapshot(as_of), false);
         let start =
             if scope.backdated.is_some() { ScanCursor::Backdated } else { scope.span.start() };
@@ -102,6 +102,7 @@ impl Scanner {
                 highest => break highest?,
             }
         };
-        Ok(highest.and_then(|commit| Commit::read(&commit).token()))
+        // The index also lists an array of tokens, which says nothing of the other commits.
+        Ok(highest.map(|commit| Commit::read(&commit).token().unwrap_or(span.highest_token())))
     }
 }

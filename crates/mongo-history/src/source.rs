@@ -1,15 +1,17 @@
 //! Stored commits as a source of their own.
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
-use dispatcher_core::{Entry, Fault, Point, Position, Source, StreamId};
+use dispatcher_core::{Entry, Fault, Point, Position, Source};
 use dispatcher_mongo_link::{Cursor, MongoLink};
 
 use crate::catalog::Catalog;
+use crate::collection::View;
 use crate::cursor::ScanState;
 use crate::index::Index;
 use crate::order::Scope;
 use crate::scanner::Scanner;
 use crate::span::{self, Span};
+use crate::{no_match, stream_filter};
 
 /// A [`Source`] that gives stored commits, each stream in order, and then ends.
 ///
@@ -19,7 +21,7 @@ use crate::span::{self, Span};
 pub struct HistorySource {
     scanner: Scanner,
     span: Span,
-    stream: Option<Vec<Bson>>,
+    stream: Option<String>,
     documents: Option<Vec<Bson>>,
     reading: Option<Reading>,
 }
@@ -52,10 +54,10 @@ impl HistorySource {
         self
     }
 
-    /// Gives one stream only. The text also finds an id that is that number, ObjectId or UUID.
+    /// Gives one stream only. The text finds an id of any type, as the header `streamId` shows it.
     #[must_use]
     pub fn stream(mut self, id: &str) -> Self {
-        self.stream = Some(StreamId::values_of(id));
+        self.stream = Some(id.to_owned());
         self
     }
 
@@ -80,17 +82,30 @@ impl HistorySource {
         self.scanner.commits.count(filter).await
     }
 
+    /// Checks that a stored commit matches the stream and the times.
+    ///
+    /// # Errors
+    ///
+    /// A fatal fault that says what is stored instead, or the failure to ask.
+    pub async fn require_match(&self) -> Result<(), Fault> {
+        let mut commits = self.scanner.commits.at(View::Latest);
+        commits
+            .verify(if self.stream.is_some() { &[Index::Stream] } else { &Index::OF_TAPEWORM })
+            .await?;
+        no_match::require_match(&mut commits, self.span, self.stream.as_deref()).await
+    }
+
     /// The index and the filter, if only one stream or some ids are wanted.
     fn selection(&self) -> Option<(Index, Document)> {
         let mut filter = self.span.filter();
         let mut index = None;
-        for (field, values, by) in
-            [("streamId", &self.stream, Index::Stream), ("_id", &self.documents, Index::Id)]
-        {
-            if let Some(values) = values {
-                filter.insert(field, doc! { "$in": values });
-                index = Some(by);
-            }
+        if let Some(id) = &self.stream {
+            filter.extend(stream_filter::of(id));
+            index = Some(Index::Stream);
+        }
+        if let Some(ids) = &self.documents {
+            filter.insert("_id", doc! { "$in": ids });
+            index = Some(Index::Id);
         }
         Some((index?, filter))
     }
@@ -109,9 +124,8 @@ impl Source for HistorySource {
                 Reading::Scan(from.clone())
             }
             Some((index, filter)) => {
-                if matches!(index, Index::Stream) {
-                    self.scanner.commits.catalog.check_index(index).await?;
-                }
+                let indexes: &[Index] = if index == Index::Stream { &[index] } else { &[] };
+                self.scanner.commits.verify(indexes).await?;
                 let mut query = self.scanner.commits.cursor();
                 let mut find =
                     doc! { "filter": filter, "sort": Index::Stream.keys(), "allowDiskUse": true };

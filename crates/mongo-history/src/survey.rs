@@ -1,5 +1,7 @@
 //! What the stored commits can prove about those that a feed has not sent.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
 use dispatcher_core::{
     CollectionId, Coverage, DocumentId, Fault, Gap, History, Position, RECENT, Stored, Survey,
@@ -7,6 +9,7 @@ use dispatcher_core::{
 
 use crate::collection::{Collection, View};
 use crate::index::Index;
+use crate::layout::Layout;
 use crate::{commit, span};
 
 /// The collection's id and its newest commit. They are read before the position is taken, so any
@@ -37,6 +40,16 @@ pub(crate) async fn survey(
     if let Some(gap) = gap {
         let is_restored = deployment.recognize(&gap.position).is_err();
         survey.coverage = coverage(&mut commits, gap, is_restored).await?;
+        let age = deployment.time.seconds.saturating_sub(gap.position.time.seconds);
+        let may_have_rolled = !matches!(survey.coverage, Coverage::After(_));
+        let layout = Layout::read(&commits.catalog).await?;
+        if let Some(why) = layout.deletion_within(Duration::from_secs(age.into()), may_have_rolled)
+        {
+            survey.coverage = Coverage::Unidentified(format!(
+                "{} {why}, so MongoDB may have deleted commits that were not sent",
+                commits.catalog
+            ));
+        }
         // A user who may not list the collections knows the id only from the feed's own events.
         if let (CollectionId::Unknown, CollectionId::Known { uuid }) =
             (survey.now.history.collection, gap.position.history.collection)

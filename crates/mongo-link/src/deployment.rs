@@ -163,8 +163,7 @@ impl MongoLink {
         if let Some(product) = product {
             return Err(product::refusal(address, product));
         }
-        // Only the members of a cluster add this to their replies.
-        if hello.contains_key("setName") && hello.contains_key("lastCommittedOpTime") {
+        if self.is_shard(action, &hello).await? {
             return Err(Fault::fatal(format!(
                 "the server {address} is part of a sharded cluster, and has only a part of its writes"
             ))
@@ -172,6 +171,17 @@ impl MongoLink {
             .with_summary("it is connected to one shard of a cluster"));
         }
         Ok(hello)
+    }
+
+    /// Whether the server has joined a cluster, if the user may know. A cluster's own users cannot
+    /// log in to a shard at all.
+    async fn is_shard(&self, action: &str, hello: &Document) -> Result<bool, LinkError> {
+        // Only a server that was started as a shard says this, so no other is asked.
+        if is_router(hello) || !hello.contains_key("isImplicitDefaultMajorityWC") {
+            return Ok(false);
+        }
+        let state = unless_refused(self.probe(action, "admin", doc! { "shardingState": 1 }).await)?;
+        Ok(state.is_some_and(|state| state.get_bool("enabled").unwrap_or(false)))
     }
 
     /// The `host:port` of a server. The driver tells that only to the code that selects one.

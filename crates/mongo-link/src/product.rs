@@ -10,7 +10,7 @@ const AMAZON: &str = "Amazon DocumentDB";
 const AZURE_VCORE: &str = "Azure DocumentDB (Cosmos DB for MongoDB vCore)";
 
 /// How a host's name ends. The first match counts.
-const DOMAINS: [(&str, &str); 9] = [
+const DOMAINS: [(&str, &str); 8] = [
     (".docdb.amazonaws.com", AMAZON),
     (".docdb.amazonaws.com.cn", AMAZON),
     (".docdb-elastic.amazonaws.com", AMAZON),
@@ -19,7 +19,6 @@ const DOMAINS: [(&str, &str); 9] = [
     (".documents.azure.com", "Azure Cosmos DB for MongoDB (RU)"),
     (".firestore.goog", "Firestore with MongoDB compatibility"),
     (".oraclecloudapps.com", "Oracle Database API for MongoDB"),
-    (".query.mongodb.net", "Atlas Data Federation"),
 ];
 
 /// The product that a server is, by its `host:port` and its reply to `hello`.

@@ -3,15 +3,20 @@
 
 mod check;
 mod checkpoint;
+mod collections;
 mod config;
 mod connecting;
 mod delivery;
 mod deploy;
 mod feeds;
 mod health;
+mod indexes;
+mod mongosh;
+mod other_products;
 mod program;
 mod quarantine;
 mod replay;
+mod replay_selection;
 mod running;
 mod subscribers;
 mod usage;

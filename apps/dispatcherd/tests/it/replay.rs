@@ -44,7 +44,6 @@ async fn times_and_a_stream_choose_the_commits_and_no_checkpoint_is_made() {
         (&["replay", since, until][..], &["c1", "c2", "c3"][..]),
         (&["replay", "--stream=0"], &["c0", "c2", "c4"]),
         (&["replay", "--stream=0", since, until], &["c2"]),
-        (&["replay", "--stream=other"], &[]),
     ] {
         run(&feed, args).await.assert(0, &[&format!("Published {} message", expected.len())]);
         assert_eq!(ids(&amqp.drain(&feed.queue).await), expected);

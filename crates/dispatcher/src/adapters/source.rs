@@ -103,6 +103,13 @@ macro_rules! delegate {
     };
 }
 
+impl AnySource {
+    /// Stops the warnings that `check` gives as findings.
+    pub(crate) fn silence(&mut self) {
+        delegate!(self, silence());
+    }
+}
+
 impl Source for AnySource {
     async fn now(&mut self) -> Result<Position, Fault> {
         delegate!(self, now().await)

@@ -2,7 +2,8 @@
 
 use dispatcher_config::{Finding, Target, Verdict};
 use dispatcher_core::{Beginning, CollectionId, Fault, OnPoison, Progress, Source, Start};
-use dispatcher_mongo_link::{Privilege, Privileges};
+use dispatcher_mongo_history::{check_indexes, collection_warnings};
+use dispatcher_mongo_link::{NamespaceKind, Privilege, Privileges};
 
 use crate::adapters::{AnySource, PublisherCheck};
 use crate::backlog::{Backlog, backlog_of, plan};
@@ -11,23 +12,20 @@ use crate::feed::Feed;
 
 /// All that the feed needs of MongoDB.
 pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> Vec<Finding> {
-    let (link, database, mut source) = (&feed.mongo, &feed.keys.database, feed.new_source());
+    let (database, mut source) = (&feed.keys.database, feed.new_source());
     let (source_name, mut needed) = feed.source.needs(database, feed.one_collection());
     needed.extend(feed.store.privileges(feed.settings.on_poison == OnPoison::Quarantine));
     let mut findings = vec![check_privileges(&needed, granted)];
-    findings.extend(check_source(feed, &mut source, source_name).await);
-    if let Some(collection) = feed.one_collection() {
-        if let Some(warning) = link.missing_collection(database, collection).await {
-            findings.push(Finding::new(Verdict::Warn, "collection", warning));
-        } else if !feed.publishes_changes() {
-            findings.push(
-                match dispatcher_mongo_history::check_indexes(link, database, collection).await {
-                    Ok(()) => {
-                        Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs")
-                    }
-                    Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
-                },
-            );
+    source.silence();
+    match check_collection(feed, granted).await {
+        Ok(more) => {
+            findings.extend(check_source(feed, &mut source, source_name).await);
+            findings.extend(more);
+        }
+        // Every other check would only say the same.
+        Err(fault) => {
+            findings.push(Finding::of_fault(Verdict::Fail, "collection", &fault));
+            return with_feed_name(feed, findings);
         }
     }
     let checkpoint = check_checkpoint(feed, &mut source).await;
@@ -57,6 +55,39 @@ fn check_privileges(needed: &[Privilege], granted: &Result<Privileges, Fault>) -
     }
     Finding::new(Verdict::Fail, "privileges", format!("the user lacks {}", missing.join("; ")))
         .with_fix("grant them to a role of the MongoDB user")
+}
+
+/// Fails if the feed cannot follow what it names.
+async fn check_collection(
+    feed: &Feed,
+    granted: &Result<Privileges, Fault>,
+) -> Result<Vec<Finding>, Fault> {
+    let (link, database) = (&feed.mongo, &feed.keys.database);
+    let warn = |warning: String| Finding::new(Verdict::Warn, "collection", warning);
+    let Some(collection) = feed.one_collection() else {
+        link.require_database(database).await?;
+        let warning = link.database_warning(database, |name| feed.excluded.contains(name)).await;
+        return Ok(Vec::from_iter(warning.map(warn)));
+    };
+    if link.require_collection(database, collection).await? == NamespaceKind::Missing {
+        return Ok(Vec::from_iter(link.missing_collection(database, collection).await.map(warn)));
+    } else if feed.publishes_changes() {
+        return Ok(Vec::new());
+    }
+    let mut findings = vec![match check_indexes(link, database, collection).await {
+        Ok(()) => Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs"),
+        Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
+    }];
+    match collection_warnings(link, database, collection).await {
+        Ok(warnings) => findings.extend(warnings.into_iter().map(warn)),
+        Err(fault) => findings.push(Finding::of_fault(Verdict::Fail, "collection", &fault)),
+    }
+    let listing = Privilege::new(database, collection, &["listIndexes"]);
+    if let Some(lacking) = granted.as_ref().ok().and_then(|granted| granted.lacks(&listing)) {
+        let detail = format!("a TTL index cannot be seen without {lacking}");
+        findings.push(Finding::new(Verdict::Skip, "expiry", detail));
+    }
+    Ok(findings)
 }
 
 async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) -> Vec<Finding> {

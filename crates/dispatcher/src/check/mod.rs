@@ -54,10 +54,14 @@ impl Feeds {
                 (Verdict::Ok, format!("{window}; a longer outage ends in a replay"))
             },
         );
-        let shared = vec![
+        let mut shared = vec![
             Finding::new(Verdict::Ok, "mongodb", format!("connected to {server}")),
             Finding::new(verdict, "oplog window", window),
         ];
+        if deployment.is_outdated {
+            let detail = "it is older than MongoDB 6.0, the oldest that dispatcherd is tested with";
+            shared.push(Finding::new(Verdict::Warn, "version", detail).with_fix("upgrade MongoDB"));
+        }
         let privileges = Privileges::read(&self.mongo).await;
         let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
         Ok([shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat())

@@ -193,7 +193,7 @@ async fn a_missing_index_is_named_with_its_command_and_never_built() {
     let fault = stored.live().open_replay(&stored.replay(None).await).await.unwrap_err();
     assert_eq!(fault.class(), FaultClass::Fatal);
     assert!(
-        fault.fix().unwrap().contains(r#"createIndex({ "token": 1 }, { sparse: true })"#),
+        fault.fix().unwrap().contains("createIndex({ token: 1 }, { sparse: true })"),
         "{fault:#}"
     );
     assert!(!stored.commits.list_index_names().await.unwrap().contains(&"token_1".to_owned()));

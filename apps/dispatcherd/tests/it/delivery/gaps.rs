@@ -198,7 +198,7 @@ async fn an_index_that_leaves_commits_out_halts_every_replay() {
         let undated = Commit::new("s", 2).without("token").without("createDateTime");
         insert_many(&feed, [Commit::new("s", 0), hidden, undated].map(Commit::build).to_vec())
             .await;
-        let texts = [&*format!("its index {name:?} is {flaw}"), "dropIndex", "createIndex"];
+        let texts = [&*format!("its index {name:?} is {flaw}"), "createIndex", "_replay'"];
 
         assert_halts(feed.set("feed.start", "beginning"), &texts).await;
         run(&feed, &["replay"]).await.assert(1, &texts);
