@@ -7,11 +7,8 @@ use dispatcher_core::{ClusterTime, Fault};
 use dispatcher_mongo_link::{Cursor, LinkError};
 
 use crate::catalog::Catalog;
-use crate::hints::{self, Hint};
+use crate::hints::{self, Hint, NO_SNAPSHOT};
 use crate::index::Index;
-
-/// The server has no snapshot of that moment, or none at all, or the index is newer than it.
-const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
 
 #[derive(Debug)]
 pub(crate) struct Collection {
@@ -21,6 +18,8 @@ pub(crate) struct Collection {
     pub(crate) view: View,
     /// For each of tapeworm's indexes that has been verified, the one that serves as it.
     hints: HashMap<Index, Hint>,
+    /// The snapshot in which each hint was last found fit.
+    fit_at: HashMap<Index, ClusterTime>,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
 }
@@ -42,14 +41,14 @@ impl Collection {
             catalog,
             view: View::Latest,
             hints: HashMap::new(),
+            fit_at: HashMap::new(),
             snapshot_lost: false,
         }
     }
 
     /// The same collection at another moment.
     pub(crate) fn at(&self, view: View) -> Self {
-        let (catalog, template) = (self.catalog.clone(), self.template.sibling());
-        Self { catalog, template, view, hints: HashMap::new(), snapshot_lost: false }
+        Self { template: self.template.sibling(), view, ..Self::new(self.catalog.clone()) }
     }
 
     /// Whether the last error was the loss of the snapshot, so that the work can be redone in
@@ -67,6 +66,7 @@ impl Collection {
         let Catalog { link, database, name } = &self.catalog;
         link.require_collection(database, name).await?;
         let hints = hints::choose(&self.catalog, indexes).await??;
+        self.fit_at.retain(|index, _| !indexes.contains(index));
         self.hints.extend(indexes.iter().copied().zip(hints));
         Ok(())
     }
@@ -78,9 +78,7 @@ impl Collection {
         index: Index,
         options: Document,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
-        if Index::OF_TAPEWORM.contains(&index) && !self.hints.contains_key(&index) {
-            self.verify(&[index]).await?;
-        }
+        let hint = self.hint(index).await?;
         let concern = match self.view {
             View::Latest => doc! { "level": "local" },
             View::Snapshot(time) => {
@@ -90,8 +88,8 @@ impl Collection {
                 doc! { "level": "majority", "afterClusterTime": Timestamp::from(time) }
             }
         };
-        let mut find = doc! { "find": &self.catalog.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
-        find.extend(self.hints.get(&index).cloned().unwrap_or_default());
+        let mut find = doc! { "find": &self.catalog.name, "readConcern": concern, "batchSize": 1 };
+        find.extend(hint);
         find.extend(options);
         let batch = cursor.open(find).await;
         batch.map(|batch| batch.documents).map_err(|error| self.fault(Some(index), error))
@@ -128,6 +126,32 @@ impl Collection {
         Ok(link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
     }
 
+    /// A snapshot whose index is unfit counts as lost, so that the scan takes a later one.
+    async fn hint(&mut self, index: Index) -> Result<Hint, Fault> {
+        if Index::OF_TAPEWORM.contains(&index) && !self.hints.contains_key(&index) {
+            self.verify(&[index]).await?;
+        }
+        let Some(hint) = self.hints.get(&index).cloned() else {
+            return Ok(doc! { "hint": index.keys() });
+        };
+        if let View::Snapshot(time) = self.view
+            && self.fit_at.get(&index) != Some(&time)
+        {
+            if hints::was_unfit(&self.catalog, index, &hint, time).await? {
+                self.hints.remove(&index);
+                self.snapshot_lost = true;
+                return Err(self.index_changed(index));
+            }
+            self.fit_at.insert(index, time);
+        }
+        Ok(hint)
+    }
+
+    fn index_changed(&self, index: Index) -> Fault {
+        let (catalog, keys) = (&self.catalog, index.keys());
+        Fault::transient(format!("cannot scan {catalog}: its index {keys} changed during the scan"))
+    }
+
     /// `index` is the hint of a query that failed to open.
     fn fault(&mut self, index: Option<Index>, error: LinkError) -> Fault {
         self.snapshot_lost = matches!(self.view, View::Snapshot(_))
@@ -135,11 +159,7 @@ impl Collection {
         match index.filter(|_| !self.snapshot_lost) {
             // The indexes have changed. The next attempt chooses again, or halts with the cause.
             Some(index) if hints::is_bad_hint(&error) && self.hints.remove(&index).is_some() => {
-                Fault::transient(format!(
-                    "cannot scan {}: its index {} changed during the scan",
-                    self.catalog,
-                    index.keys()
-                ))
+                self.index_changed(index)
             }
             _ => self.catalog.needing_find(error),
         }

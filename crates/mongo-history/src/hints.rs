@@ -4,7 +4,7 @@
 //! choice needs only the action `find`. `listIndexes` tells a hidden index from a missing one.
 
 use bson::{Bson, Document, doc};
-use dispatcher_core::{Fault, FaultClass};
+use dispatcher_core::{ClusterTime, Fault, FaultClass};
 use dispatcher_mongo_link::{LinkError, MongoLink, NamespaceKind, whole_number};
 use uuid::Uuid;
 
@@ -12,6 +12,8 @@ use crate::catalog::Catalog;
 use crate::index::Index;
 use crate::span;
 
+/// The server has no snapshot of that moment, or none at all, or the index is newer than it.
+pub(crate) const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
 const BAD_VALUE: i32 = 2;
 /// The server's code for a hint that matches several indexes.
 const INDEX_NOT_FOUND: i32 = 27;
@@ -64,6 +66,29 @@ pub(crate) async fn choose(
     Ok(Err(Fault::new(class, format!("cannot scan {catalog}: {}", causes.join("; ")))
         .with_fix(fix)
         .with_summary("its collection lacks an index that a replay needs")))
+}
+
+/// Whether `hint` stood for an unfit index at `time`. A snapshot has the indexes of its own moment,
+/// including one that has been replaced since.
+pub(crate) async fn was_unfit(
+    catalog: &Catalog,
+    index: Index,
+    hint: &Hint,
+    time: ClusterTime,
+) -> Result<bool, Fault> {
+    let mut find = doc! { "find": &catalog.name };
+    find.extend(hint.clone());
+    let action = format!("examine {catalog}");
+    let plan = match catalog.link.explain_at(&action, &catalog.database, find, time).await {
+        // The server has no such snapshot or index, and tells the query itself so.
+        Err(error) if error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code)) => {
+            return Ok(false);
+        }
+        Err(error) if is_bad_hint(&error) => return Ok(false),
+        plan => plan.map_err(|error| catalog.needing_find(error))?,
+    };
+    let is_unfit = |scan: &Document| Options::of_plan(scan).flaw(index, plan.collation()).is_some();
+    Ok(plan.stages("IXSCAN").into_iter().any(is_unfit))
 }
 
 /// Whether a query failed because its hint matches no index, or several.
@@ -180,8 +205,9 @@ impl Search<'_> {
             let create = self.create_call(self.unfit.is_some());
             let fields = Vec::from_iter(keys.keys().map(String::as_str)).join(",");
             let command = format!(
-                "{{ const c = {collection}, i = c.getIndexes().find(i => i.hidden && \
-                 Object.keys(i.key).join() == '{fields}'); i ? c.unhideIndex(i.name) : c.{create} }}"
+                "var commits = {collection}, hidden = commits.getIndexes().find(i => i.hidden && \
+                 Object.keys(i.key).join() == '{fields}'); \
+                 hidden ? commits.unhideIndex(hidden.name) : commits.{create}"
             );
             let cause = self.unfit.unwrap_or_else(|| {
                 format!("it has no index {keys}, or that index is hidden or still being built")

@@ -98,7 +98,7 @@ impl MongoLink {
                 unless_refused(self.find_one(action, "config", doc! { "find": "version" }).await)?;
             version.flatten().and_then(|version| version.get_object_id("clusterId").ok())
         } else {
-            self.replica_set_id(action).await?
+            self.replica_set_id(action).await.map_err(LinkError::into_read_fault)?
         };
         Ok(Deployment {
             set_id: id.filter(|_| !sharded),
@@ -147,10 +147,11 @@ impl MongoLink {
 
     /// The reply to `hello`, from a server that is MongoDB itself and has all of the data.
     async fn hello(&self, action: &str) -> Result<Document, Fault> {
-        let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await?;
+        let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await;
+        let hello = hello.map_err(LinkError::into_read_fault)?;
         let address = &match hello.get_str("me") {
             Ok(address) => address.to_owned(),
-            Err(_) => self.server_address(action).await?,
+            Err(_) => self.server_address(action).await.map_err(LinkError::into_read_fault)?,
         };
         let mut product = product::by_hello(address, &hello);
         if product.is_none() && !hello.contains_key("$clusterTime") {

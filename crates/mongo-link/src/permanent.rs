@@ -11,8 +11,8 @@ const INVALID_OPTIONS: i32 = 72;
 const NOT_ON_A_VIEW: [i32; 2] = [166, 167];
 const NO_QUERY_PLAN: i32 = 291;
 const SORT_TOO_LARGE: i32 = 292;
-/// A wrong version, a command outside the stable API, and no version where one is required.
-const STABLE_API: [i32; 3] = [322, 323, 498_870];
+/// A wrong API version, and a command outside the stable API.
+const STABLE_API: [i32; 2] = [322, 323];
 const ATLAS_ERROR: i32 = 8000;
 
 impl LinkError {
@@ -35,8 +35,10 @@ impl LinkError {
             Some(SORT_TOO_LARGE) => {
                 "run db.adminCommand({ setParameter: 1, allowDiskUseByDefault: true }) in mongosh"
             }
-            Some(code) if STABLE_API.contains(&code) => {
-                "turn off the server's requireApiVersion, and give the client no server API"
+            Some(code) if STABLE_API.contains(&code) => "give the MongoDB client no server API",
+            // This fails the handshake, whose code the driver keeps only as text.
+            _ if self.cause().contains("The apiVersion parameter is required") => {
+                "turn off the server's requireApiVersion"
             }
             Some(ATLAS_ERROR) if self.cause().contains("is not allowed or the syntax") => {
                 "use a dedicated Atlas cluster, since Free and Flex clusters limit their commands"

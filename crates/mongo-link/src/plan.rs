@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, Timestamp, doc};
+use dispatcher_core::ClusterTime;
 
 use crate::{LinkError, MongoLink, whole_number};
 
@@ -22,7 +23,30 @@ impl MongoLink {
         database: &str,
         command: Document,
     ) -> Result<Plan, LinkError> {
-        let explain = doc! { "explain": command, "verbosity": "queryPlanner" };
+        self.plan(action, database, doc! { "explain": command, "verbosity": "queryPlanner" }).await
+    }
+
+    /// Like [`explain`](Self::explain), with the indexes that the collection had at `time`.
+    pub async fn explain_at(
+        &self,
+        action: &str,
+        database: &str,
+        command: Document,
+        time: ClusterTime,
+    ) -> Result<Plan, LinkError> {
+        // The server ignores a read concern inside the explained command.
+        let concern = doc! { "level": "snapshot", "atClusterTime": Timestamp::from(time) };
+        let explain =
+            doc! { "explain": command, "verbosity": "queryPlanner", "readConcern": concern };
+        self.plan(action, database, explain).await
+    }
+
+    async fn plan(
+        &self,
+        action: &str,
+        database: &str,
+        explain: Document,
+    ) -> Result<Plan, LinkError> {
         match self.probe(action, database, explain).await {
             // Before 8.0, a router has no plan for a database that does not exist.
             Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Ok(Plan::default()),

@@ -4,7 +4,7 @@ use bson::{Document, doc};
 use dispatcher_testkit::{Feed, Ledger, Mongo, MongoOptions, Rabbit, eventually};
 use futures_util::future::join_all;
 
-use crate::indexes::narrow_feed;
+use crate::indexes::{assert_a_replaced_index_is_not_used, narrow_feed};
 use crate::mongosh::paste_fix;
 use crate::program::{DISPATCHERD, run, shared_feed};
 
@@ -197,6 +197,8 @@ async fn a_router_shows_views_and_indexes_too_and_one_shard_alone_is_refused() {
     run(&feed, &["replay"]).await.assert(0, &["Published 10 messages"]);
     feed.database.run_command(doc! { "create": "view", "viewOn": name }).await.unwrap();
     run(&feed, &["check", "--collection=view"]).await.assert(1, &["is a view, and"]);
+
+    assert_a_replaced_index_is_not_used(&Feed::create(DISPATCHERD, &mongo, rabbit).await).await;
 
     let shards = mongo.admin(doc! { "listShards": 1 }).await;
     let shard = shards.get_array("shards").unwrap()[0].as_document().unwrap();

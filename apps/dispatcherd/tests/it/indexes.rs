@@ -260,4 +260,28 @@ async fn an_index_build_is_waited_for_and_a_ban_on_table_scans_is_not() {
     feed.set("feed.start", "").set("feed.checkpoint_key", "new");
     paste_fix(&mongo, &run(&feed, &[]).await.assert(1, &["notablescan"]).stderr).await;
     run(&feed, &["check"]).await.assert(0, &[]);
+
+    mongo.admin(doc! { "setParameter": 1, "requireApiVersion": true }).await;
+    run(&feed, &["check"]).await.assert(1, &["turn off the server's requireApiVersion"]);
+}
+
+/// The replay's boundary, and so its snapshot, is from when the index was still partial.
+pub(crate) async fn assert_a_replaced_index_is_not_used(feed: &Feed) {
+    let mut feed = feed.clone();
+    let partial =
+        doc! { "key": { "token": 1 }, "name": "token_1", "partialFilterExpression": { "a": 1 } };
+    change_indexes(&feed, &["token_1"], &[partial]).await;
+    let ledger = write_backwards(&feed).await;
+    run(feed.set("feed.start", "beginning"), &[]).await.assert(1, &["is partial"]);
+    assert!(feed.checkpoint().await.to_string().contains("replay"));
+
+    change_indexes(&feed, &["token_1"], &[doc! { "key": { "token": 1 }, "name": "token_1" }]).await;
+    let _daemon = feed.start().await;
+
+    ledger.assert_delivered(&Rabbit::shared().await.consume(&feed.queue)).await;
+}
+
+#[tokio::test]
+async fn a_replay_does_not_use_the_partial_index_that_its_snapshot_still_has() {
+    assert_a_replaced_index_is_not_used(&shared_feed().await.0).await;
 }

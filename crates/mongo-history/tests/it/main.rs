@@ -200,6 +200,35 @@ async fn a_missing_index_is_named_with_its_command_and_never_built() {
 }
 
 #[tokio::test]
+async fn an_index_that_is_hidden_during_a_scan_is_named_at_the_next_attempt() {
+    let stored = Stored::new(Mongo::shared().await, [Commit::new("s", 0)]).await;
+    let begun = all_of(stored.source()).await.into_iter().find_map(|entry| match entry {
+        Entry::Position(position) => Some(position),
+        _ => None,
+    });
+    // No snapshot is that old, so the scan takes one that lacks the index.
+    let (mut source, mut position) = (stored.source(), begun.unwrap());
+    position.time.seconds = 1;
+    source.open(&position).await.unwrap();
+    let hide = doc! { "collMod": "commits", "index": { "name": "token_1", "hidden": true } };
+    stored.commits.client().database(&stored.database).run_command(hide).await.unwrap();
+
+    let fault = loop {
+        match source.read(4096).await {
+            Ok(entries) => assert!(!entries.contains(&Entry::End)),
+            Err(fault) => break fault,
+        }
+    };
+
+    assert!(
+        fault.class() == FaultClass::Transient && fault.message().contains("changed"),
+        "{fault}"
+    );
+    let halt = source.open(&position).await.unwrap_err();
+    assert!(halt.class() == FaultClass::Fatal && halt.message().contains("is hidden"), "{halt}");
+}
+
+#[tokio::test]
 async fn a_collection_that_does_not_exist_has_an_empty_history() {
     let client = Mongo::shared().await.client().await;
     assert_eq!(names(&all_of(HistorySource::new(client, "nowhere", "commits")).await), []);
