@@ -89,10 +89,12 @@ impl Collection {
             }
         };
         let mut find = doc! { "find": &self.catalog.name, "readConcern": concern, "batchSize": 1 };
-        find.extend(hint);
+        find.extend(hint.clone());
         find.extend(options);
-        let batch = cursor.open(find).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(Some(index), error))
+        match cursor.open(find).await {
+            Ok(batch) => Ok(batch.documents),
+            Err(error) => Err(self.open_fault(index, &hint, error).await),
+        }
     }
 
     pub(crate) async fn more(
@@ -101,7 +103,7 @@ impl Collection {
         max_bytes: usize,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
         let batch = cursor.more(max_bytes, None).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(None, error))
+        batch.map(|batch| batch.documents).map_err(|error| self.fault(error))
     }
 
     pub(crate) async fn first(
@@ -152,16 +154,24 @@ impl Collection {
         Fault::transient(format!("cannot scan {catalog}: its index {keys} changed during the scan"))
     }
 
-    /// `index` is the hint of a query that failed to open.
-    fn fault(&mut self, index: Option<Index>, error: LinkError) -> Fault {
+    /// The fault of a query that failed to open with `hint`. It is worth another attempt if the
+    /// indexes have changed, and another one serves now.
+    async fn open_fault(&mut self, index: Index, hint: &Hint, error: LinkError) -> Fault {
+        let blames_hint = hints::is_bad_hint(&error);
+        let fault = self.fault(error);
+        if self.snapshot_lost || !blames_hint || self.hints.remove(&index).is_none() {
+            return fault;
+        }
+        match self.verify(&[index]).await {
+            Ok(()) if self.hints.get(&index) == Some(hint) => fault,
+            Ok(()) => self.index_changed(index),
+            Err(cause) => cause,
+        }
+    }
+
+    fn fault(&mut self, error: LinkError) -> Fault {
         self.snapshot_lost = matches!(self.view, View::Snapshot(_))
             && error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code));
-        match index.filter(|_| !self.snapshot_lost) {
-            // The indexes have changed. The next attempt chooses again, or halts with the cause.
-            Some(index) if hints::is_bad_hint(&error) && self.hints.remove(&index).is_some() => {
-                self.index_changed(index)
-            }
-            _ => self.catalog.needing_find(error),
-        }
+        self.catalog.needing_find(error)
     }
 }

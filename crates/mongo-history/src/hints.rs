@@ -12,8 +12,8 @@ use crate::catalog::Catalog;
 use crate::index::Index;
 use crate::span;
 
-/// The server has no snapshot of that moment, or none at all, or the index is newer than it.
-pub(crate) const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
+/// The server has no snapshot of that moment, or none at all, or it had other indexes then.
+pub(crate) const NO_SNAPSHOT: [i32; 8] = [2, 27, 72, 239, 246, 250, 272, 286];
 const BAD_VALUE: i32 = 2;
 /// The server's code for a hint that matches several indexes.
 const INDEX_NOT_FOUND: i32 = 27;
@@ -84,7 +84,6 @@ pub(crate) async fn was_unfit(
         Err(error) if error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code)) => {
             return Ok(false);
         }
-        Err(error) if is_bad_hint(&error) => return Ok(false),
         plan => plan.map_err(|error| catalog.needing_find(error))?,
     };
     let is_unfit = |scan: &Document| Options::of_plan(scan).flaw(index, plan.collation()).is_some();

@@ -200,32 +200,37 @@ async fn a_missing_index_is_named_with_its_command_and_never_built() {
 }
 
 #[tokio::test]
-async fn an_index_that_is_hidden_during_a_scan_is_named_at_the_next_attempt() {
-    let stored = Stored::new(Mongo::shared().await, [Commit::new("s", 0)]).await;
-    let begun = all_of(stored.source()).await.into_iter().find_map(|entry| match entry {
-        Entry::Position(position) => Some(position),
-        _ => None,
-    });
-    // No snapshot is that old, so the scan takes one that lacks the index.
-    let (mut source, mut position) = (stored.source(), begun.unwrap());
-    position.time.seconds = 1;
-    source.open(&position).await.unwrap();
+async fn a_scan_whose_indexes_change_chooses_again_or_names_the_cause() {
+    let second = doc! { "key": { "token": 1 }, "name": "second", "collation": { "locale": "en" } };
+    let add = doc! { "createIndexes": "commits", "indexes": [second] };
     let hide = doc! { "collMod": "commits", "index": { "name": "token_1", "hidden": true } };
-    stored.commits.client().database(&stored.database).run_command(hide).await.unwrap();
+    for (change, class, cause) in
+        [(add, FaultClass::Transient, "changed during"), (hide, FaultClass::Fatal, "is hidden")]
+    {
+        let stored = Stored::new(Mongo::shared().await, [Commit::new("s", 0)]).await;
+        let begun = all_of(stored.source()).await.into_iter().find_map(|entry| match entry {
+            Entry::Position(position) => Some(position),
+            _ => None,
+        });
+        // No snapshot is that old, so the scan takes one from after the change.
+        let (mut source, mut position) = (stored.source(), begun.unwrap());
+        position.time.seconds = 1;
+        source.open(&position).await.unwrap();
+        stored.commits.client().database(&stored.database).run_command(change).await.unwrap();
 
-    let fault = loop {
-        match source.read(4096).await {
-            Ok(entries) => assert!(!entries.contains(&Entry::End)),
-            Err(fault) => break fault,
+        let fault = loop {
+            match source.read(4096).await {
+                Ok(entries) => assert!(!entries.contains(&Entry::End)),
+                Err(fault) => break fault,
+            }
+        };
+
+        assert!(fault.class() == class && fault.message().contains(cause), "{fault}");
+        if class == FaultClass::Transient {
+            source.open(&position).await.unwrap();
+            assert_eq!(sequences(&read_to_end(&mut source, 4096).await), [0]);
         }
-    };
-
-    assert!(
-        fault.class() == FaultClass::Transient && fault.message().contains("changed"),
-        "{fault}"
-    );
-    let halt = source.open(&position).await.unwrap_err();
-    assert!(halt.class() == FaultClass::Fatal && halt.message().contains("is hidden"), "{halt}");
+    }
 }
 
 #[tokio::test]
