@@ -1,14 +1,14 @@
 //! Queries on the commits, each by a named index and as of one moment.
 
+use std::collections::HashMap;
+
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault};
 use dispatcher_mongo_link::{Cursor, LinkError};
 
 use crate::catalog::Catalog;
+use crate::hints::{self, Hint, NO_SNAPSHOT};
 use crate::index::Index;
-
-/// The server has no snapshot of that moment, or none at all, or the index is newer than it.
-const NO_SNAPSHOT: [i32; 7] = [2, 72, 239, 246, 250, 272, 286];
 
 #[derive(Debug)]
 pub(crate) struct Collection {
@@ -16,6 +16,10 @@ pub(crate) struct Collection {
     /// The template for every cursor, so that they all share one adaptive time limit.
     template: Cursor,
     pub(crate) view: View,
+    /// For each of tapeworm's indexes that has been verified, the one that serves as it.
+    hints: HashMap<Index, Hint>,
+    /// The snapshot in which each hint was last found fit.
+    fit_at: HashMap<Index, ClusterTime>,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
 }
@@ -36,14 +40,15 @@ impl Collection {
             template: Cursor::new(&catalog.link, &catalog.database, format!("scan {catalog}")),
             catalog,
             view: View::Latest,
+            hints: HashMap::new(),
+            fit_at: HashMap::new(),
             snapshot_lost: false,
         }
     }
 
     /// The same collection at another moment.
     pub(crate) fn at(&self, view: View) -> Self {
-        let (catalog, template) = (self.catalog.clone(), self.template.sibling());
-        Self { catalog, template, view, snapshot_lost: false }
+        Self { template: self.template.sibling(), view, ..Self::new(self.catalog.clone()) }
     }
 
     /// Whether the last error was the loss of the snapshot, so that the work can be redone in
@@ -56,6 +61,16 @@ impl Collection {
         self.template.sibling()
     }
 
+    /// Verifies the collection and these of tapeworm's indexes, as `check` does.
+    pub(crate) async fn verify(&mut self, indexes: &[Index]) -> Result<(), Fault> {
+        let Catalog { link, database, name } = &self.catalog;
+        link.require_collection(database, name).await?;
+        let hints = hints::choose(&self.catalog, indexes).await??;
+        self.fit_at.retain(|index, _| !indexes.contains(index));
+        self.hints.extend(indexes.iter().copied().zip(hints));
+        Ok(())
+    }
+
     /// Opens `cursor` on a new query. `options` are those of the `find` command.
     pub(crate) async fn open(
         &mut self,
@@ -63,6 +78,7 @@ impl Collection {
         index: Index,
         options: Document,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
+        let hint = self.hint(index).await?;
         let concern = match self.view {
             View::Latest => doc! { "level": "local" },
             View::Snapshot(time) => {
@@ -72,10 +88,13 @@ impl Collection {
                 doc! { "level": "majority", "afterClusterTime": Timestamp::from(time) }
             }
         };
-        let mut find = doc! { "find": &self.catalog.name, "hint": index.keys(), "readConcern": concern, "batchSize": 1 };
+        let mut find = doc! { "find": &self.catalog.name, "readConcern": concern, "batchSize": 1 };
+        find.extend(hint.clone());
         find.extend(options);
-        let batch = cursor.open(find).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(Some(index), error))
+        match cursor.open(find).await {
+            Ok(batch) => Ok(batch.documents),
+            Err(error) => Err(self.open_fault(index, &hint, error).await),
+        }
     }
 
     pub(crate) async fn more(
@@ -84,7 +103,7 @@ impl Collection {
         max_bytes: usize,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
         let batch = cursor.more(max_bytes, None).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(None, error))
+        batch.map(|batch| batch.documents).map_err(|error| self.fault(error))
     }
 
     pub(crate) async fn first(
@@ -109,13 +128,50 @@ impl Collection {
         Ok(link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
     }
 
-    /// `index` is the hint of a query that failed to open.
-    fn fault(&mut self, index: Option<Index>, error: LinkError) -> Fault {
+    /// A snapshot whose index is unfit counts as lost, so that the scan takes a later one.
+    async fn hint(&mut self, index: Index) -> Result<Hint, Fault> {
+        if Index::OF_TAPEWORM.contains(&index) && !self.hints.contains_key(&index) {
+            self.verify(&[index]).await?;
+        }
+        let Some(hint) = self.hints.get(&index).cloned() else {
+            return Ok(doc! { "hint": index.keys() });
+        };
+        if let View::Snapshot(time) = self.view
+            && self.fit_at.get(&index) != Some(&time)
+        {
+            if hints::was_unfit(&self.catalog, index, &hint, time).await? {
+                self.hints.remove(&index);
+                self.snapshot_lost = true;
+                return Err(self.index_changed(index));
+            }
+            self.fit_at.insert(index, time);
+        }
+        Ok(hint)
+    }
+
+    fn index_changed(&self, index: Index) -> Fault {
+        let (catalog, keys) = (&self.catalog, index.keys());
+        Fault::transient(format!("cannot scan {catalog}: its index {keys} changed during the scan"))
+    }
+
+    /// The fault of a query that failed to open with `hint`. It is worth another attempt if the
+    /// indexes have changed, and another one serves now.
+    async fn open_fault(&mut self, index: Index, hint: &Hint, error: LinkError) -> Fault {
+        let blames_hint = hints::is_bad_hint(&error);
+        let fault = self.fault(error);
+        if self.snapshot_lost || !blames_hint || self.hints.remove(&index).is_none() {
+            return fault;
+        }
+        match self.verify(&[index]).await {
+            Ok(()) if self.hints.get(&index) == Some(hint) => fault,
+            Ok(()) => self.index_changed(index),
+            Err(cause) => cause,
+        }
+    }
+
+    fn fault(&mut self, error: LinkError) -> Fault {
         self.snapshot_lost = matches!(self.view, View::Snapshot(_))
             && error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code));
-        match index.filter(|_| !self.snapshot_lost) {
-            Some(index) => self.catalog.fault(index, error),
-            None => self.catalog.needing_find(error),
-        }
+        self.catalog.needing_find(error)
     }
 }

@@ -193,10 +193,44 @@ async fn a_missing_index_is_named_with_its_command_and_never_built() {
     let fault = stored.live().open_replay(&stored.replay(None).await).await.unwrap_err();
     assert_eq!(fault.class(), FaultClass::Fatal);
     assert!(
-        fault.fix().unwrap().contains(r#"createIndex({ "token": 1 }, { sparse: true })"#),
+        fault.fix().unwrap().contains("createIndex({ token: 1 }, { sparse: true })"),
         "{fault:#}"
     );
     assert!(!stored.commits.list_index_names().await.unwrap().contains(&"token_1".to_owned()));
+}
+
+#[tokio::test]
+async fn a_scan_whose_indexes_change_chooses_again_or_names_the_cause() {
+    let second = doc! { "key": { "token": 1 }, "name": "second", "collation": { "locale": "en" } };
+    let add = doc! { "createIndexes": "commits", "indexes": [second] };
+    let hide = doc! { "collMod": "commits", "index": { "name": "token_1", "hidden": true } };
+    for (change, class, cause) in
+        [(add, FaultClass::Transient, "changed during"), (hide, FaultClass::Fatal, "is hidden")]
+    {
+        let stored = Stored::new(Mongo::shared().await, [Commit::new("s", 0)]).await;
+        let begun = all_of(stored.source()).await.into_iter().find_map(|entry| match entry {
+            Entry::Position(position) => Some(position),
+            _ => None,
+        });
+        // No snapshot is that old, so the scan takes one from after the change.
+        let (mut source, mut position) = (stored.source(), begun.unwrap());
+        position.time.seconds = 1;
+        source.open(&position).await.unwrap();
+        stored.commits.client().database(&stored.database).run_command(change).await.unwrap();
+
+        let fault = loop {
+            match source.read(4096).await {
+                Ok(entries) => assert!(!entries.contains(&Entry::End)),
+                Err(fault) => break fault,
+            }
+        };
+
+        assert!(fault.class() == class && fault.message().contains(cause), "{fault}");
+        if class == FaultClass::Transient {
+            source.open(&position).await.unwrap();
+            assert_eq!(sequences(&read_to_end(&mut source, 4096).await), [0]);
+        }
+    }
 }
 
 #[tokio::test]
