@@ -23,7 +23,7 @@ pub(crate) fn print_report(feed: &Feed, text: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Waits for SIGTERM or SIGINT, and gives the error that the command then ends with.
+/// Waits for a signal that stops the command, and gives the error that the command then ends with.
 pub(crate) async fn interruption() -> Fault {
     match Signals::listen() {
         Ok(mut signals) => Fault::fatal(format!("stopped by {}", signals.stop_requested().await)),

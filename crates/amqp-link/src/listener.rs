@@ -85,7 +85,8 @@ impl ChannelCallback for ChannelListener {
 
     /// The consumer's receiver closes too, but a busy consumer reads that only after its backlog.
     async fn cancel(&mut self, _: &Channel, _: Cancel) -> Result<(), DriverError> {
-        let cause = "the broker cancelled the consumer, as it does when the queue is deleted";
+        let cause = "the broker cancelled the consumer, as it does when the queue is deleted, \
+                     or from RabbitMQ 4.3 on at a consumer timeout";
         self.0.liveness.end(Error::new(ErrorKind::Lost, cause));
         Ok(())
     }

@@ -96,6 +96,24 @@ impl Failure {
         matches!(self.action, Action::Fail | Action::Reject)
     }
 
+    /// Whether the message gets another attempt, if its [`Retry`](crate::Retry) allows one.
+    pub fn is_retryable(&self) -> bool {
+        self.action == Action::Retry
+    }
+
+    /// The same failure, with no further attempt.
+    #[must_use]
+    pub fn into_permanent(self) -> Self {
+        Self { action: Action::Fail, ..self }
+    }
+
+    /// Reports a failure that a middleware has found as the handler's own, and so as
+    /// [`EventKind::UnhandledError`] if it is final.
+    #[must_use]
+    pub fn blame_handler(self) -> Self {
+        self.reported_as(EventKind::UnhandledError)
+    }
+
     /// The error, or the first of its sources, that is an `E`.
     pub fn downcast_ref<E: Error + 'static>(&self) -> Option<&E> {
         self.chain().find_map(|error| error.downcast_ref())

@@ -60,7 +60,6 @@ mod message;
 mod outgoing;
 mod properties;
 mod publish;
-mod reclassify;
 mod redact;
 mod route;
 mod serializer;

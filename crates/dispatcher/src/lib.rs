@@ -8,7 +8,7 @@
 //! for finding in feeds.check().await? {
 //!     println!("{:?} {}: {}", finding.result, finding.check, finding.detail);
 //! }
-//! feeds.start()?.run_until(tokio::signal::ctrl_c()).await
+//! feeds.start()?.run_until(dispatcher::stop_signal()?).await
 //! # }
 //! ```
 //!

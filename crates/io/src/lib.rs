@@ -7,6 +7,8 @@
 
 mod file;
 mod reconnect;
+mod signal;
 
 pub use file::{read_limited, read_once};
 pub use reconnect::Reconnect;
+pub use signal::stop_signal;

@@ -17,6 +17,10 @@ use crate::timeout::AdaptiveTimeout;
 use crate::{LinkError, MongoLink};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The shortest wait that a tailing cursor can ask for.
+pub(crate) const POLL_WAIT: Duration = Duration::from_millis(1);
+/// A batch of this many bytes may have been cut short by the server's limit on a reply.
+const LARGE_BATCH: usize = 1 << 20;
 
 /// Runs one query at a time. After an error or a cancellation it must be opened again.
 pub struct Cursor {
@@ -26,6 +30,8 @@ pub struct Cursor {
     timeout: AdaptiveTimeout,
     /// The last batch that held anything: how many documents, and their bytes.
     last: (usize, usize),
+    /// Whether documents are likely to be waiting: it is new, or its last batch was full.
+    is_behind: bool,
     open: Option<ServerCursor>,
     /// The one namespace whose writes a tailing cursor looks for.
     pub(crate) followed: Option<String>,
@@ -65,6 +71,7 @@ impl Cursor {
             action,
             timeout: AdaptiveTimeout::default(),
             last: (1, usize::MAX),
+            is_behind: false,
             open: None,
             followed: None,
             subscription: None,
@@ -98,12 +105,32 @@ impl Cursor {
             id: 0,
             is_unanswered: false,
         };
+        self.is_behind = true;
+        let brings_documents = command.contains_key("find") && !command.contains_key("projection");
+        if brings_documents {
+            return self.link.receive_limit.clone().run(self.run(open, command)).await;
+        }
         self.run(open, command).await
     }
 
     /// The next batch, of about `max_bytes`. A tailing cursor waits up to `wait` for it. Once the
     /// cursor has ended, the batch is empty.
     pub async fn more(
+        &mut self,
+        max_bytes: usize,
+        wait: Option<Duration>,
+    ) -> Result<Batch, LinkError> {
+        if self.is_behind {
+            let poll = wait.map(|_| POLL_WAIT);
+            let batch = self.link.receive_limit.clone().run(self.get_more(max_bytes, poll)).await?;
+            if wait == poll || !batch.documents.is_empty() || !self.is_open() {
+                return Ok(batch);
+            }
+        }
+        self.get_more(max_bytes, wait).await
+    }
+
+    async fn get_more(
         &mut self,
         max_bytes: usize,
         wait: Option<Duration>,
@@ -115,7 +142,10 @@ impl Cursor {
         if let Some(wait) = wait {
             command.insert("maxTimeMS", wait.as_millis() as i64);
         }
-        self.run(open, command).await
+        let batch = self.run(open, command).await?;
+        let count = batch.documents.len();
+        self.is_behind = count >= size as usize || (count > 0 && self.last.1 >= LARGE_BATCH);
+        Ok(batch)
     }
 
     /// Whether the next [`follow`](Self::follow) waits for the link's shared oplog cursor.

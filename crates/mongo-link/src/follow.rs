@@ -7,11 +7,10 @@ use bson::doc;
 use dispatcher_io::Reconnect;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::cursor::POLL_WAIT;
 use crate::error::UNAUTHORIZED;
 use crate::{Batch, Cursor, LinkError, MongoLink, oplog_operations};
 
-/// The shortest wait that a tailing cursor can ask for.
-const POLL_WAIT: Duration = Duration::from_millis(1);
 const LISTEN_WAIT: Duration = Duration::from_secs(1);
 /// The pause after a notification, so that a busy collection's writes come in batches.
 const BATCH_PAUSE: Duration = Duration::from_millis(10);

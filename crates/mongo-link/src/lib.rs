@@ -34,6 +34,7 @@ mod permanent;
 mod plan;
 mod privileges;
 mod product;
+mod receiving;
 mod timeout;
 mod tls;
 mod uri;

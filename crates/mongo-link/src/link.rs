@@ -12,6 +12,7 @@ use crate::LinkError;
 use crate::activity::MAX_ABANDONED;
 use crate::managed::ManagedClient;
 use crate::notifier::{MIN_SUBSCRIBERS, OplogNotifier};
+use crate::receiving::ReceiveLimit;
 use crate::uri::Uri;
 
 /// A way to reach one MongoDB deployment. Making one opens no connection.
@@ -23,6 +24,7 @@ use crate::uri::Uri;
 pub struct MongoLink {
     source: ClientSource,
     notifier: Arc<Mutex<OplogNotifier>>,
+    pub(crate) receive_limit: ReceiveLimit,
 }
 
 #[derive(Clone)]
@@ -132,7 +134,11 @@ impl MongoLink {
 
     fn managed(uri: Uri, file: Option<PathBuf>) -> Self {
         let managed = ManagedClient::new(uri, file);
-        Self { source: ClientSource::Managed(Arc::new(managed)), notifier: Arc::default() }
+        Self::new(ClientSource::Managed(Arc::new(managed)))
+    }
+
+    fn new(source: ClientSource) -> Self {
+        Self { source, notifier: Arc::default(), receive_limit: ReceiveLimit::default() }
     }
 }
 
@@ -150,7 +156,7 @@ pub fn durable_database(client: &Client, name: &str, write_timeout: Option<Durat
 
 impl From<Client> for MongoLink {
     fn from(client: Client) -> Self {
-        Self { source: ClientSource::Given(client), notifier: Arc::default() }
+        Self::new(ClientSource::Given(client))
     }
 }
 

@@ -76,6 +76,11 @@ impl MongoLink {
                 "is a time series collection, whose inserts MongoDB does not record one by one",
                 "keep the documents in an ordinary collection, and name that one",
             ),
+            NamespaceKind::Missing if is_pattern(name) => refuse(
+                "does not exist: names are literal, and patterns and lists are not supported",
+                "give each collection a feed of its own, as [feeds.NAME]; if that is its very name, \
+                 create it first",
+            ),
             NamespaceKind::Missing => {
                 self.require_database(database).await.map(|()| NamespaceKind::Missing)
             }
@@ -187,6 +192,11 @@ impl MongoLink {
         names.truncate(MAX_SUGGESTIONS);
         names
     }
+}
+
+/// Whether a name looks like a glob, a regular expression, a template or a list.
+fn is_pattern(name: &str) -> bool {
+    name.contains(['*', '?', '{', '[', '|', '^', ','])
 }
 
 fn suggesting(names: &[String]) -> String {

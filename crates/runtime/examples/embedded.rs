@@ -40,10 +40,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
             }
         }
     });
+    let stop = dispatcher_runtime::stop_signal()?;
     tokio::spawn(async move {
-        if tokio::signal::ctrl_c().await.is_ok() {
-            handle.stop();
-        }
+        stop.await;
+        handle.stop();
     });
     Ok(dispatcher.run().await?)
 }

@@ -29,4 +29,5 @@ mod workers;
 
 pub use budget::Budget;
 pub use dispatcher::Dispatcher;
+pub use dispatcher_io::stop_signal;
 pub use handle::{EventStream, Handle, Missed};

@@ -125,7 +125,11 @@ impl Disk {
 
     pub(crate) fn reset(&mut self, mut state: ResumeState, force: bool) -> Result<(), Fault> {
         self.lock()?;
-        let old = self.content().ok().flatten();
+        let old = match self.content() {
+            // The rename would replace a pipe or a device.
+            Err(fault) if !self.path.is_file() => return Err(fault),
+            old => old.ok().flatten(),
+        };
         if let Some(old) =
             old.as_ref().filter(|old| !force && source(&old.feed) != source(&self.feed))
         {

@@ -2,6 +2,7 @@
 
 use bson::{Bson, Document, doc};
 use dispatcher_core::{Fault, ResumeState};
+use dispatcher_mongo_link::LinkError;
 use mongodb::options::Hint;
 use uuid::Uuid;
 
@@ -153,13 +154,14 @@ async fn has_commit(location: &Location, collection: &str, token: Uuid) -> Resul
 }
 
 /// A missing privilege or index proves nothing about the checkpoint.
-fn or_default_if_refused<T: Default>(
-    result: Result<T, dispatcher_mongo_link::LinkError>,
-) -> Result<T, Fault> {
-    /// BadValue, Unauthorized, IndexNotFound, NoQueryExecutionPlans, and Atlas's own refusal.
-    const REFUSALS: [i32; 5] = [2, 13, 27, 291, 8000];
+fn or_default_if_refused<T: Default>(result: Result<T, LinkError>) -> Result<T, Fault> {
+    /// BadValue, IndexNotFound and NoQueryExecutionPlans.
+    const UNUSABLE_HINT: [i32; 3] = [2, 27, 291];
     match result {
-        Err(error) if error.code().is_some_and(|code| REFUSALS.contains(&code)) => Ok(T::default()),
+        Err(error) if error.is_refusal() => Ok(T::default()),
+        Err(error) if error.code().is_some_and(|code| UNUSABLE_HINT.contains(&code)) => {
+            Ok(T::default())
+        }
         result => Ok(result?),
     }
 }

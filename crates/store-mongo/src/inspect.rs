@@ -5,6 +5,7 @@ use dispatcher_core::{Fault, Halt, Progress, ResumeState};
 
 use crate::MongoStore;
 use crate::checkpoint::{Stored, begin_epoch, write_state};
+use crate::fitness;
 use crate::identity::NodeIdentity;
 use crate::store::MAX_RACES;
 
@@ -31,6 +32,7 @@ pub struct Inspection {
 impl MongoStore {
     /// Reads the checkpoint and its lease, and writes nothing.
     pub async fn inspect(&self) -> Result<Inspection, Fault> {
+        fitness::verify(&self.location).await?;
         Ok(self.describe(self.location.read().await?.as_ref()).await?.0)
     }
 

@@ -19,6 +19,7 @@
 mod adoption;
 mod checkpoint;
 mod config;
+mod fitness;
 mod identity;
 mod inspect;
 mod location;

@@ -14,6 +14,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(5);
 /// Shorter than the call's limit, so that a lost majority is reported as such.
 const MAJORITY_LIMIT: Duration = Duration::from_secs(4);
 const DUPLICATE_KEY: i32 = 11000;
+const SHARD_KEY_NOT_FOUND: i32 = 61;
 
 /// Where a checkpoint document is.
 #[derive(Clone, Debug)]
@@ -28,6 +29,16 @@ impl Location {
     /// The same key in the collection of quarantine records.
     pub(crate) fn quarantine(&self) -> Self {
         Self { collection: format!("{}_quarantine", self.collection), ..self.clone() }
+    }
+
+    /// `cause` is the end of a sentence that begins with the collection.
+    pub(crate) fn unfit(&self, cause: &str) -> Fault {
+        Fault::fatal(format!(
+            "{}.{} cannot hold the feed's state: it {cause}",
+            self.database, self.collection
+        ))
+        .with_fix("set resume_collection to an ordinary collection")
+        .with_summary("its checkpoint's collection is unfit")
     }
 
     pub(crate) async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
@@ -60,6 +71,13 @@ impl Location {
         });
         let Some(mut row) = row.await? else { return Ok(None) };
         match (row.remove("document"), row.remove("now")) {
+            (Some(Bson::Document(document)), _)
+                if document.get_str("_id").ok() != Some(&self.key) =>
+            {
+                let id = document.get("_id").unwrap_or(&Bson::Null);
+                let cause = format!("has a collation under which {:?} is the key {id}", self.key);
+                Err(self.unfit(&cause).with_fix("give this feed another checkpoint_key"))
+            }
             (Some(Bson::Document(document)), Some(Bson::DateTime(now))) => {
                 Ok(Some(Stored { document, now }))
             }
@@ -95,7 +113,16 @@ impl Location {
         });
         match result.await {
             Ok(result) => Ok(result.matched_count > 0 || result.upserted_id.is_some()),
-            Err(error) if error.code() == Some(DUPLICATE_KEY) => Ok(false),
+            // Another instance has created the document, unless the index is not that of `_id`.
+            Err(error) if error.code() == Some(DUPLICATE_KEY) => {
+                if self.read().await?.is_some() {
+                    return Ok(false);
+                }
+                Err(self.unfit(&format!("has a unique index that refuses it: {}", error.cause())))
+            }
+            Err(error) if error.code() == Some(SHARD_KEY_NOT_FOUND) => {
+                Err(self.unfit("is sharded by another key than _id"))
+            }
             Err(error) => Err(error.into()),
         }
     }

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use crate::MongoStore;
+use crate::{MongoStore, fitness};
 
 const FORMAT: i32 = 1;
 /// A record can be poison for the very length of its id.
@@ -81,6 +81,7 @@ impl MongoStore {
             "$unset": { "removedAt": true },
         };
         let location = self.location.quarantine();
+        fitness::verify(&location).await?;
         let result = location.call("quarantine a record", async |records| {
             records.update_one(doc! { "_id": key }, change).upsert(true).await
         });

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use crate::adoption::Reader;
 use crate::checkpoint::{Stored, begin_epoch, write_identity, write_state};
+use crate::fitness;
 use crate::identity::{Feed, NodeIdentity};
 use crate::location::Location;
 
@@ -28,6 +29,7 @@ pub struct MongoStore {
     /// Unlike `owner`, never shared by two stores.
     instance: String,
     held: Option<HeldLease>,
+    is_verified: bool,
     last_epoch: i64,
     last_state: Option<ResumeState>,
     last_identity: Option<NodeIdentity>,
@@ -54,6 +56,7 @@ impl MongoStore {
             owner: format!("{}:{}", gethostname::gethostname().display(), std::process::id()),
             instance: Uuid::new_v4().to_string(),
             held: None,
+            is_verified: false,
             last_epoch: 0,
             last_state: None,
             last_identity: None,
@@ -182,6 +185,10 @@ impl Store for MongoStore {
     }
 
     async fn acquire(&mut self, ttl: Duration) -> Result<Ownership, Fault> {
+        if !self.is_verified {
+            fitness::verify(&self.location).await?;
+            self.is_verified = true;
+        }
         for _ in 0..MAX_RACES {
             let seen = self.refresh().await?;
             if let Some(stored) = &seen

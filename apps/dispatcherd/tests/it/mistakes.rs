@@ -1,7 +1,7 @@
 //! Mistakes in the config that would otherwise run quietly and deliver nothing.
 
 use bson::doc;
-use dispatcher_testkit::{Commit, Scratch};
+use dispatcher_testkit::{Commit, Scratch, commits_collection};
 
 use crate::program::{dispatcherd, finish, run, shared_feed};
 
@@ -47,6 +47,17 @@ async fn a_pattern_is_not_taken_for_a_name() {
             .await
             .assert(2, &["names are literal", "[feeds.NAME]"]);
     }
+    for mode in ["changeStream", "oplog"] {
+        for command in [&["check"][..], &[]] {
+            let flags = ["--collection", "tw_*_commits", "--watch-mode", mode];
+            run(&feed, &[command, &flags].concat()).await.assert(1, &["names are literal"]);
+        }
+    }
+
+    let literal = commits_collection(&feed.database, "tw_*_commits").await;
+    let daemon = feed.clone().set("feed.collection", literal.name()).start().await;
+    literal.insert_one(Commit::new("a", 0).build()).await.unwrap();
+    daemon.wait_for_metric("published_total", 1.0).await;
 }
 
 #[tokio::test]

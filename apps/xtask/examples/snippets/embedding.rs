@@ -4,7 +4,7 @@ use crate::Result;
 
 async fn from_config() -> Result {
     let feeds = dispatcher::Feeds::from_file("dispatcher.toml")?;
-    feeds.start()?.run_until(tokio::signal::ctrl_c()).await?;
+    feeds.start()?.run_until(dispatcher::stop_signal()?).await?;
     Ok(())
 }
 

@@ -28,6 +28,7 @@ macro_rules! publishers {
                 ("store-mongo", cfg!(feature = "store-mongo")),
                 ("store-file", cfg!(feature = "store-file")),
                 ("tls", cfg!(feature = "tls")),
+                ("aws-auth", cfg!(feature = "aws-auth")),
             ];
             all.into_iter().filter_map(|(name, is_on)| is_on.then_some(name)).collect()
         }

@@ -1,7 +1,9 @@
 //! The checks of one feed.
 
 use dispatcher_config::{Finding, Target, Verdict};
-use dispatcher_core::{Beginning, CollectionId, Fault, OnPoison, Progress, Source, Start};
+use dispatcher_core::{
+    Beginning, CollectionId, Fault, OnPoison, Progress, ResumeState, Source, Start,
+};
 use dispatcher_mongo_history::{check_indexes, collection_warnings};
 use dispatcher_mongo_link::{NamespaceKind, Privilege, Privileges};
 
@@ -28,7 +30,14 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
             return with_feed_name(feed, findings);
         }
     }
-    let checkpoint = check_checkpoint(feed, &mut source).await;
+    let checkpoint = async {
+        let saved = feed.new_store().inspect().await?;
+        // The cause may be gone, and a failing check could keep the feed from starting again.
+        let halt = saved.halt_fault().filter(|_| saved.state.is_ok());
+        findings.extend(halt.map(|halt| Finding::of_fault(Verdict::Warn, "halt", &halt)));
+        check_checkpoint(feed, &mut source, saved.state?).await
+    };
+    let checkpoint = checkpoint.await;
     findings.push(
         checkpoint.unwrap_or_else(|fault| Finding::of_fault(Verdict::Fail, "checkpoint", &fault)),
     );
@@ -113,9 +122,13 @@ async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) ->
     }
 }
 
-async fn check_checkpoint(feed: &Feed, source: &mut AnySource) -> Result<Finding, Fault> {
+async fn check_checkpoint(
+    feed: &Feed,
+    source: &mut AnySource,
+    state: Option<ResumeState>,
+) -> Result<Finding, Fault> {
     let finding = |verdict, detail: String| Finding::new(verdict, "checkpoint", detail);
-    let Some(state) = feed.new_store().inspect().await?.state? else {
+    let Some(state) = state else {
         feed.store.check()?;
         let progress = plan(&Beginning::new_feed(feed.settings.start), feed, source).await?;
         let begins = match (feed.settings.start, &progress) {

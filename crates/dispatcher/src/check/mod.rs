@@ -30,7 +30,9 @@ impl Feeds {
         let (mongodb, publishers) = tokio::join!(self.check_mongodb(), self.check_publishers());
         let mongodb = mongodb
             .unwrap_or_else(|fault| vec![Finding::of_fault(Verdict::Fail, "mongodb", &fault)]);
-        let mut findings = [vec![config], mongodb, publishers?].concat();
+        let warn = |text: &String| Finding::new(Verdict::Warn, "mongodb uri", text);
+        let uri = self.mongo.uri_warnings().iter().map(warn).collect();
+        let mut findings = [vec![config], uri, mongodb, publishers?].concat();
         findings.sort_by(|a, b| a.feed.cmp(&b.feed));
         Ok(findings)
     }

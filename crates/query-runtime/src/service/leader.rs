@@ -45,7 +45,7 @@ pub(super) async fn serve(setup: &Arc<Setup>) -> Result<(), Fault> {
 }
 
 /// Gives the fault that ended the session, or `None` after a stop. `max_message_size` is the broker's,
-/// once it has refused a reply for its size.
+/// if the last session ended over the size of a reply.
 async fn run(setup: &Arc<Setup>, lease: &mut Lease, max_message_size: &mut usize) -> Option<Fault> {
     let session = match setup.handle.unless_stopped(begin(setup, lease, *max_message_size)).await {
         Some(Ok(session)) => Arc::new(session),
@@ -65,7 +65,8 @@ async fn run(setup: &Arc<Setup>, lease: &mut Lease, max_message_size: &mut usize
     };
     let fault = setup.handle.unless_stopped(work).await;
     setup.handle.enter(Phase::Connecting, fault.clone());
-    *max_message_size = session.replies.size_limit().unwrap_or(*max_message_size);
+    // Any other ending may be a restart of the broker that raised the limit.
+    *max_message_size = session.replies.size_limit().unwrap_or(usize::MAX);
     let hand_over = async {
         let used = session.engine.inspect(|engine, _| engine.sequences());
         // After a failure the sequences jump, as they do after a crash.

@@ -1,6 +1,7 @@
 //! The store against a real MongoDB.
 #![cfg(test)]
 
+mod fitness;
 mod format;
 mod leases;
 mod node;

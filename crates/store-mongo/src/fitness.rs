@@ -1,0 +1,53 @@
+//! Whether a collection keeps what the store writes to it.
+
+use bson::{Bson, Document, doc};
+use dispatcher_core::Fault;
+use dispatcher_mongo_link::NamespaceKind;
+
+use crate::location::Location;
+
+const NAMESPACE_NOT_FOUND: i32 = 26;
+
+/// Fails if the collection is known to be unfit. What the user may not list is taken on trust.
+pub(crate) async fn verify(location: &Location) -> Result<(), Fault> {
+    let Location { link, database, collection, .. } = location;
+    match link.namespace_kind(database, collection).await? {
+        NamespaceKind::View => return Err(location.unfit("is a view")),
+        NamespaceKind::TimeSeries => return Err(location.unfit("is a time series collection")),
+        NamespaceKind::Missing => return Ok(()),
+        _ => {}
+    }
+    let capped = doc! { "name": collection, "options.capped": true };
+    if !list(location, doc! { "listCollections": 1, "filter": capped }).await?.is_empty() {
+        return Err(location.unfit("is capped, so MongoDB can delete its documents"));
+    }
+    let indexes = list(location, doc! { "listIndexes": collection }).await?;
+    let Some(index) = indexes.iter().find(|index| expires_our_documents(index)) else {
+        return Ok(());
+    };
+    let name = index.get_str("name").unwrap_or_default();
+    Err(location
+        .unfit(&format!("has the TTL index {name:?}, so MongoDB can delete its documents"))
+        .with_fix("drop that index, or set resume_collection to another collection"))
+}
+
+fn expires_our_documents(index: &Document) -> bool {
+    let is_ours = |field: &String| {
+        ["updatedAt", "quarantinedAt"].contains(&&**field) || field.starts_with("dispatcherd.")
+    };
+    index.contains_key("expireAfterSeconds")
+        && index.get_document("key").is_ok_and(|key| key.keys().any(is_ours))
+}
+
+/// A collection has at most 64 indexes, so the first batch holds them all.
+async fn list(location: &Location, command: Document) -> Result<Vec<Document>, Fault> {
+    let action = format!("verify {}.{}", location.database, location.collection);
+    let reply = match location.link.probe(&action, &location.database, command).await {
+        Err(error) if error.is_refusal() || error.code() == Some(NAMESPACE_NOT_FOUND) => {
+            return Ok(Vec::new());
+        }
+        reply => reply?,
+    };
+    let listed = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
+    Ok(listed.into_iter().flatten().filter_map(Bson::as_document).cloned().collect())
+}
