@@ -2,13 +2,13 @@
 //! here, so a mock on loopback gives the fields by which each is recognised.
 
 use bson::{Document, Timestamp, doc};
-use dispatcher_testkit::Scratch;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::program::{run, shared_feed};
 
 const OP_MSG: i32 = 2013;
+const TIME: Timestamp = Timestamp { time: 1, increment: 1 };
 
 /// Serves `fields` in each reply, and gives its address.
 async fn mock(fields: Document) -> String {
@@ -45,29 +45,49 @@ async fn serve(mut socket: TcpStream, fields: Document) -> std::io::Result<()> {
     }
 }
 
-#[tokio::test]
-async fn another_product_or_an_old_cluster_is_refused_by_name() {
-    let (mut feed, _) = shared_feed().await;
-    let folder = Scratch::new("checkpoint");
-    let time = Timestamp { time: 1, increment: 1 };
-    let member = |host: &str| doc! { "setName": "rs0", "hosts": [host], "operationTime": time };
+/// Starts a mock of each product, and gives its URI with what must be said of it.
+async fn other_products() -> Vec<(String, String)> {
+    let member = |host: &str| doc! { "setName": "rs0", "hosts": [host], "operationTime": TIME };
     let vcore = doc! { "msg": "isdbgrid", "internal": { "documentdb_versions": ["1.0-0"] } };
-    let old_router = doc! { "msg": "isdbgrid", "maxWireVersion": 13, "operationTime": time };
-    feed.set("feed.checkpoint_file", folder.write("other", "").with_file_name("state").to_str());
-
+    let mut mocks = Vec::new();
     for (fields, product) in [
-        (member("mock.docdb.amazonaws.com:27017"), "is Amazon DocumentDB"),
-        (member("mock.mongo.cosmos.azure.com:10255"), "is Azure Cosmos DB for MongoDB (RU)"),
-        (vcore, "is Azure DocumentDB"),
-        (doc! { "ferretdb": { "version": "v2.0.0" } }, "is FerretDB"),
-        (doc! { "msg": "isdbgrid" }, "is a product that only emulates MongoDB"),
+        (member("mock.docdb.amazonaws.com:27017"), "Amazon DocumentDB"),
+        (member("mock.mongo.cosmos.azure.com:10255"), "Azure Cosmos DB for MongoDB (RU)"),
+        (vcore, "Azure DocumentDB"),
+        (doc! { "ferretdb": { "version": "v2.0.0" } }, "FerretDB"),
+        (doc! { "msg": "isdbgrid" }, "a product that only emulates MongoDB"),
     ] {
         let address = mock(fields).await;
-        feed.set("mongodb.uri", format!("mongodb://{address}/?directConnection=true"));
-        for command in [&["check"][..], &["replay"], &[]] {
-            run(&feed, command).await.assert(1, &[&format!("the server {address} {product}")]);
+        mocks.push((uri(&address), format!("the server {address} is {product}")));
+    }
+    mocks
+}
+
+fn uri(address: &str) -> String {
+    format!("mongodb://{address}/?directConnection=true")
+}
+
+#[tokio::test]
+async fn the_commands_refuse_another_product_by_name() {
+    let (mut feed, _) = shared_feed().await;
+    for (uri, refusal) in other_products().await {
+        for command in ["check", "replay", "status"] {
+            run(feed.set("mongodb.uri", &*uri), &[command]).await.assert(1, &[&refusal]);
         }
     }
-    feed.set("mongodb.uri", format!("mongodb://{}/?directConnection=true", mock(old_router).await));
-    run(&feed, &[]).await.assert(1, &["upgrade the cluster to MongoDB 6.0"]);
+}
+
+/// The checkpoint is in a file, since the mock can keep none.
+#[cfg(feature = "store-file")]
+#[tokio::test]
+async fn a_feed_halts_on_another_product_and_on_an_old_cluster() {
+    let (mut feed, _) = shared_feed().await;
+    let folder = dispatcher_testkit::Scratch::new("checkpoint");
+    feed.set("feed.checkpoint_file", folder.write("other", "").with_file_name("state").to_str());
+    let old_router = doc! { "msg": "isdbgrid", "maxWireVersion": 13, "operationTime": TIME };
+    let old = (uri(&mock(old_router).await), "upgrade the cluster to MongoDB 6.0".to_owned());
+
+    for (uri, refusal) in other_products().await.into_iter().chain([old]) {
+        run(feed.set("mongodb.uri", uri), &[]).await.assert(1, &[&refusal]);
+    }
 }
