@@ -39,9 +39,8 @@ const HANDSHAKE_PROBLEMS: &[Problem] = &[
     Problem {
         signs: &["UnknownIssuer", "BadSignature"],
         cause: "the server's certificate is not signed by a trusted authority",
-        fix: "set tlsCAFile in the MongoDB URI to the certificate of the authority that signed it, \
-              and let the server send any intermediate certificates; the system's trust store is \
-              not read",
+        fix: "check that tlsCAFile names the server's CA, and that the server sends any intermediate \
+              certificates; the system's trust store is not read",
     },
     Problem {
         signs: &["not valid for name", "NotValidForName"],

@@ -95,7 +95,7 @@ async fn a_refused_certificate_is_described_in_words_with_a_way_to_make_one_that
     let cases = [
         (&authority, &authority, "marked as a certificate authority's", "CA:FALSE"),
         (&Certificate::of_version_1(), &good, "of X.509 version 1", "-extfile"),
-        (&good, &authority, "not signed by a trusted authority", "set tlsCAFile"),
+        (&good, &authority, "not signed by a trusted authority", "tlsCAFile names"),
         (&nameless, &nameless, "does not list this host", "subjectAltName=DNS:"),
         (&expired, &expired, "has expired", "renew it"),
         (&early, &early, "is not valid yet", "clock"),

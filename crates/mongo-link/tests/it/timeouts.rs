@@ -20,7 +20,9 @@ async fn write(link: &MongoLink, limit: Duration, id: &str) -> Result<(), LinkEr
 
 /// The operations and idle cursors that the server has. On a sharded cluster they are the shards'.
 async fn count(observer: &Client, filter: Document) -> usize {
-    let stage = doc! { "$currentOp": { "allUsers": true, "idleCursors": true } };
+    // A killed operation that has yet to stop is listed only among the idle connections.
+    let stage =
+        doc! { "$currentOp": { "allUsers": true, "idleConnections": true, "idleCursors": true } };
     let list = doc! { "aggregate": 1, "pipeline": [stage, { "$match": filter }], "cursor": { "batchSize": 1000 } };
     let reply = observer.database("admin").run_command(list).await.unwrap();
     reply.get_document("cursor").unwrap().get_array("firstBatch").unwrap().len()
@@ -34,8 +36,9 @@ async fn wait_for_count(observer: &Client, filter: Document, expected: usize) {
     .await;
 }
 
+/// Only those that have reached the server's lock. On its way there a write also shows as a read.
 fn writes_of(app: &str) -> Document {
-    doc! { "appName": app, "$or": [{ "op": "update" }, { "command.update": "orders" }] }
+    doc! { "appName": app, "waitingForLock": true }
 }
 
 /// Lets a write time out while the server is locked, between two of other callers that go on waiting.
