@@ -150,10 +150,8 @@ fn list_operations(tag: &str) -> Document {
         [doc! { "lsid": { "$exists": 1 } }, doc! { "command.lsid": { "$exists": 1 } }];
     let database = doc! { "$first": { "$split": ["$ns", "."] } };
     let pipeline = vec![
-        // The server counts a killed operation that has yet to stop among the idle connections.
-        doc! { "$currentOp": { "allUsers": false, "idleConnections": true, "localOps": true } },
+        doc! { "$currentOp": { "allUsers": false, "idleSessions": false, "localOps": true } },
         doc! { "$match": { "clientMetadata.driver.name": { "$regex": tag }, "$or": has_session.to_vec() } },
-        doc! { "$match": { "opid": { "$exists": 1 } } },
         doc! { "$project": {
             "opid": 1,
             "microsecs_running": 1,

@@ -20,9 +20,7 @@ async fn write(link: &MongoLink, limit: Duration, id: &str) -> Result<(), LinkEr
 
 /// The operations and idle cursors that the server has. On a sharded cluster they are the shards'.
 async fn count(observer: &Client, filter: Document) -> usize {
-    // A killed operation that has yet to stop is listed only among the idle connections.
-    let stage =
-        doc! { "$currentOp": { "allUsers": true, "idleConnections": true, "idleCursors": true } };
+    let stage = doc! { "$currentOp": { "allUsers": true, "idleCursors": true } };
     let list = doc! { "aggregate": 1, "pipeline": [stage, { "$match": filter }], "cursor": { "batchSize": 1000 } };
     let reply = observer.database("admin").run_command(list).await.unwrap();
     reply.get_document("cursor").unwrap().get_array("firstBatch").unwrap().len()
