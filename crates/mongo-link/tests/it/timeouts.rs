@@ -90,19 +90,21 @@ async fn a_write_that_times_out_is_ended_on_the_server_and_retries_do_not_pile_u
     write(&link, TEST_TIMEOUT, "first").await.unwrap();
     admin(fail_point("alwaysOn")).await;
     admin(doc! { "fsync": 1, "lock": true }).await;
+    // A retry may wait for its session and not for the lock. One operation may be the cleanup's.
+    let running = doc! { "appName": "retrying", "lsid": { "$exists": true } };
     let mut held_back = 0;
     eventually("40 retries to be held back", async || {
         for error in join_all([(); 4].map(|()| write(&link, SHORT, "retried"))).await {
             held_back += usize::from(error.unwrap_err().cause().contains("has yet to end"));
         }
-        assert!(count(&observer, writes_of("retrying")).await <= 16 + 4);
+        assert!(count(&observer, running.clone()).await <= 16 + 4 + 1);
         held_back >= 40
     })
     .await;
-    assert!(count(&observer, writes_of("retrying")).await > 0);
+    assert!(count(&observer, running.clone()).await > 1);
 
     admin(fail_point("off")).await;
-    wait_for_count(&observer, writes_of("retrying"), 0).await;
+    wait_for_count(&observer, running, 0).await;
     admin(doc! { "fsyncUnlock": 1 }).await;
     write(&link, TEST_TIMEOUT, "last").await.unwrap();
 }
