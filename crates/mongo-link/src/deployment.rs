@@ -145,6 +145,11 @@ impl MongoLink {
         }
     }
 
+    /// Fails if the server is another product, or one shard of a cluster.
+    pub async fn require_mongodb(&self) -> Result<(), Fault> {
+        self.hello("read the replica set's state").await.map(drop)
+    }
+
     /// The reply to `hello`, from a server that is MongoDB itself and has all of the data.
     async fn hello(&self, action: &str) -> Result<Document, Fault> {
         let hello = self.probe(action, "admin", doc! { "isMaster": 1 }).await;

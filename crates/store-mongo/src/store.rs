@@ -186,6 +186,10 @@ impl Store for MongoStore {
 
     async fn acquire(&mut self, ttl: Duration) -> Result<Ownership, Fault> {
         if !self.is_verified {
+            // The lease comes before the source opens, and nothing may be written to a wrong server.
+            let Location { link, database, .. } = &self.location;
+            link.require_mongodb().await?;
+            link.require_database(database).await?;
             fitness::verify(&self.location).await?;
             self.is_verified = true;
         }
