@@ -27,11 +27,15 @@ pub(crate) fn refuse_shell_syntax<'a>(
 
 fn problem(text: &str) -> Option<&'static str> {
     let text = text.trim_matches(is_blank);
-    if text.starts_with(['"', '\'', '`', '“', '”', '„', '‘', '’']) {
+    let starts_with_name = |rest: &str| rest.starts_with(|c: char| c.is_ascii_uppercase());
+    // A password in a URI may hold any of these.
+    let has_reference = !text.contains("://") && (text.contains("${") || text.contains("$("));
+    if text.starts_with(['"', '\'', '`', '“', '”', '„', '‘', '’']) || text.ends_with('"')
+    {
         Some("has quotes")
-    } else if text.starts_with("${") || text.starts_with("$(") {
-        Some("is a reference to a variable that was not expanded")
-    } else if !text.contains("://") && (text.contains(" #") || text.contains("\t#")) {
+    } else if has_reference || text.strip_prefix('$').is_some_and(starts_with_name) {
+        Some("has a reference to a variable that was not expanded")
+    } else if text.contains(" #") || text.contains("\t#") {
         Some("has a comment")
     } else {
         None

@@ -13,7 +13,7 @@ const GUARANTEED_BYTES: usize = 512 << 10;
 ///
 /// When it is used up, a feed reads only once it holds nothing, and then about 32 KiB, so that
 /// stalled feeds slow the others and do not stop them. A feed that meets a record of over 512 KiB
-/// then waits its turn, so the budget is exceeded by one such record at most.
+/// then waits its turn. What a source buffers is not counted.
 #[derive(Clone, Debug)]
 pub struct Budget {
     bytes: usize,

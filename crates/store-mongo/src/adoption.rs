@@ -34,6 +34,7 @@ impl Reader {
         &self,
         stored: &Stored,
         location: &Location,
+        is_reset: bool,
     ) -> Result<Result<Option<ResumeState>, Refusal>, Fault> {
         let refuse = |cause: &str, fix: String, is_other_source| {
             let fault = Fault::fatal(format!("{location} {cause}")).with_fix(fix);
@@ -44,7 +45,7 @@ impl Reader {
         };
         let state = stored.state();
         let last = state.as_ref().ok().and_then(Option::as_ref);
-        let Some(mismatch) = self.mismatch(stored, &state, location).await? else {
+        let Some(mismatch) = self.mismatch(stored, &state, location, is_reset).await? else {
             return Ok(state.or_else(|unreadable| {
                 let fix = format!("{}, or {RESET}` to replace it", unreadable.fix);
                 refuse(&unreadable.cause, fix, false)
@@ -78,6 +79,7 @@ impl Reader {
         stored: &Stored,
         state: &Result<Option<ResumeState>, Unreadable>,
         location: &Location,
+        is_reset: bool,
     ) -> Result<Option<Mismatch>, Fault> {
         let Some(feed) = &self.feed else { return Ok(None) };
         // A feed that took the lease and halted before its first save has no claim to the document.
@@ -89,34 +91,34 @@ impl Reader {
             Err(_) if stored.document.contains_key("feed") => None,
             _ => return Ok(None),
         };
-        let unknown = |cause: &str, fix: Option<&str>| Mismatch {
-            cause: cause.to_owned(),
-            fix: fix.map(str::to_owned),
-            is_other_source: false,
+        let mismatch = |cause: String, fix: Option<&str>, is_other_source| {
+            Ok(Some(Mismatch { cause, fix: fix.map(str::to_owned), is_other_source }))
         };
+        match NodeIdentity::read(&stored.document) {
+            Some(Ok(identity)) => {
+                return Ok(identity.mismatch(&location.database, feed, self.node.as_ref()));
+            }
+            Some(Err(why)) => {
+                return mismatch(format!("is of an unknown feed: {why}"), None, false);
+            }
+            None => {}
+        }
         let adopts = self.node.as_ref().and_then(|node| node.adopt_legacy_checkpoint);
-        Ok(match (NodeIdentity::read(&stored.document), adopts, last_token) {
-            (Some(Ok(identity)), ..) => {
-                identity.mismatch(&location.database, feed, self.node.as_ref())
-            }
-            (Some(Err(why)), ..) => Some(unknown(&format!("is of an unknown feed: {why}"), None)),
-            (None, Some(false), _) => Some(unknown(
-                "does not say which feed it belongs to, and adopt_legacy_checkpoint is false",
-                Some("if it is this feed's, pass --adopt-legacy-checkpoint true"),
-            )),
-            (None, None, Some(token)) => {
-                other_partition(location, &feed.collection, token).await?.map(|name| Mismatch {
-                    cause: format!(
-                        "belongs to a feed from collection {name:?}, which holds its last commit"
-                    ),
-                    fix: Some(
-                        "if it is this feed's even so, pass --adopt-legacy-checkpoint true".into(),
-                    ),
-                    is_other_source: true,
-                })
-            }
-            (None, ..) => None,
-        })
+        let adopt = "if it is this feed's, pass --adopt-legacy-checkpoint true";
+        // The setting allows adopting a checkpoint. Only a forced reset may overwrite it.
+        if let Some(token) = last_token.filter(|_| is_reset || adopts != Some(true))
+            && let Some(name) = other_partition(location, &feed.collection, token).await?
+        {
+            let cause =
+                format!("belongs to a feed from collection {name:?}, which holds its last commit");
+            return mismatch(cause, Some(adopt).filter(|_| !is_reset), true);
+        }
+        if adopts == Some(false) {
+            let cause =
+                "does not say which feed it belongs to, and adopt_legacy_checkpoint is false";
+            return mismatch(cause.to_owned(), Some(adopt), false);
+        }
+        Ok(None)
     }
 }
 

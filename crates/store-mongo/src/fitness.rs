@@ -28,7 +28,7 @@ pub(crate) async fn verify(location: &Location) -> Result<(), Fault> {
     let name = index.get_str("name").unwrap_or_default();
     Err(location
         .unfit(&format!("has the TTL index {name:?}, so MongoDB can delete its documents"))
-        .with_fix("drop that index, or set resume_collection to another collection"))
+        .with_fix("drop that index"))
 }
 
 fn expires_our_documents(index: &Document) -> bool {

@@ -33,7 +33,7 @@ impl MongoStore {
     /// Reads the checkpoint and its lease, and writes nothing.
     pub async fn inspect(&self) -> Result<Inspection, Fault> {
         fitness::verify(&self.location).await?;
-        Ok(self.describe(self.location.read().await?.as_ref()).await?.0)
+        Ok(self.describe(self.location.read().await?.as_ref(), false).await?.0)
     }
 
     /// Replaces the checkpoint, even one that the feed refuses, and returns what it was.
@@ -50,11 +50,12 @@ impl MongoStore {
     }
 
     async fn replace(&self, progress: Progress, force: bool) -> Result<Inspection, Fault> {
+        fitness::verify(&self.location).await?;
         let mut state = ResumeState::new(progress);
         for _ in 0..MAX_RACES {
             let stored = self.location.read().await?;
             let seen = stored.as_ref();
-            let (old, is_other_source) = self.describe(seen).await?;
+            let (old, is_other_source) = self.describe(seen, true).await?;
             if let (Err(refusal), true) = (&old.state, is_other_source && !force) {
                 return Err(refusal.clone());
             }
@@ -78,9 +79,13 @@ impl MongoStore {
     }
 
     /// It also says whether the checkpoint is the position in another source.
-    async fn describe(&self, stored: Option<&Stored>) -> Result<(Inspection, bool), Fault> {
+    async fn describe(
+        &self,
+        stored: Option<&Stored>,
+        is_reset: bool,
+    ) -> Result<(Inspection, bool), Fault> {
         let (state, server_time) = match stored {
-            Some(stored) => (self.reader.open(stored, &self.location).await?, stored.now),
+            Some(stored) => (self.reader.open(stored, &self.location, is_reset).await?, stored.now),
             None => (Ok(None), self.location.server_time().await?),
         };
         let is_other_source = state.as_ref().is_err_and(|refusal| refusal.is_other_source);

@@ -100,7 +100,7 @@ impl MongoStore {
     async fn refresh(&mut self) -> Result<Option<Stored>, Fault> {
         let stored = self.location.read().await?;
         if let Some(stored) = &stored {
-            let state = self.reader.open(stored, &self.location).await?;
+            let state = self.reader.open(stored, &self.location, false).await?;
             self.last_state = state.map_err(|refusal| refusal.fault)?.or(self.last_state.take());
             self.last_identity = NodeIdentity::read(&stored.document).and_then(Result::ok);
             self.last_epoch = self.last_epoch.max(stored.epoch());

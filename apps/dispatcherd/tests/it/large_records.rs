@@ -1,5 +1,7 @@
 //! Commits that are large, or have very many events.
 
+use std::collections::BTreeSet;
+
 use bson::doc;
 use dispatcher_testkit::{
     Commit, Daemon, Feed, Mongo, Rabbit, RabbitOptions, commits_collection, eventually,
@@ -96,4 +98,23 @@ async fn clean_stops_within_a_commit_repeat_none_of_its_events() {
     }
 
     assert_eq!(ids, Vec::from_iter((0..EVENTS).map(|index| format!("c:{index}"))));
+}
+
+#[tokio::test]
+async fn replays_that_take_turns_send_each_commit_once() {
+    let (mut feed, rabbit) = shared_feed().await;
+    let consumer = rabbit.consume(&feed.queue);
+    feed.set("limits.max_in_flight_bytes", "64KiB").set("feed.start", "beginning");
+    for name in ["a", "b", "c"] {
+        let commits = (0..6).map(|sequence| Commit::new("s", sequence).size(700 << 10).build());
+        commits_collection(&feed.database, name).await.insert_many(commits).await.unwrap();
+        feed.set(&format!("feeds.{name}.collection"), name);
+        feed.set(&format!("feeds.{name}.checkpoint_key"), name);
+    }
+
+    let daemon = feed.spawn();
+    eventually("every commit", async || BTreeSet::from_iter(consumer.ids()).len() == 18).await;
+
+    daemon.wait_for_metric("published_total", 18.0).await;
+    assert_eq!(consumer.count(), 18);
 }

@@ -89,6 +89,10 @@ async fn a_checkpoint_with_no_identity_is_adopted_unless_it_is_another_collectio
         let mistaken = run(&feed, &["--collection=tw_audit_commits", "--watch-mode", mode]).await;
         mistaken.assert(1, &["\"tw_master_commits\", which holds its last commit"]);
     }
+    for adopts in ["--adopt-legacy-checkpoint=true", "--adopt-legacy-checkpoint=false"] {
+        let reset = ["checkpoint", "reset", "--to=now", "--collection=tw_audit_commits", adopts];
+        run(&feed, &reset).await.assert(1, &["--force"]);
+    }
     assert_eq!(feed.checkpoint().await, checkpoint);
 
     let _daemon = feed.start().await;

@@ -47,10 +47,9 @@ impl Machine {
         let Some(saved_at) = session.checkpoint.saved_at() else {
             return (Phase::Connecting, source_fault.or(store_fault));
         };
-        // A source that is opened again to share memory has not failed.
-        let shares_memory = session.has_freed_memory || !matches!(session.turn, Turn::Unneeded);
         let refusal = self.link.refusal().filter(|_| session.has_freed_memory);
-        if !session.reader.is_open() && !session.reader.has_ended() && !shares_memory {
+        // A source that is opened again to share memory has not failed.
+        if !session.reader.is_open() && !session.reader.has_ended() && !session.shares_memory() {
             (Phase::Connecting, source_fault)
         } else if !self.link.is_up() {
             (Phase::Connecting, summarized(self.link.fault(), PUBLISHER_FAILED))
@@ -77,18 +76,27 @@ impl Machine {
 
 impl LeaderSession {
     fn lag(&self, now: Uptime, clock: DateTime) -> Duration {
+        // A position's time is cut to whole seconds.
+        let age = |time: Option<DateTime>| {
+            let age = time.map(|time| clock.saturating_duration_since(time));
+            age.unwrap_or_default().saturating_sub(Duration::from_secs(1))
+        };
+        let since =
+            |time: Option<Uptime>| time.map_or(Duration::ZERO, |time| now.saturating_sub(time));
         match self.scheduler.oldest() {
-            Some((read_at, time)) => {
-                // A position's time is cut to whole seconds.
-                let written = time.map(|time| {
-                    clock.saturating_duration_since(time).saturating_sub(Duration::from_secs(1))
-                });
-                now.saturating_sub(read_at).max(written.unwrap_or_default())
+            Some((read_at, time)) => since(Some(read_at)).max(age(time)),
+            // The next record has been dropped from memory, and follows the settled position.
+            None if self.shares_memory() => {
+                let settled = self.checkpoint.settled().and_then(|state| state.progress.time());
+                since(self.turn.waiting_since()).max(age(settled))
             }
-            None => (self.turn.waiting_since())
-                .or(self.reader.unhealthy_since(now))
-                .map_or(Duration::ZERO, |since| now.saturating_sub(since)),
+            None => since(self.reader.unhealthy_since(now)),
         }
+    }
+
+    /// Whether it has dropped records to share memory, and has yet to get past them.
+    fn shares_memory(&self) -> bool {
+        self.has_freed_memory || !matches!(self.turn, Turn::Unneeded)
     }
 }
 

@@ -14,6 +14,8 @@ use crate::Event;
 const SLOTS_PER_MESSAGE: usize = 8;
 /// How long a feed keeps messages that the broker refuses, while another feed waits for memory.
 const REFUSED_HOLD_TIME: Duration = Duration::from_secs(10);
+/// How long it then leaves the memory to others, before it reads them again for one more attempt.
+const REFUSED_PAUSE: Duration = Duration::from_secs(30);
 
 impl Machine {
     /// The bytes that the feed holds, or has asked its source for.
@@ -85,15 +87,17 @@ impl Machine {
         }
         // A message in flight stays in the connection's buffer, so dropping it would free nothing.
         let scheduler = &session.scheduler;
+        let hold_time = if session.has_freed_memory { Duration::ZERO } else { REFUSED_HOLD_TIME };
         if allowance.others_wait
             && scheduler.held.bytes > allowance.largest_read
             && scheduler.in_flight().messages == 0
             && session.poison.is_none()
             && self.link.refusal().is_some()
-            && scheduler.waiting_since().is_some_and(|at| self.now >= at + REFUSED_HOLD_TIME)
+            && scheduler.waiting_since().is_some_and(|at| self.now >= at + hold_time)
         {
             let settled = session.checkpoint.settled().cloned();
             session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
+            session.reader.paused_until = self.now + REFUSED_PAUSE;
             session.scheduler = Scheduler::new(self.settings.ordering, scheduler.partial_record());
             (session.turn, session.has_freed_memory) = (Turn::Unneeded, true);
         }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::retry::Retry;
 use super::scheduler::Scheduler;
 use super::{Call, Item, SourceRequest};
-use crate::{Beginning, Event, Fault, FaultClass, Progress, ResumeState, Settings, Survey, Uptime};
+use crate::{
+    Beginning, Event, Fault, FaultClass, Progress, RecordRef, ResumeState, Settings, Survey, Uptime,
+};
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
 const SMALLEST_READ: usize = 32 << 10;
@@ -26,6 +28,11 @@ pub(super) struct Reader {
     busy: Option<(Call, usize)>,
     read_size: usize,
     retry: Retry,
+    pub(super) paused_until: Uptime,
+    /// The last record of a replay that was read. A scan can give it again when it is reopened.
+    last_scanned: Option<RecordRef>,
+    /// Whether the scan was reopened by choice, and no record has been read since.
+    is_repeating: bool,
     last_read_at: Uptime,
     /// When the call in progress was made.
     asked_at: Uptime,
@@ -66,6 +73,9 @@ impl Reader {
             busy: None,
             read_size: SMALLEST_READ,
             retry: Retry::new(100, 5000, seed),
+            paused_until: Uptime::ZERO,
+            last_scanned: None,
+            is_repeating: false,
             last_read_at: now,
             asked_at: now,
             unchanged_since: None,
@@ -83,7 +93,7 @@ impl Reader {
         calls: &mut Call,
         now: Uptime,
     ) -> Option<(Call, SourceRequest)> {
-        if self.busy.is_some() || now < self.retry.at() {
+        if self.busy.is_some() || now < self.due_at() {
             return None;
         }
         let mut bytes = 0;
@@ -134,7 +144,7 @@ impl Reader {
     pub(super) fn repeat_read(&mut self) -> bool {
         if self.is_at_position {
             self.retry.succeeded();
-            (self.open, self.read_size) = (false, SMALLEST_READ);
+            (self.open, self.read_size, self.is_repeating) = (false, SMALLEST_READ, true);
         }
         self.is_at_position
     }
@@ -181,6 +191,11 @@ impl Reader {
         self.busy.map_or(0, |(_, bytes)| bytes)
     }
 
+    /// No call is made before this time.
+    pub(super) fn due_at(&self) -> Uptime {
+        self.retry.at().max(self.paused_until)
+    }
+
     pub(super) fn retry(&self) -> &Retry {
         &self.retry
     }
@@ -203,9 +218,19 @@ impl Reader {
             }
             _ => None,
         };
-        for item in items {
+        let last_record = items.iter().rposition(|item| matches!(item, Item::Record(_)));
+        for (index, item) in items.into_iter().enumerate() {
             match (item, &mut head.progress) {
-                (Item::Record(record), _) => {
+                (Item::Record(record), progress) => {
+                    let is_repeat = std::mem::take(&mut self.is_repeating)
+                        && self.last_scanned.as_ref() == Some(&record.reference);
+                    if is_repeat {
+                        continue;
+                    }
+                    if Some(index) == last_record {
+                        let is_scanned = matches!(progress, Progress::Replay(_));
+                        self.last_scanned = is_scanned.then(|| record.reference.clone());
+                    }
                     head.last_token = record.token.or(head.last_token);
                     self.is_at_position = false;
                     if record.messages.as_ref().is_ok_and(Vec::is_empty) {
@@ -224,6 +249,7 @@ impl Reader {
                 (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
+                    self.last_scanned = None;
                     scheduler.tracker.push_position(head.clone());
                     self.open = false;
                     events.push(Event::Replayed);

@@ -51,7 +51,7 @@ impl Machine {
         let scheduler = self.session().map(|session| &session.scheduler);
         let session = self.session().into_iter().flat_map(|session| {
             let [late, silent] = Stall::deadlines(&session.scheduler);
-            [Some(session.reader.retry().at()), session.checkpoint.due_at(), late, silent]
+            [Some(session.reader.due_at()), session.checkpoint.due_at(), late, silent]
         });
         let link = self.link.deadlines(scheduler.and_then(|scheduler| scheduler.oldest_sent_at()));
         let times = stop.into_iter().chain(session).chain(link);

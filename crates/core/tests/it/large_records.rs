@@ -88,6 +88,14 @@ fn a_feed_whose_messages_are_refused_frees_their_memory_for_others_and_stays_sta
         assert!(sim.status(0).reason.unwrap().message().contains("matches no queue"));
         sim.held_bytes(0) == 0 && sim.status(0).lag > seconds(1)
     });
+    // After its pause it gets one more attempt, and at once leaves the memory again.
+    let attempts = sim.status(0).unroutable;
+    sim.allow(0, Allowance::UNLIMITED);
+    assert!(sim.run_until(|sim| sim.status(0).unroutable > attempts) > seconds(25));
+    sim.allow(0, USED_UP);
+    assert!(sim.run_until(|sim| sim.held_bytes(0) == 0) < seconds(1));
+    assert!(sim.status(0).lag > seconds(45));
+
     sim.broker.unbound = false;
     sim.allow(0, Allowance::UNLIMITED);
     sim.run_until(Sim::has_delivered);
