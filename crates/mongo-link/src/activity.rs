@@ -95,7 +95,10 @@ impl Activity {
             let starts = state.in_use.iter().filter(|((server, _), _)| server == address);
             Snapshot {
                 address: address.clone(),
-                is_router: state.writable.get(address) == Some(&ServerType::Mongos),
+                is_router: matches!(
+                    state.writable.get(address),
+                    Some(ServerType::Mongos | ServerType::LoadBalancer)
+                ),
                 abandoned: abandoned.count,
                 last_abandoned_at: abandoned.last_at,
                 awaited: starts.clone().count(),

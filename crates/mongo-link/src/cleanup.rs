@@ -25,6 +25,10 @@ const ROUND_LIMIT: Duration = Duration::from_secs(5);
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LISTED: i32 = 10_000;
+/// The server's clock is taken to gain at most one part in this many on ours. NTP changes each
+/// clock's rate by up to half of that.
+const CLOCK_DRIFT: u32 = 1000;
+const READS: [&str; 6] = ["find", "getMore", "aggregate", "count", "distinct", "explain"];
 
 pub(crate) struct Cleanup {
     activity: Activity,
@@ -111,6 +115,7 @@ impl Cleanup {
         let asked_at = Instant::now();
         let reply = run(list_operations(&self.tag)).await?;
         let (round_trip, longest_awaited) = (asked_at.elapsed(), snapshot.awaited_since.elapsed());
+        let drift = longest_awaited / CLOCK_DRIFT;
         let listed = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
         let listed = listed.map_err(|why| LinkError::unreadable(ACTION, &why))?;
         let mut operations: Vec<_> = listed.iter().filter_map(Bson::as_document).collect();
@@ -118,12 +123,15 @@ impl Cleanup {
         let mut building = HashSet::new();
         operations.retain(|it| !it.get_str("index").is_ok_and(|name| building.insert(name)));
         let unaccounted = operations.len().saturating_sub(snapshot.awaited).min(snapshot.abandoned);
-        operations.retain(|operation| running_time(operation) > longest_awaited);
+        operations.retain(|operation| running_time(operation) > longest_awaited + drift);
 
         for operation in operations.iter().filter(|it| !it.get_bool("killPending").unwrap_or(false))
         {
             // A router leaves a killed write running on its shard, unless the session is killed.
-            let kill = match operation.get("session").filter(|_| snapshot.is_router) {
+            // Reads are spared that, since the driver may have given the session to another call.
+            let needs_session =
+                snapshot.is_router && !operation.get_bool("isRead").unwrap_or(false);
+            let kill = match operation.get("session").filter(|_| needs_session) {
                 Some(id) => doc! { "killSessions": [{ "id": id }] },
                 None => doc! { "killOp": 1, "op": operation.get("opid") },
             };
@@ -134,7 +142,7 @@ impl Cleanup {
             }
         }
         // While an older operation is awaited, an abandoned one cannot be told from it.
-        let is_certain = snapshot.awaited_since > snapshot.last_abandoned_at + round_trip;
+        let is_certain = snapshot.awaited_since > snapshot.last_abandoned_at + round_trip + drift;
         Ok(match (is_certain, operations.len()) {
             (true, 0) => None,
             (true, found) => Some(found),
@@ -156,6 +164,7 @@ fn list_operations(tag: &str) -> Document {
             "opid": 1,
             "microsecs_running": 1,
             "killPending": 1,
+            "isRead": { "$or": READS.map(|name| format!("$command.{name}")).to_vec() },
             "session": { "$ifNull": ["$lsid.id", "$command.lsid.id"] },
             "index": { "$concat": [database, ".", "$command.createIndexes"] },
         } },

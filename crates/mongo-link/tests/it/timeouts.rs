@@ -55,7 +55,10 @@ async fn only_the_abandoned_write_is_ended(mongo: &Mongo, uri: &str) {
     let earlier = start(&other, "earlier");
     wait_for_count(&observer, writes_of("other"), 1).await;
     let abandoned = start(&link, "abandoned");
-    wait_for_count(&observer, writes_of("link"), 1).await;
+    // The link cannot tell apart operations that began at nearly the same moment.
+    let mut settled = writes_of("link");
+    settled.insert("microsecs_running", doc! { "$gt": 200_000 });
+    wait_for_count(&observer, settled, 1).await;
     let later = start(&link, "later");
     wait_for_count(&observer, writes_of("link"), 2).await;
     abandoned.abort();
@@ -137,9 +140,35 @@ async fn an_index_build_outlives_its_call_and_only_its_retries_are_ended() {
 }
 
 #[tokio::test]
-async fn a_write_through_a_router_is_ended_on_its_shard() {
+async fn a_router_ends_a_write_on_its_shard_and_a_read_without_the_rest_of_its_session() {
     let mongo = Mongo::start(MongoOptions::new().sharded()).await;
     only_the_abandoned_write_is_ended(&mongo, &mongo.uri()).await;
+
+    // The driver gives an abandoned call's session to the next call, so the two share one here.
+    let (observer, link) = (mongo.client().await, MongoLink::from_uri(&mongo.uri()).unwrap());
+    let client = link.client().await.unwrap();
+    let (shop, mut session) = (client.database("shop"), client.start_session().await.unwrap());
+    let mut open = async || {
+        let watch =
+            doc! { "aggregate": "orders", "pipeline": [{ "$changeStream": {} }], "cursor": {} };
+        let reply = shop.run_command(watch).session(&mut session).await.unwrap();
+        reply.get_document("cursor").unwrap().get_i64("id").unwrap()
+    };
+    let (abandoned, live) = (open().await, open().await);
+    let more = |id, wait| doc! { "getMore": id, "collection": "orders", "maxTimeMS": wait };
+    let is_waiting = async || {
+        let stage = doc! { "$currentOp": { "localOps": true } };
+        let pipeline = [stage, doc! { "$match": { "command.getMore": abandoned } }];
+        observer.database("admin").aggregate(pipeline).await.unwrap().advance().await.unwrap()
+    };
+    tokio::select! {
+        reply = shop.run_command(more(abandoned, 3_600_000)).session(&mut session) => {
+            panic!("it ended: {reply:?}")
+        }
+        () = eventually("the read to wait", async || is_waiting().await) => {}
+    }
+    eventually("the read to be ended", async || !is_waiting().await).await;
+    shop.run_command(more(live, 1)).session(&mut session).await.unwrap();
 }
 
 #[tokio::test]
