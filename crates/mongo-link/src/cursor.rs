@@ -16,6 +16,7 @@ use crate::notifier::Subscription;
 use crate::timeout::AdaptiveTimeout;
 use crate::{LinkError, MongoLink};
 
+const CURSOR_NOT_FOUND: i32 = 43;
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// The shortest wait that a tailing cursor can ask for.
 pub(crate) const POLL_WAIT: Duration = Duration::from_millis(1);
@@ -174,6 +175,14 @@ impl Cursor {
         let (began, limit) = (Instant::now(), self.timeout.limit());
         let reply = self.link.call(&self.action, limit, |_| open.send(command)).await;
         self.timeout.record(began.elapsed(), limit);
+        let reply = reply.map_err(|error| match error.code() {
+            // The driver takes all the routers behind one address for a single server.
+            Some(CURSOR_NOT_FOUND) => error.with_fix(
+                "if this recurs and the MongoDB URI names a load balancer, name each mongos instead, \
+                 or make the balancer keep a client on one mongos",
+            ),
+            _ => error,
+        });
         let batch = open.read(&reply?).map_err(|why| LinkError::unreadable(&self.action, &why))?;
         if !batch.documents.is_empty() {
             let bytes = batch.documents.iter().map(|document| document.as_bytes().len()).sum();

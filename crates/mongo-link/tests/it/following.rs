@@ -152,3 +152,20 @@ async fn without_the_right_to_read_the_oplog_cursors_wait_on_the_server() {
     assert!(!cursors[0].is_idle());
     assert_eq!(event_after(&mut cursors[0], insert(&database, "c0")).await, "c0");
 }
+
+#[tokio::test]
+async fn a_cursor_that_the_server_does_not_have_names_the_load_balancer() {
+    let mongo = Mongo::shared().await;
+    let (link, database) =
+        (MongoLink::from_uri(&mongo.uri()).unwrap(), mongo.database("unknown").await);
+    let mut cursor = open_streams(&link, &database, 1).await.remove(0);
+    let filter = doc! { "type": "idleCursor", "ns": format!("{}.c0", database.name()) };
+    let found = cursors_on(database.client(), filter).await.remove(0);
+    let id = found.get_document("cursor").unwrap().get_i64("cursorId").unwrap();
+    // A router that did not open the cursor answers in the same way.
+    database.run_command(doc! { "killCursors": "c0", "cursors": [id] }).await.unwrap();
+
+    let fault = cursor.follow(1024, SHORT_WAIT).await.unwrap_err().into_read_fault();
+    assert_eq!(fault.class(), dispatcher_core::FaultClass::Transient);
+    assert!(fault.fix().is_some_and(|fix| fix.contains("load balancer")), "{fault:#}");
+}
