@@ -9,7 +9,7 @@ use crate::{Confirm, ConfirmLink, Connector, Error, Link, Publication, write_buf
 
 /// How often an idle link with a large buffer asks whether to give it back.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a message waits for the confirms of the earlier ones, so that a busy link is replaced too.
+/// How long publishing pauses for the confirms of all that was sent, so that a busy link is replaced too.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// The wait after a pause that was too short, or a connection that could not be opened.
 const RETRY_TIME: Duration = Duration::from_secs(5);
@@ -17,7 +17,8 @@ const RETRY_TIME: Duration = Duration::from_secs(5);
 /// A [`ConfirmLink`] that moves to a new connection when the old one holds too much memory.
 ///
 /// It moves only when the new connection is open and every message has had its answer, so no message
-/// is lost, repeated or reordered. If no connection can be opened, it goes on with the old one.
+/// is lost, repeated or reordered. If no connection can be opened, it goes on with the old one. If
+/// the new one is to another URI, the link ends in place of moving, so that its owner connects anew.
 pub struct PublishLink<T> {
     current: ConfirmLink<T>,
     buffer: WriteBuffer,
@@ -59,15 +60,16 @@ impl<T: Send + 'static> PublishLink<T> {
         self.current
     }
 
-    /// As [`ConfirmLink::publish`].
+    /// As [`ConfirmLink::publish`], except that a cancelled call may have sent its message. Any
+    /// pause comes after the message, so that a deadline which the caller has checked still holds.
     pub async fn publish(&mut self, message: Publication, receipt: T) -> Result<(), Error> {
+        let bytes = message.body.len();
+        self.current.publish(message, receipt).await?;
+        self.buffer.write(bytes);
         if self.buffer.is_large() {
             // Boxed, so that this rare step does not swell every call's future.
             Box::pin(self.replace_between_messages()).await;
         }
-        let bytes = message.body.len();
-        self.current.publish(message, receipt).await?;
-        self.buffer.write(bytes);
         Ok(())
     }
 
@@ -141,6 +143,13 @@ impl<T: Send + 'static> PublishLink<T> {
         let Next::Open(next) = std::mem::replace(&mut self.next, Next::None) else { return };
         // The owner has to hear of an ending, since the broker may have lost what was declared.
         if [&self.current, &next].iter().any(|it| it.link().liveness().failure().is_some()) {
+            self.retry_at = Instant::now() + RETRY_TIME;
+            return;
+        }
+        // What the owner has declared and learnt may not hold for another broker, vhost or user.
+        let peer = next.link().peer();
+        if peer != self.link().peer() {
+            self.link().end(format!("the connection is moving to {peer}"));
             self.retry_at = Instant::now() + RETRY_TIME;
             return;
         }

@@ -1,9 +1,10 @@
 //! The broker's limit on a message's size, and the connection that a large message leaves swollen.
 
+use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_amqp_link::{Confirm, Connector, ErrorKind, Publication};
 use dispatcher_core::publishing::Resend;
 use dispatcher_core::{Message, Outcome, Publisher, Tag};
-use dispatcher_testkit::{Proxy, Rabbit, eventually, in_time, outcomes_of};
+use dispatcher_testkit::{Proxy, Rabbit, Scratch, eventually, in_time, outcomes_of};
 
 use crate::fixture::*;
 
@@ -120,4 +121,52 @@ async fn an_idle_link_is_replaced_and_goes_on_while_no_other_can_be_opened() {
     eventually("a new connection", async || is_replaced(&proxy)).await;
     publish(2, 2).await;
     assert_arrived_once_in_order(rabbit, &queue, 3).await;
+}
+
+/// A feed checks its lease before each `publish`, so a message that waited could go out too late.
+#[tokio::test]
+async fn the_pause_for_a_replacement_holds_no_message_back() {
+    let rabbit = Rabbit::shared().await;
+    let (proxy, (exchange, queue)) = (rabbit.proxy(), tapped(rabbit).await);
+    let mut publisher = connected(publisher(&rabbit.uri_via(&proxy), &exchange)).await;
+    proxy.swallow_replies();
+    publisher.publish(Tag(0), &message(0)).await.unwrap();
+    eventually("a lost confirm", async || proxy.counts().swallowed > 0).await;
+    proxy.heal();
+    publisher.publish(Tag(1), &Message::new("1", vec![0; LARGE])).await.unwrap();
+
+    let mut sent = 2;
+    eventually("a pause", async || {
+        let (tag, message) = (Tag(sent), message(sent));
+        sent += 1;
+        tokio::select! {
+            biased;
+            result = publisher.publish(tag, &message) => result.map(|()| false).unwrap(),
+            () = std::future::ready(()) => true,
+        }
+    })
+    .await;
+
+    let amqp = rabbit.client().await;
+    eventually("every message", async || u64::from(amqp.count(&queue).await) == sent).await;
+    assert_eq!(proxy.counts().accepted, 2);
+    assert_arrived_once_in_order(rabbit, &queue, sent).await;
+}
+
+/// What was declared, verified and learnt on connecting may not hold for another broker or vhost.
+#[tokio::test]
+async fn a_replacement_that_reaches_another_uri_makes_the_owner_connect_anew() {
+    let rabbit = Rabbit::shared().await;
+    let (old, new, (exchange, queue)) = (rabbit.proxy(), rabbit.proxy(), tapped(rabbit).await);
+    let folder = Scratch::new("uri");
+    let connector = Connector::from_uri_file(folder.write("uri", rabbit.uri_via(&old))).unwrap();
+    let mut publisher = connected(AmqpPublisher::new(connector, &exchange)).await;
+    folder.write("uri", rabbit.uri_via(&new));
+
+    let large = Message::new("0", vec![0; LARGE]);
+    assert_eq!(outcome(&mut publisher, &large).await, Outcome::Confirmed);
+
+    assert_says(&failure(&mut publisher).await, &new.address());
+    assert_eq!(outcome(&mut connected(publisher).await, &message(1)).await, Outcome::Confirmed);
+    assert_arrived_once_in_order(rabbit, &queue, 2).await;
 }
