@@ -5,6 +5,8 @@ use std::{fmt, time::Duration};
 use crate::{Error, ErrorKind, endpoint::Endpoint, tls};
 
 const LOGIN_FIX: &str = "check user, password and vhost";
+/// RabbitMQ waits 3 s before it turns down a password, and connecting takes some time before that.
+const REFUSAL_TIME: Duration = Duration::from_secs(4);
 
 /// amqprs keeps only the text of a failure.
 pub(crate) fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Error {
@@ -43,5 +45,11 @@ pub(crate) fn io_failure(cause: std::io::Error) -> Error {
 }
 
 pub(crate) fn no_answer(limit: Duration) -> Error {
-    Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"))
+    let error = Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"));
+    if limit >= REFUSAL_TIME {
+        return error;
+    }
+    error.with_fix(
+        "check the password, which RabbitMQ takes 3 s to refuse, or raise the limit, such as connection_timeout in the URI",
+    )
 }

@@ -7,6 +7,8 @@ use crate::{Error, Tls};
 
 /// amqprs sends a heartbeat every half interval, in whole seconds, and so would spin below this.
 pub(crate) const LEAST_HEARTBEAT: u64 = 2;
+/// In milliseconds. Less was probably meant as seconds, and a distant broker could never meet it.
+const LEAST_CONNECTION_TIMEOUT: u64 = 1000;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Options {
@@ -51,10 +53,12 @@ impl Options {
                     }
                 }
                 ("connectiontimeout", "0" | "infinity") => ignore("connecting always has a limit"),
-                ("connectiontimeout", _) => {
-                    let limit = Duration::from_millis(number("milliseconds")?);
-                    options.connection_timeout = Some(limit);
-                }
+                ("connectiontimeout", _) => match number("milliseconds")? {
+                    ..LEAST_CONNECTION_TIMEOUT => {
+                        ignore("it is in milliseconds, and less than 1000 is too short to log in");
+                    }
+                    limit => options.connection_timeout = Some(Duration::from_millis(limit)),
+                },
                 // A connection has one channel, which every limit allows.
                 ("channelmax", _) | ("locale", "enus") | ("verify", "verifypeer") => {}
                 ("locale", _) => ignore("en_US is used"),

@@ -13,6 +13,7 @@ async fn an_option_works_or_is_named_in_one_warning() {
     let ignored = [
         ("heartbeat", "0"),
         ("connection_timeout", "infinity"),
+        ("connectionTimeout", "30"),
         ("frameMax", "0x1000"),
         ("frame_max", "8192"),
         ("locale", "sv_SE"),
@@ -50,7 +51,7 @@ async fn connection_timeout_limits_the_login() {
     let (mut feed, rabbit) = shared_feed().await;
     let proxy = rabbit.proxy();
     proxy.hold();
-    feed.set("rabbitmq.uri", format!("{}?connection_timeout=250", rabbit.uri_via(&proxy)));
+    feed.set("rabbitmq.uri", format!("{}?connection_timeout=1000", rabbit.uri_via(&proxy)));
 
-    run(&feed, &["check"]).await.assert(1, &["no answer in 250ms"]);
+    run(&feed, &["check"]).await.assert(1, &["no answer in 1s", "password", "connection_timeout"]);
 }
