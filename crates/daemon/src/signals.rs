@@ -87,6 +87,8 @@ mod platform {
     }
 
     pub(super) fn ignored(with_terminal: bool) -> Result<Vec<(&'static str, Listener)>> {
+        // Rust ignores SIGPIPE, but a failed `exec` undoes that. The handler outlives its listener.
+        drop(signal(SignalKind::pipe())?);
         IGNORED.into_iter().chain((!with_terminal).then_some(HANGUP)).map(listen).collect()
     }
 

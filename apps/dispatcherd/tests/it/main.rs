@@ -27,6 +27,7 @@ mod program;
 mod quarantine;
 mod replay;
 mod replay_selection;
+mod restart_for_allocator;
 mod running;
 mod signals;
 mod special_files;
