@@ -8,6 +8,8 @@ use dispatcher_core::{Fault, Halt, ResumeState, Version};
 use serde::{Deserialize, Serialize};
 
 const MAX_BYTES: u64 = 1 << 20;
+/// As in Linux. Opening the file reports a circle of links.
+const MAX_LINKS: usize = 40;
 
 #[derive(Debug)]
 pub(crate) struct Disk {
@@ -155,17 +157,30 @@ impl Disk {
         let mut file = File::create(&temporary)?;
         file.write_all((serde_json::to_string_pretty(content)? + "\n").as_bytes())?;
         file.sync_all()?;
-        fs::rename(&temporary, &self.path)?;
+        let target = self.target();
+        fs::rename(&temporary, &target)?;
         // Only Unix lets a folder be opened and synced, which makes the rename durable.
         if cfg!(unix) {
-            let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
             File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
         }
         Ok(())
     }
 
+    /// Where a symbolic link leads, even if no file is there yet. A rename would replace the link,
+    /// and the checkpoint would never reach the volume that the link names.
+    fn target(&self) -> PathBuf {
+        let mut path = self.path.clone();
+        for _ in 0..MAX_LINKS {
+            let Ok(next) = fs::read_link(&path) else { break };
+            path.pop();
+            path.push(next);
+        }
+        path
+    }
+
     fn with_suffix(&self, suffix: &str) -> PathBuf {
-        let mut name = self.path.clone().into_os_string();
+        let mut name = self.target().into_os_string();
         name.push(suffix);
         name.into()
     }

@@ -108,3 +108,19 @@ async fn the_file_keeps_the_store_contract() {
     let open = |name: &str| FileStore::new(folder.path().join(name), "feed");
     dispatcher_testkit::store_contract::check_saves(open).await;
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_symbolic_link_is_followed_for_the_state_and_the_lock() {
+    let folder = tempfile::tempdir().unwrap();
+    let (link, real) = (folder.path().join("feed.json"), folder.path().join("volume/state.json"));
+    fs::create_dir(folder.path().join("volume")).unwrap();
+    std::os::unix::fs::symlink("volume/state.json", &link).unwrap();
+    let (mut store, mut other) = (FileStore::new(&link, "feed"), FileStore::new(&real, "feed"));
+
+    store.save(&state(0, 1)).await.unwrap();
+
+    assert!(link.is_symlink());
+    assert_eq!(other.inspect().await.unwrap(), Some(state(0, 1)));
+    assert!(other.load().await.unwrap_err().message().contains("in use by another process"));
+}
