@@ -19,6 +19,8 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
 pub(crate) struct Slot {
     slots: Arc<Semaphore>,
     handlers: Option<Arc<RwLock<()>>>,
+    /// Calls take the slot again in turn. One that waited for a second slot could wait for ever.
+    turn: Arc<tokio::sync::Mutex<()>>,
     state: Mutex<State>,
 }
 
@@ -41,7 +43,7 @@ impl Slot {
         let handlers = running.as_ref().map(|guard| OwnedRwLockReadGuard::rwlock(guard).clone());
         let taken = Some((permit, running));
         let state = State { taken, waiters: 0, used: Duration::ZERO, since: Instant::now() };
-        Arc::new(Self { slots, handlers, state: Mutex::new(state) })
+        Arc::new(Self { slots, handlers, turn: Arc::default(), state: Mutex::new(state) })
     }
 
     /// Resolves when the attempt has used `limit`.
@@ -58,11 +60,13 @@ impl Slot {
     pub(crate) async fn release_during<T>(slot: &Weak<Self>, wait: impl Future<Output = T>) -> T {
         let sources = slot.upgrade().map(|slot| {
             lock(&slot.state).taken = None;
-            (slot.slots.clone(), slot.handlers.clone())
+            (slot.slots.clone(), slot.handlers.clone(), slot.turn.clone())
         });
         let output = wait.await;
-        if let Some((slots, handlers)) = sources.filter(|_| slot.strong_count() > 0) {
-            let _waiter = Waiter::new(slot);
+        let Some((slots, handlers, turn)) = sources else { return output };
+        let _waiter = Waiter::new(slot);
+        let _turn = turn.lock().await;
+        if slot.upgrade().is_some_and(|slot| lock(&slot.state).taken.is_none()) {
             let permit = slots.acquire_owned().await.ok();
             let running = match handlers {
                 Some(handlers) => Some(handlers.read_owned().await),

@@ -6,8 +6,13 @@
 //!
 //! A queue for each message is too slow for all that an ordinary restart redelivers. So those share
 //! one marker in `<queue>.crashes`, and get queues of their own only while that one shows a crash.
+//!
+//! Even then only the first redeliveries of a process do, since a classic queue marks its whole
+//! backlog as redelivered after a crash of the broker. A message that has ended a process goes back
+//! to the front of its queue, so it is among the first of the next process.
 
 use std::{
+    collections::HashSet,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -61,6 +66,11 @@ struct Connection {
     period: Option<(Instant, bool)>,
     /// The tag of our shared marker, and the link that it is valid on.
     shared_marker: Option<(u64, Liveness)>,
+    /// How many more redeliveries may get a queue of their own.
+    own_queues_left: u32,
+    /// The queues that have a marker of ours. Identical messages share a queue, and with a marker
+    /// each, one crash would count as several.
+    marked: HashSet<String>,
     /// A request that failed or was cancelled leaves the link unusable.
     is_in_request: bool,
     paused_until: Instant,
@@ -68,7 +78,11 @@ struct Connection {
 
 impl CrashCounter {
     /// `None` for a route whose messages never come again.
-    pub(super) fn new(state: &Arc<BrokerState>, topology: Topology) -> Option<Arc<Self>> {
+    pub(super) fn new(
+        state: &Arc<BrokerState>,
+        topology: Topology,
+        prefetch: u16,
+    ) -> Option<Arc<Self>> {
         if topology.no_ack || topology.is_private() {
             return None;
         }
@@ -77,6 +91,9 @@ impl CrashCounter {
             link: state.binder.admin_link(),
             period: None,
             shared_marker: None,
+            // Due retries, or held messages, have a prefetch of their own.
+            own_queues_left: 2 * u32::from(prefetch),
+            marked: HashSet::new(),
             is_in_request: false,
             paused_until: Instant::now(),
         };
@@ -96,7 +113,10 @@ impl CrashCounter {
             self.open.fetch_add(1, Relaxed);
             let mut count =
                 Count { counter: self.clone(), queue: None, is_marked: false, crashes: 0 };
-            if self.counts_every_message || self.has_crashed_lately(connection).await? {
+            if self.counts_every_message
+                || self.has_crashed_lately(connection).await? && connection.own_queues_left > 0
+            {
+                connection.own_queues_left = connection.own_queues_left.saturating_sub(1);
                 let queue = self.topology.crash_queue(Some(fingerprint(message)));
                 count.crashes = self.declare(connection, &queue).await?;
                 count.queue = Some(queue);
@@ -215,6 +235,7 @@ impl CrashCounter {
             let (action, delete) = (format!("delete {queue:?}"), QueueDeleteArguments::new(&queue));
             let link = connection.link.get().await?;
             link.call(action, async move |channel| channel.queue_delete(delete).await).await?;
+            connection.marked.remove(&queue);
             lock(&self.to_delete).remove(0);
         }
         Ok(())
@@ -228,8 +249,11 @@ impl Count {
         self.is_marked = true;
         let counter = &self.counter;
         let mark = async |connection: &mut Connection| {
-            counter.declare(connection, queue).await?;
-            counter.mark(connection, queue).await
+            if connection.marked.insert(queue.clone()) {
+                counter.declare(connection, queue).await?;
+                counter.mark(connection, queue).await?;
+            }
+            Ok(())
         };
         counter.request(mark).await;
     }

@@ -93,7 +93,7 @@ impl Supervisor {
         let mut this = Self {
             prefetch: Prefetch::new(consuming.prefetch, bytes),
             progress: Progress::new(consuming.stall_timeout()),
-            crashes: CrashCounter::new(state, topology),
+            crashes: CrashCounter::new(state, topology, consuming.prefetch),
             slots: Arc::new(Semaphore::new(consuming.concurrency.into())),
             state: state.clone(),
             route: route.clone(),
@@ -344,13 +344,16 @@ impl Supervisor {
         let (queue, status) = (self.queue.clone(), self.status.clone());
         let (progress, crashes) = (self.progress.clone(), self.crashes.clone());
         let rounds = async move {
-            let mut last_progress = Instant::now();
+            let (mut last_progress, mut last_round) = (Instant::now(), Instant::now());
             loop {
                 sleep(UPKEEP_INTERVAL).await;
-                // A lost connection has no messages, which is no sign of progress.
+                let round = std::mem::replace(&mut last_round, Instant::now()).elapsed();
                 if status.borrow().outage.is_none() {
                     let stall = progress.check(&mut last_progress).err();
                     status.send_modify(|status| status.set_stall(&queue, stall));
+                } else {
+                    // A lost connection has no messages, which is neither progress nor a stall.
+                    last_progress += round;
                 }
                 if let Some(crashes) = &crashes {
                     crashes.clean_up().await;

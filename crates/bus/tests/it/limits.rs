@@ -1,13 +1,16 @@
-//! Handlers that hang or wait, stalls, and the prefetch's limit in bytes.
+//! Handlers that hang or wait, stalls, the cost of crash counts, and the prefetch's limit in bytes.
 
 use std::{collections::HashSet, future::pending, time::Duration};
 
 use dispatcher_bus::{
     ErrorKind,
     EventKind::{Retry as Retried, UnhandledError},
-    Message, Retry, Subscriber, WorkerPattern,
+    Failure, Message, Retry, Subscriber, WorkerPattern,
 };
 use dispatcher_testkit::{Rabbit, eventually};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use uuid::Uuid;
 
 use crate::{
     app::{App, Gate, Log, quickly, reason},
@@ -100,6 +103,80 @@ async fn a_handler_that_waits_without_its_slot_keeps_its_key_and_takes_a_slot_ag
     let expected =
         [("start", 0), ("start", 1), ("waited", 0), ("end", 1), ("end", 0), ("start", 10)];
     assert_eq!(steps.wait_for(6).await[..6], expected);
+}
+
+#[tokio::test]
+async fn a_handler_with_several_waits_at_once_takes_only_one_slot_again() {
+    let (app, handled) = (App::new().await, Log::new());
+    let log = handled.clone();
+    let subscriber = Subscriber::new().on("n", async move |n: u32, message: Message| {
+        let wait = || message.without_slot(sleep(Duration::from_millis(1)));
+        tokio::join!(wait(), wait());
+        message.without_slot(wait()).await;
+        log.push(n);
+        Ok(())
+    });
+    app.start(subscriber.concurrency(1)).await;
+    app.publish(0..3).await;
+    assert_eq!(HashSet::from_iter(handled.wait_for(3).await), HashSet::from([0, 1, 2]));
+}
+
+#[tokio::test]
+async fn after_a_crash_only_the_first_redeliveries_get_queues_of_their_own() {
+    let (app, runs) = (App::new().await, Log::new());
+    // This is what a crash leaves, in the stored format.
+    let crashes = format!("{}.crashes", app.queue);
+    let arguments =
+        json!({"x-queue-type": "classic", "x-expires": 86_400_000, "x-message-ttl": 3_600_000});
+    app.amqp.declare_queue_with(&crashes, arguments).await;
+    app.amqp.publish("", &crashes, Default::default(), "").await;
+    app.wait_for_count(&crashes, 1).await;
+    let hash = ["7", "n", "7"]
+        .iter()
+        .fold(Uuid::NAMESPACE_OID, |hash, part| Uuid::new_v5(&hash, part.as_bytes()));
+    let own = format!("{crashes}.{:016x}", hash.as_u64_pair().0);
+
+    let (log, gates) = (runs.clone(), [(); 7].map(|()| Gate::default()));
+    let held = gates.clone();
+    let subscriber = Subscriber::new().on("n", async move |_: u32, _| {
+        let run = log.all().len();
+        log.push(run);
+        held[run].pass().await;
+        if run < 6 { Err(Failure::requeue()) } else { Ok(()) }
+    });
+    app.start(subscriber.prefetch(2)).await;
+    app.publish([7]).await;
+    let mut has_queue = Vec::new();
+    for gate in gates {
+        runs.wait_for(has_queue.len() + 1).await;
+        has_queue.push(app.amqp.queue_exists(&own).await);
+        gate.open();
+    }
+    assert_eq!(has_queue, [false, true, true, true, true, false, false]);
+}
+
+#[tokio::test]
+async fn the_time_without_a_connection_does_not_count_towards_a_stall() {
+    let (rabbit, limit) = (Rabbit::shared().await, Duration::from_secs(3));
+    let (proxy, started) = (rabbit.proxy(), Log::new());
+    let app = App::at(rabbit, &rabbit.uri_via(&proxy), |it| it.drain_timeout(Duration::ZERO)).await;
+    let log = started.clone();
+    let subscriber = Subscriber::new().on("n", async move |_: u32, _| {
+        log.push(Instant::now());
+        pending().await
+    });
+    let subscription = app.start(subscriber.stall_timeout(limit)).await;
+    proxy.refuse();
+    proxy.cut();
+    eventually("the outage", async || subscription.outage()).await;
+    app.inject("1").await;
+    sleep(limit).await;
+    proxy.heal();
+
+    let is_stalled = || subscription.outage().is_some_and(|it| it.kind() == ErrorKind::Stalled);
+    eventually("the stall", async || is_stalled()).await;
+    let ran_for = started.all()[0].elapsed();
+    assert!(ran_for > limit / 3, "{ran_for:?}");
 }
 
 #[tokio::test]

@@ -121,8 +121,10 @@ async fn a_message_that_ends_the_process_goes_to_the_failure_queue_alone() {
         let (app, later) = (&service.app, Vec::from_iter((0..10).map(|n| n.to_string())));
         let failed = Route::subscriber(&app.domain, "app").pattern(pattern(route));
         let failed = app.broker.failed(&failed);
-        // It is running at each crash, until it runs alone.
-        service.send("slow", "other", 0).await;
+        // It is running at each crash, until it runs alone. Identical messages share one count.
+        for _ in 0..if route == "unordered" { 3 } else { 1 } {
+            service.send("slow", "other", 0).await;
+        }
         service.send("bad", "one", 0).await;
         for id in &later {
             service.send(id, "one", 0).await;
