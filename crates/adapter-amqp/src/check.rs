@@ -110,7 +110,7 @@ impl FeedCheck<'_> {
         let key = fixed_key.unwrap_or(SAMPLE_KEY);
         let answer = ask(self.publisher, |link| link.may_use_routing_key(self.exchange, key)).await;
         let granted = match (&answer, fixed_key) {
-            (_, Some(_)) => "no topic permission stands in the way",
+            (_, Some(_)) => "no topic permission forbids it",
             (Ok(Err(_)), None) => {
                 let untested = "topic permissions limit the routing keys; not tested: the feed's \
                                 keys, which depend on its documents";
