@@ -163,7 +163,8 @@ impl Access {
         let catalog = inspect.await?;
         catalog.verify(&layout)?;
         if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
-            let found = sharding::problem(&self.link, &self.database, &self.collection, &layout);
+            let Self { link, database, collection, .. } = self;
+            let found = sharding::problem(link, database, collection, &layout, &catalog, &hello);
             if let Some((problem, fix)) = found.await.map_err(|error| self.failed(error))? {
                 return Err(catalog.unfit(problem, fix));
             }

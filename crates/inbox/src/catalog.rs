@@ -13,6 +13,7 @@ pub(crate) const UNAUTHORIZED: i32 = 13;
 const NAMESPACE_NOT_FOUND: i32 = 26;
 const COMMAND_NOT_SUPPORTED_ON_VIEW: i32 = 166;
 const USE_PLAIN_COLLECTION: &str = "give the inbox another name, and it creates a plain collection";
+const END_CLUSTERED_TTL: &str = "set the collection's expireAfterSeconds to \"off\" with collMod";
 
 /// A collection's entries in the catalog. One that does not exist has none.
 pub(crate) struct Catalog {
@@ -78,6 +79,10 @@ impl Catalog {
                 self.unfit(problem, "copy its documents to a collection that is not capped")
             );
         }
+        // MongoDB 6.0 does not list a clustered collection's TTL with its index.
+        if self.options.contains_key("expireAfterSeconds") {
+            return Err(self.unfit("has a TTL, which deletes documents in use", END_CLUSTERED_TTL));
+        }
         if self.has_collation() && !layout.allows_collation {
             let problem = "has a collation, under which two names or keys can pass for one";
             let fix = "copy its documents to a collection that is created with no collation";
@@ -137,7 +142,7 @@ impl Catalog {
         }
         let name = index.name();
         let fix = match is_set(&index.0, "clustered") {
-            true => "set the collection's expireAfterSeconds to \"off\" with collMod",
+            true => END_CLUSTERED_TTL,
             false => "drop that index, and use the inbox's setting ttl",
         };
         let problem = format!("has a TTL on the index {name:?}, which deletes documents in use");

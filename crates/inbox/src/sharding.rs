@@ -1,9 +1,13 @@
-//! Whether a collection is sharded in a way that would let one `_id` exist twice.
+//! Whether a collection is sharded in a way that would let one `_id` exist twice, or take no write.
 
-use bson::doc;
+use bson::{Document, doc};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 
+use crate::catalog::Catalog;
 use crate::layout::Layout;
+
+/// From MongoDB 7.1 on, a router takes an upsert that it cannot send to a single shard.
+const WIRE_VERSION_7_1: i32 = 22;
 
 /// What is wrong with the collection's sharding and how to fix it, if anything is.
 pub(crate) async fn problem(
@@ -11,6 +15,8 @@ pub(crate) async fn problem(
     database: &str,
     collection: &str,
     layout: &Layout,
+    catalog: &Catalog,
+    hello: &Document,
 ) -> Result<Option<(&'static str, &'static str)>, LinkError> {
     let action = format!("read the shard key of {database}.{collection}");
     // The role readWrite may not read the shard key, but a plan shows enough. A shard filters out
@@ -30,11 +36,15 @@ pub(crate) async fn problem(
             "is sharded, so it can keep neither the order of messages nor their keys unique";
         return Ok(Some((problem, "copy its documents to a collection that is not sharded")));
     }
-    if plan.stages("FETCH").is_empty() {
-        return Ok(None);
+    if !plan.stages("FETCH").is_empty() {
+        return Ok(Some((
+            "is sharded by another key than _id, so two shards could each hold the same _id",
+            "reshard it by {_id: \"hashed\"}, or copy its documents to a collection that is not sharded",
+        )));
     }
-    Ok(Some((
-        "is sharded by another key than _id, so two shards could each hold the same _id",
-        "reshard it by {_id: \"hashed\"}, or copy its documents to a collection that is not sharded",
+    let is_old = hello.get_i32("maxWireVersion").is_ok_and(|wire| wire < WIRE_VERSION_7_1);
+    Ok((is_old && catalog.has_collation()).then_some((
+        "is sharded and has a collation, so this version of MongoDB cannot route a write by _id",
+        "copy its documents to a collection with no collation, or upgrade to MongoDB 8.0",
     )))
 }

@@ -226,20 +226,22 @@ async fn only_receipts_and_checkpoints_may_be_sharded_and_only_by_id() {
     let mongo = Mongo::start(MongoOptions::new().sharded().auth()).await;
     let user = doc! { "createUser": "app", "pwd": "secret", "roles": ["readWriteAnyDatabase"] };
     mongo.admin(user).await;
+    let is_old = mongo.admin(doc! { "hello": 1 }).await.get_i32("maxWireVersion").unwrap() < 22;
     let cases = [
-        ("messages", None, None),
-        ("messages", Some(doc! { "_id": "hashed" }), Some("is sharded")),
-        ("receipts", Some(doc! { "_id": "hashed" }), None),
-        ("receipts", Some(doc! { "applied_at": 1 }), Some("another key than _id")),
-        ("checkpoints", Some(doc! { "_id": 1 }), None),
-        ("checkpoints", Some(doc! { "event_name": 1 }), Some("another key than _id")),
+        ("messages", None, false, None),
+        ("messages", Some(doc! { "_id": "hashed" }), false, Some("is sharded")),
+        ("receipts", Some(doc! { "_id": "hashed" }), false, None),
+        ("receipts", Some(doc! { "_id": "hashed" }), true, is_old.then_some("has a collation")),
+        ("receipts", Some(doc! { "applied_at": 1 }), true, Some("another key than _id")),
+        ("checkpoints", Some(doc! { "_id": 1 }), false, None),
+        ("checkpoints", Some(doc! { "event_name": 1 }), false, Some("another key than _id")),
     ];
-    for (collection, key, refusal) in cases {
+    for (collection, key, has_collation, refusal) in cases {
         let inbox = Inbox::at(&mongo.uri_as("app", "secret")).await;
         if let Some(key) = &key {
             // A transaction that spans shards cannot create a collection.
             inbox.database.create_collection("counts").await.unwrap();
-            if collection == "receipts" {
+            if has_collation {
                 let collation = doc! { "collation": { "locale": "en", "strength": 2 } };
                 inbox.database.run_command(create(collection, collation)).await.unwrap();
             }
