@@ -12,7 +12,7 @@ use serde::Deserialize;
 pub struct Settings {
     /// Where a feed with no checkpoint begins.
     pub start: Start,
-    /// Whether a stream waits for its own confirms.
+    /// Which messages wait for the confirms of others.
     pub ordering: Ordering,
     /// The most unconfirmed messages; 1024 by default.
     pub max_in_flight: NonZeroUsize,
@@ -75,9 +75,13 @@ pub enum Start {
 #[non_exhaustive]
 pub enum Ordering {
     /// Publishing waits while the next record's stream has an unconfirmed message, so first
-    /// deliveries stay in order even when the broker refuses one.
+    /// deliveries stay in order even when the broker refuses one. While nothing is refused, the
+    /// order across streams holds too.
     #[default]
     Stream,
+    /// Each key has one unconfirmed message at most, and waits for no other key. A key's first
+    /// deliveries stay in order under every fault, and different keys can overtake each other.
+    Keyed,
     /// Publishing never waits. It is faster, and a refusal can reorder a stream.
     Pipelined,
 }

@@ -111,6 +111,8 @@ pub struct Status {
     pub replays: u64,
     /// Times that a working source or link was lost.
     pub reconnects: u64,
+    /// Time in which the feed could have published more, had it not waited for a key's confirm.
+    pub key_wait: Duration,
     /// Messages published and without an outcome.
     pub in_flight: usize,
     /// The age of the oldest undelivered work; zero for a feed that is up to date.

@@ -2,6 +2,9 @@
 
 use std::collections::VecDeque;
 
+/// The most slots that an empty tracker keeps allocated.
+const IDLE_SLOTS: usize = 4096;
+
 /// Records of type `R` and positions of type `P`, in the order of their source.
 ///
 /// A position is safe once every record before it has settled. Saving a later one would lose the
@@ -81,6 +84,10 @@ impl<R, P> Tracker<R, P> {
             if let Slot::Position(position) = slot {
                 safe = Some(position);
             }
+        }
+        // Gives back the memory of a long wait for one record.
+        if self.slots.is_empty() {
+            self.slots.shrink_to(IDLE_SLOTS);
         }
         safe
     }

@@ -1,11 +1,12 @@
 //! The machine's calls to the source and the publisher.
 
+use super::link::refusal;
 use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
-use super::scheduler::Next;
+use super::scheduler::{Next, Poison};
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
-use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Outcome, RecordRef, Tag};
+use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, Tag};
 
 impl Machine {
     pub(super) fn poll_source(&mut self) -> Option<Action> {
@@ -28,37 +29,54 @@ impl Machine {
     }
 
     pub(super) fn poll_publish(&mut self) -> Option<Action> {
-        let running = self.is_running();
+        self.waits_for_key = false;
+        let (running, draining) = (self.is_running(), self.is_draining());
         let Role::Owner(session) = &mut self.role else { return None };
         let before = self.lease.ends_at();
-        if !running || self.now >= before || session.poison.is_some() {
+        if !(running || draining) || self.now >= before || session.poison.is_some() {
             return None;
         }
         // A broker that is away may come back with a higher limit.
         let brokers_limit = self.link.receiver().size_limit.filter(|_| self.link.is_up());
         let size_limits = [self.settings.max_message_size, brokers_limit];
-        let size_limit = size_limits.into_iter().flatten().min();
-        match session.scheduler.next(size_limit.unwrap_or(usize::MAX)) {
+        let scheduler = &mut session.scheduler;
+        scheduler.set_size_limit(size_limits.into_iter().flatten().min().unwrap_or(usize::MAX));
+        let credit = self.link.credit(self.now);
+        scheduler.release_retries(credit, self.now);
+        let most = match self.settings.ordering {
+            Ordering::Keyed if self.link.is_up() => self.settings.max_in_flight.get(),
+            _ => self.settings.max_in_flight.get().min(credit),
+        };
+        let in_flight = scheduler.in_flight();
+        match scheduler.next() {
             Next::Wait => None,
-            Next::Poison(record, fault) => {
+            Next::WaitForKey => {
+                // With many messages in flight, the broker is the limit.
+                self.waits_for_key = (1..most).contains(&in_flight.messages)
+                    && in_flight.messages <= most.div_ceil(8)
+                    && !scheduler.has_retries()
+                    && self.link.refusal().is_none()
+                    && session.reported_stall.is_none();
+                None
+            }
+            Next::Poison(_) if draining => None,
+            Next::Poison(poison) => {
                 match self.settings.on_poison {
-                    OnPoison::Quarantine => {
-                        session.poison = Some((*record, fault.message().to_owned()))
-                    }
-                    OnPoison::Halt => self.stop(Some(halt_before(&record, &fault))),
+                    OnPoison::Quarantine => session.poison = Some(poison),
+                    OnPoison::Halt => self.stop(Some(halt_before(&poison))),
                 }
                 None
             }
+            // A stop sends only what the checkpoint needs in order to cover all that was delivered.
+            Next::Message { message, .. } if draining && !scheduler.is_overtaken(message) => None,
             Next::Message { message, bytes } => {
-                let in_flight = session.scheduler.in_flight();
-                let most = self.link.credit(self.now).min(self.settings.max_in_flight.get());
                 let fits = in_flight.messages == 0
                     || in_flight.bytes + bytes <= self.settings.max_in_flight_bytes.get();
                 if in_flight.messages >= most || !fits {
                     return None;
                 }
                 self.last_tag.0 += 1;
-                let message = session.scheduler.send(message, self.last_tag, self.now)?;
+                let message = scheduler.send(message, self.last_tag, self.now)?;
                 Some(Action::Publish(Publish { tag: self.last_tag, message, before }))
             }
         }
@@ -109,7 +127,7 @@ impl Machine {
             Outcome::Confirmed => {}
             Outcome::Refused => {
                 self.counters.nacked += 1;
-                session.scheduler.send_again(tag, None);
+                session.scheduler.refused(tag, self.now);
                 self.link.refused(refusal(), self.now);
                 // With nothing in flight, a new link repeats nothing.
                 if self.link.only_refuses(self.now) && session.scheduler.in_flight().messages == 0 {
@@ -125,7 +143,7 @@ impl Machine {
                 if self.settings.on_unroutable == OnUnroutable::Hold {
                     let why =
                         unroutable::held(message, self.link.receiver().destination.as_deref());
-                    session.scheduler.hold_back(tag, why.clone());
+                    session.scheduler.hold_back(tag, why.clone(), self.now);
                     return self.link.refused(why, self.now);
                 }
             }
@@ -142,7 +160,7 @@ impl Machine {
 
     pub(super) fn on_rejected(&mut self, tag: Tag, fault: Fault) {
         if let Role::Owner(session) = &mut self.role {
-            session.scheduler.send_again(tag, Some(fault));
+            session.scheduler.rejected(tag, fault);
         }
     }
 
@@ -183,13 +201,7 @@ impl Machine {
     }
 }
 
-fn refusal() -> Fault {
-    Fault::transient("the broker refuses messages")
-        .with_fix("look for a full reject-publish queue; nothing is lost meanwhile")
-        .with_summary("the broker refuses messages; look for a full reject-publish queue")
-}
-
-fn halt_before(record: &RecordRef, fault: &Fault) -> Fault {
+fn halt_before(Poison { reference: record, fault, .. }: &Poison) -> Fault {
     let fix = "set on_poison = \"quarantine\" to pass over it (a feed of changes cannot, but sends \
                a resync for a large change once its max_message_size is the broker's)";
     // The id's length may be the very cause.

@@ -27,7 +27,8 @@ pub(super) struct Link {
     /// The first refusal on this link since its last confirm.
     refusing_since: Option<Uptime>,
     /// How many messages may be in flight. A refusal cuts it to one and each confirm adds one,
-    /// because every attempt on a full queue is a duplicate in the queues that have room.
+    /// because every attempt on a full queue is a duplicate in the queues that have room. Under
+    /// keyed ordering it counts only the messages that have been refused.
     credit: usize,
 }
 
@@ -141,4 +142,10 @@ impl Link {
     pub(super) fn loss_since(&self, time: Uptime) -> Option<&Fault> {
         self.last_loss.as_ref().filter(|(at, _)| *at >= time).map(|(_, fault)| fault)
     }
+}
+
+pub(super) fn refusal() -> Fault {
+    Fault::transient("the broker refuses messages")
+        .with_fix("look for a full reject-publish queue; nothing is lost meanwhile")
+        .with_summary("the broker refuses messages; look for a full reject-publish queue")
 }

@@ -7,10 +7,10 @@ use super::reader::{LARGEST_READ, Reader};
 use super::scheduler::Scheduler;
 use super::state::{LeaderSession, Machine, Role};
 use super::turn::Turn;
-use crate::Event;
+use crate::{Event, Ordering};
 
 /// Slots that the scheduler may hold for each message in flight: records and their positions,
-/// whether waiting, in flight or settled behind a gap.
+/// whether waiting, in flight or settled behind a gap. A keyed feed counts their bytes instead.
 const SLOTS_PER_MESSAGE: usize = 8;
 /// How long a feed keeps messages that the broker refuses, while another feed waits for memory.
 const REFUSED_HOLD_TIME: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ impl Machine {
     pub fn held_bytes(&self) -> usize {
         self.session().map_or(0, |session| {
             let reserved = session.reader.reserved_bytes().max(session.turn.reserved_bytes());
-            session.scheduler.held.bytes + reserved
+            session.scheduler.bytes() + reserved
         })
     }
 
@@ -40,13 +40,29 @@ impl Machine {
     pub(super) fn room(&self, session: &LeaderSession) -> Option<usize> {
         let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
         let limit = self.settings.max_in_flight_bytes.get().min(self.allowance.bytes);
-        let bytes = limit.saturating_sub(scheduler.held.bytes);
+        let bytes = limit.saturating_sub(scheduler.bytes());
+        let runs_short = scheduler.unsent.messages < most && scheduler.unsent.bytes < LARGEST_READ;
         let has_room = bytes > 0
-            && scheduler.unsent.messages < most
-            && scheduler.unsent.bytes < LARGEST_READ
-            && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE);
+            && match self.settings.ordering {
+                Ordering::Keyed => runs_short || self.looks_for_free_keys(session),
+                _ => runs_short && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE),
+            };
         let waits = session.turn.waiting_since().is_some();
         (!waits && (has_room || scheduler.tracker.is_empty())).then_some(bytes)
+    }
+
+    /// Whether a keyed feed reads past the records that wait for their keys. It does so while the
+    /// broker could take much more, and gives up once a quarter of the window has held no free key.
+    /// Behind a refused or unanswered message it goes on, since that wait has no end in sight.
+    fn looks_for_free_keys(&self, session: &LeaderSession) -> bool {
+        let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
+        // A message that is ready waits for the link, the window or a barrier, as any later one would.
+        if scheduler.ready() > 0 {
+            return false;
+        }
+        let finds_work = scheduler.in_flight().messages < most.div_ceil(2)
+            && scheduler.read_without_work() < self.settings.max_in_flight_bytes.get() / 4;
+        finds_work || scheduler.has_retries() || session.reported_stall.is_some()
     }
 
     /// Hands a read to the scheduler, or drops it if the budget has no room for it.
@@ -89,7 +105,7 @@ impl Machine {
         let scheduler = &session.scheduler;
         let hold_time = if session.has_freed_memory { Duration::ZERO } else { REFUSED_HOLD_TIME };
         if allowance.others_wait
-            && scheduler.held.bytes > allowance.largest_read
+            && scheduler.bytes() > allowance.largest_read
             && scheduler.in_flight().messages == 0
             && session.poison.is_none()
             && self.link.refusal().is_some()
@@ -98,7 +114,7 @@ impl Machine {
             let settled = session.checkpoint.settled().cloned();
             session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
             session.reader.paused_until = self.now + REFUSED_PAUSE;
-            session.scheduler = Scheduler::new(self.settings.ordering, scheduler.partial_record());
+            session.scheduler = Scheduler::new(&self.settings, scheduler.partial_record());
             (session.turn, session.has_freed_memory) = (Turn::Unneeded, true);
         }
     }

@@ -22,7 +22,6 @@ mod health;
 mod link;
 mod memory;
 mod ownership;
-mod pending;
 mod protocol;
 mod reader;
 mod retry;

@@ -65,7 +65,7 @@ impl Machine {
                 // Where a write takes so long that a renewal is always due, the two take turns.
                 let yields = std::mem::take(&mut session.just_renewed)
                     && (save_is_due || session.poison.is_some());
-                // A stopping feed publishes nothing, and its last save is fenced by the epoch.
+                // A stopping feed publishes only while its lease lasts, and the epoch fences its last save.
                 if lease_is_due && !yields {
                     return Some(StoreRequest::Renew(ttl));
                 }
@@ -75,10 +75,9 @@ impl Machine {
                     return Some(StoreRequest::Save(state));
                 }
                 if !leaving {
-                    return session
-                        .poison
-                        .clone()
-                        .map(|(record, reason)| StoreRequest::Quarantine(record, reason));
+                    let poison = session.poison.as_ref()?;
+                    let reason = poison.fault.message().to_owned();
+                    return Some(StoreRequest::Quarantine(poison.reference.clone(), reason));
                 }
             }
         }
@@ -112,7 +111,7 @@ impl Machine {
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
         self.role = Role::Owner(Box::new(LeaderSession {
             reader: Reader::new(state.clone(), &self.settings, self.seed, self.now),
-            scheduler: Scheduler::new(self.settings.ordering, partial_record),
+            scheduler: Scheduler::new(&self.settings, partial_record),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
             reported_stall: None,
@@ -135,8 +134,8 @@ impl Machine {
                 }
             }
             StoreRequest::Quarantine(record, reason) => {
-                session.poison = None;
-                session.scheduler.skip_poison();
+                let Some(poison) = session.poison.take() else { return };
+                session.scheduler.skip_poison(poison.id);
                 session.checkpoint.message_settled(true);
                 self.counters.quarantined += 1;
                 self.events.push_back(Event::Quarantined { record, reason });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::link::{Link, PUBLISHER_FAILED};
+use super::link::{Link, PUBLISHER_FAILED, refusal};
 use super::scheduler::Scheduler;
 use crate::{Fault, Uptime};
 
@@ -34,6 +34,8 @@ impl Stall {
             Self::Silence
         } else if let Some(fault) = link.refusal() {
             Self::Refusal(fault.clone())
+        } else if scheduler.is_oldest_refused() {
+            Self::Refusal(refusal())
         } else if let Some(fault) = link.loss_since(since) {
             Self::LostLink(fault.clone())
         } else {

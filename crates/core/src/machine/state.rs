@@ -8,9 +8,9 @@ use super::link::Link;
 use super::protocol::{Allowance, Call, StoreRequest};
 use super::reader::Reader;
 use super::retry::Retry;
-use super::scheduler::Scheduler;
+use super::scheduler::{Poison, Scheduler};
 use super::turn::Turn;
-use crate::{Event, Fault, LeaseKeeper, RecordRef, Settings, Status, Tag, Uptime};
+use crate::{Event, Fault, LeaseKeeper, Settings, Status, Tag, Uptime};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
 pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
@@ -39,6 +39,8 @@ pub struct Machine {
     pub(super) allowance: Allowance,
     pub(super) run_state: RunState,
     pub(super) has_recorded_halt: bool,
+    /// Whether only the ordering kept the last step from publishing more.
+    pub(super) waits_for_key: bool,
     pub(super) events: VecDeque<Event>,
     pub(super) counters: Status,
 }
@@ -60,8 +62,8 @@ pub(super) struct LeaderSession {
     pub(super) reader: Reader,
     pub(super) scheduler: Scheduler,
     pub(super) checkpoint: Checkpoint,
-    /// The oldest record, while it waits to be quarantined, and the reason.
-    pub(super) poison: Option<(RecordRef, String)>,
+    /// The record that waits to be quarantined.
+    pub(super) poison: Option<Box<Poison>>,
     /// The kind of the present stall, once it has been reported.
     pub(super) reported_stall: Option<&'static str>,
     pub(super) just_renewed: bool,
@@ -94,6 +96,7 @@ impl Machine {
             allowance: Allowance::UNLIMITED,
             has_recorded_halt: false,
             run_state: RunState::Running,
+            waits_for_key: false,
             events: VecDeque::new(),
             counters: Status::default(),
         }
@@ -121,6 +124,12 @@ impl Machine {
 
     pub(super) fn is_running(&self) -> bool {
         matches!(self.run_state, RunState::Running)
+    }
+
+    /// Whether it has been asked to stop, and still waits for confirms.
+    pub(super) fn is_draining(&self) -> bool {
+        matches!(self.run_state, RunState::Stopping { halt: None, .. })
+            && !self.has_been_stopping_for(DRAIN_TIME)
     }
 
     pub(super) fn has_been_stopping_for(&self, time: Duration) -> bool {

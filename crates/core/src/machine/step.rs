@@ -8,6 +8,9 @@ use crate::{Event, Fault, Uptime};
 impl Machine {
     /// Takes in one fact.
     pub fn handle(&mut self, fact: Fact, now: Uptime) {
+        if self.waits_for_key {
+            self.counters.key_wait += now.saturating_sub(self.now);
+        }
         self.now = self.now.max(now);
         if matches!(self.run_state, RunState::Ended { .. }) {
             return;
@@ -51,7 +54,9 @@ impl Machine {
         let scheduler = self.session().map(|session| &session.scheduler);
         let session = self.session().into_iter().flat_map(|session| {
             let [late, silent] = Stall::deadlines(&session.scheduler);
-            [Some(session.reader.due_at()), session.checkpoint.due_at(), late, silent]
+            let [retry, overdue] = session.scheduler.retry_deadlines();
+            let (read, save) = (session.reader.due_at(), session.checkpoint.due_at());
+            [Some(read), save, late, silent, retry, overdue]
         });
         let link = self.link.deadlines(scheduler.and_then(|scheduler| scheduler.oldest_sent_at()));
         let times = stop.into_iter().chain(session).chain(link);

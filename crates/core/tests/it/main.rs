@@ -3,6 +3,7 @@
 
 mod commit;
 mod encoding;
+mod keyed;
 mod large_records;
 mod lease;
 mod outbox;

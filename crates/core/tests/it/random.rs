@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::panic::catch_unwind;
 
+use dispatcher_core::Ordering;
+
 use crate::sim::{Mishap, Sim};
 
 fn number(variable: &str) -> Option<u64> {
@@ -37,4 +39,21 @@ fn a_seed_replays_exactly() {
         assert_eq!(run(seed), run(seed));
         assert_ne!(run(seed), run(seed + 1));
     }
+}
+
+#[test]
+fn the_simulation_catches_a_planted_reordering() {
+    let overtakes = |seed: &u64| {
+        let run = || {
+            let mut sim = Sim::random(*seed);
+            sim.settings.ordering = Ordering::Keyed;
+            sim.history.misfiles_every = Some(7);
+            sim.storm()
+        };
+        let Err(panic) = catch_unwind(run) else { return false };
+        let message = panic.downcast::<String>().unwrap();
+        assert!(message.contains("overtook"), "seed {seed}: {message}");
+        true
+    };
+    assert!((0..100).filter(overtakes).count() >= 10);
 }

@@ -140,7 +140,9 @@ fn confirms_of_later_messages_on_a_new_link_do_not_make_a_stalled_feed_ready() {
 
 #[test]
 fn a_stream_waits_for_its_confirm_unless_it_is_pipelined() {
-    for (ordering, in_flight) in [(Ordering::Stream, 1), (Ordering::Pipelined, 10)] {
+    for (ordering, in_flight) in
+        [(Ordering::Stream, 1), (Ordering::Keyed, 1), (Ordering::Pipelined, 10)]
+    {
         let mut sim = live(|settings| settings.ordering = ordering);
         sim.broker.blocked = true;
         write(&mut sim, 10, 1);

@@ -26,6 +26,12 @@ pub(crate) struct Broker {
     pub(crate) bound_copy: Option<usize>,
     /// It answers for every commit but this one, as if its queue had no majority.
     pub(crate) deaf_to: Option<usize>,
+    /// The queue of these commits is full.
+    pub(crate) full_for: BTreeSet<usize>,
+    /// Whether it has refused a message, or returned one that the feed holds.
+    pub(crate) has_refused: bool,
+    /// How long each answer takes, beyond the usual.
+    pub(crate) delay: Duration,
     /// The links before this one refuse every message.
     pub(crate) first_sound_link: usize,
 }
@@ -63,7 +69,8 @@ impl Broker {
 
     pub(crate) fn judge(&self, link: usize, message: &Message, dice: &mut Dice) -> Outcome {
         let is_unbound = self.unbound && self.bound_copy != Some(id(message).1);
-        if link < self.first_sound_link || dice.strikes(Mishap::Nack) {
+        let is_full = self.full_for.contains(&id(message).0);
+        if link < self.first_sound_link || is_full || dice.strikes(Mishap::Nack) {
             Outcome::Refused
         } else if is_unbound || dice.strikes(Mishap::Return) {
             Outcome::Unroutable

@@ -1,10 +1,10 @@
 //! What must hold at every step.
 
 use dispatcher_core::machine::{Publish, StoreRequest};
-use dispatcher_core::{Fault, OnUnroutable, Ordering, Phase, Progress, RecordRef, Start};
+use dispatcher_core::{Fault, OnPoison, Ordering, Phase, Progress, RecordRef, Start};
 
 use super::broker::{self, Id};
-use super::{Mishap, Sim};
+use super::{Flaw, Mishap, NO_KEY, Sim};
 
 impl Sim {
     /// Whether everything has settled, and the saved checkpoint says so.
@@ -79,6 +79,15 @@ impl Sim {
         );
         let copies = flying.values().filter(|(id, _)| *id == broker::id(&publish.message)).count();
         assert_eq!(copies, 1, "two copies of an id are in flight");
+        let stream = |(commit, _): Id| self.history.commits[commit].stream;
+        let own = stream(broker::id(&publish.message));
+        assert!(
+            self.settings.ordering == Ordering::Pipelined
+                || own == NO_KEY
+                || self.history.misfiles_every.is_some()
+                || flying.values().filter(|(id, _)| stream(*id) == own).count() == 1,
+            "a stream has two unconfirmed messages"
+        );
         assert!(
             flying.len() <= self.settings.max_in_flight.get(),
             "too many messages are in flight"
@@ -90,28 +99,40 @@ impl Sim {
         );
     }
 
-    /// Before a message first arrives, all the earlier ones of its stream have settled.
+    /// Before a message first arrives, all that it may not overtake has settled.
     pub(super) fn check_order(&self, id @ (commit, part): Id) {
-        let held = self.settings.on_unroutable == OnUnroutable::Hold
-            && self.dice.fired.contains(&Mishap::Return);
+        let has_fired = |mishap| self.dice.fired.contains(&mishap);
+        let is_refused = self.broker.has_refused;
         let is_pipelined = self.settings.ordering == Ordering::Pipelined;
-        if self.broker.taken.contains(&id)
-            || is_pipelined && (held || self.dice.fired.contains(&Mishap::Nack))
-        {
+        if self.broker.taken.contains(&id) || is_pipelined && is_refused {
             return;
         }
-        let commits = &self.history.commits;
-        for earlier in self.first.expect("a checkpoint before any message")..commit {
+        // A replay has an order of its own, which keeps only that of each stream.
+        let is_live = !has_fired(Mishap::Replay) && !has_fired(Mishap::ContinuedReplay);
+        let is_total = is_live
+            && !is_refused
+            && self.settings.ordering != Ordering::Keyed
+            && self.broker.deaf_to.is_none();
+        let own = &self.history.commits[commit];
+        for index in self.first.expect("a checkpoint before any message")..commit {
+            let earlier = &self.history.commits[index];
             // A pipelined stream does not wait to learn that a message is poison.
-            let is_excused = commits[earlier].stream != commits[commit].stream
-                || is_pipelined && commits[earlier].flaw.is_some();
+            let is_same_stream = earlier.stream == own.stream
+                && own.stream != NO_KEY
+                && !(is_pipelined && earlier.flaw.is_some());
+            let halts = self.settings.on_poison == OnPoison::Halt
+                && earlier.flaw == Some(Flaw::Unencodable);
+            let must_wait = is_same_stream
+                || is_live && (earlier.is_barrier || own.is_barrier || halts)
+                || is_total && earlier.flaw.is_none();
             assert!(
-                is_excused || self.has_settled(earlier),
-                "commit {commit} overtook commit {earlier}"
+                !must_wait || self.has_settled(index),
+                "commit {commit} overtook commit {index}"
             );
         }
         assert!(
-            commits[commit].is_barrier
+            own.is_barrier
+                || own.stream == NO_KEY && is_refused
                 || (0..part).all(|part| self.broker.taken.contains(&(commit, part))),
             "the events of commit {commit} are out of order"
         );

@@ -21,6 +21,9 @@ pub(crate) const TOKEN_AGE_MS: u64 = 3000;
 /// A slow clock is up to this far behind.
 pub(crate) const CLOCK_LAG_MS: u64 = 2 * RECENT.as_millis() as u64;
 
+/// The stream of the commits that have no ordering key.
+pub(crate) const NO_KEY: usize = usize::MAX - 1;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
     Unencodable,
@@ -56,6 +59,8 @@ pub(crate) struct History {
     pub(crate) is_unordered: bool,
     /// Another collection has taken the name after this many commits.
     pub(crate) replaced_at: Option<usize>,
+    /// A planted bug: the scheduler is given another key for each commit whose index this divides.
+    pub(crate) misfiles_every: Option<usize>,
 }
 
 /// Ways for a source to open well and give nothing.
@@ -292,6 +297,11 @@ impl History {
             ),
             messages,
         );
+        if commit.stream == NO_KEY {
+            record.reference.ordering_key = None;
+        } else if self.misfiles_every.is_some_and(|nth| index.is_multiple_of(nth)) {
+            record.reference.ordering_key = Some(format!("misfiled-{index}"));
+        }
         record.token = Some(commit.token);
         record.is_barrier = commit.is_barrier;
         Item::Record(record)

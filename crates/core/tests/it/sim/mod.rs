@@ -24,7 +24,7 @@ use dispatcher_core::{Event, Fault, Settings, Status};
 use self::broker::Broker;
 use self::dice::Dice;
 pub(crate) use self::dice::Mishap;
-pub(crate) use self::history::{Ailment, Flaw};
+pub(crate) use self::history::{Ailment, Flaw, NO_KEY};
 use self::history::{CLOCK_LAG_MS, Commit, Cursor, DAWN, History, TOKEN_AGE_MS};
 use self::store::{Caller, Store};
 

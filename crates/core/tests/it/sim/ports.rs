@@ -143,10 +143,12 @@ impl Sim {
             || outcome == Outcome::Unroutable && self.settings.on_unroutable != OnUnroutable::Hold
         {
             self.broker.taken.insert(id);
+        } else {
+            self.broker.has_refused = true;
         }
         if !self.dice.strikes(Mishap::LostConfirm) {
             let most = if self.dice.strikes(Mishap::LateConfirm) { 1500 } else { 2 };
-            let wait = self.dice.millis(most);
+            let wait = self.broker.delay + self.dice.millis(most);
             self.plan(wait, Step::TellOnLink(index, Fact::Outcomes(vec![(publish.tag, outcome)])));
         }
     }

@@ -7,8 +7,10 @@ use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Start};
 
 use super::dice::Dice;
 use super::history::TOKEN_AGE_MS;
-use super::{Flaw, Mishap, Sim};
+use super::{Flaw, Mishap, NO_KEY, Sim};
 
+const ORDERINGS: [Ordering; 5] =
+    [Ordering::Stream, Ordering::Stream, Ordering::Keyed, Ordering::Keyed, Ordering::Pipelined];
 const ROUNDS: usize = 60;
 /// Long enough for confirm timeouts that have doubled several times.
 const RECOVERY_TIME: Duration = Duration::from_secs(2000);
@@ -19,8 +21,7 @@ impl Sim {
         dice.load();
         let mut sim = Self::calm(|settings| {
             settings.start = dice.pick(&[Start::Auto, Start::Auto, Start::Now, Start::Beginning]);
-            settings.ordering =
-                dice.pick(&[Ordering::Stream, Ordering::Stream, Ordering::Pipelined]);
+            settings.ordering = dice.pick(&ORDERINGS);
             settings.max_in_flight = dice.pick(&[1, 3, 16, 1024]).try_into().unwrap();
             settings.max_in_flight_bytes = dice.pick(&[200, 4000, 1 << 20]).try_into().unwrap();
             settings.checkpoint_interval = Duration::from_millis(dice.pick(&[0, 10, 250]));
@@ -38,9 +39,9 @@ impl Sim {
     /// Panics if a rule breaks on the way, or if anything is missing at the end.
     pub(crate) fn storm(mut self) -> Self {
         let seats = if self.store.plain { 1 } else { 2 };
-        let streams = self.dice.pick(&[1, 3, 10]);
+        let (streams, is_skewed) = (self.dice.pick(&[1, 3, 10, 40]), self.dice.rng.bool());
         for _ in 0..ROUNDS {
-            self.write_some(streams);
+            self.write_some(streams, is_skewed);
             for seat in 0..seats {
                 self.disturb(seat);
             }
@@ -61,7 +62,7 @@ impl Sim {
         self
     }
 
-    fn write_some(&mut self, streams: usize) {
+    fn write_some(&mut self, streams: usize, is_skewed: bool) {
         for n in 0..self.dice.pick(&[0, 0, 1, 1, 2, 6]) {
             if let Some(last) = self.history.commits.last_mut().filter(|_| n > 0) {
                 last.joined = self.dice.rng.bool();
@@ -72,8 +73,19 @@ impl Sim {
             }
             let flaw = (self.dice.rng.u8(..60) == 0).then(|| self.dice.pick(&Flaw::ALL));
             let parts = self.dice.pick(&[0, 1, 1, 1, 1, 3]).max(usize::from(flaw.is_some()));
-            let stream = self.dice.rng.usize(..streams);
+            let stream = self.pick_stream(streams, is_skewed);
             self.write(stream, parts, flaw);
+        }
+    }
+
+    /// Skewed, a stream often has several commits in a row, and the low numbers have most of them.
+    fn pick_stream(&mut self, streams: usize, is_skewed: bool) -> usize {
+        let rng = &mut self.dice.rng;
+        match self.history.commits.last().filter(|last| !last.is_barrier) {
+            _ if rng.u8(..25) == 0 => NO_KEY,
+            Some(last) if is_skewed && rng.bool() => last.stream,
+            _ if is_skewed => (0..3).map(|_| rng.usize(..streams)).min().unwrap(),
+            _ => rng.usize(..streams),
         }
     }
 

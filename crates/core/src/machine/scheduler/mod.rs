@@ -1,0 +1,268 @@
+//! Chooses the next message to publish, among the records that the tracker holds.
+//!
+//! The records of one ordering key form a queue, in which each names the next. Only the first of a
+//! queue has a message in `ready`, and the oldest ready message goes next. So each step costs
+//! O(log n), and no key starves.
+
+mod attempts;
+mod outcomes;
+mod pending;
+mod retries;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use bson::DateTime;
+
+use self::attempts::Attempts;
+use self::pending::{FixedHasher, PendingRecord, hash, settled_earlier};
+pub(super) use self::pending::{Load, MessageId};
+use self::retries::Retries;
+use super::protocol::Item;
+use crate::resume::PartialRecord;
+use crate::{
+    Fault, Message, OnPoison, Ordering, Record, RecordId, RecordRef, ResumeState, Settings, Tag,
+    Tracker, Uptime,
+};
+
+/// What one of the tracker's slots costs, with the position that it may hold.
+const SLOT_BYTES: usize = 576;
+
+#[derive(Debug)]
+pub(super) struct Scheduler {
+    ordering: Ordering,
+    /// Whether nothing passes a record that is known to be poison.
+    poison_is_barrier: bool,
+    /// A record with a larger message is poison.
+    size_limit: usize,
+    pub(super) tracker: Tracker<PendingRecord, ResumeState>,
+    /// The last unsettled record of each hashed key.
+    last_of_key: HashMap<u64, RecordId, FixedHasher>,
+    /// The messages that wait for no other message of their key.
+    ready: BTreeSet<MessageId>,
+    barriers: BTreeSet<RecordId>,
+    attempts: Attempts,
+    retries: Retries,
+    /// The messages that have matched no queue and not settled since, each with its report.
+    held_back: BTreeMap<MessageId, Fault>,
+    /// No earlier record has a message that was never sent.
+    first_unsent: RecordId,
+    newest_sent: RecordId,
+    pub(super) held: Load,
+    pub(super) unsent: Load,
+    /// The bytes read since the last record whose key was free.
+    read_without_work: usize,
+    /// The checkpoint's partial record, until it has been read again.
+    expected_partial: Option<PartialRecord>,
+}
+
+/// What to publish next.
+pub(super) enum Next {
+    /// Nothing, or something that must wait for an outcome.
+    Wait,
+    /// What could go next waits for an earlier message of its own key.
+    WaitForKey,
+    Message {
+        message: MessageId,
+        bytes: usize,
+    },
+    /// A poison record is due, and none of its messages is in flight.
+    Poison(Box<Poison>),
+}
+
+/// A record that can never be published.
+#[derive(Debug)]
+pub(super) struct Poison {
+    pub(super) id: RecordId,
+    pub(super) reference: RecordRef,
+    pub(super) fault: Fault,
+}
+
+impl Scheduler {
+    pub(super) fn new(settings: &Settings, expected_partial: Option<PartialRecord>) -> Self {
+        Self {
+            ordering: settings.ordering,
+            poison_is_barrier: settings.ordering != Ordering::Keyed
+                || settings.on_poison == OnPoison::Halt,
+            size_limit: usize::MAX,
+            tracker: Tracker::new(),
+            last_of_key: HashMap::default(),
+            ready: BTreeSet::new(),
+            barriers: BTreeSet::new(),
+            attempts: Attempts::default(),
+            retries: Retries::default(),
+            held_back: BTreeMap::new(),
+            first_unsent: RecordId::default(),
+            newest_sent: RecordId::default(),
+            held: Load::default(),
+            unsent: Load::default(),
+            read_without_work: 0,
+            expected_partial,
+        }
+    }
+
+    /// The bytes that an item adds to `held`.
+    pub(super) fn cost(item: &Item) -> usize {
+        let Item::Record(Record { messages: Ok(messages), .. }) = item else { return 0 };
+        messages.iter().map(Load::cost).sum()
+    }
+
+    /// The bytes that count against the limits on memory. Under keyed ordering, many settled
+    /// records can lie behind one that waits, so their slots count too.
+    pub(super) fn bytes(&self) -> usize {
+        let slots = if self.ordering == Ordering::Keyed { self.tracker.len() } else { 0 };
+        self.held.bytes + slots * SLOT_BYTES
+    }
+
+    /// Takes a record that has messages, or is poison.
+    pub(super) fn push_record(&mut self, record: Record, now: Uptime) {
+        let messages = record.messages.as_deref().unwrap_or_default();
+        let saved = self.expected_partial.as_ref();
+        let settled = saved.and_then(|saved| settled_earlier(saved, &record.reference, messages));
+        self.expected_partial.take_if(|_| settled.is_some());
+        let settled = settled.unwrap_or(0);
+
+        let before = self.held.bytes;
+        for message in messages.iter().skip(settled) {
+            self.held.add(message);
+            self.unsent.add(message);
+        }
+        let is_ordered = self.ordering != Ordering::Pipelined && !record.is_barrier;
+        let key = record.reference.ordering_key.as_deref().filter(|_| is_ordered).map(hash);
+        let pending = PendingRecord::new(record, key, settled, now);
+        let is_barrier = self.is_barrier(&pending);
+        let id = self.tracker.push_record(pending);
+        if is_barrier {
+            self.barriers.insert(id);
+        }
+        let previous = key.and_then(|key| self.last_of_key.insert(key, id));
+        if let Some(previous) = previous.and_then(|previous| self.tracker.get_mut(previous)) {
+            previous.next_of_key = Some(id);
+            self.read_without_work += self.held.bytes - before;
+        } else {
+            self.ready.insert(MessageId { record: id, index: settled });
+            self.read_without_work = 0;
+        }
+    }
+
+    /// How far the first record after the safe position has come, if only a part of it has settled.
+    pub(super) fn partial_record(&self) -> Option<PartialRecord> {
+        let oldest = self.tracker.oldest().and_then(|(_, record)| record.partial());
+        oldest.or_else(|| self.expected_partial.clone())
+    }
+
+    /// The source has passed the place where the saved partial record would have been.
+    pub(super) fn forget_partial_record(&mut self) {
+        self.expected_partial = None;
+    }
+
+    /// The limit changes only with a link, so looking at every record then is affordable.
+    pub(super) fn set_size_limit(&mut self, limit: usize) {
+        if std::mem::replace(&mut self.size_limit, limit) != limit {
+            let records = self.tracker.records_from(RecordId::default());
+            self.barriers =
+                records.filter(|(_, record)| self.is_barrier(record)).map(|(id, _)| id).collect();
+        }
+    }
+
+    pub(super) fn next(&mut self) -> Next {
+        let Some(id) = self.ready.first().copied() else {
+            return if self.unsent.messages > 0 { Next::WaitForKey } else { Next::Wait };
+        };
+        if let Some(barrier) = self.barriers.first().filter(|barrier| **barrier <= id.record) {
+            let is_oldest = self.tracker.oldest().is_some_and(|(oldest, _)| oldest == *barrier);
+            if *barrier < id.record || !is_oldest || self.attempts.load().messages > 0 {
+                return Next::Wait;
+            }
+        }
+        if self.ordering == Ordering::Stream && id.record > self.advance_first_unsent() {
+            return Next::WaitForKey;
+        }
+        let Some(record) = self.tracker.get(id.record) else { return Next::Wait };
+        if record.is_poison(self.size_limit) {
+            if record.in_flight > 0 {
+                return Next::Wait;
+            }
+            let fault = record.poison.clone();
+            let fault = fault.unwrap_or_else(|| too_large(record.largest, self.size_limit));
+            let reference = record.reference.clone();
+            return Next::Poison(Box::new(Poison { id: id.record, reference, fault }));
+        }
+        match record.message(id.index) {
+            Some(pending) if !self.attempts.has_id(pending.id_hash) => {
+                Next::Message { message: id, bytes: pending.message.body.len() }
+            }
+            _ => Next::Wait,
+        }
+    }
+
+    /// Records an attempt to publish the message that `next` offered.
+    pub(super) fn send(&mut self, id: MessageId, tag: Tag, now: Uptime) -> Option<Arc<Message>> {
+        self.ready.remove(&id);
+        let record = self.tracker.get_mut(id.record)?;
+        let pending = record.message(id.index)?;
+        let message = Arc::clone(&pending.message);
+        self.attempts.insert(tag, id, pending, now);
+        record.waiting_since.get_or_insert(now);
+        record.in_flight += 1;
+        if id.index == record.first_unsent {
+            record.first_unsent += 1;
+            self.unsent.remove(&message);
+            self.newest_sent = self.newest_sent.max(id.record);
+            if !record.is_sequential() {
+                self.ready.extend(record.after(id));
+            }
+        }
+        Some(message)
+    }
+
+    /// Whether a later record has been sent, which a checkpoint can cover only after this message.
+    pub(super) fn is_overtaken(&self, id: MessageId) -> bool {
+        self.ordering == Ordering::Keyed && id.record < self.newest_sent
+    }
+
+    pub(super) fn in_flight(&self) -> Load {
+        self.attempts.load()
+    }
+
+    /// How many messages wait for no other message of their key.
+    pub(super) fn ready(&self) -> usize {
+        self.ready.len()
+    }
+
+    /// The bytes of the last records read that all still wait for their keys.
+    pub(super) fn read_without_work(&self) -> usize {
+        self.read_without_work.min(self.unsent.bytes)
+    }
+
+    /// When the oldest message in flight was sent.
+    pub(super) fn oldest_sent_at(&self) -> Option<Uptime> {
+        self.attempts.oldest_sent_at()
+    }
+
+    /// When the oldest record was first sent, or last made progress.
+    pub(super) fn waiting_since(&self) -> Option<Uptime> {
+        self.tracker.oldest()?.1.waiting_since
+    }
+
+    /// When the oldest record was read, and the time of the position that follows it.
+    pub(super) fn oldest(&self) -> Option<(Uptime, Option<DateTime>)> {
+        let time = self.tracker.next_position().and_then(|state| state.progress.time());
+        Some((self.tracker.oldest()?.1.read_at, time))
+    }
+
+    fn is_barrier(&self, record: &PendingRecord) -> bool {
+        record.is_barrier || self.poison_is_barrier && record.is_poison(self.size_limit)
+    }
+
+    fn advance_first_unsent(&mut self) -> RecordId {
+        let unsent = self.tracker.records_from(self.first_unsent).find(|(_, it)| it.has_unsent());
+        self.first_unsent = unsent.map_or(self.tracker.next_id(), |(id, _)| id);
+        self.first_unsent
+    }
+}
+
+fn too_large(size: usize, limit: usize) -> Fault {
+    Fault::poison(format!("its message is {size} bytes, and the limit is {limit}"))
+        .with_fix("raise max_message_size, on the broker and in the feed")
+}
