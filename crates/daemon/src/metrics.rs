@@ -48,6 +48,13 @@ impl<F: Fn() -> Vec<(String, Status)> + Send + Sync + 'static> Collector for Fee
                 series.encode_counter::<NoLabelSet, _, u64>(&read(status), None)?;
             }
         }
+        let name = "dispatcher_key_wait_seconds";
+        let help = "Time in which publishing waited only for the confirm of an ordering key.";
+        let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (label, status) in &feeds {
+            let mut series = metric.encode_family(label)?;
+            series.encode_counter::<NoLabelSet, _, u64>(&status.key_wait.as_secs_f64(), None)?;
+        }
         for (name, help, read) in GAUGES {
             let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             for (label, status) in &feeds {

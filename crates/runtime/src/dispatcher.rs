@@ -84,7 +84,7 @@ impl Dispatcher {
         let handle = &self.handle.0;
         let mut workers = self.ports.start(handle.started_at(), self.settings.max_in_flight.get());
         let mut share = self.budget.share();
-        let mut log = Log::new(self.settings.on_unroutable);
+        let mut log = Log::new(&self.settings);
         *handle.machine() = Machine::new(self.settings, fastrand::u64(..));
         let timer = sleep_until(Instant::now());
         tokio::pin!(timer);

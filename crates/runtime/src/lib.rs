@@ -24,6 +24,7 @@ mod budget;
 mod dispatcher;
 pub mod encode;
 mod handle;
+mod key_wait;
 mod log;
 mod workers;
 

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use dispatcher_core::{Event, OnUnroutable, Phase, Progress, Status, Uptime};
+use dispatcher_core::{Event, OnUnroutable, Phase, Progress, Settings, Status, Uptime};
 use tracing::{debug, error, info, warn};
+
+use crate::key_wait::KeyWait;
 
 /// How often a replay says how far it has come.
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -23,6 +25,7 @@ pub(crate) struct Log {
     ignores_unroutable: bool,
     /// How many ignored messages the log has told of, and when it may next tell of more.
     ignored: (u64, Uptime),
+    key_wait: KeyWait,
 }
 
 struct Line {
@@ -32,8 +35,12 @@ struct Line {
 }
 
 impl Log {
-    pub(crate) fn new(on_unroutable: OnUnroutable) -> Self {
-        Self { ignores_unroutable: on_unroutable == OnUnroutable::Ignore, ..Self::default() }
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            ignores_unroutable: settings.on_unroutable == OnUnroutable::Ignore,
+            key_wait: KeyWait::new(settings.ordering),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn event(&mut self, event: &Event, now: Uptime) {
@@ -102,6 +109,13 @@ impl Log {
             self.ignored = (status.unroutable, now + IGNORED_INTERVAL);
             let count = status.unroutable - logged;
             info!(count, "dropped messages that no queue is bound for, as on_unroutable says");
+        }
+        if let Some(fix) = self.key_wait.advice(&status, now) {
+            warn!(
+                behind_seconds = status.lag.as_secs(),
+                fix,
+                "the feed is behind, and spends most of its time waiting for one key's confirm"
+            );
         }
         if let Some(reason) = status.reason.filter(|_| status.phase == Phase::Stalled) {
             self.event(&Event::Error(reason), now);

@@ -7,6 +7,8 @@ use bson::doc;
 use clap::ValueEnum;
 use dispatcher_testkit::{Mongo, Rabbit};
 
+pub(super) const ORDERINGS: [&str; 3] = ["stream", "keyed", "pipelined"];
+
 /// What to measure, and how thoroughly.
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,6 +29,9 @@ pub(crate) struct Args {
     /// Another build of dispatcherd, such as the last release, to take turns with this one
     #[arg(long, value_name = "PROGRAM")]
     pub(super) against: Option<PathBuf>,
+    /// Leaves the other orderings out of the dispatcher's comparisons. It can be repeated
+    #[arg(long, value_parser = ORDERINGS)]
+    ordering: Vec<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -50,6 +55,11 @@ impl Args {
     /// How many runs each median is taken from.
     pub(crate) fn runs(&self) -> usize {
         self.runs.map_or(self.size(3, 1), usize::from)
+    }
+
+    /// Whether `--ordering` leaves this ordering in.
+    pub(super) fn measures(&self, ordering: &str) -> bool {
+        self.ordering.is_empty() || self.ordering.iter().any(|asked| asked == ordering)
     }
 
     /// The scenarios asked for. The `usual` ones run by default, and `all` adds the `further` ones.

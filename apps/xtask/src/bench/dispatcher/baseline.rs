@@ -26,8 +26,22 @@ const WINDOW_BYTES: usize = 16 << 20;
 
 /// Publishes `count` messages with a window of confirms, on one thread, with no MongoDB.
 pub(crate) async fn bare(uri: String, message: Delivery, count: usize) -> Result<Sample> {
+    let window = WINDOW.min(WINDOW_BYTES / message.body.len());
+    with_window(uri, message, count, window).await
+}
+
+/// The same, with one unconfirmed message at most.
+pub(super) async fn round_trips(uri: String, message: Delivery, count: usize) -> Result<Sample> {
+    with_window(uri, message, count, 1).await
+}
+
+async fn with_window(
+    uri: String,
+    message: Delivery,
+    count: usize,
+    window: usize,
+) -> Result<Sample> {
     let publish = async move || {
-        let window = WINDOW.min(WINDOW_BYTES / message.body.len());
         let publisher = Publisher::connect(&uri, window).await?;
         let clock = Clock::start();
         for _ in 0..count {

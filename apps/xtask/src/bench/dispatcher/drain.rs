@@ -2,9 +2,11 @@
 
 use anyhow::{Context, Result};
 
-use super::backlog::{Backlog, Sample, Shape, Way};
+use super::backlog::{Backlog, SAMPLE_TIME, Sample, Way};
 use super::rig::{Build, MODES, Rig, figure};
+use super::workload::Workload;
 use super::{baseline, chart};
+use crate::bench::args::ORDERINGS;
 use crate::bench::{Table, grouped, median};
 
 #[derive(Clone, Copy)]
@@ -16,60 +18,45 @@ enum Case {
     Other(Way),
 }
 
-pub(super) async fn classic(rig: &Rig<'_>) -> Result<()> {
-    let mut cases = [vec![Case::Serial, Case::Bare], ours("stream"), ours("pipelined")].concat();
-    cases.extend(["stream", "pipelined"].map(|ordering| Case::Ours(Way::Replay(ordering))));
+pub(super) async fn bursts(rig: &Rig<'_>) -> Result<()> {
+    let orderings = || ORDERINGS.into_iter().filter(|ordering| rig.args.measures(ordering));
+    let mut cases = vec![Case::Serial, Case::Bare];
+    cases.extend(orderings().flat_map(ours));
+    cases.extend(orderings().map(|ordering| Case::Ours(Way::Replay(ordering))));
     let count = rig.args.size(50_000, 3000);
-    let rates =
-        compare(rig, "1 KB commits over 1,000 streams", Shape::USUAL, count, &cases).await?;
+    let rates = compare(rig, 1, count, &cases).await?;
     if let Some(file) = &rig.args.chart {
-        let bars = cases.iter().zip(rates).map(|(case, rate)| chart::Bar {
+        let is_shown = |(case, _): &(&Case, f64)| !matches!(case, Case::Ours(Way::Replay(_)));
+        let bars = cases.iter().zip(rates).filter(is_shown).map(|(case, rate)| chart::Bar {
             label: case.label(),
             value: rate,
             is_ours: matches!(case, Case::Ours(_)),
         });
-        let svg = chart::draw("Confirmed 1 KB commits per second", &bars.collect::<Vec<_>>());
+        let title = "Confirmed 1 KB commits per second, in bursts of 1 to 5 for each stream";
+        let svg = chart::draw(title, &bars.collect::<Vec<_>>());
         std::fs::write(file, svg).with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(())
 }
 
-pub(super) async fn quorum(rig: &Rig<'_>) -> Result<()> {
-    let shape = Shape { queue_type: "quorum", ..Shape::USUAL };
-    let cases = [vec![Case::Bare], ours("stream"), ours("pipelined")].concat();
-    let count = rig.args.size(30_000, 3000);
-    compare(rig, "1 KB commits over 1,000 streams", shape, count, &cases).await.map(drop)
-}
-
-pub(super) async fn hot_stream(rig: &Rig<'_>) -> Result<()> {
-    let shape = Shape { streams: 1, ..Shape::USUAL };
-    let cases = [vec![Case::Serial, Case::Bare], ours("stream"), ours("pipelined")].concat();
-    let count = rig.args.size(8000, 3000);
-    compare(rig, "1 KB commits of one stream", shape, count, &cases).await.map(drop)
-}
-
 pub(super) async fn large_commits(rig: &Rig<'_>) -> Result<()> {
-    let shape = Shape { bytes: 100 * 1024, ..Shape::USUAL };
-    let cases = [vec![Case::Bare], ours("stream")].concat();
-    let count = rig.args.size(3000, 500);
-    compare(rig, "100 KB commits over 1,000 streams", shape, count, &cases).await.map(drop)
+    let cases = [&[Case::Bare][..], &ours("keyed")].concat();
+    compare(rig, 100, rig.args.size(3000, 500), &cases).await.map(drop)
 }
 
 pub(super) async fn tls(rig: &Rig<'_>) -> Result<()> {
-    let what = "1 KB commits over 1,000 streams, dispatcherd alone with TLS to both servers";
-    let cases = [vec![Case::Bare], ours("stream")].concat();
-    compare(rig, what, Shape::USUAL, rig.args.size(50_000, 3000), &cases).await.map(drop)
+    let cases = [&[Case::Bare][..], &ours("keyed")].concat();
+    compare(rig, 1, rig.args.size(50_000, 3000), &cases).await.map(drop)
 }
 
-fn ours(ordering: &'static str) -> Vec<Case> {
-    MODES.map(|mode| Case::Ours(Way::Live(mode, ordering))).to_vec()
+fn ours(ordering: &'static str) -> [Case; 2] {
+    MODES.map(|mode| Case::Ours(Way::Live(mode, ordering)))
 }
 
 /// Prints a table of the cases, and returns their rates.
 async fn compare(
     rig: &Rig<'_>,
-    what: &str,
-    shape: Shape,
+    kilobytes: usize,
     count: usize,
     cases: &[Case],
 ) -> Result<Vec<f64>> {
@@ -78,30 +65,28 @@ async fn compare(
         _ => None,
     });
     let cases = &Vec::from_iter(cases.iter().copied().chain(others));
-    let backlog = Backlog::new(rig, shape, count).await?;
-    // This warms both servers, and gives the baselines their message.
-    backlog.drain(Build::This, Way::Live(MODES[1], "pipelined")).await?;
-    let message = rig.rabbit.client().await.next(&backlog.feed.queue).await;
+    let backlog = Backlog::new(rig, Workload::Bursts, kilobytes << 10, count).await?;
+    let message = backlog.warm_up().await?;
 
+    let drain = async |build, way| match way {
+        Way::Live(_, "stream") | Way::Replay("stream") => {
+            backlog.drain_for(build, way, SAMPLE_TIME).await
+        }
+        _ => backlog.drain(build, way).await,
+    };
     // The cases take turns, so that a slow spell of the machine falls on all of them.
     let mut samples = vec![Vec::new(); cases.len()];
     for _ in 0..rig.args.runs() {
         for (case, samples) in cases.iter().zip(&mut samples) {
-            let uri = rig.rabbit.uri();
             samples.push(match case {
-                Case::Ours(way) => backlog.drain(Build::This, *way).await?,
-                Case::Other(way) => backlog.drain(Build::Other, *way).await?,
-                Case::Bare => {
-                    backlog.empty_queue().await;
-                    let sample = baseline::bare(uri, message.clone(), count).await?;
-                    backlog.expect_queued(count).await;
-                    sample
-                }
+                Case::Ours(way) => drain(Build::This, *way).await?,
+                Case::Other(way) => drain(Build::Other, *way).await?,
+                Case::Bare => backlog.publish_bare(&message).await?,
                 Case::Serial => {
-                    let count = rig.args.size(1000, 100);
+                    let (count, uri) = (rig.args.size(1000, 100), backlog.uri());
                     backlog.empty_queue().await;
                     let sample = baseline::serial(&uri, &message, &backlog.feed, count).await?;
-                    backlog.expect_queued(count).await;
+                    backlog.expect_queued(count..=count).await;
                     sample
                 }
             });
@@ -109,8 +94,12 @@ async fn compare(
     }
     backlog.discard().await?;
 
-    let title =
-        format!("Draining {} {what}, into a {} queue", grouped(count as f64), shape.queue_type);
+    let title = format!(
+        "Draining {} {kilobytes} KB commits {}, into a classic queue{}",
+        grouped(count as f64),
+        Workload::Bursts.describe(),
+        if rig.tls { ", with TLS from dispatcherd to both servers" } else { "" },
+    );
     table(title, cases, &samples).print();
     Ok(samples.iter().map(|samples| middle(samples).per_second).collect())
 }
@@ -166,10 +155,7 @@ impl Case {
             Self::Serial => "serial baseline".into(),
             Self::Bare => "bare publisher".into(),
             Self::Other(way) => Build::Other.label(&Self::Ours(way).label()),
-            Self::Ours(Way::Live(mode, "stream")) => format!("dispatcherd, {mode}"),
-            Self::Ours(Way::Live(mode, ordering)) => format!("dispatcherd, {mode}, {ordering}"),
-            Self::Ours(Way::Replay("stream")) => "dispatcherd, replay".into(),
-            Self::Ours(Way::Replay(ordering)) => format!("dispatcherd, replay, {ordering}"),
+            Self::Ours(way) => format!("dispatcherd, {}", way.label()),
         }
     }
 }

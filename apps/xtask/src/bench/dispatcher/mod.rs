@@ -6,18 +6,23 @@ mod chart;
 mod drain;
 mod feeds;
 mod latency;
+mod matrix;
 mod memory;
+mod relay;
 mod rig;
+mod workload;
 
 use anyhow::{Result, ensure};
 use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, RabbitOptions};
 
 use self::rig::Rig;
+use self::workload::Workload;
 use super::Args;
 use crate::cargo;
 
-const USUAL: [&str; 3] = ["drain", "quorum", "latency"];
-const FURTHER: [&str; 7] = ["hot", "large", "tls", "busy", "feeds", "memory", "replay-memory"];
+const USUAL: [&str; 6] = ["drain", "uniform", "bursts", "zipf", "hot", "latency"];
+const FURTHER: [&str; 7] =
+    ["large", "tls", "busy", "feeds", "memory", "replay-memory", "stuck-key"];
 
 pub(super) async fn run(args: &Args) -> Result<()> {
     let scenarios = args.scenarios(&USUAL, &FURTHER)?;
@@ -26,19 +31,24 @@ pub(super) async fn run(args: &Args) -> Result<()> {
     let (mongo, rabbit) =
         tokio::join!(Mongo::start(mongo_options()), Rabbit::start(RabbitOptions::new().tls()));
     args.print_conditions_on(&mongo, &rabbit).await;
-    let rig = Rig { args, mongo: &mongo, rabbit: &rabbit, dispatcherd, tls: false };
+    let far_uri = &rabbit.uri().replace(&rabbit.address(), &relay::start(rabbit.address())?);
+    ensure!(*far_uri != rabbit.uri(), "the broker's URI does not hold its address");
+    let rig = Rig { args, mongo: &mongo, rabbit: &rabbit, far_uri, dispatcherd, tls: false };
     for scenario in scenarios {
         match scenario {
-            "drain" => drain::classic(&rig).await?,
-            "quorum" => drain::quorum(&rig).await?,
+            "drain" => drain::bursts(&rig).await?,
+            "uniform" => matrix::run(&rig, Workload::Uniform).await?,
+            "bursts" => matrix::run(&rig, Workload::Bursts).await?,
+            "zipf" => matrix::run(&rig, Workload::Zipf).await?,
+            "hot" => matrix::run(&rig, Workload::OneStream).await?,
             "latency" => latency::calm(&rig).await?,
-            "hot" => drain::hot_stream(&rig).await?,
             "large" => drain::large_commits(&rig).await?,
             "tls" => over_tls(&rig).await?,
             "busy" => latency::busy(&rig).await?,
             "feeds" => feeds::run(&rig).await?,
             "memory" => memory::backlog(&rig).await?,
             "replay-memory" => memory::replay(&rig).await?,
+            "stuck-key" => memory::stuck_key(&rig).await?,
             other => unreachable!("{other} is not a scenario"),
         }
     }

@@ -14,6 +14,8 @@ pub(super) struct Rig<'a> {
     pub(super) args: &'a Args,
     pub(super) mongo: &'a Mongo,
     pub(super) rabbit: &'a Rabbit,
+    /// Reaches the broker through a relay that delays its answers.
+    pub(super) far_uri: &'a str,
     pub(super) dispatcherd: PathBuf,
     /// Whether dispatcherd reaches the broker over TLS.
     pub(super) tls: bool,
