@@ -180,9 +180,9 @@ impl Shards {
         self.cursor.close();
         let events = match batch {
             Err(error) if error.code() == Some(HISTORY_LOST) => return Ok(FirstEvent::Rolled),
-            batch => batch.map_err(|error| watch.needing_privileges(error))?.documents,
+            batch => batch.map_err(|error| watch.needing_privileges(error))?,
         };
-        let Some(event) = events.first() else { return Ok(FirstEvent::Nothing) };
+        let Some(event) = events.documents().next() else { return Ok(FirstEvent::Nothing) };
         let time = event.get_timestamp("clusterTime");
         Ok(FirstEvent::At(time.map_err(unreadable)?.into()))
     }

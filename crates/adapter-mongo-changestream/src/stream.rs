@@ -82,9 +82,9 @@ impl Source for Stream {
         }
         // The Node tool can resume from a token, and not from a time.
         let opened = self.cursor.open(self.watch.command(Document::new())).await;
-        let token = opened.map_err(|error| self.watch.needing_privileges(error))?.resume_token;
+        let batch = opened.map_err(|error| self.watch.needing_privileges(error))?;
         self.cursor.close();
-        token.into_iter().for_each(|data| token::advance(&mut position, data));
+        batch.resume_token().into_iter().for_each(|data| token::advance(&mut position, data));
         Ok(position)
     }
 
@@ -121,15 +121,15 @@ impl Source for Stream {
         }
         let batch =
             self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(|error| self.fault(error))?;
-        let mut entries = Vec::with_capacity(2 * batch.documents.len() + 1);
-        for event in batch.documents {
+        let mut entries = Vec::with_capacity(2 * batch.len() + 1);
+        for event in batch.documents() {
             let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
             let data = data.map_err(unreadable)?;
-            token::advance(&mut position, data.to_owned());
+            token::advance(&mut position, data);
             entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
             entries.push(Entry::Position(position.clone()));
         }
-        if let Some(data) = batch.resume_token.filter(|_| self.cursor.is_open()) {
+        if let Some(data) = batch.resume_token().filter(|_| self.cursor.is_open()) {
             let mut idle = position.clone();
             token::advance(&mut idle, data);
             // An unchanged position is given too: it is the only sign of a shard without a majority.
@@ -145,7 +145,7 @@ impl Source for Stream {
 
 fn start_after(position: &Position) -> Document {
     match &position.point {
-        Point::Token { data } => doc! { "startAfter": { "_data": data } },
+        Point::Token { data } => doc! { "startAfter": { "_data": &**data } },
         _ => doc! { "startAtOperationTime": Timestamp::from(position.time) },
     }
 }

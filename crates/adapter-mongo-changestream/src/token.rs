@@ -10,9 +10,9 @@ const TIME_DIGITS: usize = 18;
 
 /// Moves `position` to the token. Where its time cannot be read, the earlier one errs towards a
 /// longer replay.
-pub(crate) fn advance(position: &mut Position, data: String) {
-    position.time = ClusterTime::of_resume_token(&data).unwrap_or(position.time);
-    position.point = Point::Token { data };
+pub(crate) fn advance(position: &mut Position, data: &str) {
+    position.time = ClusterTime::of_resume_token(data).unwrap_or(position.time);
+    position.point = Point::Token { data: data.into() };
 }
 
 /// The collection of an event. Unlike `listCollections`, this needs no privilege.

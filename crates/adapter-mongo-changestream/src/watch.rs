@@ -91,12 +91,12 @@ impl Watch {
     /// become of a collection of commits.
     pub(crate) fn document(
         &self,
-        event: RawDocumentBuf,
+        event: &RawDocument,
         position: &mut Position,
     ) -> Result<Option<RawDocumentBuf>, Fault> {
         Ok(match event.get_str("operationType").map_err(unreadable)? {
             "invalidate" => None,
-            _ if !self.commits => Some(event),
+            _ if !self.commits => Some(event.to_owned()),
             "insert" => {
                 position.history.collection =
                     token::collection_id(position.as_token().unwrap_or_default());

@@ -129,6 +129,15 @@ impl Target {
         Ok(parsed)
     }
 
+    /// The commit, time and term of an entry that is one insert into the collection.
+    pub(crate) fn plain_insert<'a>(
+        &self,
+        entry: &'a RawDocument,
+    ) -> Option<(&'a RawDocument, Timestamp, Option<i64>)> {
+        let operation = Operation::of(entry).ok().filter(|operation| self.inserts(operation))?;
+        Some((operation.object?, operation.time?, operation.term))
+    }
+
     /// `None` if the entry took effect by itself, and so belongs to no later one.
     pub(crate) fn parse_part(&self, entry: &RawDocument) -> Result<Option<TransactionPart>> {
         let command = entry.get_document("o")?;
@@ -170,11 +179,17 @@ impl Target {
         raw: &RawDocument,
         operation: &Operation<'_>,
     ) -> Result<Option<RawDocumentBuf>> {
-        let kind = operation.kind.map_or_else(|| raw.get_str("op"), Ok)?;
-        if kind != "i" || operation.namespace != Some(&self.namespace) || operation.is_migration {
+        operation.kind.map_or_else(|| raw.get_str("op"), Ok)?;
+        if !self.inserts(operation) {
             return Ok(None);
         }
         Ok(Some(operation.object.map_or_else(|| raw.get_document("o"), Ok)?.to_owned()))
+    }
+
+    fn inserts(&self, operation: &Operation<'_>) -> bool {
+        operation.kind == Some("i")
+            && operation.namespace == Some(&self.namespace)
+            && !operation.is_migration
     }
 
     fn is_ours(&self, operation: &RawDocument) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::{CollectionId, Entry, Fault, Point, Position, Source};
-use dispatcher_mongo_link::{Cursor, Deployment, MongoLink};
+use dispatcher_mongo_link::{Batch, Cursor, Deployment, MongoLink};
 use tracing::warn;
 
 use crate::entry::{CollectionEnd, Target};
@@ -79,14 +79,31 @@ impl Tail {
         let batch = self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(fault)?;
         // An empty batch means that the cursor is at the end, and so is past `idle_position`.
         match self.idle_position.take() {
-            _ if !batch.documents.is_empty() => {
-                self.steps.extend(batch.documents.into_iter().map(Step::Unread))
-            }
+            _ if !batch.is_empty() => self.queue_batch(&batch),
             _ if !self.cursor.is_open() => {}
             Some(idle) => self.steps.push_back(Step::Ready(Entry::Position(idle))),
             None => self.idle_position = Some(self.newest().await?),
         }
         Ok(())
+    }
+
+    /// Takes the commits of plain inserts straight from the batch. Any other entry can change what
+    /// the later ones mean, so from there on entries are copied whole, and read in their turn.
+    fn queue_batch(&mut self, batch: &Batch) {
+        let mut is_plain = matches!(self.collection, CollectionId::Known { .. });
+        for entry in batch.documents() {
+            match is_plain.then(|| self.target.plain_insert(entry)).flatten() {
+                Some((commit, time, term)) => {
+                    let position = Entry::Position(self.after(time, term));
+                    self.steps
+                        .extend([Entry::Document(commit.to_owned()), position].map(Step::Ready));
+                }
+                None => {
+                    is_plain = false;
+                    self.steps.push_back(Step::Unread(entry.to_owned()));
+                }
+            }
+        }
     }
 
     async fn expand(&mut self, entry: &RawDocumentBuf) -> Result<(), Fault> {
@@ -164,7 +181,7 @@ impl Source for Tail {
         if self.steps.is_empty() {
             self.fetch(max_bytes).await?;
         }
-        let (mut entries, mut bytes) = (Vec::with_capacity(2 * self.steps.len()), 0);
+        let (mut entries, mut bytes) = (Vec::with_capacity(self.steps.len()), 0);
         // A position always follows its last document at once, so that a stop can save it.
         while let Some(step) = self.steps.pop_front_if(|step| {
             bytes < max_bytes || matches!(step, Step::Ready(Entry::Position(_)))

@@ -13,10 +13,12 @@ pub fn short<'a>(what: &str, text: &'a str) -> Result<&'a str, Error> {
 /// Sets or replaces a header. In amqprs, inserting a name twice corrupts the table's length.
 pub fn set_header(table: &mut FieldTable, name: &str, value: FieldValue) -> Result<(), Error> {
     let name = FieldName::try_from(name).map_err(|_| too_long("header name", name))?;
-    if table.as_ref().contains_key(&name) {
-        table.remove(&name);
+    // Repairing a rare repeat is cheaper than looking for one each time.
+    if table.insert(name, value).is_some() {
+        for (name, value) in std::mem::take(table).as_ref() {
+            table.insert(name.clone(), value.clone());
+        }
     }
-    table.insert(name, value);
     Ok(())
 }
 

@@ -31,7 +31,7 @@ impl Position {
 
     /// A position for a source that has no clock: any text that it can open again.
     pub fn token(data: impl Into<String>) -> Self {
-        Self::new(ClusterTime::default(), Point::Token { data: data.into() })
+        Self::new(ClusterTime::default(), Point::Token { data: data.into().into() })
     }
 
     /// The text of a [`Point::Token`].
@@ -58,6 +58,6 @@ pub enum Point {
     /// After a resume token: a change stream's `_data`, or any text of a custom source.
     Token {
         /// Opaque to all but the source.
-        data: String,
+        data: Arc<str>,
     },
 }

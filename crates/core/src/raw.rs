@@ -11,8 +11,6 @@
 //! assert_eq!(Fields::of(&document).pick(["total", "tax"]), [Some(Value::Int32(5)), None]);
 //! ```
 
-use std::ffi::CStr;
-
 use bson::RawDocument;
 use bson::spec::ElementType;
 
@@ -173,8 +171,9 @@ impl<'a> Fields<'a> {
     }
 
     fn c_string(&mut self) -> Result<&'a [u8], Error> {
-        let text = CStr::from_bytes_until_nul(self.rest).map_err(|_| UNTERMINATED)?.to_bytes();
-        self.take(text.len() + 1)?;
+        // Keys are short, and for those this is quicker than `CStr`'s search.
+        let text = self.take(self.rest.iter().position(|byte| *byte == 0).ok_or(UNTERMINATED)?)?;
+        self.take(1)?;
         Ok(text)
     }
 

@@ -92,7 +92,7 @@ impl Collection {
         find.extend(hint.clone());
         find.extend(options);
         match cursor.open(find).await {
-            Ok(batch) => Ok(batch.documents),
+            Ok(batch) => Ok(batch.to_vec()),
             Err(error) => Err(self.open_fault(index, &hint, error).await),
         }
     }
@@ -103,7 +103,7 @@ impl Collection {
         max_bytes: usize,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
         let batch = cursor.more(max_bytes, None).await;
-        batch.map(|batch| batch.documents).map_err(|error| self.fault(error))
+        batch.map(|batch| batch.to_vec()).map_err(|error| self.fault(error))
     }
 
     pub(crate) async fn first(

@@ -157,7 +157,8 @@ impl Source for HistorySource {
                     && let Entry::Scanned(scan) = entry
                     && let Ok(data) = serde_json::to_string(scan)
                 {
-                    *entry = Entry::Position(Position::new(start.time, Point::Token { data }));
+                    let point = Point::Token { data: data.into() };
+                    *entry = Entry::Position(Position::new(start.time, point));
                 }
                 entries.retain(|entry| !matches!(entry, Entry::Scanned(_)));
                 Ok(entries)

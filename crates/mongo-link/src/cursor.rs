@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use bson::{Document, RawDocument, RawDocumentBuf, doc};
+use bson::{Document, RawDocumentBuf, doc};
 use mongodb::options::SelectionCriteria;
 use mongodb::{Client, ClientSession, ServerType};
 use tokio::sync::Mutex;
@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use crate::activity::is_writable;
 use crate::notifier::Subscription;
 use crate::timeout::AdaptiveTimeout;
-use crate::{LinkError, MongoLink};
+use crate::{Batch, LinkError, MongoLink};
 
 const CURSOR_NOT_FOUND: i32 = 43;
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,15 +39,6 @@ pub struct Cursor {
     pub(crate) subscription: Option<Subscription>,
     /// Whether the last read found nothing while the shared oplog cursor covered the namespace.
     pub(crate) is_idle: bool,
-}
-
-/// One reply of the server.
-#[derive(Debug, Default)]
-pub struct Batch {
-    /// What it found.
-    pub documents: Vec<RawDocumentBuf>,
-    /// The `_data` of a change stream's position after those documents.
-    pub resume_token: Option<String>,
 }
 
 struct ServerCursor {
@@ -124,7 +115,7 @@ impl Cursor {
         if self.is_behind {
             let poll = wait.map(|_| POLL_WAIT);
             let batch = self.link.receive_limit.clone().run(self.get_more(max_bytes, poll)).await?;
-            if wait == poll || !batch.documents.is_empty() || !self.is_open() {
+            if wait == poll || !batch.is_empty() || !self.is_open() {
                 return Ok(batch);
             }
         }
@@ -144,7 +135,7 @@ impl Cursor {
             command.insert("maxTimeMS", wait.as_millis() as i64);
         }
         let batch = self.run(open, command).await?;
-        let count = batch.documents.len();
+        let count = batch.len();
         self.is_behind = count >= size as usize || (count > 0 && self.last.1 >= LARGE_BATCH);
         Ok(batch)
     }
@@ -183,10 +174,9 @@ impl Cursor {
             ),
             _ => error,
         });
-        let batch = open.read(&reply?).map_err(|why| LinkError::unreadable(&self.action, &why))?;
-        if !batch.documents.is_empty() {
-            let bytes = batch.documents.iter().map(|document| document.as_bytes().len()).sum();
-            self.last = (batch.documents.len(), bytes);
+        let batch = open.read(reply?).map_err(|why| LinkError::unreadable(&self.action, &why))?;
+        if !batch.is_empty() {
+            self.last = (batch.len(), batch.bytes());
         }
         self.open = (open.id != 0).then_some(open);
         Ok(batch)
@@ -210,7 +200,7 @@ impl ServerCursor {
         reply
     }
 
-    fn read(&mut self, reply: &RawDocument) -> bson::error::Result<Batch> {
+    fn read(&mut self, reply: RawDocumentBuf) -> bson::error::Result<Batch> {
         let cursor = reply.get_document("cursor")?;
         self.id = cursor.get_i64("id")?;
         if self.collection.is_empty() {
@@ -218,14 +208,7 @@ impl ServerCursor {
             self.collection =
                 namespace.split_once('.').map_or(namespace, |(_, name)| name).to_owned();
         }
-        let mut batch = Batch::default();
-        for value in cursor.get_array("nextBatch").or_else(|_| cursor.get_array("firstBatch"))? {
-            batch.documents.extend(value?.as_document().map(RawDocument::to_owned));
-        }
-        let token =
-            cursor.get_document("postBatchResumeToken").and_then(|token| token.get_str("_data"));
-        batch.resume_token = token.ok().map(str::to_owned);
-        Ok(batch)
+        Batch::new(reply)
     }
 }
 

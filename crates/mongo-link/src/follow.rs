@@ -30,7 +30,7 @@ impl Cursor {
         let is_covered = only_polls || *subscription.borrow_and_update();
         self.is_idle = false;
         let batch = self.more(max_bytes, Some(if only_polls { POLL_WAIT } else { wait })).await?;
-        self.is_idle = is_covered && batch.documents.is_empty();
+        self.is_idle = is_covered && batch.is_empty();
         Ok(batch)
     }
 }
@@ -96,9 +96,8 @@ impl Listener {
         while cursor.is_open()
             && self.0.notifier().namespaces.values().all(|sender| *sender.borrow())
         {
-            for entry in cursor.more(BATCH_BYTES, Some(LISTEN_WAIT)).await?.documents {
-                let written =
-                    oplog_operations(&entry).flat_map(|operation| operation.get_str("ns"));
+            for entry in cursor.more(BATCH_BYTES, Some(LISTEN_WAIT)).await?.documents() {
+                let written = oplog_operations(entry).flat_map(|operation| operation.get_str("ns"));
                 written.for_each(|namespace| self.0.notifier().notify(namespace));
             }
             sleep(BATCH_PAUSE).await;

@@ -14,6 +14,7 @@
 //! ```
 
 mod activity;
+mod batch;
 mod blocking;
 mod cleanup;
 #[cfg(feature = "config")]
@@ -41,7 +42,8 @@ mod uri;
 mod uri_options;
 mod uri_rules;
 
-pub use cursor::{Batch, Cursor};
+pub use batch::Batch;
+pub use cursor::Cursor;
 pub use deployment::Deployment;
 pub use error::{LinkError, error_code};
 pub use link::{MongoLink, durable_database};

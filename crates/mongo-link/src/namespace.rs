@@ -165,9 +165,9 @@ impl MongoLink {
         let list = doc! {
             "listCollections": 1, "filter": filter, "nameOnly": true, "authorizedCollections": true,
         };
-        let mut listed = cursor.open(list).await?.documents;
+        let mut listed = cursor.open(list).await?.to_vec();
         while cursor.is_open() {
-            listed.extend(cursor.more(usize::MAX, None).await?.documents);
+            listed.extend(cursor.more(usize::MAX, None).await?.to_vec());
         }
         let name = |entry: &RawDocumentBuf| entry.get_str("name").ok().map(str::to_owned);
         Ok(listed.iter().filter_map(|one| Some((name(one)?, NamespaceKind::of(one)))).collect())

@@ -27,7 +27,7 @@ impl Cursor {
     ) -> Result<Option<RawDocumentBuf>, LinkError> {
         let mut find = doc! { "find": "oplog.rs", "readConcern": { "level": "local" } };
         find.extend(options);
-        Ok(self.open(find).await?.documents.into_iter().next())
+        Ok(self.open(find).await?.documents().next().map(ToOwned::to_owned))
     }
 
     /// Like [`find_in_oplog`](Self::find_in_oplog), but leaves no cursor open.

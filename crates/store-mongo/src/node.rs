@@ -14,7 +14,7 @@ pub(crate) const LATER_FIELDS: [&str; 3] = ["version", "primary", "recovery"];
 pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
     let position = match &state.progress {
         Progress::Live(Position { point: Point::Token { data }, .. }) => {
-            Some(doc! { "_data": data })
+            Some(doc! { "_data": &**data })
         }
         Progress::Live(Position { point: Point::Entry { .. }, time, .. }) => {
             Some(doc! { "ts": bson::Timestamp::from(*time) })

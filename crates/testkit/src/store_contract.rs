@@ -40,7 +40,7 @@ pub async fn check_leases<S: Store>(mut open: impl FnMut(&str) -> S) {
 /// A live state whose position differs with each version.
 pub fn state(epoch: i64, revision: i64) -> ResumeState {
     let time = ClusterTime { seconds: 1_700_000_000, increment: revision as u32 };
-    let point = Point::Token { data: format!("token {epoch}.{revision}") };
+    let point = Point::Token { data: format!("token {epoch}.{revision}").into() };
     let mut state = ResumeState::new(Progress::Live(Position::new(time, point)));
     state.version = Version { epoch, revision };
     state

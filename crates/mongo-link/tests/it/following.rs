@@ -26,7 +26,7 @@ async fn open_streams(link: &MongoLink, database: &Database, size: usize) -> Vec
 
 async fn wait_until_idle(cursor: &mut Cursor) {
     eventually("the cursor to wait for notifications", async || {
-        assert!(cursor.follow(1024, SHORT_WAIT).await.unwrap().documents.is_empty());
+        assert!(cursor.follow(1024, SHORT_WAIT).await.unwrap().is_empty());
         cursor.is_idle()
     })
     .await;
@@ -37,7 +37,7 @@ async fn event_after(cursor: &mut Cursor, cause: impl Future<Output = ()>) -> St
     let (batch, ()) =
         in_time("an event", async { tokio::join!(biased; cursor.follow(1024, LONG_WAIT), cause) })
             .await;
-    batch.unwrap().documents[0].get_document("ns").unwrap().get_str("coll").unwrap().to_owned()
+    batch.unwrap().to_vec()[0].get_document("ns").unwrap().get_str("coll").unwrap().to_owned()
 }
 
 async fn insert(database: &Database, name: &str) {
