@@ -6,7 +6,7 @@ use dispatcher_core::{Ordering, Status, Uptime};
 
 /// A feed that is this far behind has more than a burst to send.
 const LEAST_LAG: Duration = Duration::from_secs(2);
-/// It is longer than a stall takes to show, which looks the same until then.
+/// A stall looks the same until it is reported, after 5 s.
 const LEAST_DURATION: Duration = Duration::from_secs(9);
 const ADVICE_INTERVAL: Duration = Duration::from_secs(3600);
 

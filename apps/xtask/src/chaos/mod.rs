@@ -24,6 +24,9 @@ pub(crate) struct Args {
     /// Repeats the faults of an earlier run, in the same order [default: random]
     #[arg(long)]
     seed: Option<u64>,
+    /// The feeds' `ordering`
+    #[arg(long, default_value = "stream", value_parser = ["stream", "keyed"])]
+    ordering: String,
     /// The faults to choose from [default: all]
     faults: Vec<Fault>,
 }
@@ -31,7 +34,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let kinds = if args.faults.is_empty() { Fault::value_variants() } else { &args.faults };
-    let mut world = World::start(seed).await?;
+    let mut world = World::start(seed, &args.ordering).await?;
     let write = |lane: &Lane| lane.ledger.parallel_load(&lane.feed.commits, PAUSE, WRITERS);
     let loads: Vec<_> = world.feeds.iter().map(write).collect();
 

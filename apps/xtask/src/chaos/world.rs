@@ -33,7 +33,7 @@ pub(super) struct Lane {
 }
 
 impl World {
-    pub(super) async fn start(seed: u64) -> Result<Self> {
+    pub(super) async fn start(seed: u64, ordering: &str) -> Result<Self> {
         let dispatcherd = cargo::binary("dispatcherd")?;
         eprintln!("starting three MongoDB nodes and three RabbitMQ nodes");
         // Small enough to roll in seconds, and large enough for a member that was down to catch up.
@@ -47,6 +47,7 @@ impl World {
             let mut feed = Feed::create(&dispatcherd, &mongo, &rabbit).await;
             feed.redeclare_queue(&rabbit, json!({ "x-queue-type": "quorum" })).await;
             feed.set("feed.watch_mode", mode).set("rabbitmq.uri", uris.clone());
+            feed.set("feed.ordering", ordering);
             feed.set("lease.ttl", humantime::format_duration(LEASE).to_string());
             // With the default, each replay would send nearly the whole run again.
             feed.set("feed.replay_lookback", "30s");

@@ -14,10 +14,11 @@ use serde_json::Value;
 use crate::cargo;
 
 /// Core stays pure: no runtime, driver, clock, randomness or I/O.
-const CORE_MAY_USE: [&str; 11] = [
+const CORE_MAY_USE: [&str; 12] = [
     "base64",
     "bson",
     "bytes",
+    "foldhash",
     "hex",
     "itoa",
     "percent-encoding",

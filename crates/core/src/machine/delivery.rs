@@ -2,11 +2,11 @@
 
 use super::link::refusal;
 use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
-use super::scheduler::{Next, Poison};
+use super::scheduler::{Next, Poison, Scheduler};
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
-use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, Tag};
+use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, Tag};
 
 impl Machine {
     pub(super) fn poll_source(&mut self) -> Option<Action> {
@@ -48,6 +48,13 @@ impl Machine {
             _ => self.settings.max_in_flight.get().min(credit),
         };
         let in_flight = scheduler.in_flight();
+        // Once memory was freed, what had passed the refused record would be repeated at each attempt.
+        let only_oldest = session.has_freed_memory && self.settings.ordering == Ordering::Keyed;
+        let may_go = |scheduler: &Scheduler, record: RecordId| {
+            // A stop sends only what the checkpoint needs in order to cover all that was delivered.
+            (running || scheduler.is_overtaken(record))
+                && (!only_oldest || scheduler.oldest_id() == Some(record))
+        };
         match scheduler.next() {
             Next::Wait => None,
             Next::WaitForKey => {
@@ -59,16 +66,17 @@ impl Machine {
                     && session.reported_stall.is_none();
                 None
             }
-            Next::Poison(_) if draining => None,
             Next::Poison(poison) => {
                 match self.settings.on_poison {
-                    OnPoison::Quarantine => session.poison = Some(poison),
-                    OnPoison::Halt => self.stop(Some(halt_before(&poison))),
+                    OnPoison::Quarantine if may_go(scheduler, poison.id) => {
+                        session.poison = Some(poison)
+                    }
+                    OnPoison::Halt if running => self.stop(Some(halt_before(&poison))),
+                    _ => {}
                 }
                 None
             }
-            // A stop sends only what the checkpoint needs in order to cover all that was delivered.
-            Next::Message { message, .. } if draining && !scheduler.is_overtaken(message) => None,
+            Next::Message { message, .. } if !may_go(scheduler, message.record) => None,
             Next::Message { message, bytes } => {
                 let fits = in_flight.messages == 0
                     || in_flight.bytes + bytes <= self.settings.max_in_flight_bytes.get();
@@ -148,8 +156,9 @@ impl Machine {
                 }
             }
         }
+        let ends_refusals = session.scheduler.ends_refusals(tag);
         if let Some(settled) = session.scheduler.settle(tag, self.now) {
-            self.link.confirmed();
+            self.link.confirmed(ends_refusals);
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
             session.has_freed_memory = false;

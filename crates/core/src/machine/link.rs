@@ -28,7 +28,7 @@ pub(super) struct Link {
     refusing_since: Option<Uptime>,
     /// How many messages may be in flight. A refusal cuts it to one and each confirm adds one,
     /// because every attempt on a full queue is a duplicate in the queues that have room. Under
-    /// keyed ordering it counts only the messages that have been refused.
+    /// keyed ordering it limits only the messages that have been refused.
     credit: usize,
 }
 
@@ -86,12 +86,14 @@ impl Link {
         self.state = State::Down;
     }
 
-    pub(super) fn confirmed(&mut self) {
+    pub(super) fn confirmed(&mut self, ends_refusals: bool) {
         self.retry.succeeded();
-        self.refusals.succeeded();
-        self.refusing_since = None;
         self.timeout = ConfirmTimeout::new();
-        self.credit = self.credit.saturating_add(1);
+        if ends_refusals {
+            self.refusals.succeeded();
+            self.refusing_since = None;
+            self.credit = self.credit.saturating_add(1);
+        }
     }
 
     pub(super) fn refused(&mut self, why: Fault, now: Uptime) {

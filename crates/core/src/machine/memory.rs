@@ -9,6 +9,8 @@ use super::state::{LeaderSession, Machine, Role};
 use super::turn::Turn;
 use crate::{Event, Ordering};
 
+/// The next reads are made while this much is still to be sent, so the publisher does not wait for them.
+const READ_AHEAD: usize = 4 * LARGEST_READ;
 /// Slots that the scheduler may hold for each message in flight: records and their positions,
 /// whether waiting, in flight or settled behind a gap. A keyed feed counts their bytes instead.
 const SLOTS_PER_MESSAGE: usize = 8;
@@ -41,11 +43,15 @@ impl Machine {
         let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
         let limit = self.settings.max_in_flight_bytes.get().min(self.allowance.bytes);
         let bytes = limit.saturating_sub(scheduler.bytes());
-        let runs_short = scheduler.unsent.messages < most && scheduler.unsent.bytes < LARGEST_READ;
+        let has_few_unsent =
+            scheduler.unsent.messages < most && scheduler.unsent.bytes < READ_AHEAD;
         let has_room = bytes > 0
             && match self.settings.ordering {
-                Ordering::Keyed => runs_short || self.looks_for_free_keys(session),
-                _ => runs_short && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE),
+                Ordering::Keyed => has_few_unsent || self.looks_for_free_keys(session),
+                _ => {
+                    has_few_unsent
+                        && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE)
+                }
             };
         let waits = session.turn.waiting_since().is_some();
         (!waits && (has_room || scheduler.tracker.is_empty())).then_some(bytes)
@@ -57,11 +63,11 @@ impl Machine {
     fn looks_for_free_keys(&self, session: &LeaderSession) -> bool {
         let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
         // A message that is ready waits for the link, the window or a barrier, as any later one would.
-        if scheduler.ready() > 0 {
+        if scheduler.has_ready() {
             return false;
         }
-        let finds_work = scheduler.in_flight().messages < most.div_ceil(2)
-            && scheduler.read_without_work() < self.settings.max_in_flight_bytes.get() / 4;
+        let finds_work = scheduler.in_flight().messages < most.div_ceil(4)
+            && scheduler.bytes_since_free_key() < self.settings.max_in_flight_bytes.get() / 4;
         finds_work || scheduler.has_retries() || session.reported_stall.is_some()
     }
 

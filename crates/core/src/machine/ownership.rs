@@ -52,14 +52,17 @@ impl Machine {
         let (now, ttl, running) = (self.now, self.lease.ttl(), self.is_running());
         let lease_is_due = running && self.lease.due(now).is_some();
         let drain_is_over = self.has_been_stopping_for(DRAIN_TIME);
+        let can_publish = self.is_draining() && self.link.is_up() && now < self.lease.ends_at();
         match &mut self.role {
             Role::Candidate => return lease_is_due.then_some(StoreRequest::Acquire(ttl)),
             Role::Loading if running => return Some(StoreRequest::Load),
             Role::Loading => {}
             Role::Released => return None,
             Role::Owner(session) => {
-                let leaving =
-                    !running && (drain_is_over || session.scheduler.in_flight().messages == 0);
+                let scheduler = &session.scheduler;
+                let has_gap = scheduler.oldest_id().is_some_and(|id| scheduler.is_overtaken(id));
+                let has_work = scheduler.in_flight().messages > 0 || can_publish && has_gap;
+                let leaving = !running && (drain_is_over || !has_work);
                 let save_is_due =
                     session.checkpoint.due_at().is_some_and(|at| leaving || now >= at);
                 // Where a write takes so long that a renewal is always due, the two take turns.

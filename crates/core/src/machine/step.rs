@@ -34,8 +34,11 @@ impl Machine {
 
     /// The next thing to do.
     pub fn poll_action(&mut self) -> Option<Action> {
-        // Publishing comes first, since a stream that waits for its confirm is the bottleneck.
-        self.poll_publish()
+        // Events go first, so that each does not cost a pass over every port.
+        self.events
+            .pop_front()
+            .map(Action::Report)
+            .or_else(|| self.poll_publish())
             .or_else(|| self.poll_source())
             .or_else(|| self.poll_store())
             .or_else(|| self.poll_connect())
@@ -54,9 +57,9 @@ impl Machine {
         let scheduler = self.session().map(|session| &session.scheduler);
         let session = self.session().into_iter().flat_map(|session| {
             let [late, silent] = Stall::deadlines(&session.scheduler);
-            let [retry, overdue] = session.scheduler.retry_deadlines();
+            let [retry, last_retry] = session.scheduler.retry_deadlines();
             let (read, save) = (session.reader.due_at(), session.checkpoint.due_at());
-            [Some(read), save, late, silent, retry, overdue]
+            [Some(read), save, late, silent, retry, last_retry]
         });
         let link = self.link.deadlines(scheduler.and_then(|scheduler| scheduler.oldest_sent_at()));
         let times = stop.into_iter().chain(session).chain(link);

@@ -83,7 +83,7 @@ fn a_refusal_is_named_as_the_cause_while_other_keys_are_confirmed() {
 
 #[test]
 fn a_stuck_key_lets_others_pass_until_the_window_is_full() {
-    let window = 1 << 20;
+    let window = 4 << 20;
     for is_silent in [false, true] {
         let mut sim = keyed(|settings| settings.max_in_flight_bytes = window.try_into().unwrap());
         if is_silent {
@@ -92,11 +92,11 @@ fn a_stuck_key_lets_others_pass_until_the_window_is_full() {
             sim.broker.full_for = [0].into();
         }
         // More than the quarter of the window after which a search for other keys would end.
-        write_bursts(&mut sim, 0..1, 450);
-        write_bursts(&mut sim, 1..1001, 1);
+        write_bursts(&mut sim, 0..1, 1500);
+        write_bursts(&mut sim, 1..3001, 1);
         sim.run_for(seconds(20));
         let passed = sim.status(0).published;
-        assert!((100..1000).contains(&passed), "{passed} passed");
+        assert!((500..3000).contains(&passed), "{passed} passed");
         assert!((window..window + 50_000).contains(&sim.held_bytes(0)));
 
         (sim.broker.deaf_to, sim.broker.full_for) = (None, BTreeSet::new());
@@ -106,14 +106,17 @@ fn a_stuck_key_lets_others_pass_until_the_window_is_full() {
 
 #[test]
 fn reading_ahead_ends_when_it_finds_no_free_key_or_the_shared_budget_is_used() {
-    for (budget, most) in [(usize::MAX, 3 << 20), (1 << 20, 1_100_000)] {
-        let mut sim =
-            keyed(|settings| settings.max_in_flight_bytes = (4 << 20).try_into().unwrap());
+    for (budget, most) in [(usize::MAX, 4_300_000), (3 << 20, 3_200_000)] {
+        let mut sim = keyed(|_| {});
         sim.allow(0, Allowance { bytes: budget, ..Allowance::UNLIMITED });
         sim.broker.delay = ROUND_TRIP;
-        write(&mut sim, 5000, 1);
+        write(&mut sim, 12_000, 1);
         sim.run_for(seconds(10));
-        assert!((1 << 20..most).contains(&sim.held_bytes(0)), "it holds {}", sim.held_bytes(0));
+        assert!(
+            (most - 300_000..most).contains(&sim.held_bytes(0)),
+            "it holds {}",
+            sim.held_bytes(0)
+        );
     }
 }
 
@@ -195,6 +198,53 @@ fn a_clean_stop_sends_what_was_overtaken_and_so_repeats_nothing() {
     assert!(!sim.owed().is_empty(), "it has sent the whole backlog");
     sim.run_until(Sim::has_delivered);
     assert_eq!(sim.broker.received.len(), 3000);
+}
+
+#[test]
+fn a_clean_stop_waits_for_an_overtaken_record_that_is_refused_or_poison() {
+    let mut sim = keyed(|settings| settings.on_poison = OnPoison::Quarantine);
+    sim.broker.full_for = [0].into();
+    sim.write(0, 1, None);
+    sim.write(0, 1, Some(Flaw::Unencodable));
+    write_bursts(&mut sim, 1..101, 1);
+    sim.run_until(|sim| sim.status(0).published == 100);
+
+    sim.stop(0);
+    sim.run_for(seconds(1));
+    sim.broker.full_for.clear();
+    sim.run_until(|sim| !sim.is_running(0));
+    assert!(sim.owed().is_empty());
+}
+
+#[test]
+fn freeing_memory_for_another_feed_does_not_repeat_the_window_again_and_again() {
+    let mut sim = keyed(|_| {});
+    sim.broker.full_for = [0].into();
+    write_bursts(&mut sim, 0..1000, 1);
+    sim.run_until(|sim| sim.status(0).published == 999);
+
+    sim.allow(0, Allowance { bytes: 0, largest_read: 512 << 10, others_wait: true });
+    sim.run_until(|sim| sim.held_bytes(0) < 512 << 10);
+    sim.allow(0, Allowance { bytes: usize::MAX, largest_read: 512 << 10, others_wait: true });
+    sim.run_for(seconds(300));
+    assert_eq!(sim.broker.received.len(), 999);
+
+    sim.broker.full_for.clear();
+    sim.run_until(Sim::has_delivered);
+}
+
+#[test]
+fn confirms_of_other_keys_neither_hasten_the_retries_nor_keep_a_refusing_link() {
+    let mut sim = keyed(|_| {});
+    sim.broker.full_for = (0..200).collect();
+    write(&mut sim, 200, 200);
+    for stream in 200..550 {
+        sim.write(stream, 1, None);
+        sim.run_for(Duration::from_millis(100));
+    }
+    let status = sim.status(0);
+    assert_eq!((status.published, status.reconnects), (350, 1));
+    assert!(status.nacked < 300, "{} attempts", status.nacked);
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod changes;
 mod clusters;
 mod crashes;
 mod gaps;
+mod keyed;
 mod leases;
 mod messages;
 mod namespaces;

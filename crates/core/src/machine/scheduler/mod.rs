@@ -50,8 +50,8 @@ pub(super) struct Scheduler {
     newest_sent: RecordId,
     pub(super) held: Load,
     pub(super) unsent: Load,
-    /// The bytes read since the last record whose key was free.
-    read_without_work: usize,
+    /// What the records since the last one with a free key cost, with their slots.
+    bytes_since_free_key: usize,
     /// The checkpoint's partial record, until it has been read again.
     expected_partial: Option<PartialRecord>,
 }
@@ -96,7 +96,7 @@ impl Scheduler {
             newest_sent: RecordId::default(),
             held: Load::default(),
             unsent: Load::default(),
-            read_without_work: 0,
+            bytes_since_free_key: 0,
             expected_partial,
         }
     }
@@ -130,18 +130,18 @@ impl Scheduler {
         let is_ordered = self.ordering != Ordering::Pipelined && !record.is_barrier;
         let key = record.reference.ordering_key.as_deref().filter(|_| is_ordered).map(hash);
         let pending = PendingRecord::new(record, key, settled, now);
-        let is_barrier = self.is_barrier(&pending);
+        let blocks_all_keys = self.blocks_all_keys(&pending);
         let id = self.tracker.push_record(pending);
-        if is_barrier {
+        if blocks_all_keys {
             self.barriers.insert(id);
         }
         let previous = key.and_then(|key| self.last_of_key.insert(key, id));
         if let Some(previous) = previous.and_then(|previous| self.tracker.get_mut(previous)) {
             previous.next_of_key = Some(id);
-            self.read_without_work += self.held.bytes - before;
+            self.bytes_since_free_key += self.held.bytes - before + 2 * SLOT_BYTES;
         } else {
             self.ready.insert(MessageId { record: id, index: settled });
-            self.read_without_work = 0;
+            self.bytes_since_free_key = 0;
         }
     }
 
@@ -160,8 +160,10 @@ impl Scheduler {
     pub(super) fn set_size_limit(&mut self, limit: usize) {
         if std::mem::replace(&mut self.size_limit, limit) != limit {
             let records = self.tracker.records_from(RecordId::default());
-            self.barriers =
-                records.filter(|(_, record)| self.is_barrier(record)).map(|(id, _)| id).collect();
+            self.barriers = records
+                .filter(|(_, record)| self.blocks_all_keys(record))
+                .map(|(id, _)| id)
+                .collect();
         }
     }
 
@@ -170,7 +172,7 @@ impl Scheduler {
             return if self.unsent.messages > 0 { Next::WaitForKey } else { Next::Wait };
         };
         if let Some(barrier) = self.barriers.first().filter(|barrier| **barrier <= id.record) {
-            let is_oldest = self.tracker.oldest().is_some_and(|(oldest, _)| oldest == *barrier);
+            let is_oldest = self.oldest_id() == Some(*barrier);
             if *barrier < id.record || !is_oldest || self.attempts.load().messages > 0 {
                 return Next::Wait;
             }
@@ -216,23 +218,28 @@ impl Scheduler {
         Some(message)
     }
 
-    /// Whether a later record has been sent, which a checkpoint can cover only after this message.
-    pub(super) fn is_overtaken(&self, id: MessageId) -> bool {
-        self.ordering == Ordering::Keyed && id.record < self.newest_sent
+    /// Whether a later record has been sent, which a checkpoint can cover only after this one.
+    pub(super) fn is_overtaken(&self, record: RecordId) -> bool {
+        self.ordering == Ordering::Keyed && record < self.newest_sent
+    }
+
+    /// The oldest unsettled record, which holds the checkpoint back.
+    pub(super) fn oldest_id(&self) -> Option<RecordId> {
+        self.tracker.oldest().map(|(id, _)| id)
     }
 
     pub(super) fn in_flight(&self) -> Load {
         self.attempts.load()
     }
 
-    /// How many messages wait for no other message of their key.
-    pub(super) fn ready(&self) -> usize {
-        self.ready.len()
+    /// Whether a message waits for no other message of its key.
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
     }
 
-    /// The bytes of the last records read that all still wait for their keys.
-    pub(super) fn read_without_work(&self) -> usize {
-        self.read_without_work.min(self.unsent.bytes)
+    /// What the newest records cost that all still wait for their keys.
+    pub(super) fn bytes_since_free_key(&self) -> usize {
+        self.bytes_since_free_key.min(self.unsent.bytes + self.unsent.messages * 2 * SLOT_BYTES)
     }
 
     /// When the oldest message in flight was sent.
@@ -251,7 +258,7 @@ impl Scheduler {
         Some((self.tracker.oldest()?.1.read_at, time))
     }
 
-    fn is_barrier(&self, record: &PendingRecord) -> bool {
+    fn blocks_all_keys(&self, record: &PendingRecord) -> bool {
         record.is_barrier || self.poison_is_barrier && record.is_poison(self.size_limit)
     }
 

@@ -112,6 +112,13 @@ impl Scheduler {
         self.retries.deadlines()
     }
 
+    /// Whether the confirm of this attempt shows that the broker takes what it has refused. The
+    /// confirms of other keys show nothing about that.
+    pub(in crate::machine) fn ends_refusals(&self, tag: Tag) -> bool {
+        !self.has_retries()
+            || self.attempts.message(tag).is_some_and(|id| self.retries.contains(id))
+    }
+
     /// Whether a refused message keeps its key waiting.
     pub(in crate::machine) fn has_retries(&self) -> bool {
         !self.retries.is_empty()
@@ -128,7 +135,7 @@ impl Scheduler {
         self.held_back.values().next()
     }
 
-    /// Under the other orderings it goes before all later messages, and the link sets the pace.
+    /// Unless the feed is keyed, the message goes before all later ones, at the link's pace.
     fn retry(&mut self, id: MessageId, now: Uptime) {
         let record = self.tracker.get_mut(id.record);
         match record.and_then(|record| record.message_mut(id.index)) {

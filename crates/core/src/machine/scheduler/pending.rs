@@ -1,6 +1,6 @@
 //! A record that has been read, and whose messages have not all settled.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use crate::resume::PartialRecord;
@@ -9,8 +9,8 @@ use crate::{Fault, Message, Record, RecordId, RecordRef, Uptime, id};
 /// What a message costs beyond its body: ids, headers and bookkeeping.
 const MESSAGE_OVERHEAD: usize = 512;
 
-/// It has no random seed, so that a simulation can be repeated.
-pub(super) type FixedHasher = BuildHasherDefault<DefaultHasher>;
+/// A hasher with no random seed, so that a simulation can be repeated.
+pub(super) type FixedHasher = foldhash::quality::FixedState;
 
 #[derive(Debug)]
 pub(in crate::machine) struct PendingRecord {
@@ -47,7 +47,7 @@ pub(super) struct PendingMessage {
 /// Names a message. Those that were read later compare greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::machine) struct MessageId {
-    pub(super) record: RecordId,
+    pub(in crate::machine) record: RecordId,
     pub(super) index: usize,
 }
 

@@ -19,7 +19,7 @@ const LONGEST_WAIT_FOR_CREDIT: Duration = Duration::from_secs(60);
 pub(super) struct Retries {
     /// When each message is due. It stays here until its next attempt has ended.
     due_at: BTreeMap<MessageId, Uptime>,
-    /// Those that have not been released.
+    /// The messages that have not been released yet.
     waiting: BTreeSet<(Uptime, MessageId)>,
 }
 
