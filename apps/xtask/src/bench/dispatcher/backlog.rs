@@ -11,7 +11,7 @@ use mongodb::options::WriteConcern;
 use serde_json::json;
 
 use super::baseline;
-use super::rig::{Build, MODES, Rig, megabytes};
+use super::rig::{Build, MODES, Rig, Sample, megabytes};
 use super::workload::Workload;
 
 /// A drain that goes in source order has an even pace, so this much of a slow one is enough.
@@ -45,14 +45,6 @@ pub(super) enum Way {
     Live(&'static str, &'static str),
     /// From the collection, with `start = "beginning"` and this ordering.
     Replay(&'static str),
-}
-
-/// What one drain cost.
-#[derive(Clone, Copy)]
-pub(crate) struct Sample {
-    pub(crate) per_second: f64,
-    pub(super) cpu_micros: f64,
-    pub(super) peak_megabytes: f64,
 }
 
 impl Way {

@@ -18,7 +18,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use tokio::sync::Semaphore;
 
-use super::backlog::Sample;
+use super::rig::Sample;
 
 /// dispatcherd's default window.
 const WINDOW: usize = 1024;

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::backlog::{Backlog, SAMPLE_TIME, Sample, Way};
-use super::rig::{Build, MODES, Rig, figure};
+use super::backlog::{Backlog, SAMPLE_TIME, Way};
+use super::rig::{Build, MODES, Rig, Sample, figure};
 use super::workload::Workload;
 use super::{baseline, chart};
 use crate::bench::args::ORDERINGS;

@@ -29,6 +29,14 @@ pub(super) enum Build {
     Other,
 }
 
+/// What one drain cost.
+#[derive(Clone, Copy)]
+pub(crate) struct Sample {
+    pub(crate) per_second: f64,
+    pub(super) cpu_micros: f64,
+    pub(super) peak_megabytes: f64,
+}
+
 impl Build {
     pub(super) fn label(self, name: &str) -> String {
         if self == Self::This { name.to_owned() } else { format!("{name} (other build)") }
