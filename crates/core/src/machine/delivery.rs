@@ -161,7 +161,8 @@ impl Machine {
             self.link.confirmed(ends_refusals);
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
-            session.has_freed_memory = false;
+            // In a keyed feed, this may be a repeat of a record from before the refused one.
+            session.has_freed_memory &= self.settings.ordering == Ordering::Keyed;
             session.checkpoint.message_settled(settled.record.is_some());
             self.events.extend(settled.record.map(Event::Dispatched));
         }
@@ -177,7 +178,7 @@ impl Machine {
     pub(super) fn review_delivery(&mut self) {
         let Role::Owner(session) = &mut self.role else { return };
         if let Some(state) = session.scheduler.tracker.take_safe_position() {
-            session.checkpoint.advance(state);
+            session.has_freed_memory &= !session.checkpoint.advance(state);
         }
         // A lost link has been reported already.
         let stall = Stall::find(&session.scheduler, &self.link, self.now)

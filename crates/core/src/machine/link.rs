@@ -7,8 +7,9 @@ use super::{Call, Receiver};
 use crate::publishing::ConfirmTimeout;
 use crate::{Backoff, Fault, Uptime};
 
-/// How long a link may refuse everything before it is replaced. On RabbitMQ 3.10, a channel that
-/// first meets a quorum queue while the queue's leader is down refuses for as long as it lives.
+/// How long a link may refuse every attempt at its refused messages before it is replaced. On
+/// RabbitMQ 3.10, a channel that first meets a quorum queue while the queue's leader is down
+/// refuses for as long as it lives.
 const REFUSAL_TIME: Duration = Duration::from_secs(30);
 
 /// The kind of a fault that the publisher has not named.
@@ -24,7 +25,7 @@ pub(super) struct Link {
     receiver: Receiver,
     /// Paces the attempts after a refusal.
     refusals: Retry,
-    /// The first refusal on this link since its last confirm.
+    /// The first refusal on this link since a confirm last ended the refusals.
     refusing_since: Option<Uptime>,
     /// How many messages may be in flight. A refusal cuts it to one and each confirm adds one,
     /// because every attempt on a full queue is a duplicate in the queues that have room. Under
@@ -103,7 +104,7 @@ impl Link {
         }
     }
 
-    /// Notes a refusal by the broker, and says whether the link has given nothing else for too long.
+    /// Notes a refusal by the broker, and says whether the refusals have gone on for too long.
     pub(super) fn only_refuses(&mut self, now: Uptime) -> bool {
         now >= *self.refusing_since.get_or_insert(now) + REFUSAL_TIME
     }
@@ -135,7 +136,7 @@ impl Link {
         self.retry.fault()
     }
 
-    /// The last refusal, unless a confirm has followed it.
+    /// The last refusal, unless a confirm has ended the refusals.
     pub(super) fn refusal(&self) -> Option<&Fault> {
         self.refusals.fault()
     }

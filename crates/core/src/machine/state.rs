@@ -68,7 +68,7 @@ pub(super) struct LeaderSession {
     pub(super) reported_stall: Option<&'static str>,
     pub(super) just_renewed: bool,
     pub(super) turn: Turn,
-    /// Whether it has dropped refused messages to free memory, and has had no confirm since.
+    /// Whether it has dropped refused messages to free memory, and has made no progress since.
     pub(super) has_freed_memory: bool,
 }
 

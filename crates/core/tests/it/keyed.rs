@@ -219,15 +219,17 @@ fn a_clean_stop_waits_for_an_overtaken_record_that_is_refused_or_poison() {
 #[test]
 fn freeing_memory_for_another_feed_does_not_repeat_the_window_again_and_again() {
     let mut sim = keyed(|_| {});
-    sim.broker.full_for = [0].into();
+    sim.broker.full_for = [1].into();
     write_bursts(&mut sim, 0..1000, 1);
+    // With no position after it, the first commit is read again with the refused one.
+    sim.history.commits[0].joined = true;
     sim.run_until(|sim| sim.status(0).published == 999);
 
     sim.allow(0, Allowance { bytes: 0, largest_read: 512 << 10, others_wait: true });
     sim.run_until(|sim| sim.held_bytes(0) < 512 << 10);
     sim.allow(0, Allowance { bytes: usize::MAX, largest_read: 512 << 10, others_wait: true });
     sim.run_for(seconds(300));
-    assert_eq!(sim.broker.received.len(), 999);
+    assert_eq!(BTreeSet::from_iter(sim.broker.commits().split_off(999)), [0].into());
 
     sim.broker.full_for.clear();
     sim.run_until(Sim::has_delivered);
