@@ -56,10 +56,10 @@ mod tests {
     #[test]
     fn each_workload_has_the_skew_that_it_names() {
         let shares = |workload: Workload| {
-            let streams = Vec::from_iter(workload.streams().take(100_000));
+            let streams = Vec::from_iter(workload.streams().take(1_000_000));
             let first = streams.iter().filter(|stream| **stream == 0).count();
             let repeats = streams.windows(2).filter(|pair| pair[0] == pair[1]).count();
-            [first, repeats].map(|count| (count + 500) / 1000)
+            [first, repeats].map(|count| (count + 5000) / 10_000)
         };
         assert_eq!(shares(Workload::Uniform), [0, 0]);
         assert_eq!(shares(Workload::Bursts), [0, 67]);
