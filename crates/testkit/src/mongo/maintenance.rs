@@ -1,6 +1,7 @@
 //! What an operator does to a replica set of one member while its clients keep running.
 
 use std::process::Command;
+use std::time::Duration;
 
 use bson::doc;
 
@@ -43,6 +44,9 @@ impl Mongo {
         let data = data_folder(self.stop_only_member().await);
         std::fs::remove_dir_all(data).expect("a data folder");
         copy(&backup.path().to_string_lossy(), data);
+        // Cluster times count from 1 within each second. A server that came back within the second
+        // of its last write, as no real restore does, would use the same times again.
+        tokio::time::sleep(Duration::from_secs(1)).await;
         self.restart().await;
     }
 
