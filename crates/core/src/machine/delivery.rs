@@ -48,7 +48,8 @@ impl Machine {
             _ => self.settings.max_in_flight.get().min(credit),
         };
         let in_flight = scheduler.in_flight();
-        // Once memory was freed, what had passed the refused record would be repeated at each attempt.
+        // After freeing memory, the records that had overtaken the refused record are read again.
+        // Sending those records would repeat them each time that memory is freed.
         let only_oldest = session.has_freed_memory && self.settings.ordering == Ordering::Keyed;
         let may_go = |scheduler: &Scheduler, record: RecordId| {
             // A stop sends only what the checkpoint needs in order to cover all that was delivered.

@@ -57,12 +57,12 @@ impl Machine {
         (!waits && (has_room || scheduler.tracker.is_empty())).then_some(bytes)
     }
 
-    /// Whether a keyed feed reads past the records that wait for their keys. It does so while the
-    /// broker could take much more, and gives up once a quarter of the window has held no free key.
-    /// Behind a refused or unanswered message it goes on, since that wait has no end in sight.
+    /// Whether a keyed feed reads past the records that wait for their keys. The feed reads while
+    /// under a quarter of `max_in_flight` is in use, until the newest records, a quarter of
+    /// `max_in_flight_bytes`, all wait. A refusal or a stall lifts both limits, since either can last.
     fn looks_for_free_keys(&self, session: &LeaderSession) -> bool {
         let (scheduler, most) = (&session.scheduler, self.settings.max_in_flight.get());
-        // A message that is ready waits for the link, the window or a barrier, as any later one would.
+        // Whatever keeps a ready message from being sent would keep later messages waiting too.
         if scheduler.has_ready() {
             return false;
         }
