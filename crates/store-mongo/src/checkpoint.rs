@@ -1,4 +1,4 @@
-//! The checkpoint document. docs/formats.md describes it.
+//! The checkpoint document. docs/reference/formats.md describes it.
 
 use std::fmt::Display;
 

@@ -63,7 +63,7 @@ fn privilege(database: &str, collection: &str, actions: &[&str]) -> Document {
     doc! { "resource": { "db": database, "collection": collection }, "actions": actions }
 }
 
-/// Those that docs/configuration.md lists.
+/// Those that docs/reference/configuration.md lists.
 fn least_privileges(feed: &Feed, mode: &str) -> Vec<Document> {
     let (database, commits) = (feed.database.name(), feed.commits.name());
     let watching = match mode {

@@ -33,17 +33,17 @@ async fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
         let used = all(r"\b(dispatcher_\w+)", &text);
         assert!(used.is_subset(&served), "{:?}", used.difference(&served));
     }
-    let manual = read("docs/operating.md");
+    let manual = read("docs/reference/commands.md");
     for name in all(r"# TYPE (\w+)", &page) {
-        assert!(manual.contains(&name), "docs/operating.md lacks {name}");
+        assert!(manual.contains(&name), "docs/reference/commands.md lacks {name}");
     }
 }
 
 #[test]
 fn the_docs_explain_every_alert() {
-    let manual = read("docs/operating.md");
+    let manual = read("docs/reference/commands.md");
     for alert in all(r"alert: (\w+)", &read("deploy/prometheus/alerts.yml")) {
-        assert!(manual.contains(&format!("`{alert}`")), "docs/operating.md lacks {alert}");
+        assert!(manual.contains(&format!("`{alert}`")), "docs/reference/commands.md lacks {alert}");
     }
 }
 
@@ -55,10 +55,10 @@ async fn the_sample_config_is_sound_with_or_without_its_commented_keys() {
     let full = Regex::new(r"(?m)^#(\S)").unwrap().replace_all(&sample, "$1");
     // `config` prints nothing if a key is unknown, and then fails on the files that do not exist.
     let keys = with_config(&*full, &["config", "--json"]).await.json();
-    let manual = read("docs/configuration.md");
+    let manual = read("docs/reference/configuration.md");
     for row in keys.as_array().unwrap() {
         let leaf = row["key"].as_str().unwrap().rsplit('.').next().unwrap();
-        assert!(manual.contains(&format!("{leaf}`")), "docs/configuration.md lacks {}", row["key"]);
+        assert!(manual.contains(&format!("{leaf}`")), "docs/reference/configuration.md lacks {}", row["key"]);
     }
 
     let sound = Regex::new(r"(?m)^\w+_file = .*").unwrap().replace_all(&full, "");

@@ -11,7 +11,7 @@ const RELEASED: &str = include_str!("client-0.1.js");
 
 fn documented() -> String {
     let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/queries.md"))
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/queries.md"))
             .unwrap();
     page.split("```js\n").nth(1).unwrap().split("```").next().unwrap().into()
 }

@@ -1,4 +1,4 @@
-//! docs/bus.md
+//! docs/reference/bus.md
 
 use dispatcher_bus::testing::Outcome;
 use dispatcher_bus::{Broker, Failure, Message, Next, Publisher, Route, Subscriber, Subscription};

@@ -1,4 +1,4 @@
-//! docs/embedding.md
+//! docs/reference/library.md
 
 use crate::Result;
 

@@ -1,4 +1,4 @@
-//! docs/inbox.md
+//! docs/reference/inbox.md
 
 use std::time::Duration;
 

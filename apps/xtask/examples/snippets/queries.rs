@@ -1,4 +1,4 @@
-//! docs/queries.md
+//! docs/reference/queries.md
 
 use bson::doc;
 use dispatcher_query_runtime::{Client, Connector, Query};

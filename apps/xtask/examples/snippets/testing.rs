@@ -1,4 +1,4 @@
-//! docs/testing.md
+//! docs/design/testing.md
 
 use dispatcher_testkit::{Feed, Ledger, Mongo, Rabbit};
 

@@ -1,4 +1,4 @@
-//! The stored queries. docs/formats.md describes them.
+//! The stored queries. docs/reference/formats.md describes them.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -128,7 +128,7 @@ impl Package {
         }
         panic!(
             "cannot find {0}. Put {0} on PATH, or install micromamba, mamba, conda or pixi, and {1} \
-             is fetched from conda-forge. See docs/testing.md",
+             is fetched from conda-forge. See docs/design/testing.md",
             self.program, self.name
         );
     }
