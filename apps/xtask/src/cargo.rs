@@ -43,19 +43,26 @@ pub(crate) fn read(command: &mut Command) -> Result<String> {
 
 /// Builds one of the workspace's programs, in xtask's own profile, and returns its path.
 pub(crate) fn binary(name: &str) -> Result<PathBuf> {
-    build("--bin", name)
+    build([("--bin", name)]).map(|[program]| program)
 }
 
-/// Builds a target with the whole workspace's features, which xtask itself was built with.
-/// `kind` is `--bin` or `--example`.
-pub(crate) fn build(kind: &str, name: &str) -> Result<PathBuf> {
-    let mut build = command(&["build", "--message-format=json-render-diagnostics", kind, name]);
+/// Builds targets side by side, with the whole workspace's features, which xtask itself was built
+/// with. Each target is `--bin` or `--example`, and a name. Returns their paths in the same order.
+pub(crate) fn build<const N: usize>(targets: [(&str, &str); N]) -> Result<[PathBuf; N]> {
+    let mut build = command(&["build", "--message-format=json-render-diagnostics"]);
+    build.args(targets.iter().flat_map(|(kind, name)| [kind, name]));
     let messages = read(build.args((!cfg!(debug_assertions)).then_some("--release")))?;
-    let executable = |line: &str| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().filter(|_| message["target"]["name"] == name).map(Into::into)
-    };
-    messages.lines().find_map(executable).with_context(|| format!("cargo built no {name}"))
+    let mut programs = [const { PathBuf::new() }; N];
+    for (program, (_, name)) in programs.iter_mut().zip(targets) {
+        let executable = |line: &str| {
+            let message: Value = serde_json::from_str(line).ok()?;
+            let path = message["executable"].as_str();
+            path.filter(|_| message["target"]["name"] == name).map(Into::into)
+        };
+        let found = messages.lines().find_map(executable);
+        *program = found.with_context(|| format!("cargo built no {name}"))?;
+    }
+    Ok(programs)
 }
 
 fn show(command: &Command) -> String {

@@ -57,6 +57,7 @@ pub use mutate::Mutator;
 pub use names::{free_port, unique};
 pub use node::{Node, node, tapeworm};
 pub use process::{Process, Signal};
+pub use programs::tool;
 pub use proxy::{Proxy, ProxyCounts};
 pub use publisher_contract::{check_publisher, outcomes_of};
 pub use query_site::QuerySite;

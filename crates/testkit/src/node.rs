@@ -17,11 +17,13 @@ pub async fn node(packages: &[&str]) -> Node {
     let mut npm = NODE.command("npm").await;
     npm.args(["install", "--save-exact", "--ignore-scripts", "--no-audit", "--no-fund"]);
     npm.args(packages);
-    let digest = uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, packages.join(" ").as_bytes());
+    let names = packages.join(" ");
+    let digest = uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, names.as_bytes());
     let install = move |folder: &Path| {
         std::fs::create_dir_all(folder.join("node_modules")).expect("a writable cache folder");
         std::fs::write(folder.join("package.json"), "{}").expect("a writable cache folder");
-        cache::run(npm.current_dir(folder));
+        cache::report(&format!("fetching {names} with npm into {}", folder.display()));
+        cache::run("the npm packages", npm.current_dir(folder));
         Some(())
     };
     let cached = move || cache::folder(&format!("npm-{}", digest.simple()), Path::exists, install);

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use dispatcher_testkit::{Commit, Delivery, Feed, Ledger, tapeworm};
+use dispatcher_testkit::{Commit, Delivery, Feed, Ledger};
 
 use super::stage::{Stage, heading};
 
 pub(super) async fn play(stage: &Stage) -> Result<Feed> {
-    heading("dispatcherd publishes each commit as tapeworm writes it");
+    heading("dispatcherd publishes each commit from MongoDB to RabbitMQ");
+    println!(
+        "A commit is a document with new events. The Node.js event store tapeworm writes these."
+    );
     let mut feed = stage.feed("shop").await;
     feed.set("lease.ttl", "2s");
     let consumer = stage.rabbit.consume(&feed.queue);
@@ -19,11 +22,11 @@ pub(super) async fn play(stage: &Stage) -> Result<Feed> {
         ("order.line.added", r#"{"sku":"A-1","price":19.95}"#),
         ("order.paid", r#"{"total":19.95}"#),
     ];
-    let (tapeworm, uri, stream) = (tapeworm().await, stage.mongo.uri(), "order-1042");
+    let (uri, stream) = (stage.mongo.uri(), "order-1042");
     for (sequence, (kind, payload)) in (0..).zip(story) {
         let expected = ledger.record(Commit::new(stream, sequence));
         let args = [&uri, feed.database.name(), stream, expected.get_str("id")?, kind, payload];
-        tapeworm.run(include_str!("commit.js"), &args).await;
+        stage.tapeworm.run(include_str!("commit.js"), &args).await;
         println!("wrote     {stream} #{sequence} {kind}");
         let received = consumer.wait_for(ledger.written()).await;
         println!("received  {}", describe(&received[received.len() - 1]));

@@ -6,10 +6,8 @@ mod queries;
 mod stage;
 
 use anyhow::{Result, bail};
-use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, RabbitOptions};
 
 use self::stage::{Stage, heading};
-use crate::cargo;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,14 +17,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let dispatcherd = cargo::binary("dispatcherd")?;
     let mut finished = false;
     let show = async {
-        heading("Starting a MongoDB replica set and RabbitMQ");
-        let (mongo, rabbit) =
-            tokio::join!(Mongo::start(MongoOptions::new()), Rabbit::start(RabbitOptions::new()));
-        println!("MongoDB is on {}, RabbitMQ on {}", mongo.address(), rabbit.address());
-        let stage = Stage { mongo, rabbit, dispatcherd };
+        let stage = Stage::prepare().await?;
 
         let feed = commits::play(&stage).await?;
         projector::play(&stage).await?;

@@ -1,4 +1,4 @@
-//! The whole road: a commit changes a projection once, across a crash and a replay.
+//! A consumer with an inbox: a commit changes a projection once, across a crash and a replay.
 
 use std::process::Command;
 use std::time::Duration;
@@ -9,10 +9,8 @@ use dispatcher_testkit::{Commit, Feed, Ledger, Process, eventually};
 use futures_util::TryStreamExt;
 
 use super::stage::{Stage, heading};
-use crate::cargo;
 
 pub(super) async fn play(stage: &Stage) -> Result<()> {
-    let program = cargo::build("--example", "projector")?;
     heading("A projector counts each commit once, through a crash and a replay");
     println!("MongoDB is set to free a killed client's locks after 2 s; its default is a minute");
     stage.mongo.admin(doc! { "setParameter": 1, "transactionLifetimeLimitSeconds": 2 }).await;
@@ -21,7 +19,7 @@ pub(super) async fn play(stage: &Stage) -> Result<()> {
     stage.rabbit.client().await.delete_queue(&feed.queue).await;
     let start = async || {
         let projector = Process::spawn(
-            Command::new(&program)
+            Command::new(&stage.projector)
                 .args(["--mongodb-uri", &stage.mongo.uri(), "--database", feed.database.name()])
                 .args(["--rabbitmq-uri", &stage.rabbit.uri()])
                 .args(["--exchange", &feed.exchange, "--queue", &feed.queue]),

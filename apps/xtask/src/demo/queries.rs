@@ -7,16 +7,14 @@ use bson::doc;
 use dispatcher_testkit::{Process, QuerySite, eventually};
 
 use super::stage::{Stage, heading};
-use crate::cargo;
 
 pub(super) async fn play(stage: &Stage) -> Result<()> {
     heading("queryd pushes a query's result whenever it changes");
-    let program = cargo::binary("queryd")?;
-    let site = QuerySite::named(&program, &stage.mongo, &stage.rabbit, "store").await;
+    let site = QuerySite::named(&stage.queryd, &stage.mongo, &stage.rabbit, "store").await;
     let (daemon, orders) = (site.start().await, site.collection("orders"));
     let (filter, sort) = (r#"{"status":"open"}"#, r#"{"total":-1}"#);
     println!("$ queryd watch store.orders '{filter}' --sort '{sort}'");
-    let mut command = Command::new(&program);
+    let mut command = Command::new(&stage.queryd);
     command.env_clear().args(["watch", "store.orders", filter, "--sort", sort]);
     let watch = Process::spawn(command.arg("--config").arg(daemon.config_file()));
     let show = async |line: usize| {

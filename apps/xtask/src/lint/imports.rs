@@ -3,12 +3,10 @@
 //! A file depends on the file that defines each item that it imports or names by a path. A `mod`
 //! declaration, a re-export or a doc link alone is no dependency.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
-use petgraph::algo::tarjan_scc;
-use petgraph::graphmap::DiGraphMap;
 use syn::visit::{self, Visit};
 use syn::{Item, ItemMod, ItemUse, UseTree, Visibility};
 
@@ -21,30 +19,45 @@ const GLOB: &str = "*";
 pub(super) fn circles(root: &Path) -> Result<Vec<String>> {
     let modules = modules::load(root)?;
     let resolver = Resolver(modules.iter().map(|module| (&module.path[..], module)).collect());
-    let mut graph = DiGraphMap::<&Path, String>::new();
+    let mut graph = Graph::new();
     for module in &modules {
         let mut mentions = Mentions::default();
         module.items.iter().for_each(|item| mentions.visit_item(item));
         for path in mentions.0 {
             if let Some(Target::Item(file)) = resolver.resolve(module, &path, &mut HashSet::new())
                 && file != module.file
-                && !graph.contains_edge(&module.file, file)
             {
-                graph.add_edge(&module.file, file, path.join("::"));
+                graph.entry((&module.file, file)).or_insert_with(|| path.join("::"));
             }
         }
     }
     let folder = root.parent().unwrap_or(root);
     let name = |file: &Path| file.strip_prefix(folder).unwrap_or(file).display().to_string();
-    let describe = |files: Vec<&Path>| {
-        let imports: BTreeMap<_, _> = (graph.all_edges())
-            .filter(|(from, to, _)| files.contains(from) && files.contains(to))
-            .map(|(from, to, path)| ((name(from), name(to)), path))
-            .collect();
-        let lines = imports.iter().map(|((from, to), path)| format!("\n  {from} -> {to} ({path})"));
-        format!("an import circle in {}:{}", folder.display(), lines.collect::<String>())
-    };
-    Ok(tarjan_scc(&graph).into_iter().filter(|files| files.len() > 1).map(describe).collect())
+    // An import is in a circle if its target leads back. The files of one circle reach the same files.
+    let mut circles = BTreeMap::<_, String>::new();
+    for ((from, to), path) in &graph {
+        let reached = reachable(&graph, to);
+        if reached.contains(from) {
+            let line = format!("\n  {} -> {} ({path})", name(from), name(to));
+            circles.entry(reached).or_default().push_str(&line);
+        }
+    }
+    let describe = |lines| format!("an import circle in {}:{lines}", folder.display());
+    Ok(circles.into_values().map(describe).collect())
+}
+
+/// For each file and each file that it depends on, the first path that makes it so.
+type Graph<'a> = BTreeMap<(&'a Path, &'a Path), String>;
+
+/// `start`, and each file that it depends on directly or through other files.
+fn reachable<'a>(graph: &Graph<'a>, start: &'a Path) -> BTreeSet<&'a Path> {
+    let (mut reached, mut unvisited) = (BTreeSet::new(), vec![start]);
+    while let Some(file) = unvisited.pop() {
+        if reached.insert(file) {
+            unvisited.extend(graph.keys().filter(|(from, _)| *from == file).map(|(_, to)| *to));
+        }
+    }
+    reached
 }
 
 /// What a path leads to.
@@ -189,6 +202,20 @@ mod tests {
             let found = circles_with(code).concat();
             assert!(found.contains("a.rs -> b.rs") && found.contains("b.rs -> a.rs"), "{code}");
         }
+    }
+
+    #[test]
+    fn each_circle_is_reported_once_without_the_import_that_joins_two() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("lib.rs"), "mod a; mod b; mod c; mod d; mod e;").unwrap();
+        for (name, used) in [("a", "b"), ("b", "c"), ("c", "a d"), ("d", "e"), ("e", "d")] {
+            let fields: String = used.split(' ').map(|used| format!("crate::{used}::T,")).collect();
+            let file = folder.path().join(format!("{name}.rs"));
+            std::fs::write(file, format!("pub struct T({fields});")).unwrap();
+        }
+        let found = circles(&folder.path().join("lib.rs")).unwrap();
+        let imports: Vec<usize> = found.iter().map(|text| text.matches(" -> ").count()).collect();
+        assert_eq!(imports, [3, 2], "{found:?}");
     }
 
     #[test]

@@ -1,12 +1,16 @@
 //! Installs that test processes share.
 
 use std::fs::{self, File};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::launch::variable;
 use crate::Process;
+
+/// How often a running installer is reported, so that a slow download does not look like a hang.
+const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Returns the cache folder `name`, after `install` has filled it unless `complete` says that it is.
 ///
@@ -23,13 +27,28 @@ pub(crate) fn folder(
     folder_in(&root, name, complete, install)
 }
 
-/// Runs an installer to its end, however long the download takes.
-pub(crate) fn run(command: &mut Command) {
-    let process = Process::spawn(command);
+/// Runs the installer of `what` to its end, however long the download takes, and reports on
+/// standard error that it is still at work.
+pub(crate) fn run(what: &str, command: &mut Command) {
+    let (process, started) = (Process::spawn(command), Instant::now());
+    let mut next_report = REPORT_INTERVAL;
     while process.status().is_none() {
         std::thread::sleep(Duration::from_millis(100));
+        if started.elapsed() >= next_report {
+            report(&format!("still fetching {what} after {} s", started.elapsed().as_secs()));
+            next_report = started.elapsed() + REPORT_INTERVAL;
+        }
     }
     assert!(process.status().is_some_and(|status| status.success()), "{command:?} failed");
+}
+
+/// Prints a line of progress on standard error.
+pub(crate) fn report(text: &str) {
+    // Cargo may be building at the same time, with its progress bar on the current line.
+    let erase_line = if io::stderr().is_terminal() { "\x1b[K" } else { "" };
+    // Formatted first, the line is written in one piece and cannot mix with cargo's.
+    let line = format!("{erase_line}{text}\n");
+    eprint!("{line}");
 }
 
 fn folder_in(

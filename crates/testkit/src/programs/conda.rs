@@ -16,14 +16,14 @@ pub(super) fn install(package: &str, version: &str, program: &str) -> Option<Pat
         let tools = ["micromamba", "mamba", "conda", "pixi"];
         let tool = tools.into_iter().find(|tool| folder_on_path(tool).is_some())?;
         let spec = format!("{package}={version}");
-        eprintln!("installing {spec} from conda-forge into {}", prefix.display());
+        cache::report(&format!("fetching {spec} from conda-forge into {}", prefix.display()));
         let mut command = Command::new(tool);
         if tool == "pixi" {
-            cache::run(command.args(["init", "--channel", "conda-forge"]).arg(prefix));
-            cache::run(Command::new(tool).args(["add", &spec]).current_dir(prefix));
+            cache::run(&spec, command.args(["init", "--channel", "conda-forge"]).arg(prefix));
+            cache::run(&spec, Command::new(tool).args(["add", &spec]).current_dir(prefix));
         } else {
             command.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
-            cache::run(command.arg("--prefix").arg(prefix).arg(spec));
+            cache::run(&spec, command.arg("--prefix").arg(prefix).arg(&spec));
         }
         Some(())
     };

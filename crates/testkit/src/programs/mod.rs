@@ -1,4 +1,4 @@
-//! Finds the servers' programs: on PATH, in a container image, or from conda-forge.
+//! Finds the servers' programs: on PATH, from conda-forge, or in a container image.
 
 pub(crate) mod cache;
 mod conda;
@@ -16,6 +16,13 @@ use self::container::Container;
 use self::launch::folder_on_path;
 pub(crate) use self::launch::{Launch, variable};
 use crate::{Process, Signal};
+
+/// The path of the program `name`: the one on PATH, or else `version` of conda-forge's package of
+/// that name, which is installed into the cache. The error says what to install.
+pub fn tool(name: &str, version: &str) -> Result<PathBuf, String> {
+    let folder = folder_on_path(name).or_else(|| conda::install(name, version, name));
+    Ok(folder.ok_or_else(|| not_found(name, name))?.join(name))
+}
 
 pub(crate) static MONGODB: Package = Package {
     name: "mongodb",
@@ -57,12 +64,13 @@ pub(crate) struct Package {
 
 enum Source {
     Folder(PathBuf),
-    Image(&'static str),
+    /// With its tag.
+    Image(String),
 }
 
 pub(crate) enum Running {
     Process(Process),
-    Container(Box<Container>),
+    Container(Container),
 }
 
 impl Package {
@@ -76,8 +84,8 @@ impl Package {
                 ))
             }
             Source::Image(image) => {
-                let container = Container::start(image, &self.version(), launch).await;
-                Running::Container(Box::new(container.expect("a container")))
+                let container = Container::start(image, launch).await;
+                Running::Container(container.expect("a container"))
             }
         }
     }
@@ -114,23 +122,19 @@ impl Package {
         {
             return Source::Folder(self.past_wrappers(folder));
         }
-        if allowed("docker")
-            && let Some(image) = self.image
-            && Container::works(image, &self.version()).await
-        {
-            return Source::Image(image);
-        }
         let install = || conda::install(self.name, &self.version(), self.program);
         if allowed("conda")
             && let Some(folder) = tokio::task::spawn_blocking(install).await.expect("an install")
         {
             return Source::Folder(folder);
         }
-        panic!(
-            "cannot find {0}. Put {0} on PATH, or install micromamba, mamba, conda or pixi, and {1} \
-             is fetched from conda-forge. See docs/design/testing.md",
-            self.program, self.name
-        );
+        if allowed("docker")
+            && let Some(image) = self.image.map(|name| format!("{name}:{}", self.version()))
+            && Container::works(&image).await
+        {
+            return Source::Image(image);
+        }
+        panic!("{}", not_found(self.program, self.name));
     }
 
     /// The Debian and RPM packages put wrappers on PATH that switch to the system's broker user.
@@ -167,6 +171,13 @@ impl Running {
             Self::Container(container) => container.output().await,
         }
     }
+}
+
+fn not_found(program: &str, package: &str) -> String {
+    format!(
+        "cannot find {program}. Put {program} on PATH, or install micromamba, mamba, conda or pixi, \
+         and {package} is fetched from conda-forge. See docs/design/testing.md"
+    )
 }
 
 /// MongoDB keeps a file open for each collection and index, and aborts at the limit that it
