@@ -5,9 +5,10 @@ mod modules;
 mod snippets;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
 
@@ -44,6 +45,9 @@ const UNCHECKED_FEATURES: [&str; 2] = ["default", "aws-auth"];
 /// Builds with no source, no publisher and no store.
 const INCOMPLETE_BUILDS: [&str; 3] = ["stdout,store-file", "oplog,store-file", "oplog,stdout"];
 
+/// The version that is fetched if cargo-deny is not on PATH.
+const CARGO_DENY_VERSION: &str = "0.19";
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The checks to run [default: all]
@@ -56,6 +60,8 @@ enum Check {
     Format,
     /// Core depends only on the crates that it may
     Core,
+    /// Dependencies have an allowed licence and source, and one version each (see deny.toml)
+    Deny,
     /// No source files of a crate import each other in a circle
     Imports,
     /// Each Rust snippet of the docs is in an example or a test, and so is compiled
@@ -87,6 +93,7 @@ impl Check {
         match self {
             Self::Format => cargo::run(&mut cargo::command(&["fmt", "--all", "--check"])),
             Self::Core => core_dependencies(&packages()?),
+            Self::Deny => dependency_policy(),
             Self::Imports => import_circles(&packages()?),
             Self::Snippets => doc_snippets(&packages()?),
             Self::Clippy => {
@@ -119,6 +126,14 @@ fn core_dependencies(packages: &[Value]) -> Result<()> {
     Ok(())
 }
 
+/// Advisories are left out: they need the network, and can fail a commit that passed the day before.
+fn dependency_policy() -> Result<()> {
+    let program = dispatcher_testkit::tool("cargo-deny", CARGO_DENY_VERSION).map_err(Error::msg)?;
+    let mut deny = Command::new(program);
+    deny.current_dir(cargo::root()).args(["--locked", "check", "licenses", "sources", "bans"]);
+    cargo::run(&mut deny)
+}
+
 /// The root files of the targets whose kind is one of `kinds`.
 fn target_roots<'a>(packages: &'a [Value], kinds: &[&str]) -> Vec<&'a Path> {
     let targets = packages.iter().filter_map(|package| package["targets"].as_array()).flatten();
@@ -142,13 +157,11 @@ fn doc_snippets(packages: &[Value]) -> Result<()> {
             sources.push(fs::read_to_string(module.file)?);
         }
     }
-    let mut pages = vec![cargo::root().join("README.md")];
-    for entry in fs::read_dir(cargo::root().join("docs"))? {
-        pages.push(entry?.path());
-    }
     let mut missing = Vec::new();
-    for page in pages.iter().filter(|page| page.extension().is_some_and(|ending| ending == "md")) {
-        let lines = snippets::uncompiled(&fs::read_to_string(page)?, &sources);
+    for page in &pages_with_snippets(cargo::root())? {
+        let text =
+            fs::read_to_string(page).with_context(|| format!("cannot read {}", page.display()))?;
+        let lines = snippets::uncompiled(&text, &sources);
         missing.extend(lines.iter().map(|line| format!("{}:{line}", page.display())));
     }
     ensure!(
@@ -156,6 +169,25 @@ fn doc_snippets(packages: &[Value]) -> Result<()> {
         "nothing compiles the snippets at {missing:?}; copy each into apps/xtask/examples/snippets"
     );
     Ok(())
+}
+
+/// The Markdown files below `root` whose snippets are checked. A test in apps/manual builds those of
+/// docs/guides.
+fn pages_with_snippets(root: &Path) -> Result<Vec<PathBuf>> {
+    let mut unvisited =
+        Vec::from(["README.md", "CONTRIBUTING.md", "docs"].map(|name| root.join(name)));
+    let mut pages = Vec::new();
+    while let Some(path) = unvisited.pop() {
+        if path.is_dir() && path != root.join("docs/guides") {
+            for entry in fs::read_dir(path)? {
+                unvisited.push(entry?.path());
+            }
+        } else if path.extension().is_some_and(|ending| ending == "md") {
+            pages.push(path);
+        }
+    }
+    pages.sort();
+    Ok(pages)
 }
 
 /// In a build of the workspace, one package's features hide those that another forgot to ask for.
@@ -169,8 +201,9 @@ fn feature_sets(packages: &[Value]) -> Result<()> {
         let name = package["name"].as_str().context("a package with no name")?;
         let features = package["features"].as_object().into_iter().flat_map(|map| map.keys());
         let sets = match name {
-            // These are only ever built with the workspace.
-            "xtask" | "dispatcher-testkit" => continue,
+            // The testkit and the unpublished packages, such as xtask, are only built with the workspace.
+            "dispatcher-testkit" => continue,
+            _ if package["publish"].as_array().is_some_and(Vec::is_empty) => continue,
             // The builds of dispatcherd check its adapters.
             "dispatcher" => vec![""],
             "dispatcherd" => DISPATCHERD_BUILDS.to_vec(),
@@ -211,5 +244,17 @@ mod tests {
         };
         assert!(core(json!("dev")).is_ok());
         assert!(core(Value::Null).unwrap_err().to_string().contains(r#"["tokio"]"#));
+    }
+
+    #[test]
+    fn snippets_are_checked_at_any_depth_of_the_docs_except_in_the_guides() {
+        let root = tempfile::tempdir().unwrap();
+        let checked = ["CONTRIBUTING.md", "README.md", "docs/a/b/deep.md", "docs/top.md"];
+        let path = |name| root.path().join(name);
+        for name in checked.into_iter().chain(["docs/guides/task.md", "docs/a/chart.svg"]) {
+            fs::create_dir_all(path(name).parent().unwrap()).unwrap();
+            fs::write(path(name), "").unwrap();
+        }
+        assert_eq!(pages_with_snippets(root.path()).unwrap(), checked.map(path));
     }
 }
