@@ -24,9 +24,13 @@ bench *args:
 chaos *args:
     cargo xtask chaos {{ args }}
 
-# Build the release archive
+# Build the release archive and the Debian package
 dist *args:
     cargo xtask dist {{ args }}
+
+# Build the container images with buildah, and run them against real servers
+image *args:
+    cargo xtask image {{ args }}
 
 # Run what CI runs
 ci:

@@ -1,16 +1,24 @@
 # From the repository's top folder:
 #   docker build -f deploy/Dockerfile -t dispatcherd .
 #   docker build -f deploy/Dockerfile -t queryd --target queryd .
+# `cargo xtask image` builds both with buildah, and runs them against real servers.
 
-FROM rust:1.95-bookworm AS build
+# Both must be the same Debian release, since the programs need the C library they were built with.
+ARG BUILD_IMAGE=docker.io/library/rust:1.95-trixie
+ARG RUNTIME_IMAGE=docker.io/library/debian:trixie-slim
+
+FROM ${BUILD_IMAGE} AS build
+ARG PROFILE=release
 WORKDIR /src
 COPY . .
+# Cargo writes the profile `dev` to the folder `debug`.
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --release --locked --package dispatcherd --package queryd \
-    && install -D -t /out target/release/dispatcherd target/release/queryd
+    cargo build --profile "$PROFILE" --locked --package dispatcherd --package queryd \
+    && if [ "$PROFILE" = dev ]; then built=target/debug; else built="target/$PROFILE"; fi \
+    && install -D -t /out "$built/dispatcherd" "$built/queryd"
 
-FROM debian:bookworm-slim AS base
+FROM ${RUNTIME_IMAGE} AS base
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532

@@ -7,6 +7,7 @@ mod cargo;
 mod chaos;
 mod demo;
 mod dist;
+mod image;
 mod lint;
 mod test;
 
@@ -27,8 +28,10 @@ enum Task {
     Lint(lint::Args),
     /// Measures a release build against real servers
     Bench(bench::Args),
-    /// Builds the release archive of both daemons
+    /// Builds the release archive and the Debian package
     Dist(dist::Args),
+    /// Builds the container images with buildah, and runs them against real servers
+    Image(image::Args),
     /// Causes random real faults under load, and counts what was lost
     Chaos(chaos::Args),
 }
@@ -54,6 +57,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(args).await,
         Task::Chaos(args) => chaos::run(args).await,
         Task::Dist(args) => dist::run(&args),
+        Task::Image(args) => image::run(args).await,
         Task::Lint(args) => lint::run(&args),
         Task::Bench(args) => bench::run(args).await,
     }

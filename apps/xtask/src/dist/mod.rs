@@ -1,0 +1,114 @@
+//! `cargo xtask dist`: the release archive and the Debian package.
+
+mod deb;
+mod tree;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use self::tree::Tree;
+use crate::cargo;
+
+const PROGRAMS: [&str; 2] = ["dispatcherd", "queryd"];
+const MANUAL: [&str; 5] = ["CHANGELOG.md", "CONTRIBUTING.md", "README.md", "deploy", "docs"];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The Cargo profile to build with
+    #[arg(long, default_value = "release")]
+    profile: String,
+    /// The Debian package's Maintainer field, as `Name <address>`
+    #[arg(long, default_value = "The dispatcher project <dispatcher@example.invalid>")]
+    maintainer: String,
+}
+
+/// Writes the packages and their checksums to `dist` in the target folder.
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let programs = build(&args.profile)?;
+    // A program is in <target>/<profile>.
+    let folder = programs[0].path.ancestors().nth(2).context("no target folder")?.join("dist");
+    fs::create_dir_all(&folder)?;
+
+    let host = cargo::read(Command::new("rustc").args(["--print", "host-tuple"]))?;
+    let name = format!("dispatcher-{VERSION}-{}", host.trim());
+    write(&folder, &format!("{name}.tar.gz"), &archive(&name, &programs)?)?;
+
+    match deb::Platform::detect(&programs)? {
+        Some(platform) => {
+            let package = deb::package(&programs, &platform, &args.maintainer)?;
+            write(&folder, &platform.file_name(), &package)
+        }
+        None => {
+            eprintln!("No .deb was written: that needs Debian or Ubuntu, with dpkg-dev installed.");
+            Ok(())
+        }
+    }
+}
+
+/// A built daemon.
+struct Program {
+    name: &'static str,
+    path: PathBuf,
+}
+
+impl Program {
+    fn man_page(&self) -> Result<String> {
+        cargo::read(Command::new(&self.path).arg("man"))
+    }
+
+    fn completions(&self, shell: &str) -> Result<String> {
+        cargo::read(Command::new(&self.path).args(["completions", shell]))
+    }
+}
+
+/// Names the packages, so that the programs get no feature that only a test asks for.
+fn build(profile: &str) -> Result<Vec<Program>> {
+    let mut build = cargo::command(&["build", "--locked", "--profile", profile]);
+    build.arg("--message-format=json-render-diagnostics");
+    let output = cargo::read(build.args(PROGRAMS.iter().flat_map(|name| ["--package", name])))?;
+    let messages: Vec<Value> = output.lines().filter_map(|line| line.parse().ok()).collect();
+    let find = |name: &'static str| {
+        let own = messages.iter().filter(|message| message["target"]["name"] == name);
+        let path = own.filter_map(|message| message["executable"].as_str()).next();
+        let path = path.with_context(|| format!("cargo built no {name}"))?;
+        Ok(Program { name, path: path.into() })
+    };
+    PROGRAMS.into_iter().map(find).collect()
+}
+
+fn archive(top: &str, programs: &[Program]) -> Result<Vec<u8>> {
+    let mut tree = Tree::default();
+    for program in programs {
+        let name = program.name;
+        tree.add_executable(format!("{top}/bin/{name}"), fs::read(&program.path)?);
+        tree.add(format!("{top}/man/{name}.1"), program.man_page()?);
+        for shell in ["bash", "fish", "zsh"] {
+            tree.add(format!("{top}/completions/{name}.{shell}"), program.completions(shell)?);
+        }
+    }
+    add_manual(&mut tree, top)?;
+    tree.to_tar_gz()
+}
+
+/// Keeps the repository's layout, so that the links between the pages work.
+fn add_manual(tree: &mut Tree, folder: &str) -> Result<()> {
+    let copy = |name| tree.copy(&cargo::root().join(name), &Path::new(folder).join(name));
+    MANUAL.into_iter().try_for_each(copy)
+}
+
+fn write(folder: &Path, name: &str, content: &[u8]) -> Result<()> {
+    let digest = hex::encode(Sha256::digest(content));
+    fs::write(folder.join(name), content)?;
+    fs::write(folder.join(format!("{name}.sha256")), format!("{digest}  {name}\n"))?;
+    println!("{}", folder.join(name).display());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;
