@@ -24,7 +24,7 @@ enum Task {
     Demo(demo::Args),
     /// Runs every test, against real servers
     Test(test::Args),
-    /// Checks format, clippy, each feature set, rustdoc, core's dependencies, imports and snippets
+    /// Checks format, clippy, each feature set, rustdoc, dependencies, imports and snippets
     Lint(lint::Args),
     /// Measures a release build against real servers
     Bench(bench::Args),
