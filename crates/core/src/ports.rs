@@ -179,7 +179,8 @@ pub trait Store: Send + 'static {
     }
 
     /// Extends the lease to `ttl` from now, even an expired one, as long as its epoch has not
-    /// ended; otherwise [`Fault::deposed`].
+    /// ended; otherwise [`Fault::deposed`]. A store that is restored together with the source
+    /// should also end the epoch once a saved state is gone: the feed then treats its position as lost.
     fn renew(&mut self, ttl: Duration) -> impl Future<Output = Result<(), Fault>> + Send {
         let _ = ttl;
         std::future::ready(Ok(()))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{Fault, Halt, Ownership, RecordRef, ResumeState, Store};
+use dispatcher_core::{Fault, Halt, Ownership, RecordRef, ResumeState, Store, Version};
 use dispatcher_mongo_link::MongoLink;
 use uuid::Uuid;
 
@@ -20,7 +20,8 @@ const MAX_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 /// One feed's checkpoint document, as seen by one instance.
 ///
 /// Only the holder of the lease can save. If the document is deleted under a running feed, as by
-/// `dropDatabase`, the store writes its last known state back.
+/// `dropDatabase`, the store writes its last known state back. If the document goes back to an
+/// earlier state, as when the server is restored from a backup, the lease has ended.
 #[derive(Debug)]
 pub struct MongoStore {
     pub(crate) location: Location,
@@ -32,6 +33,8 @@ pub struct MongoStore {
     is_verified: bool,
     last_epoch: i64,
     last_state: Option<ResumeState>,
+    /// The newest save that a majority has acknowledged.
+    durable: Option<Version>,
     last_identity: Option<NodeIdentity>,
 }
 
@@ -59,6 +62,7 @@ impl MongoStore {
             is_verified: false,
             last_epoch: 0,
             last_state: None,
+            durable: None,
             last_identity: None,
         }
     }
@@ -126,7 +130,18 @@ impl MongoStore {
     }
 
     fn while_held(&self, held: HeldLease) -> Document {
-        doc! { "dispatcherd.epoch": held.epoch, "dispatcherd.lease.instance": &self.instance }
+        let mut condition =
+            doc! { "dispatcherd.epoch": held.epoch, "dispatcherd.lease.instance": &self.instance };
+        if let Some(durable) = self.durable_in(held) {
+            condition.insert("dispatcherd.state.version.epoch", durable.epoch);
+            let revision = doc! { "$gte": durable.revision };
+            condition.insert("dispatcherd.state.version.revision", revision);
+        }
+        condition
+    }
+
+    fn durable_in(&self, held: HeldLease) -> Option<Version> {
+        self.durable.filter(|version| version.epoch == held.epoch)
     }
 
     fn held(&self) -> Result<HeldLease, Fault> {
@@ -139,7 +154,15 @@ impl MongoStore {
             Some(stored)
                 if stored.epoch() == held.epoch && stored.instance() == Some(&self.instance) =>
             {
-                Ok(())
+                let version = stored.state().ok().flatten().map(|state| state.version);
+                if version >= self.durable_in(held) {
+                    return Ok(());
+                }
+                Err(Fault::deposed(format!(
+                    "{} has gone back to an earlier state, as after a restore from a backup; \
+                     the feed loads it again",
+                    self.location
+                )))
             }
             Some(stored) => Err(self.deposed(stored.live_lease().map(|(owner, _)| owner))),
             None if self.claim(held, None).await? => Ok(()),
@@ -178,10 +201,11 @@ impl Store for MongoStore {
         let mut stages = write_state(state)?;
         stages.extend(self.identity_stage(self.last_identity.as_ref()));
         // A write that matches nothing also waits for a majority, so what superseded it is durable.
-        if self.location.update("save the checkpoint", condition, stages).await? {
-            return Ok(());
+        if !self.location.update("save the checkpoint", condition, stages).await? {
+            self.check_still_held(held).await?;
         }
-        self.check_still_held(held).await
+        self.durable = self.durable.max(Some(state.version));
+        Ok(())
     }
 
     async fn acquire(&mut self, ttl: Duration) -> Result<Ownership, Fault> {

@@ -112,8 +112,13 @@ impl Machine {
         let stored_epoch = state.as_ref().map_or(0, |state| state.version.epoch);
         let epoch = self.lease.epoch().unwrap_or(stored_epoch.saturating_add(1));
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
+        let mut reader = Reader::new(state.clone(), &self.settings, self.seed, self.now);
+        // The source has then gone back too, and has undone writes that consumers were told of.
+        if self.last_saved.take() > state.as_ref().map(|state| state.version) {
+            reader.fall_back(Fault::position_lost("the checkpoint was restored from a backup"));
+        }
         self.role = Role::Owner(Box::new(LeaderSession {
-            reader: Reader::new(state.clone(), &self.settings, self.seed, self.now),
+            reader,
             scheduler: Scheduler::new(&self.settings, partial_record),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
@@ -132,6 +137,7 @@ impl Machine {
                 session.just_renewed = true;
             }
             StoreRequest::Save(state) => {
+                self.last_saved = Some(state.version);
                 if session.checkpoint.saved(self.now) {
                     self.events.push_back(Event::Started(state.progress));
                 }

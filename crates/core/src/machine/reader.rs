@@ -268,7 +268,7 @@ impl Reader {
         events
     }
 
-    fn fall_back(&mut self, why: Fault) {
+    pub(super) fn fall_back(&mut self, why: Fault) {
         let Stage::At(head) = &self.stage else { return };
         self.unchanged_since = None;
         let beginning = Beginning::after_loss(head, self.settings.replay_lookback);

@@ -10,7 +10,7 @@ use super::reader::Reader;
 use super::retry::Retry;
 use super::scheduler::{Poison, Scheduler};
 use super::turn::Turn;
-use crate::{Event, Fault, LeaseKeeper, Settings, Status, Tag, Uptime};
+use crate::{Event, Fault, LeaseKeeper, Settings, Status, Tag, Uptime, Version};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
 pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
@@ -36,6 +36,8 @@ pub struct Machine {
     /// The store call in progress, and when it was made.
     pub(super) store_call: Option<(Call, StoreRequest, Uptime)>,
     pub(super) store_retry: Retry,
+    /// The newest state that the store has acknowledged since the last load.
+    pub(super) last_saved: Option<Version>,
     pub(super) allowance: Allowance,
     pub(super) run_state: RunState,
     pub(super) has_recorded_halt: bool,
@@ -93,6 +95,7 @@ impl Machine {
             link: Link::new(seed.rotate_left(16)),
             store_call: None,
             store_retry: Retry::new(50, 1000, seed.rotate_left(32)),
+            last_saved: None,
             allowance: Allowance::UNLIMITED,
             has_recorded_halt: false,
             run_state: RunState::Running,

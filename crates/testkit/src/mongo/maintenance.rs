@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use bson::doc;
+use bson::{Timestamp, doc};
 
 use super::{Mongo, MongoOptions};
 use crate::server::Server;
@@ -44,10 +44,24 @@ impl Mongo {
         let data = data_folder(self.stop_only_member().await);
         std::fs::remove_dir_all(data).expect("a data folder");
         copy(&backup.path().to_string_lossy(), data);
-        // Cluster times count from 1 within each second. A server that came back within the second
-        // of its last write, as no real restore does, would use the same times again.
-        tokio::time::sleep(Duration::from_secs(1)).await;
         self.restart().await;
+    }
+
+    /// Moves the cluster time ahead, as a clock that is set forward does, and writes an oplog entry at
+    /// the new time. The server must have no logins, so that it takes an unsigned time.
+    pub async fn advance_clock(&self, by: Duration) -> Timestamp {
+        let client = self.client().await;
+        let hello = self.admin(doc! { "hello": 1 }).await;
+        let mut clock = hello.get_document("$clusterTime").expect("a cluster time").clone();
+        let mut time = clock.get_timestamp("clusterTime").expect("a cluster time");
+        time.time += u32::try_from(by.as_secs()).expect("a short time");
+        clock.insert("clusterTime", time);
+        let mut session = client.start_session().await.expect("a session");
+        session.advance_cluster_time(&bson::deserialize_from_document(clock).expect("a clock"));
+        let note = doc! { "appendOplogNote": 1, "data": { "msg": "the clock was set forward" } };
+        let admin = client.database("admin");
+        admin.run_command(note).session(&mut session).await.expect("an oplog note");
+        time
     }
 
     async fn stop_only_member(&self) -> &Server {
