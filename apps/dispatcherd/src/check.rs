@@ -32,7 +32,7 @@ pub(crate) async fn check(feeds: Result<Feeds, Fault>, format: Format) -> Result
     }
 }
 
-fn table(findings: &[Finding]) -> String {
+pub(crate) fn table(findings: &[Finding]) -> String {
     let table =
         report::table(findings.iter().map(|Finding { result, feed, check, detail, .. }| {
             let result = format!("{result:?}").to_uppercase();

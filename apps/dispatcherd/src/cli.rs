@@ -128,6 +128,18 @@ impl Flags {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Look at the collection and the broker, and write a commented config file for them
+    #[command(after_help = "\
+Example:
+  dispatcherd init --mongodb-uri mongodb://localhost --rabbitmq-uri amqp://localhost --database shop
+
+Without --collection it looks for the database's event store. It changes nothing on the servers,
+and leaves a URI that has a password out of the file.")]
+    Init {
+        /// The file to write, which must not exist
+        #[arg(long, value_name = "FILE", default_value = "dispatcher.toml")]
+        output: PathBuf,
+    },
     /// Test the config, the servers and the privileges, and change nothing
     #[command(after_help = "Example:\n  dispatcherd check --config dispatcher.toml")]
     Check(Format),
@@ -151,6 +163,12 @@ Examples:
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd quarantine list --feed acme")]
     Quarantine(Quarantine),
+    /// Print the config's JSON Schema, with which editors complete and verify a config file
+    #[command(after_help = "Example:\n  dispatcherd schema > dispatcher.schema.json")]
+    Schema,
+    /// Print the man page, in roff
+    #[command(after_help = "Example:\n  dispatcherd man | man -l -")]
+    Man,
     /// Print a completion script for a shell
     #[command(after_help = "\
 Example:

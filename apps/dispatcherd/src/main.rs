@@ -4,6 +4,8 @@
 mod check;
 mod checkpoint;
 mod cli;
+mod config;
+mod init;
 mod output;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
@@ -11,34 +13,30 @@ mod replay;
 mod run;
 mod status;
 
-use dispatcher::config::Config;
-use dispatcher::{Fault, Feeds};
-use dispatcher_daemon::{HttpConfig, LogConfig, refuse_split_list, report, start_logs};
+use dispatcher::Fault;
+use dispatcher_daemon::{man_page, report};
 use tracing::Level;
 
-use crate::cli::{Cli, Command, Flags};
+use crate::cli::{Cli, Command};
 
 fn main() -> std::process::ExitCode {
     dispatcher_daemon::run(execute(dispatcher_daemon::parse_arguments()))
 }
 
 async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
-    let read_feeds = |config: &Config| {
-        config.section("http").read::<HttpConfig>()?;
-        Feeds::from_config(config, &flags.feed)
-    };
-    let feeds = || read_feeds(&read_config(&flags, Level::WARN)?);
+    let feeds = || config::feeds(&config::read(&flags, Level::WARN)?, &flags);
     match command {
         None => {
-            let config = read_config(&flags, Level::INFO)?;
-            run::run(&config, &read_feeds(&config)?).await
+            let config = config::read(&flags, Level::INFO)?;
+            run::run(&config, &config::feeds(&config, &flags)?).await
         }
+        Some(Command::Init { output }) => init::init(&flags, &output).await,
         Some(Command::Check(format)) => check::check(feeds(), format).await,
         Some(Command::Config(format)) => {
-            let config = read_config(&flags, Level::WARN)?;
+            let config = config::read(&flags, Level::WARN)?;
             // It prints first, since a config that is refused is the one that needs looking at.
             report::print(&report::config(&config, format.json))?;
-            read_feeds(&config)?.validate_publishers()
+            config::feeds(&config, &flags)?.validate_publishers()
         }
         Some(Command::Status(format)) => status::status(&feeds()?, format).await,
         Some(Command::Replay(arguments)) => replay::replay(feeds()?.only()?, arguments).await,
@@ -50,15 +48,10 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
             Err(Fault::config("this build lacks the Cargo feature `store-mongo`")
                 .with_fix("build dispatcherd with --features store-mongo"))
         }
+        Some(Command::Schema) => {
+            report::print(&report::json(config::declared().finish().schema("dispatcherd's config")))
+        }
+        Some(Command::Man) => report::print(&man_page::<Cli>()?),
         Some(Command::Completions { shell }) => report::print(&report::completions::<Cli>(shell)),
     }
-}
-
-/// Reads every layer, and starts the log at `level`.
-fn read_config(flags: &Flags, level: Level) -> Result<Config, Fault> {
-    refuse_split_list("--config", flags.config.len())?;
-    refuse_split_list("--feed", flags.feed.len())?;
-    let layers = Feeds::layers().table::<LogConfig>("log").table::<HttpConfig>("http");
-    let config = layers.program("DISPATCHERD", &flags.config, flags.keys())?.finish();
-    start_logs(&config, level).map(|()| config)
 }

@@ -67,6 +67,12 @@ Example:
         #[arg(long)]
         json: bool,
     },
+    /// Print the config's JSON Schema, with which editors complete and verify a config file
+    #[command(after_help = "Example:\n  queryd schema > queryd.schema.json")]
+    Schema,
+    /// Print the man page, in roff
+    #[command(after_help = "Example:\n  queryd man | man -l -")]
+    Man,
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  queryd completions bash > /etc/bash_completion.d/queryd")]
     Completions { shell: clap_complete::Shell },

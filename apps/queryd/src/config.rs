@@ -34,6 +34,13 @@ enum ChangeFeed {
 
 impl Keys for QueryKeys {
     const DEFAULTS: &[(&str, &str)] = &[("feed", "embedded")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("allow", "The collections that clients may query, such as \"shop.orders\" or \"shop.*\"."),
+        (
+            "feed",
+            "With embedded, queryd reads the changes from MongoDB itself. With external, dispatcherd sends them through RabbitMQ.",
+        ),
+    ];
 }
 
 #[derive(Deserialize)]
@@ -51,6 +58,12 @@ impl Keys for LimitKeys {
         ("max_result_size", "4MiB"),
         ("max_run_time", "5s"),
     ];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("max_queries", "The most queries that can be registered."),
+        ("max_request_size", "The largest request that a client may send."),
+        ("max_result_size", "The largest result that a query may have."),
+        ("max_run_time", "How long MongoDB may spend on one run of a query."),
+    ];
 }
 
 #[derive(Deserialize)]
@@ -60,6 +73,11 @@ struct RegistryKeys(Registry);
 impl Keys for RegistryKeys {
     const DEFAULTS: &[(&str, &str)] =
         &[("database", "cqdb"), ("collection", "cqcoll"), ("state_collection", "cqstate")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("database", "The database in which the registered queries are kept."),
+        ("collection", "The collection of the registered queries."),
+        ("state_collection", "The collection of queryd's own state, such as its lease."),
+    ];
 }
 
 #[derive(Deserialize)]
@@ -76,19 +94,35 @@ impl Keys for TopologyKeys {
         ("remove_queue", "cq.remove.queue"),
         ("reply_exchange", "cq.client.callback.ex"),
     ];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("changes_exchange", "The exchange to which the feed publishes changes."),
+        ("changes_queue", "The queue from which queryd reads the changes."),
+        ("register_exchange", "The exchange to which clients send their queries."),
+        ("register_queue", "The queue from which queryd reads new queries and removals."),
+        ("remove_exchange", "The exchange to which clients send the removal of a query."),
+        (
+            "remove_queue",
+            "The queue in which release 0.1 took removals. queryd empties and deletes it.",
+        ),
+        ("reply_exchange", "The exchange to which queryd sends results."),
+    ];
 }
 
-pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
-    refuse_split_list("--config", flags.config.len())?;
-    refuse_split_list("--allow", flags.allow.len())?;
-    let layers = Connector::declare(MongoLink::declare(Layers::default()))
+/// Every key, with its default.
+pub(crate) fn declared() -> Layers {
+    Connector::declare(MongoLink::declare(Layers::default()))
         .table::<QueryKeys>("queries")
         .table::<LimitKeys>("limits")
         .table::<RegistryKeys>("registry")
         .table::<TopologyKeys>("topology")
         .table::<Lease>("lease")
         .table::<LogConfig>("log")
-        .table::<HttpConfig>("http");
+        .table::<HttpConfig>("http")
+}
+
+pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
+    refuse_split_list("--config", flags.config.len())?;
+    refuse_split_list("--allow", flags.allow.len())?;
     let flag = |name, variable, key, value| Flag { name, variable, key, value };
     let allow = (!flags.allow.is_empty()).then(|| flags.allow.join(","));
     let keys = vec![
@@ -97,7 +131,7 @@ pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
         flag("--allow", None, "queries.allow", allow),
         flag("--http-listen", None, "http.listen", flags.http_listen.clone()),
     ];
-    Ok(layers.program("QUERYD", &flags.config, keys)?.finish())
+    Ok(declared().program("QUERYD", &flags.config, keys)?.finish())
 }
 
 pub(crate) fn service(config: &Config) -> Result<Service, Fault> {

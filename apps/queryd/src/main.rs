@@ -8,7 +8,7 @@ mod serve;
 mod watch;
 
 use dispatcher_core::Fault;
-use dispatcher_daemon::{report, start_logs};
+use dispatcher_daemon::{man_page, report, start_logs};
 use tracing::Level;
 
 use crate::cli::{Cli, Command};
@@ -33,6 +33,10 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
             report::print(&report::config(&config, json))?;
             config::service(&config).map(drop)
         }
+        Some(Command::Schema) => {
+            report::print(&report::json(config::declared().finish().schema("queryd's config")))
+        }
+        Some(Command::Man) => report::print(&man_page::<Cli>()?),
         Some(Command::Completions { shell }) => report::print(&report::completions::<Cli>(shell)),
     }
 }

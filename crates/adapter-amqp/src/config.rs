@@ -37,6 +37,14 @@ enum Kind {
 
 impl Keys for ExchangeKeys {
     const DEFAULTS: &[(&str, &str)] = &[("declare_exchange", "true")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("exchange", "The RabbitMQ exchange to publish to. Consumers bind their queues to it."),
+        (
+            "exchange_type",
+            "The type that the exchange must have. Unset, a missing exchange is declared as topic if the feed has routing keys, and otherwise as headers.",
+        ),
+        ("declare_exchange", "Whether to declare the exchange, which also verifies its type."),
+    ];
 }
 
 impl PublisherConfig for AmqpConfig {

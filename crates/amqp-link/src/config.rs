@@ -23,8 +23,33 @@ struct TlsKeys {
     key_file: Option<PathBuf>,
 }
 
-impl Keys for ServerKeys {}
-impl Keys for TlsKeys {}
+impl Keys for ServerKeys {
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        (
+            "uri",
+            "The URI of the RabbitMQ broker, or a list of a cluster's nodes, which are tried in turn.",
+        ),
+        (
+            "uri_file",
+            "A file with one URI a line, in place of uri. It is read again before each connection.",
+        ),
+        (
+            "heartbeat",
+            "A broker that is silent for two of these intervals counts as gone. Unset, it is the URI's, or 10s.",
+        ),
+    ];
+}
+
+impl Keys for TlsKeys {
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        (
+            "ca_file",
+            "The only certificate authorities to trust for amqps://, in PEM. Unset, the system's are trusted.",
+        ),
+        ("cert_file", "A client certificate, in PEM."),
+        ("key_file", "The client certificate's unencrypted key. Unset, it is read from cert_file."),
+    ];
+}
 
 impl Connector {
     /// Declares the keys that [`from_config`](Self::from_config) reads.

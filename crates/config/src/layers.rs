@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use config::{Value, ValueKind};
 use dispatcher_core::Fault;
-use serde_aux::serde_introspection::serde_introspect;
 
-use crate::section::{Config, Flag, Keys};
+use crate::declared::{self, Declared, Kind};
+use crate::keys::Keys;
+use crate::section::{Config, Flag};
 use crate::tree::{self, Path, dotted, fold, split};
 use crate::{file, literal};
 
@@ -15,7 +16,6 @@ use crate::{file, literal};
 #[derive(Default)]
 pub struct Layers {
     config: Config,
-    keys: BTreeSet<Path>,
     layer: usize,
 }
 
@@ -28,13 +28,16 @@ impl Layers {
             let (path, value) = entry(&format!("{name}.{key}"), text, "default".to_owned());
             tree::set(&mut self.config.root, &path, value);
         }
-        self.allow(serde_introspect::<T>().iter().map(|key| format!("{name}.{key}")))
+        for (key, declared) in declared::keys_of::<T>() {
+            self.declare(split(&format!("{name}.{key}")), declared);
+        }
+        self
     }
 
     /// Accepts dotted keys that nothing reads.
     #[must_use]
     pub fn allow(mut self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.keys.extend(keys.into_iter().map(|key| split(key.as_ref())));
+        keys.into_iter().for_each(|key| self.declare(split(key.as_ref()), Declared::default()));
         self
     }
 
@@ -117,9 +120,26 @@ impl Layers {
         Ok(this)
     }
 
+    /// Adds values of dotted keys that the program itself has chosen. `origin` says how.
+    pub fn values(mut self, origin: &str, values: &[(&str, String)]) -> Result<Self, Fault> {
+        self.add(values.iter().map(|(key, text)| entry(key, text, origin.to_owned())).collect())?;
+        Ok(self)
+    }
+
     /// The merged result.
     pub fn finish(self) -> Config {
         self.config
+    }
+
+    /// Of the types that share a key, the one that describes it counts.
+    fn declare(&mut self, path: Path, key: Declared) {
+        let declared = &mut self.config.declared;
+        declared.retain(|(known, _)| *known != path || key.description.is_none());
+        match declared.iter_mut().find(|(known, _)| *known == path) {
+            Some((_, known)) if known.kind == Kind::Unknown => *known = key,
+            Some(_) => {}
+            None => declared.push((path, key)),
+        }
     }
 
     fn add(&mut self, layer: Vec<(Path, Value)>) -> Result<(), Fault> {
@@ -146,11 +166,13 @@ impl Layers {
     }
 
     fn check_key(&self, path: &[String], value: &Value) -> Result<(), Fault> {
-        let mut known: Vec<Path> = self.keys.iter().cloned().collect();
+        let keys = || self.config.declared.iter().map(|(key, _)| key);
+        let mut known: Vec<Path> = keys().cloned().collect();
+        known.sort();
         if let Some((parent, defaults)) = self.config.named {
             let name = path.get(1).filter(|_| path.len() > 2 || path[0] == parent);
             let table = [parent.to_owned(), name.map_or("NAME", String::as_str).to_owned()];
-            let named = self.keys.iter().filter(|key| key[0] == defaults);
+            let named = keys().filter(|key| key[0] == defaults);
             known.extend(named.map(|key| [&table, &key[1..]].concat()));
         }
         let is_key = known.iter().any(|key| key == path);

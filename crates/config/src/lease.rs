@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use dispatcher_core::Fault;
 
-use crate::section::{Config, Keys};
+use crate::keys::Keys;
+use crate::section::Config;
 
 /// The keys of `[lease]`.
 #[derive(Debug, serde::Deserialize)]
@@ -14,6 +15,10 @@ pub struct Lease {
 
 impl Keys for Lease {
     const DEFAULTS: &[(&str, &str)] = &[("ttl", "6s")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[(
+        "ttl",
+        "How long the other instances wait before they take over from one that has crashed.",
+    )];
 }
 
 impl Lease {

@@ -22,20 +22,26 @@
 //! ```
 
 mod adapter;
+mod declared;
 mod file;
+mod keys;
 mod layers;
 mod lease;
 mod literal;
 mod mask;
+mod schema;
 mod section;
+mod template;
 mod time;
 mod tree;
 mod value;
 
 pub use adapter::{Finding, PublisherConfig, Target, Verdict};
+pub use keys::Keys;
 pub use layers::Layers;
 pub use lease::Lease;
 pub use mask::mask;
-pub use section::{Config, Flag, Keys, Row, Section};
+pub use section::{Config, Flag, Row, Section};
+pub use template::Template;
 pub use time::{format_duration, format_time, parse_start, parse_time};
 pub use value::{Scalar, Size};

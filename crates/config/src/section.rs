@@ -6,26 +6,20 @@ use std::fmt::Display;
 
 use config::{Value, ValueKind};
 use dispatcher_core::Fault;
-use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_aux::serde_introspection::serde_introspect;
 
+use crate::declared::Declared;
+use crate::keys::Keys;
 use crate::tree::{self, Path, dotted, split};
 use crate::value::{Error, ValueDeserializer};
-
-/// A struct whose fields are keys of one table.
-///
-/// A field can be text, a path, a `bool`, a whole number above zero, a `Duration`, a [`Size`](crate::Size),
-/// an enum without data, a `Vec` or an `Option` of those, or a type that serde makes from text.
-pub trait Keys: DeserializeOwned {
-    /// Keys and their defaults, as a user would write them.
-    const DEFAULTS: &[(&str, &str)] = &[];
-}
 
 /// The merged layers. It holds known keys only.
 #[derive(Default)]
 pub struct Config {
     pub(crate) root: Value,
+    /// The keys that the program accepts, in the order of their declaration.
+    pub(crate) declared: Vec<(Path, Declared)>,
     /// For each key, the number of the last layer that set it.
     pub(crate) layers: HashMap<Path, usize>,
     /// The parent of the named tables, and the table that has their defaults.
@@ -90,6 +84,13 @@ impl Config {
             origin: value.origin().unwrap_or_default().to_owned(),
         };
         values.map(row).collect()
+    }
+
+    /// The shortest variable that sets the key, if the program reads variables.
+    pub(crate) fn variable_of(&self, path: &[String]) -> Option<String> {
+        let flag = self.flags.iter().find(|flag| split(flag.key) == path);
+        let prefixed = || Some(format!("{}_{}", self.prefix?, path.join("__").to_uppercase()));
+        flag.and_then(|flag| flag.variable).map(str::to_owned).or_else(prefixed)
     }
 
     pub(crate) fn table_names(&self) -> Vec<&str> {
@@ -177,10 +178,8 @@ impl<'a> Section<'a> {
         let path = [self.tables[0].clone(), split(key)].concat();
         let problem = if self.find(key).1.is_some() { "is empty" } else { "is not set" };
         let flag = self.config.flags.iter().find(|flag| split(flag.key) == path);
-        let prefixed =
-            self.config.prefix.map(|prefix| format!("{prefix}_{}", path.join("__").to_uppercase()));
         let pass = flag.map(|flag| format!("pass {}, ", flag.name)).unwrap_or_default();
-        let fix = match flag.and_then(|flag| flag.variable).or(prefixed.as_deref()) {
+        let fix = match self.config.variable_of(&path) {
             Some(variable) => {
                 format!("{pass}set the variable {variable}, or set the key in a --config file")
             }

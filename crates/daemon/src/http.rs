@@ -32,7 +32,12 @@ pub struct HttpConfig {
     listen: Option<Address>,
 }
 
-impl Keys for HttpConfig {}
+impl Keys for HttpConfig {
+    const DESCRIPTIONS: &[(&str, &str)] = &[(
+        "listen",
+        "Where to serve /healthz, /readyz and /metrics, such as \"127.0.0.1:9464\". Unset, no port is opened.",
+    )];
+}
 
 /// `host:port`, or `:port` for every IPv4 address.
 #[derive(Debug, Deserialize)]

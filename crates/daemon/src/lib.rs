@@ -14,6 +14,7 @@
 mod allocator;
 mod http;
 mod logs;
+mod man;
 mod metrics;
 mod process;
 pub mod report;
@@ -22,6 +23,7 @@ mod text;
 
 pub use http::{Http, HttpConfig, not_ready};
 pub use logs::{LogConfig, start_logs};
+pub use man::man_page;
 pub use metrics::FeedMetrics;
 pub use process::{parse_arguments, refuse_split_list, run};
 pub use prometheus_client;

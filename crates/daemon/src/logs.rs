@@ -30,6 +30,10 @@ pub struct LogConfig {
 
 impl Keys for LogConfig {
     const DEFAULTS: &[(&str, &str)] = &[("format", "text")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[(
+        "format",
+        "The format of the log on standard error. The variable RUST_LOG sets its level.",
+    )];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -13,7 +13,7 @@ use crate::adapters::{
     AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck,
     PublisherName, WatchMode,
 };
-use crate::keys::{Content, FeedKeys};
+use crate::keys::{Content, FeedKeys, check_database_name};
 
 /// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
 pub struct Feed {
@@ -64,19 +64,7 @@ impl Feed {
                 .with_fix("name each one, as in [feeds.acme]"));
         }
         let keys: FeedKeys = section.read()?;
-        if keys.database.contains(['*', '?', '{', '}', ',']) {
-            let cause = "names are literal, and patterns and lists are not supported";
-            return Err(section
-                .invalid("database", cause)
-                .with_fix("give each database a feed of its own, as [feeds.NAME]"));
-        }
-        if keys.database.len() > 63 || keys.database.contains(['/', '\\', '.', ' ', '"', '$', '\0'])
-        {
-            let cause =
-                "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
-            let fix = "give the database's name alone, as `show dbs` lists it";
-            return Err(section.invalid("database", cause).with_fix(fix));
-        }
+        check_database_name(section, &keys.database)?;
         MongoLink::check_collection_name(section, "collection", &keys.collection)?;
         let (publisher, earlier) = (
             keys.publisher.unwrap_or(PublisherName::Amqp),

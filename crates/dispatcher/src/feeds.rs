@@ -29,6 +29,10 @@ pub(crate) struct Limits {
 
 impl Keys for Limits {
     const DEFAULTS: &[(&str, &str)] = &[("max_in_flight_bytes", "64MiB")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[(
+        "max_in_flight_bytes",
+        "The most bytes of messages that all feeds together hold in memory.",
+    )];
 }
 
 impl Feeds {
@@ -41,14 +45,10 @@ impl Feeds {
     /// Every key of feeds, with its default. The daemon's own keys `log.format` and `http.listen`
     /// are accepted and ignored. Add your own tables and layers to it.
     pub fn layers() -> Layers {
-        let layers = MongoLink::declare(Layers::default()).allow(KEYS_OF_EVERY_BUILD);
-        let layers = layers.allow(["log.format", "http.listen"]);
+        let layers = MongoLink::declare(Layers::default().table::<FeedKeys>("feed"));
+        let layers = layers.allow(KEYS_OF_EVERY_BUILD).allow(["log.format", "http.listen"]);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
-        layers
-            .table::<Lease>("lease")
-            .table::<Limits>("limits")
-            .table::<FeedKeys>("feed")
-            .named_tables("feeds", "feed")
+        layers.table::<Lease>("lease").table::<Limits>("limits").named_tables("feeds", "feed")
     }
 
     /// Reads a config that was made from [`layers`](Self::layers), and keeps the feeds with the

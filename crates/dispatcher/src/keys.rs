@@ -50,6 +50,66 @@ impl Keys for FeedKeys {
         ("on_unroutable", "hold"),
         ("on_poison", "halt"),
     ];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("database", "The database to read."),
+        (
+            "collection",
+            "The collection to read. With publish = \"changes\", \"*\" is the whole database.",
+        ),
+        ("tenant", "The value of the header `tenant` on every message."),
+        (
+            "watch_mode",
+            "How new writes are read. oplog is quicker, but can publish a commit that a failover then rolls back.",
+        ),
+        (
+            "publisher",
+            "Where messages go. stdout writes them as lines of JSON, and needs the Cargo feature of that name.",
+        ),
+        (
+            "publish",
+            "What a message holds. commits is a whole commit of an event store, and events is one event of a commit. changes is any insert, update or delete.",
+        ),
+        ("envelope", "The format of a message, with publish = \"events\". Unset, it is magicbus."),
+        (
+            "message_type",
+            "A template for a message's type, with publish = \"events\". Unset, it is \"{eventType}\".",
+        ),
+        ("routing_key", "A template for the routing key, such as \"{aggregateType}.{streamId}\"."),
+        (
+            "json",
+            "node writes BSON values as JSON.stringify does in Node. extended keeps their types.",
+        ),
+        (
+            "start",
+            "Where a feed with no checkpoint begins: \"beginning\", \"now\" or an RFC 3339 time. Unset, it sends the stored commits if all are of the last hour, and otherwise halts.",
+        ),
+        (
+            "ordering",
+            "stream keeps the order within each stream, and across streams unless the broker refuses a message. keyed keeps only the order within each stream, and is much faster. pipelined can reorder a stream when the broker refuses a message.",
+        ),
+        ("max_in_flight", "The most messages that await the broker's confirm."),
+        ("max_in_flight_bytes", "The most bytes of messages that this feed holds in memory."),
+        (
+            "checkpoint_interval",
+            "How soon a delivery is saved, which limits the duplicates after a crash.",
+        ),
+        (
+            "replay_lookback",
+            "How far before a lost position a replay begins. Setting it accepts a replay that cannot be shown to be complete, where the feed would otherwise halt.",
+        ),
+        (
+            "on_unroutable",
+            "What to do with a message that matches no queue. hold repeats it until a queue is bound. warn and ignore drop it.",
+        ),
+        (
+            "on_poison",
+            "What to do with a commit that can never be published, such as one that is too large. halt stops the feed before it. quarantine records it and goes on.",
+        ),
+        (
+            "max_message_size",
+            "The largest message body to publish. Unset, the broker's limit applies.",
+        ),
+    ];
 }
 
 /// What a message holds.
@@ -105,4 +165,19 @@ impl FeedKeys {
         let events = Events::new(commits, self.envelope.unwrap_or_default());
         Box::new(self.message_type.iter().cloned().fold(events, Events::message_type))
     }
+}
+
+pub(crate) fn check_database_name(section: &Section, name: &str) -> Result<(), Fault> {
+    if name.contains(['*', '?', '{', '}', ',']) {
+        let cause = "names are literal, and patterns and lists are not supported";
+        return Err(section
+            .invalid("database", cause)
+            .with_fix("give each database a feed of its own, as [feeds.NAME]"));
+    }
+    if name.len() > 63 || name.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
+        let cause = "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";
+        let fix = "give the database's name alone, as `show dbs` lists it";
+        return Err(section.invalid("database", cause).with_fix(fix));
+    }
+    Ok(())
 }

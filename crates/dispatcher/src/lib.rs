@@ -25,6 +25,7 @@ mod adapters;
 mod backlog;
 mod check;
 mod checkpoint;
+mod discovery;
 mod feed;
 mod feeds;
 mod keys;
@@ -37,6 +38,7 @@ mod status;
 
 pub use adapters::{StoredCheckpoint, features};
 pub use checkpoint::{Reset, describe};
+pub use discovery::Proposal;
 #[cfg(feature = "amqp")]
 pub use dispatcher_adapter_amqp::{AmqpPublisher, Connector, Tls};
 #[cfg(feature = "changestream")]

@@ -13,7 +13,15 @@ struct ServerKeys {
     uri_file: Option<PathBuf>,
 }
 
-impl Keys for ServerKeys {}
+impl Keys for ServerKeys {
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        ("uri", "The connection string of a MongoDB replica set or sharded cluster."),
+        (
+            "uri_file",
+            "A file that holds the connection string, in place of uri. It is read again after a failed login.",
+        ),
+    ];
+}
 
 impl MongoLink {
     /// Declares the keys that [`from_config`](Self::from_config) reads.

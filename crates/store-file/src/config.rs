@@ -15,7 +15,12 @@ pub struct FileStoreConfig {
     checkpoint_file: PathBuf,
 }
 
-impl Keys for FileStoreConfig {}
+impl Keys for FileStoreConfig {
+    const DESCRIPTIONS: &[(&str, &str)] = &[(
+        "checkpoint_file",
+        "Keeps the checkpoint in this file instead of MongoDB. The feed then has no lease and no quarantine.",
+    )];
+}
 
 impl FileStoreConfig {
     /// Reads a feed's keys.

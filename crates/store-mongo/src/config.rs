@@ -35,6 +35,24 @@ enum WatchMode {
 impl Keys for MongoStoreConfig {
     const DEFAULTS: &[(&str, &str)] =
         &[("resume_collection", "tw_dispatcher_state"), ("checkpoint_key", "dispatcher_resume")];
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        (
+            "resume_collection",
+            "The collection, in the feed's database, for the checkpoint that records how far the feed has come.",
+        ),
+        (
+            "checkpoint_key",
+            "The _id of the checkpoint. Two feeds of one database need different keys.",
+        ),
+        (
+            "feed_id",
+            "The --feed-id that the Node tool was run with, when taking over its checkpoint.",
+        ),
+        (
+            "adopt_legacy_checkpoint",
+            "Whether to go on from a checkpoint of the Node tool that does not name its feed.",
+        ),
+    ];
 }
 
 impl MongoStoreConfig {

@@ -6,7 +6,7 @@ use regex::Regex;
 
 use crate::program::{shared_feed, with_config};
 
-fn read(path: &str) -> String {
+pub(crate) fn read(path: &str) -> String {
     std::fs::read_to_string(format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
@@ -33,17 +33,13 @@ async fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
         let used = all(r"\b(dispatcher_\w+)", &text);
         assert!(used.is_subset(&served), "{:?}", used.difference(&served));
     }
-    let manual = read("docs/reference/commands.md");
-    for name in all(r"# TYPE (\w+)", &page) {
-        assert!(manual.contains(&name), "docs/reference/commands.md lacks {name}");
-    }
 }
 
 #[test]
 fn the_docs_explain_every_alert() {
-    let manual = read("docs/reference/commands.md");
+    let manual = read("docs/reference/metrics.md");
     for alert in all(r"alert: (\w+)", &read("deploy/prometheus/alerts.yml")) {
-        assert!(manual.contains(&format!("`{alert}`")), "docs/reference/commands.md lacks {alert}");
+        assert!(manual.contains(&format!("`{alert}`")), "docs/reference/metrics.md lacks {alert}");
     }
 }
 
@@ -54,12 +50,7 @@ async fn the_sample_config_is_sound_with_or_without_its_commented_keys() {
 
     let full = Regex::new(r"(?m)^#(\S)").unwrap().replace_all(&sample, "$1");
     // `config` prints nothing if a key is unknown, and then fails on the files that do not exist.
-    let keys = with_config(&*full, &["config", "--json"]).await.json();
-    let manual = read("docs/reference/configuration.md");
-    for row in keys.as_array().unwrap() {
-        let leaf = row["key"].as_str().unwrap().rsplit('.').next().unwrap();
-        assert!(manual.contains(&format!("{leaf}`")), "docs/reference/configuration.md lacks {}", row["key"]);
-    }
+    assert!(with_config(&*full, &["config", "--json"]).await.json().is_array());
 
     let sound = Regex::new(r"(?m)^\w+_file = .*").unwrap().replace_all(&full, "");
     let sound = sound.replace("publish = \"commits\"", "publish = \"events\"");

@@ -6,6 +6,7 @@ use crate::program::{dispatcherd, finish};
 async fn every_command_has_help_with_an_example() {
     let commands = [
         "",
+        "init",
         "check",
         "config",
         "status",
@@ -17,6 +18,8 @@ async fn every_command_has_help_with_an_example() {
         "quarantine list",
         "quarantine redrive",
         "quarantine drop",
+        "schema",
+        "man",
         "completions",
     ];
     for command in commands {

@@ -1,8 +1,8 @@
-//! The files in deploy/, against what the program really has.
+//! The files in deploy/ and the reference, against what the program really has.
 
 use std::process::Command;
 
-use dispatcher_testkit::{Process, Scratch};
+use dispatcher_testkit::{Process, Reference, Scratch};
 
 use crate::{QUERYD, site};
 
@@ -37,4 +37,14 @@ async fn the_sample_and_the_kubernetes_config_are_sound() {
         assert!(process.wait().await.success(), "{}", process.output());
         assert!(process.stdout().contains("shop.*"));
     }
+}
+
+#[tokio::test]
+async fn the_reference_has_every_key_command_flag_and_metric() {
+    let (_, page) = site().await.start().await.get("/metrics").await.unwrap();
+    let reference = Reference::read(&["queries.md", "metrics.md"]);
+    let own = Reference::read(&["queries.md"]);
+    let missing =
+        [own.missing_keys(QUERYD), own.missing_arguments(QUERYD), reference.missing_metrics(&page)];
+    assert_eq!(missing.concat(), [""; 0]);
 }

@@ -10,9 +10,11 @@ use crate::site;
 const RELEASED: &str = include_str!("client-0.1.js");
 
 fn documented() -> String {
-    let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/queries.md"))
-            .unwrap();
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../docs/reference/queries.md"
+    ))
+    .unwrap();
     page.split("```js\n").nth(1).unwrap().split("```").next().unwrap().into()
 }
 

@@ -1,0 +1,97 @@
+//! `init`.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use dispatcher::config::{Template, Verdict};
+use dispatcher::{Fault, Proposal};
+use dispatcher_daemon::{one_line, report, start_logs};
+use tracing::Level;
+
+use crate::cli::Flags;
+use crate::output::count;
+use crate::{check, config};
+
+const HEADER: &str = "\
+# Config for dispatcherd. A key that starts with # shows its default, where \"\" means unset.
+# Test a change with `dispatcherd check --config FILE`.
+# For every key, and completion in an editor, run `dispatcherd schema > dispatcher.schema.json`
+# and make `#:schema ./dispatcher.schema.json` the first line of this file.
+
+";
+
+/// The keys that most new users set next.
+const OFFERED: [&str; 7] = [
+    "feed.tenant",
+    "feed.publish",
+    "feed.start",
+    "feed.ordering",
+    "feed.on_unroutable",
+    "feed.on_poison",
+    "http.listen",
+];
+
+pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
+    if !flags.config.is_empty() || !flags.feed.is_empty() {
+        return Err(Fault::config(
+            "init writes a new config, and takes neither --config nor --feed",
+        )
+        .with_fix("name the file to write with --output"));
+    }
+    // Creating the file tests this again, but only after the servers have answered.
+    if output.symlink_metadata().is_ok() {
+        return Err(exists(output));
+    }
+    let given = config::layers(flags)?.finish();
+    if !given.named_sections().is_empty() {
+        return Err(Fault::config("init writes one feed, and the environment names several")
+            .with_fix("unset DISPATCHERD_CONFIG and each DISPATCHERD_FEEDS__ variable"));
+    }
+    start_logs(&given, Level::WARN)?;
+
+    let Proposal { summary, values, .. } = Proposal::discover(&given).await?;
+    let config = config::layers(flags)?.values("chosen by init", &values)?.finish();
+    let findings = config::feeds(&config, flags)?.check().await?;
+    report::print(&format!("{}\n\n{}\n", one_line(&summary), check::table(&findings)))?;
+    let failed = findings.iter().filter(|finding| finding.result == Verdict::Fail).count() as u64;
+    if failed > 0 {
+        return Err(Fault::fatal(format!(
+            "{} failed, so nothing was written",
+            count(failed, "check")
+        ))
+        .with_fix(
+            "apply each fix above, and run init again; give a key that has no flag as a \
+                 variable, such as DISPATCHERD_FEED__EXCHANGE_TYPE=topic",
+        ));
+    }
+
+    let Template { text, secrets, .. } = config.template(&OFFERED);
+    write(output, &format!("{HEADER}{text}"))?;
+    let name = one_line(&output.display().to_string());
+    let mut next = format!("Wrote {name}.\n");
+    for (key, variable) in secrets {
+        next += &format!("{key} holds a password and was left out. Give it in {variable}.\n");
+    }
+    report::print(&format!("{next}Start the feed with: dispatcherd --config {name}\n"))
+}
+
+fn write(path: &Path, text: &str) -> Result<(), Fault> {
+    let failed = |error: std::io::Error| match error.kind() {
+        ErrorKind::AlreadyExists => exists(path),
+        _ => Fault::fatal(format!("cannot write {}: {error}", path.display())).with_fix(
+            "pass --output with a file in a folder that exists and that you may write to",
+        ),
+    };
+    let mut file = File::create_new(path).map_err(failed)?;
+    file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).map_err(|error| {
+        // A part of a config could still be a valid one.
+        let _ = std::fs::remove_file(path);
+        failed(error)
+    })
+}
+
+fn exists(path: &Path) -> Fault {
+    Fault::config(format!("{} exists, and init never overwrites a file", path.display()))
+        .with_fix("pass --output with another name, or remove the file")
+}

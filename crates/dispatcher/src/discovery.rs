@@ -1,0 +1,160 @@
+//! Looks at a database to propose the keys of a new feed.
+
+use dispatcher_config::{Config, Keys};
+use dispatcher_core::Fault;
+use dispatcher_core::bson::{Document, doc};
+use dispatcher_mongo_link::{LinkError, MongoLink};
+use serde::Deserialize;
+
+use crate::keys::{Content, check_database_name};
+
+/// The most collections that are searched for commits.
+const MAX_SEARCHED: usize = 200;
+/// The most names that a message lists.
+const MAX_LISTED: usize = 20;
+/// The name in the sample configs.
+const COMMITS_EXCHANGE: &str = "tw.commits.exchange";
+
+/// The keys that a feed's config still lacks, chosen by what its database holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Proposal {
+    /// What the collection holds and what the feed will publish, as a sentence.
+    pub summary: String,
+    /// Dotted keys and their values.
+    pub values: Vec<(&'static str, String)>,
+}
+
+/// The keys of `[feed]` that a proposal depends on.
+#[derive(Deserialize)]
+struct Given {
+    database: String,
+    collection: Option<String>,
+    exchange: Option<String>,
+    #[serde(default)]
+    publish: Content,
+}
+
+impl Keys for Given {}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Holds {
+    Nothing,
+    Commits,
+    Documents,
+}
+
+impl Proposal {
+    /// Reads `[mongodb]` and `[feed]`, and two documents of each collection that is in question. It
+    /// changes nothing.
+    pub async fn discover(config: &Config) -> Result<Self, Fault> {
+        let (link, section) = (MongoLink::from_config(config)?, config.section("feed"));
+        let Given { database, collection, exchange, mut publish } = section.read()?;
+        check_database_name(&section, &database)?;
+        if let Some(collection) = &collection {
+            MongoLink::check_collection_name(&section, "collection", collection)?;
+        }
+        link.deployment().await?;
+        link.require_database(&database).await?;
+
+        let mut values = Vec::new();
+        let collection = match collection {
+            Some(collection) => collection,
+            None => {
+                let found = only_event_store(&link, &database).await?;
+                values.push(("feed.collection", found.clone()));
+                found
+            }
+        };
+        let holds = match &*collection {
+            "*" => Holds::Documents,
+            name => {
+                link.require_collection(&database, name).await?;
+                let holds = sample(&link, &database, name).await;
+                holds.map_err(|error| {
+                    error.needing(&format!("the action find on {database}.{name}"))
+                })?
+            }
+        };
+        if holds == Holds::Documents && section.origin("publish") == Some("default") {
+            publish = Content::Changes;
+            values.push(("feed.publish", "changes".to_owned()));
+        }
+        if exchange.is_none() {
+            let name = match publish {
+                Content::Commits => COMMITS_EXCHANGE.to_owned(),
+                Content::Events => format!("{database}.events"),
+                Content::Changes => format!("{database}.changes"),
+            };
+            values.push(("feed.exchange", name));
+        }
+        let found = match holds {
+            Holds::Commits => "is an event store",
+            Holds::Documents => "is not an event store",
+            Holds::Nothing if publish == Content::Changes => "has no documents yet",
+            Holds::Nothing => "has no documents yet, and is taken for an event store",
+        };
+        let each = match publish {
+            Content::Commits => "commit",
+            Content::Events => "event",
+            Content::Changes => "insert, update and delete",
+        };
+        let summary = format!("{database}.{collection} {found}. The feed publishes each {each}.");
+        Ok(Self { summary, values })
+    }
+}
+
+async fn only_event_store(link: &MongoLink, database: &str) -> Result<String, Fault> {
+    let mut names = link.collection_names(database).await?;
+    names.retain(|name| !name.starts_with("system."));
+    names.sort();
+    let choose = |problem: String, names: &[String]| {
+        let more = if names.len() > MAX_LISTED { ", and others" } else { "" };
+        let listed = names[..names.len().min(MAX_LISTED)].join(", ");
+        Fault::config(problem).with_fix(format!("pass --collection with one of {listed}{more}"))
+    };
+    if names.is_empty() {
+        return Err(Fault::config(format!(
+            "the database {database:?} has no collection that this user may see"
+        ))
+        .with_fix("check --database, or pass --collection with the name that it will have"));
+    } else if names.len() > MAX_SEARCHED {
+        let problem = format!("the database {database:?} has too many collections to search");
+        return Err(choose(problem, &names));
+    }
+    let mut stores = Vec::new();
+    for name in &names {
+        match sample(link, database, name).await {
+            Ok(Holds::Commits) => stores.push(name.clone()),
+            Err(error) if !error.is_refusal() => return Err(error.into()),
+            _ => {}
+        }
+    }
+    match &*stores {
+        [store] => Ok(store.clone()),
+        [] => Err(choose(format!("no collection of {database:?} holds commits"), &names)),
+        _ => Err(choose(format!("several collections of {database:?} hold commits"), &stores)),
+    }
+}
+
+/// Judges by the first and the last document, which needs no index and no scan.
+async fn sample(link: &MongoLink, database: &str, collection: &str) -> Result<Holds, LinkError> {
+    let (action, mut holds) = (format!("read {database}.{collection}"), Holds::Nothing);
+    let fields = doc! { "streamId": 1, "commitSequence": 1, "events": { "$slice": 0 } };
+    for direction in [1, -1] {
+        let find =
+            doc! { "find": collection, "sort": { "$natural": direction }, "projection": &fields };
+        match link.find_one(&action, database, find).await? {
+            Some(document) if is_commit(&document) => return Ok(Holds::Commits),
+            Some(_) => holds = Holds::Documents,
+            None => {}
+        }
+    }
+    Ok(holds)
+}
+
+fn is_commit(document: &Document) -> bool {
+    document.contains_key("streamId")
+        && document.contains_key("commitSequence")
+        && document.get_array("events").is_ok()
+}
