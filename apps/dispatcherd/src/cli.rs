@@ -15,8 +15,9 @@ pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{} (features: {})", env!("CARGO_PKG_VERSION"), dispatcher::features().join(", "))
 });
 
-/// Publishes a tapeworm event store's commits from MongoDB to RabbitMQ. With no command it runs
-/// the feeds until SIGTERM or SIGINT.
+/// Publishes what is written to MongoDB to RabbitMQ: the commits of a tapeworm event store, or the
+/// changes to any collection. A feed reads one collection, publishes to one exchange, and saves its
+/// position in a checkpoint. With no command, dispatcherd runs its feeds until SIGTERM or SIGINT.
 #[derive(Parser)]
 #[command(name = "dispatcherd", version = VERSION.as_str(), args_override_self = true)]
 #[command(after_help = "\
@@ -26,8 +27,9 @@ Examples:
   dispatcherd --config /etc/dispatcherd --http-listen 127.0.0.1:9464
   dispatcherd check --config dispatcher.toml
 
-A flag wins over DISPATCHERD_SECTION__KEY, which sets any config key; that wins over the variables
-above, and those over files. RUST_LOG filters the log.
+A setting is taken from the first of these that has it: a flag; a variable DISPATCHERD_SECTION__KEY,
+such as DISPATCHERD_FEED__ORDERING for the key feed.ordering; the variable shown beside the flag;
+a config file. RUST_LOG filters the log, as in RUST_LOG=debug.
 
 Exit status: 0 after a clean stop or a passed check, 1 after a failure, 2 for bad usage or config.")]
 pub(crate) struct Cli {
@@ -40,49 +42,49 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct Flags {
-    /// A TOML file, or a folder of them; later ones win [env: DISPATCHERD_CONFIG]
+    /// A TOML config file, or a folder of them; may be repeated, and later files override earlier ones [env: DISPATCHERD_CONFIG]
     #[arg(long, global = true, value_name = "PATH")]
     pub(crate) config: Vec<PathBuf>,
-    /// Only this feed of the config; may be repeated
+    /// Use only the feed [feeds.NAME] of the config; may be repeated
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) feed: Vec<String>,
-    /// The replica set or sharded cluster to read [env: MONGODB_URI]
+    /// The MongoDB replica set or sharded cluster to read, such as mongodb://localhost [env: MONGODB_URI]
     #[arg(long, global = true, value_name = "URI")]
     mongodb_uri: Option<String>,
-    /// The broker to publish to [env: RABBITMQ_URI]
+    /// The RabbitMQ broker to publish to, such as amqp://localhost [env: RABBITMQ_URI]
     #[arg(long, global = true, value_name = "URI")]
     rabbitmq_uri: Option<String>,
-    /// The event store's database [env: DATABASE]
+    /// The database to read [env: DATABASE]
     #[arg(long, global = true, value_name = "NAME")]
     database: Option<String>,
-    /// The collection of commits [env: COLLECTION]
+    /// The collection to read; for an event store, its collection of commits [env: COLLECTION]
     #[arg(long, global = true, value_name = "NAME")]
     collection: Option<String>,
-    /// The exchange, declared if it is missing [env: EXCHANGE]
+    /// The exchange to publish to; it is created if it is missing [env: EXCHANGE]
     #[arg(long, global = true, value_name = "NAME")]
     exchange: Option<String>,
-    /// changeStream (the default) or oplog [env: WATCH_MODE]
+    /// How to follow MongoDB's writes: changeStream (the default) or oplog [env: WATCH_MODE]
     #[arg(long, global = true, value_name = "MODE")]
     watch_mode: Option<String>,
-    /// Where checkpoints are kept; tw_dispatcher_state by default [env: RESUME_COLLECTION]
+    /// The collection that holds the checkpoints; tw_dispatcher_state by default [env: RESUME_COLLECTION]
     #[arg(long, global = true, value_name = "NAME")]
     resume_collection: Option<String>,
-    /// The value of the header `tenant` [env: TENANT]
+    /// Send this value in the header `tenant` of every message [env: TENANT]
     #[arg(long, global = true, value_name = "NAME")]
     tenant: Option<String>,
-    /// The checkpoint's _id; dispatcher_resume by default [env: CHECKPOINT_KEY]
+    /// The _id of the feed's checkpoint document; dispatcher_resume by default [env: CHECKPOINT_KEY]
     #[arg(long, global = true, value_name = "KEY")]
     checkpoint_key: Option<String>,
-    /// The source's label in the Node tool's checkpoint; default-source by default [env: FEED_ID]
+    /// When taking over from the Node tool (tapeworm_dispatcher_mdb_rmq), the feed id that it ran with; default-source by default [env: FEED_ID]
     #[arg(long, global = true, value_name = "TEXT")]
     feed_id: Option<String>,
-    /// Whether to go on from a checkpoint of the Node tool that names no feed [env: ADOPT_LEGACY_CHECKPOINT]
+    /// Whether to resume from a checkpoint of the Node tool that does not say which feed it belongs to [env: ADOPT_LEGACY_CHECKPOINT]
     #[arg(long, global = true, value_name = "true|false")]
     adopt_legacy_checkpoint: Option<String>,
-    /// Where a feed with no checkpoint begins: now, beginning or an RFC 3339 time
+    /// Where a feed with no checkpoint begins: now, beginning, or a time such as 2025-03-01T12:00:00Z
     #[arg(long, global = true, value_name = "WHERE")]
     start: Option<String>,
-    /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:9464
+    /// Serve /healthz, /readyz and /metrics on this address, such as 127.0.0.1:9464
     #[arg(long, global = true, value_name = "HOST:PORT")]
     http_listen: Option<String>,
 }
@@ -131,23 +133,23 @@ pub(crate) enum Command {
     /// Test the config, the servers and the privileges, and change nothing
     #[command(after_help = "Example:\n  dispatcherd check --config dispatcher.toml")]
     Check(Format),
-    /// Print the merged config and each value's origin, with secrets masked
+    /// Print every setting and where its value came from, with secrets masked
     #[command(after_help = "Example:\n  dispatcherd config --config /etc/dispatcherd")]
     Config(Format),
-    /// Show each feed's owner, position and lag; works with the daemon down
+    /// Show which instance runs each feed, its position and its lag; works while the daemon is stopped
     #[command(after_help = "Example:\n  dispatcherd status --config dispatcher.toml --json")]
     Status(Format),
-    /// Publish stored commits again, in stream order, leaving the checkpoint alone
+    /// Publish stored commits again, each stream in order, without moving the checkpoint
     #[command(after_help = "\
 Examples:
   dispatcherd replay --feed acme --to-queue projections.rebuild
   dispatcherd replay --since 2025-03-01T00:00:00Z --stream order-42")]
     Replay(Replay),
-    /// Show or move a feed's checkpoint
+    /// Show or move a feed's checkpoint, the saved position that it resumes from
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd checkpoint show --feed acme")]
     Checkpoint(Checkpoint),
-    /// List, publish or drop the commits that a feed set aside
+    /// List, publish or drop the commits that a feed set aside because it could not publish them
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd quarantine list --feed acme")]
     Quarantine(Quarantine),
@@ -160,23 +162,23 @@ Example:
 
 #[derive(Args, Clone, Copy)]
 pub(crate) struct Format {
-    /// Report in JSON
+    /// Print the report as JSON
     #[arg(long)]
     pub(crate) json: bool,
 }
 
 #[derive(Args)]
 pub(crate) struct Replay {
-    /// Only commits made at or after this RFC 3339 time
+    /// Only commits made at or after this time, such as 2025-03-01T12:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub(crate) since: Option<DateTime>,
-    /// Only commits made up to this RFC 3339 time
+    /// Only commits made at or before this time, such as 2025-03-01T18:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub(crate) until: Option<DateTime>,
-    /// Only this stream
+    /// Only the commits with this streamId
     #[arg(long, value_name = "ID")]
     pub(crate) stream: Option<String>,
-    /// Publish to this existing exchange, not the feed's
+    /// Publish to this existing exchange instead of the feed's own
     #[arg(long, value_name = "NAME", value_parser = amqp_name, conflicts_with = "to_queue")]
     pub(crate) to_exchange: Option<String>,
     /// Publish straight to this existing queue, so that no other consumer sees the commits
@@ -191,16 +193,16 @@ pub(crate) enum Checkpoint {
     /// Print the stored checkpoint
     #[command(after_help = "Example:\n  dispatcherd checkpoint show --json")]
     Show(Format),
-    /// Move the checkpoint and print the old one; refused while the feed runs
+    /// Move the checkpoint and print the old one; stop the feed first
     #[command(after_help = "\
 Examples:
   dispatcherd checkpoint reset --feed acme --to beginning
   dispatcherd checkpoint reset --to 2025-03-01T00:00:00Z")]
     Reset {
-        /// now (skips what is undelivered), beginning, or an RFC 3339 time
+        /// Where the feed resumes: now (skips undelivered commits), beginning, or a time such as 2025-03-01T12:00:00Z
         #[arg(long, value_name = "WHERE", value_parser = parse_start)]
         to: Start,
-        /// Replace the checkpoint even if it is another collection's
+        /// Replace the checkpoint even if it belongs to a feed of another collection
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -213,19 +215,19 @@ pub(crate) enum Quarantine {
     /// List the quarantined commits, oldest first
     #[command(after_help = "Example:\n  dispatcherd quarantine list --limit 20")]
     List {
-        /// The most to list for each feed
+        /// List at most this many commits for each feed
         #[arg(long, default_value_t = 1000, value_name = "N")]
         limit: u32,
         #[command(flatten)]
         format: Format,
     },
-    /// Publish quarantined commits now, out of their streams' order
+    /// Try again to publish quarantined commits; they arrive after later commits of their streams
     #[command(after_help = "Example:\n  dispatcherd quarantine redrive --feed acme --all")]
     Redrive {
         /// A commit id, or a key from `quarantine list`
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         id: Option<String>,
-        /// Every quarantined commit of the feed
+        /// Publish every quarantined commit of the feed
         #[arg(long)]
         all: bool,
         #[command(flatten)]

@@ -30,7 +30,10 @@ async fn list(feeds: &Feeds, limit: u32, format: Format) -> Result<(), Fault> {
         let mut records = feed.quarantined(limit.saturating_add(1)).await?;
         if records.len() > limit as usize {
             records.pop();
-            tracing::warn!(feed = feed.name(), "there are more than {limit}; raise --limit");
+            tracing::warn!(
+                feed = feed.name(),
+                "the quarantine has more than {limit} commits; raise --limit to list them all"
+            );
         }
         all.extend(records.into_iter().map(|record| (feed.name(), record)));
     }
@@ -70,7 +73,7 @@ async fn redrive(feed: &Feed, id: Option<&str>, format: Format) -> Result<(), Fa
         RedriveResult::Published => (record, "published", None),
         RedriveResult::Missing => (record, "missing", Some("the commit no longer exists")),
         RedriveResult::Unroutable => {
-            (record, "unroutable", Some("a message of it matched no queue"))
+            (record, "unroutable", Some("one of its messages matched no queue"))
         }
         RedriveResult::Failed(fault) => (record, "failed", Some(fault.message())),
     }));

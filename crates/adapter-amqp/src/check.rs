@@ -56,7 +56,8 @@ impl FeedCheck<'_> {
             parts.push(self.configure().await);
         }
         if self.routing.has_exchange_for_each_type() {
-            let untested = "not tested: configure and write on the exchange of each message type";
+            let untested = "not tested: configure and write permissions on the exchange of each \
+                            message type";
             parts.push(Finding::new(Verdict::Ok, CHECK, untested));
             return join(parts);
         }
@@ -64,7 +65,7 @@ impl FeedCheck<'_> {
         let may_write = write.result == Verdict::Ok;
         parts.push(write);
         if may_write && is_missing {
-            let untested = "not tested: topic permissions, which need the exchange";
+            let untested = "not tested: topic permissions, which need the exchange to exist";
             parts.push(Finding::new(Verdict::Ok, CHECK, untested));
         } else if may_write {
             parts.push(self.topic().await);
@@ -78,16 +79,30 @@ impl FeedCheck<'_> {
             |verdict, state: &str| Finding::new(verdict, CHECK, format!("{name:?} {state}"));
         match (state, self.may_declare) {
             (TargetState::Exists, _) => finding(Verdict::Ok, "exists"),
-            (TargetState::ExistsUnverified, _) => finding(Verdict::Warn, "exists, and its type cannot be verified")
-                .with_fix(format!("make sure that it is {kind}, or give the user configure on it and leave declare_exchange on")),
-            (TargetState::Missing, true) => finding(Verdict::Warn, &format!("will be declared as {kind}, with no queue"))
-                .with_fix(match settings.on_unroutable {
-                    OnUnroutable::Hold => "bind a queue to it; the feed holds its messages until then",
-                    _ => "declare it and bind a queue first, or early messages reach nobody",
-                }),
-            (TargetState::Missing, false) => finding(Verdict::Fail, "is missing").with_fix("create it, or set declare_exchange = true"),
+            (TargetState::ExistsUnverified, _) => {
+                finding(Verdict::Warn, "exists, and its type cannot be verified").with_fix(format!(
+                    "make sure that its type is {kind}, or give the RabbitMQ user the configure \
+                     permission on it and keep declare_exchange = true"
+                ))
+            }
+            (TargetState::Missing, true) => {
+                finding(Verdict::Warn, &format!("will be declared as {kind}, with no queue"))
+                    .with_fix(match settings.on_unroutable {
+                        OnUnroutable::Hold => {
+                            "bind a queue to it; the feed holds its messages until then"
+                        }
+                        _ => {
+                            "create the exchange and bind a queue before the feed starts; \
+                             messages that match no queue are dropped"
+                        }
+                    })
+            }
+            (TargetState::Missing, false) => finding(Verdict::Fail, "is missing")
+                .with_fix("create it, or set declare_exchange = true"),
             (TargetState::Unknown(why), false) => Finding::of_fault(Verdict::Skip, CHECK, why),
-            (TargetState::Unknown(why) | TargetState::Unfit(why), _) => Finding::of_fault(Verdict::Fail, CHECK, why),
+            (TargetState::Unknown(why) | TargetState::Unfit(why), _) => {
+                Finding::of_fault(Verdict::Fail, CHECK, why)
+            }
         }
     }
 

@@ -7,7 +7,14 @@ use dispatcher_core::{Fault, FaultClass};
 pub(crate) fn transient(error: Error) -> Fault {
     let missing = error.kind() == ErrorKind::Refused(404);
     let fault = classed(FaultClass::Transient, error);
-    if missing { fault.with_fix("create the exchange, or let the feed declare it") } else { fault }
+    if missing {
+        fault.with_fix(
+            "create the exchange, or let the feed declare it (declare_exchange = true in \
+             dispatcherd)",
+        )
+    } else {
+        fault
+    }
 }
 
 /// For an error met on behalf of one message, the only kind that can be that message's fault.

@@ -50,7 +50,8 @@ impl Target {
         if is_usable(name) {
             return Ok(());
         }
-        Err(Fault::fatal(format!("the {what} {name:?} is empty or holds a line break")))
+        Err(Fault::fatal(format!("the {what} {name:?} is empty or holds a line break"))
+            .with_fix("give a name on one line"))
     }
 
     pub(crate) async fn exists(&self, link: &Link) -> Result<bool, Error> {

@@ -168,7 +168,10 @@ impl Source for ChangeSource {
         if let Some(names) = self.affected_collections(Some(&replay.boundary)).await? {
             list_collections(&mut resync, &names);
         }
-        warn!("earlier changes to {watch} cannot be sent, so consumers are told to resync");
+        warn!(
+            "earlier changes to {watch} cannot be sent, so consumers are told to resync (to read \
+             the data again)"
+        );
         self.resync = Some(resync);
         Ok(())
     }

@@ -51,7 +51,7 @@ impl Shards {
         let names = plan.map_err(|error| watch.needing_privileges(error))?.shards();
         let mut shards = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(Shard::new));
         if shards.is_empty() {
-            return Err(Fault::transient(format!("cannot {ACTION}: the router names none")));
+            return Err(Fault::transient(format!("cannot {ACTION}: mongos lists no shards")));
         }
         self.add_topology_times(&mut shards).await?;
         if !known.is_empty() && shards.len() > known.len() {

@@ -65,7 +65,9 @@ impl Oplog {
 
 pub(crate) fn fault(error: LinkError) -> Fault {
     match error.code() {
-        Some(CURSOR_OVERTAKEN) => Fault::position_lost("the oplog has overtaken its reader"),
+        Some(CURSOR_OVERTAKEN) => {
+            Fault::position_lost("MongoDB removed oplog entries before the feed had read them")
+        }
         _ => error.needing("the action find on local.oplog.rs").into_read_fault(),
     }
 }
@@ -74,6 +76,6 @@ pub(crate) fn fault(error: LinkError) -> Fault {
 pub(crate) fn unreadable(why: bson::error::Error) -> Fault {
     Fault::from(LinkError::unreadable("read the oplog", &why))
         .with_class(FaultClass::Fatal)
-        .with_fix("use the watch mode changeStream")
+        .with_fix("set watch_mode = \"changeStream\", or pass --watch-mode changeStream")
         .with_summary("the oplog has an entry that cannot be read")
 }

@@ -61,7 +61,7 @@ impl Tail {
             return Err(Fault::fatal(
                 "oplog mode cannot follow a sharded cluster, where each shard has its own oplog",
             )
-            .with_fix("use the watch mode changeStream"));
+            .with_fix("set watch_mode = \"changeStream\", or pass --watch-mode changeStream"));
         }
         self.origin = Some(deployment.origin.clone());
         Ok(deployment)

@@ -25,8 +25,10 @@ impl PublisherConfig for StdoutConfig {
     fn build(&self, feed: &str, target: &Target) -> Result<StdoutPublisher, Fault> {
         match target {
             Target::Feed => Ok(StdoutPublisher::new().feed(feed)),
-            _ => Err(Fault::config(format!("the feed {feed:?} has no broker"))
-                .with_fix("leave out --to-exchange and --to-queue")),
+            _ => Err(Fault::config(format!(
+                "the feed {feed:?} has no broker, since it writes to standard output"
+            ))
+            .with_fix("leave out --to-exchange and --to-queue")),
         }
     }
 }

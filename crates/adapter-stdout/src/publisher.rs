@@ -92,8 +92,9 @@ impl Publisher for StdoutPublisher {
             self.writing = None;
             // Part of a line may be out, so writing it again would give the reader a broken one.
             written.map_err(|error| {
-                Fault::fatal(format!("cannot write to the output: {error}"))
-                    .with_fix("check the program or the disk that takes it, then start again")
+                Fault::fatal(format!("cannot write to the output: {error}")).with_fix(
+                    "check the program that reads the output, or the disk that it is written to",
+                )
             })?;
             self.write_queued();
             if !tags.is_empty() {

@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 use crate::{Error, ErrorKind, endpoint::Endpoint, tls};
 
+const ADDRESS_FIX: &str = "check that RabbitMQ is running, and that the URI has its host and port";
 const LOGIN_FIX: &str = "check user, password and vhost";
 /// RabbitMQ waits 3 s before it turns down a password, and connecting takes some time before that.
 const REFUSAL_TIME: Duration = Duration::from_secs(4);
@@ -37,7 +38,7 @@ pub(crate) fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Erro
 }
 
 pub(crate) fn unreachable(cause: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unreachable, cause.to_string())
+    Error::new(ErrorKind::Unreachable, cause.to_string()).with_fix(ADDRESS_FIX)
 }
 
 pub(crate) fn io_failure(cause: std::io::Error) -> Error {
@@ -47,9 +48,10 @@ pub(crate) fn io_failure(cause: std::io::Error) -> Error {
 pub(crate) fn no_answer(limit: Duration) -> Error {
     let error = Error::new(ErrorKind::Timeout, format!("no answer in {limit:?}"));
     if limit >= REFUSAL_TIME {
-        return error;
+        return error.with_fix("check the host and port in the URI, and any firewall on the way");
     }
     error.with_fix(
-        "check the password, which RabbitMQ takes 3 s to refuse, or raise the limit, such as connection_timeout in the URI",
+        "check the password, which RabbitMQ takes 3 s to refuse, or allow more time to connect, \
+         as with connection_timeout in the URI",
     )
 }

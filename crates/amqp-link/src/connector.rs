@@ -158,7 +158,12 @@ impl Connector {
             match self.readers.run(self.timeout, move || read_uri_file(&path)).await {
                 Ok(fresh) => self.update_endpoints(fresh),
                 // The file may be in the middle of being replaced.
-                Err(error) => tracing::warn!(%error, "using the RabbitMQ URI that was last read"),
+                Err(error) => {
+                    tracing::warn!(
+                        %error,
+                        "cannot reload the URI file; using the RabbitMQ URI that was last read"
+                    )
+                }
             }
         }
         self.endpoints().clone()
@@ -304,6 +309,7 @@ impl Connector {
 
 fn no_uri() -> Error {
     Error::config("no RabbitMQ URI is given")
+        .with_fix("give a URI such as amqp://user:password@host:5672/vhost")
 }
 
 fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endpoint>, Error> {

@@ -85,7 +85,8 @@ impl Error {
         let error = Self::new(ErrorKind::Refused(code), format!("{code} {text}"));
         let fix = match code {
             403 if error.is_about_internal_exchange() => {
-                "use an exchange that is not internal; to reach an internal one, bind it to that exchange"
+                "use an exchange that is not internal; to reach the internal exchange, bind it \
+                 to the exchange that you publish to"
             }
             403 if error.is_about_topic() => {
                 "let the user's topic permissions on this exchange match the routing key, with rabbitmqctl set_topic_permissions"
@@ -105,7 +106,7 @@ impl Error {
     pub(crate) fn too_large(size: usize, limit: usize) -> Self {
         let message = format!("the body is {size} bytes long, and the broker allows {limit}");
         Self::new(ErrorKind::Unpublishable, message)
-            .with_fix("send less, or raise the broker's max_message_size")
+            .with_fix("send a smaller message, or raise the broker's max_message_size")
     }
 
     pub(crate) fn closed() -> Self {

@@ -44,7 +44,8 @@ impl Readers {
         };
         timeout(limit, reading).await.ok().flatten().unwrap_or_else(|| {
             let cause = format!("the URI file or the TLS files could not be read in {limit:?}");
-            Err(Error::new(ErrorKind::Timeout, cause).with_fix("check their file system"))
+            Err(Error::new(ErrorKind::Timeout, cause)
+                .with_fix("check that the file system which holds them responds"))
         })
     }
 }

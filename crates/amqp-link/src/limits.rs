@@ -53,7 +53,8 @@ pub(crate) fn check_header_frame(properties: &BasicProperties, limit: usize) -> 
     }
     let message =
         format!("the headers take {size} bytes, and the broker's frame_max allows {limit}");
-    Err(Error::new(ErrorKind::Unpublishable, message))
+    Err(Error::new(ErrorKind::Unpublishable, message)
+        .with_fix("send fewer or shorter headers, or raise the broker's frame_max"))
 }
 
 fn too_long(what: &str, text: &str) -> Error {

@@ -153,7 +153,10 @@ impl<T: Send + 'static> PublishLink<T> {
             self.retry_at = Instant::now() + RETRY_TIME;
             return;
         }
-        tracing::debug!(connection = self.name, "replacing to free the memory of a large message");
+        tracing::debug!(
+            connection = self.name,
+            "replacing the connection to free the memory of a large message"
+        );
         let old = std::mem::replace(&mut self.current, next);
         self.buffer = WriteBuffer::default();
         tokio::spawn(async move { old.link().close().await });

@@ -16,8 +16,10 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>, Fault> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    let failed =
-        |error| Fault::config(format!("cannot read the config folder {}: {error}", path.display()));
+    let failed = |error| {
+        Fault::config(format!("cannot read the config folder {}: {error}", path.display()))
+            .with_fix("check the path, and who may read the folder")
+    };
     let mut files = Vec::new();
     for entry in path.read_dir().map_err(failed)? {
         let entry = entry.map_err(failed)?;
@@ -42,7 +44,9 @@ fn read(path: &Path) -> Result<String, Fault> {
     // A pipe is welcome, as in `--config <(…)` and `--config /dev/stdin`.
     let bytes = dispatcher_io::read_once(path, MAX_BYTES).map_err(|error| {
         refuse(error.to_string()).with_fix(match error.kind() {
-            ErrorKind::TimedOut => "name a regular file, or have a program write it and close it",
+            ErrorKind::TimedOut => {
+                "name a regular file, or have a program write to the pipe and close it"
+            }
             _ => "check the path, and who may read the file",
         })
     })?;
@@ -77,7 +81,7 @@ fn fix(line: &str, cause: &str) -> &'static str {
     } else if line.contains(|c: char| !c.is_ascii() && is_blank(c)) {
         "replace the no-break or invisible space on that line with a plain one"
     } else if cause.contains("duplicate") {
-        "keep one of the two"
+        "the key or table appears twice; keep one of the two"
     } else if line.contains('\\') {
         "write a value that has backslashes in single quotes"
     } else {

@@ -185,6 +185,9 @@ fn entry(key: &str, text: &str, origin: String) -> (Path, Value) {
 /// An empty variable counts as unset.
 fn variable(name: &str) -> Result<Option<String>, Fault> {
     let text = std::env::var_os(name).map(|text| text.into_string()).transpose();
-    let text = text.map_err(|_| Fault::config(format!("the variable {name} is not UTF-8")))?;
+    let text = text.map_err(|_| {
+        Fault::config(format!("the variable {name} is not UTF-8"))
+            .with_fix("set it to UTF-8 text, or unset it")
+    })?;
     Ok(text.filter(|text| !text.chars().all(tree::is_blank)))
 }

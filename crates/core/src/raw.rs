@@ -34,9 +34,8 @@ pub enum Error {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Fault::poison(format!("the document cannot be written as JSON: {error}")).with_fix(
-            "correct the program that wrote it, and quarantine the record or move past it",
-        )
+        Fault::poison(format!("the document cannot be written as JSON: {error}"))
+            .with_fix("correct the program that wrote it")
     }
 }
 

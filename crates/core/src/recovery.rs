@@ -107,8 +107,8 @@ fn start_needed() -> Fault {
          or have no time",
     )
     .with_fix(
-        "set start = \"beginning\" to send them all, start = \"now\" to skip them, or start to a \
-         time; the flag is --start",
+        "set start = \"beginning\" to send them all, start = \"now\" to skip them, or start = \
+         \"2025-03-01T12:00:00Z\" to send those from that time on; the flag is --start",
     )
     .with_summary("it has no checkpoint, and needs the setting start")
 }
@@ -120,8 +120,9 @@ fn replay_unproven(gap: &Gap, why: &str) -> Fault {
          {why}"
     ))
     .with_fix(
-        "to send everything, run `dispatcherd checkpoint reset --to beginning`; to accept a window \
-         by the writers' clocks, set replay_lookback, such as \"5m\"",
+        "to send everything, run `dispatcherd checkpoint reset --to beginning`; to send only the \
+         commits dated from shortly before that time, set replay_lookback, such as \"5m\", which \
+         misses a commit if its writer's clock was further behind than that",
     )
     .with_summary("its position is lost, and a replay cannot be shown to be complete")
 }

@@ -142,8 +142,9 @@ impl Scan {
     /// What the source needs to continue.
     pub fn state<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         serde_json::from_str(&self.state).map_err(|error| {
-            Fault::fatal(format!("the checkpoint's scan is unreadable: {error}"))
-                .with_fix("restore the checkpoint, or run `dispatcherd checkpoint reset`")
+            Fault::fatal(format!("the checkpoint's scan is unreadable: {error}")).with_fix(
+                "restore the checkpoint, or run `dispatcherd checkpoint reset --to <time>`",
+            )
         })
     }
 

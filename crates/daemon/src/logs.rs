@@ -136,7 +136,11 @@ impl Write for Stderr {
         let total = dropped_lines();
         let dropped = total - REPORTED.swap(total, Ordering::Relaxed);
         if dropped > 0 {
-            tracing::warn!(dropped, "log lines were dropped, because their reader was too slow");
+            tracing::warn!(
+                dropped,
+                "log lines were dropped, because the program that reads standard error was too \
+                 slow"
+            );
         }
         Ok(())
     }

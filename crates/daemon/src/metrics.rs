@@ -16,7 +16,9 @@ const COUNTERS: [Metric<u64>; 7] = [
     ("dispatcher_published", "Messages that the broker confirmed.", |s| s.published),
     ("dispatcher_unroutable", "Times that a message matched no queue.", |s| s.unroutable),
     ("dispatcher_nacked", "Times that the broker refused a message.", |s| s.nacked),
-    ("dispatcher_quarantined", "Records set aside as poison.", |s| s.quarantined),
+    ("dispatcher_quarantined", "Records set aside because they can never be published.", |s| {
+        s.quarantined
+    }),
     ("dispatcher_skipped", "Records that had nothing to publish.", |s| s.skipped),
     ("dispatcher_replays", "Replays begun after a lost position.", |s| s.replays),
     ("dispatcher_reconnects", "Times that a working connection was lost.", |s| s.reconnects),
@@ -61,7 +63,8 @@ impl<F: Fn() -> Vec<(String, Status)> + Send + Sync + 'static> Collector for Fee
                 metric.encode_family(label)?.encode_gauge(&read(status))?;
             }
         }
-        let (name, help) = ("dispatcher_delivery_seconds", "Time from reading to the confirm.");
+        let (name, help) =
+            ("dispatcher_delivery_seconds", "Time from reading a message to the broker's confirm.");
         let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
         for (label, Status { delivery, .. }) in &feeds {
             let mut buckets: Vec<_> =

@@ -71,7 +71,7 @@ pub fn refuse_split_list(flag: &str, kept: usize) -> Result<(), Fault> {
     let is_flag = |word: &OsString| word.to_string_lossy().split('=').next() == Some(flag);
     if std::env::args_os().take_while(|word| word != "--").filter(is_flag).count() > kept {
         return Err(Fault::config(format!("{flag} stands both before and after the command"))
-            .with_fix(format!("put every {flag} after it")));
+            .with_fix(format!("put every {flag} after the command")));
     }
     Ok(())
 }

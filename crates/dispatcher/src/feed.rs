@@ -155,7 +155,7 @@ impl Feed {
             ("start", "past changes cannot be replayed", fix)
         } else if quarantines && changes {
             let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
-            ("on_poison", "a change cannot be read again later", fix)
+            ("on_poison", "a change cannot be read again later, so it cannot be quarantined", fix)
         } else if quarantines && self.store.collection().is_none() {
             let fix = "set on_poison = \"halt\", or remove checkpoint_file";
             ("on_poison", "a checkpoint file has no quarantine", fix)

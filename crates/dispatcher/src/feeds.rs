@@ -114,7 +114,10 @@ fn size_pool(link: MongoLink, feeds: usize) -> Result<MongoLink, Fault> {
             .with_fix(format!("remove maxPoolSize, or raise it to {wanted}")));
         }
         Some(limit) if limit < feeds.saturating_mul(2) => {
-            tracing::warn!("maxPoolSize={limit} can make feeds wait for each other; use {wanted}");
+            tracing::warn!(
+                "maxPoolSize={limit} can make feeds wait for each other; raise it to {wanted} in \
+                 the MongoDB URI"
+            );
         }
         _ => {}
     }
@@ -148,7 +151,8 @@ fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Resul
             && let Some(other) = feeds.iter().find(shares)
         {
             let cause = format!(
-                "the feeds {:?} and {:?} read different databases, and would have this one tenant",
+                "the feeds {:?} and {:?} read different databases, but would both send this \
+                 tenant",
                 feed.name, other.name
             );
             return Err(section

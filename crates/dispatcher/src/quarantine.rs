@@ -118,9 +118,12 @@ impl Feed {
 
     /// Records are kept by checkpoint key, and only the checkpoint says which feed that key serves.
     async fn own_quarantine(&self) -> Result<Box<MongoStore>, Fault> {
-        let store = self
-            .mongo_store()
-            .ok_or_else(|| Fault::config("a feed with a checkpoint file has no quarantine"))?;
+        let store = self.mongo_store().ok_or_else(|| {
+            Fault::config("a feed with a checkpoint file has no quarantine").with_fix(
+                "such a feed halts at a commit that it cannot publish; `dispatcherd status` \
+                 shows the cause",
+            )
+        })?;
         match store.inspect().await?.state {
             Ok(_) => Ok(store),
             Err(refusal) => Err(self

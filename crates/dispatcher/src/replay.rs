@@ -62,7 +62,7 @@ impl Feed {
         let (database, collection) = (&self.keys.database, &self.keys.collection);
         self.mongo.require_collection(database, collection).await?;
         if let Some(warning) = self.mongo.missing_collection(database, collection).await {
-            return Err(Fault::fatal(warning));
+            return Err(Fault::fatal(warning).with_fix("check the feed's database and collection"));
         }
         self.check_target(&request.target).await?;
         let source = self.replay_source(request);
@@ -81,7 +81,9 @@ impl Feed {
         let error = match ending {
             Ending::Finished => omissions(&status, &request.target),
             Ending::Halted(fault) => Some(self.named(fault)),
-            Ending::Interrupted(reason) => Some(reason.with_fix("run it again; it starts over")),
+            Ending::Interrupted(reason) => {
+                Some(reason.with_fix("run the replay again; it starts over"))
+            }
         };
         let Status { published, unroutable, quarantined: poison, .. } = status;
         Ok(ReplayReport { published, unroutable, poison, finished, error })
@@ -107,9 +109,11 @@ impl Feed {
             Err(Fault::config(format!(
                 "the feed {:?} publishes changes, which are not stored",
                 self.name
-            )))
+            ))
+            .with_fix("replay works only for a feed that publishes commits or events"))
         } else if request.since.zip(request.until).is_some_and(|(since, until)| since > until) {
-            Err(Fault::config("--since is later than --until"))
+            Err(Fault::config("--since is later than --until")
+                .with_fix("swap the two times, or check their time zones"))
         } else if self.keys.envelope == Some(Envelope::MassTransit)
             && matches!(request.target, Target::Exchange(_))
         {
@@ -127,7 +131,10 @@ fn omissions(status: &Status, target: &Target) -> Option<Fault> {
         |number: u64, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
     Some(if status.quarantined > 0 {
         Fault::fatal(format!("passed over {}", count(status.quarantined, "poison commit")))
-            .with_fix("the log names each with its cause; a replay stores none in the quarantine")
+            .with_fix(
+                "the log names each commit that cannot be published, and why; a replay does not \
+                 put them in the quarantine",
+            )
     } else if status.published == 0 && status.unroutable == 0 {
         Fault::fatal("nothing was published: no commit that matches has any events")
             .with_fix("to send commits that have no events, set publish = \"commits\"")
@@ -135,6 +142,7 @@ fn omissions(status: &Status, target: &Target) -> Option<Fault> {
         return None;
     } else if matches!(target, Target::Queue(_)) {
         Fault::fatal("the queue was deleted during the replay")
+            .with_fix("create the queue again, and repeat the replay")
     } else {
         let cause = match status.published {
             0 => "no message reached a queue".to_owned(),

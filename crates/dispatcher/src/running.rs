@@ -62,7 +62,9 @@ impl Running {
                     // This is a bug. Only a restart fixes it, and the lease makes that safe.
                     Some(Err(crash)) => {
                         let name = &self.names[&crash.id()];
-                        crashed = Some(Fault::fatal(format!("feed {name:?} crashed: {crash}")));
+                        let fault = Fault::fatal(format!("feed {name:?} crashed: {crash}"));
+                        let fix = "restart the program, and please report this bug";
+                        crashed = Some(fault.with_fix(fix));
                         stop_all();
                     }
                     None => return crashed.or(last_halt).map_or(Ok(()), Err),

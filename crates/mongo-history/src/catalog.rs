@@ -94,9 +94,9 @@ impl Catalog {
     pub(crate) fn replaced(&self, how: &str) -> Fault {
         Fault::fatal(format!("{self} is not the collection that the position belongs to: {how}"))
             .with_fix(
-                "run `dispatcherd checkpoint reset --to beginning` to send all that it holds, or \
-                 `--to now` to skip that; `dispatcherd replay --collection NAME` sends the commits \
-                 of another collection",
+                "run `dispatcherd checkpoint reset --to beginning` to send every commit of the \
+                 new collection, or `--to now` to skip them; `dispatcherd replay --collection \
+                 NAME` sends the commits of another collection",
             )
             .with_summary("its collection was replaced")
     }
@@ -104,8 +104,11 @@ impl Catalog {
     /// The same fault, for a collection that no longer has this id.
     pub(crate) async fn replaced_since(&self, uuid: Uuid) -> Result<Fault, Fault> {
         Ok(self.replaced(&match self.name_of(uuid).await? {
-            Some(name) => format!("that one was renamed to {name:?}, and may hold unsent commits"),
-            None => "that one was dropped, renamed or replaced, and may have held unsent commits"
+            Some(name) => format!(
+                "the original collection was renamed to {name:?}, and may hold unsent commits"
+            ),
+            None => "the original collection was dropped, renamed or replaced, and may have held \
+                     unsent commits"
                 .to_owned(),
         }))
     }

@@ -152,9 +152,9 @@ impl<L: Source> CommitSource<L> {
         }
         later.catch_up(&mut self.live, catalog.cluster_time().await?, None).await?;
         if later.has_collection_gone {
-            return Err(
-                catalog.replaced("that one was dropped, renamed or replaced during its replay")
-            );
+            return Err(catalog.replaced(
+                "the original collection was dropped, renamed or replaced during its replay",
+            ));
         }
         Ok(())
     }

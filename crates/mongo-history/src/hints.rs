@@ -60,7 +60,9 @@ pub(crate) async fn choose(
         return Ok(Ok(hints));
     }
     let (class, fix) = match commands.join("; ") {
-        none if none.is_empty() => (FaultClass::Transient, "wait for the build to end".to_owned()),
+        none if none.is_empty() => {
+            (FaultClass::Transient, "wait until MongoDB has built the index".to_owned())
+        }
         commands => (FaultClass::Fatal, format!("run {commands} in mongosh")),
     };
     Ok(Err(Fault::new(class, format!("cannot scan {catalog}: {}", causes.join("; ")))

@@ -81,7 +81,7 @@ async fn times(
         times.extend(commits.first(index, find).await?.as_deref().and_then(time_of).map(show));
     }
     Ok(match times.as_slice() {
-        [first, last] => format!("; its first is of {first}, and its last of {last}"),
+        [first, last] => format!("; its first commit is from {first}, and its last from {last}"),
         _ => String::new(),
     })
 }

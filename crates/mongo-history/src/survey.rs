@@ -101,8 +101,8 @@ async fn coverage(
             "{catalog} was restored from a dump, which does not keep the order of its commits"
         ))),
         _ if history.commits.is_some() => Ok(Coverage::Unidentified(format!(
-            "the id of {catalog} was not known, so it may have been replaced (to have it known from \
-             now on, grant the MongoDB user the action listCollections on the database)"
+            "the id of {catalog} was not known, so it may have been replaced (to avoid this in \
+             future, grant the MongoDB user the action listCollections on the database)"
         ))),
         // A checkpoint of format 1, or of the Node tool. Its last commit is all that it knows.
         _ => Ok(match by_storage_order(commits, gap).await? {

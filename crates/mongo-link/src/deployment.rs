@@ -88,7 +88,8 @@ impl MongoLink {
             Err(_) => {
                 let why = format!("cannot {action}: the server has no replica set config yet");
                 return Err(Fault::transient(why).with_fix(
-                    "if this lasts, run rs.status() on it, or rs.initiate() if it is new",
+                    "if this lasts, run rs.status() on that server in mongosh, or rs.initiate() \
+                     if the server is new",
                 ));
             }
         };

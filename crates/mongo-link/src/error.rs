@@ -106,7 +106,7 @@ impl LinkError {
             },
             // The server's text repeats the whole command, documents included.
             (Some(UNAUTHORIZED), _) => Self::of_class(FaultClass::Fatal, action, "not authorized")
-                .with_fix("grant the MongoDB user the privileges for this"),
+                .with_fix("grant the MongoDB user the privileges for this operation"),
             (Some(ILLEGAL_OPERATION), _) if says("replica set") => Self::standalone(action),
             (Some(code), _) if NOT_A_REPLICA_SET.contains(&code) => Self::standalone(action),
             (Some(INVALID_NAMESPACE), _) => fatal("correct the database or collection name"),
@@ -140,6 +140,13 @@ impl LinkError {
             {
                 Self::transient(action, &cause)
                     .with_fix("if the server requires TLS, add tls=true to the MongoDB URI")
+            }
+            // A replica set that is not initiated has its advice in the cause.
+            (None, _) if says("no MongoDB primary is reachable") && !says("rs.initiate()") => {
+                Self::transient(action, &cause).with_fix(
+                    "check that MongoDB is running and has a primary, and that this machine can \
+                     reach the hosts in the MongoDB URI and in rs.conf()",
+                )
             }
             _ => Self::transient(action, &cause),
         };

@@ -70,7 +70,8 @@ impl Listener {
             let Err(error) = outcome else { continue };
             if error.code() == Some(UNAUTHORIZED) && !std::mem::replace(&mut has_advised, true) {
                 tracing::info!(
-                    "each idle feed keeps a cursor waiting; with the action find on local.oplog.rs they would share one"
+                    "each idle feed keeps a cursor waiting on MongoDB; to let them share one \
+                     cursor, grant the MongoDB user the action find on local.oplog.rs"
                 );
             }
             tracing::debug!("{error}");

@@ -117,8 +117,9 @@ impl MongoLink {
                 let cause = format!(
                     "MongoDB has yet to end {MAX_ABANDONED} or more earlier calls that timed out"
                 );
-                LinkError::transient(action, &cause)
-                    .with_fix("look in db.currentOp() for what holds the server up")
+                LinkError::transient(action, &cause).with_fix(
+                    "run db.currentOp() in mongosh to find the operations that block the server",
+                )
             }
             Err(_) => LinkError::timed_out(action, limit),
         };

@@ -78,8 +78,8 @@ impl MongoLink {
             ),
             NamespaceKind::Missing if is_pattern(name) => refuse(
                 "does not exist: names are literal, and patterns and lists are not supported",
-                "give each collection a feed of its own, as [feeds.NAME]; if that is its very name, \
-                 create it first",
+                "give each collection a feed of its own, as [feeds.NAME]; if the collection \
+                 really has this name, create it first",
             ),
             NamespaceKind::Missing => {
                 self.require_database(database).await.map(|()| NamespaceKind::Missing)

@@ -35,7 +35,9 @@ impl LinkError {
             Some(SORT_TOO_LARGE) => {
                 "run db.adminCommand({ setParameter: 1, allowDiskUseByDefault: true }) in mongosh"
             }
-            Some(code) if STABLE_API.contains(&code) => "give the MongoDB client no server API",
+            Some(code) if STABLE_API.contains(&code) => {
+                "do not set the Stable API option (server_api) on the MongoDB client"
+            }
             // This fails the handshake, whose code the driver keeps only as text.
             _ if self.cause().contains("The apiVersion parameter is required") => {
                 "turn off the server's requireApiVersion"

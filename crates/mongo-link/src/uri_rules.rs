@@ -19,8 +19,8 @@ pub(crate) enum Rule {
 
 pub(crate) const TUNING: &str = "that do not apply here";
 pub(crate) const PRIMARY: &str = "since the primary is always read";
-pub(crate) const CONCERN: &str =
-    "since every write waits for a majority, and each read sets its own concern";
+pub(crate) const CONCERN: &str = "since every write waits for a majority, and each read sets its \
+                                  own read concern";
 
 const MECHANISMS: &[&str] = &[
     "DEFAULT",

@@ -36,11 +36,13 @@ impl KeyWait {
         self.next_advice_at = now + ADVICE_INTERVAL;
         Some(match self.ordering {
             Ordering::Stream => {
-                "set ordering = \"keyed\", unless consumers rely on the order across streams; for \
-                 one busy stream only \"pipelined\" is faster, and lets a refusal reorder it"
+                "set ordering = \"keyed\", unless consumers rely on the order across streams; if \
+                 a single stream is busy, only \"pipelined\" is faster, but a message that the \
+                 broker refuses can then arrive out of order"
             }
             _ => {
-                "set ordering = \"pipelined\", if consumers can accept that a refusal reorders a key"
+                "set ordering = \"pipelined\", if consumers can accept that a message which the \
+                 broker refuses may arrive out of order"
             }
         })
     }

@@ -53,7 +53,9 @@ impl Log {
                 describe(progress)
             ),
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
-            Event::Standby { owner, .. } => info!(owner, "on standby"),
+            Event::Standby { owner, .. } => {
+                info!(owner, "on standby, since another instance holds the feed's lease")
+            }
             Event::Dispatched(record) => {
                 debug!(id = record.id, stream = record.stream(), "dispatched")
             }
@@ -75,13 +77,17 @@ impl Log {
             }
             Event::Fallback(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {
-                    warn!(repeats, "the position is lost, so a replay begins: {fault}");
+                    warn!(
+                        repeats,
+                        "the position is lost, so the feed recovers with a replay of stored \
+                         commits (or, if it publishes changes, with a resync): {fault}"
+                    );
                 }
             }
             Event::Replayed => info!("the replay has read its last commit"),
             Event::Quarantined { record, reason, .. } => {
                 let id: String = record.id.chars().take(80).collect();
-                error!(id, "passed over a poison record: {reason}");
+                error!(id, "passed over a poison record, which can never be published: {reason}");
             }
             Event::Error(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {

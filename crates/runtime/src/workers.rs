@@ -259,7 +259,12 @@ impl<P: Publisher> PublisherWorker<P> {
         call: Call,
         queue: Option<mpsc::Receiver<Publish>>,
     ) -> Result<std::convert::Infallible, Fault> {
-        let abandoned = || Fault::transient("the link was given up with messages waiting");
+        let abandoned = || {
+            Fault::transient(
+                "the connection to the broker was closed while messages waited; they will be \
+                 sent again",
+            )
+        };
         let mut queue = queue.ok_or_else(abandoned)?;
         self.publisher.connect().await?;
         let receiver = Receiver {
@@ -301,7 +306,9 @@ impl<P: Publisher> PublisherWorker<P> {
 
     async fn send(&mut self, Publish { tag, message, before }: Publish) -> Result<(), Fault> {
         if self.started_at.elapsed() >= before {
-            return Err(Fault::transient("the lease ran out with messages waiting"));
+            return Err(Fault::transient(
+                "the lease ran out with messages waiting; the feed's next owner will send them",
+            ));
         }
         match self.publisher.publish(tag, &message).await {
             Err(fault) if fault.class() == FaultClass::Poison => {

@@ -73,7 +73,7 @@ impl Disk {
     /// The halt has a file of its own, since a feed can halt before it has a state.
     pub(crate) fn record_halt(&self, halt: &Halt) -> Result<(), Fault> {
         let write = || fs::write(self.with_suffix(".halt"), serde_json::to_vec(halt)?);
-        write().map_err(|error| self.failed("record the halt beside", &error))
+        write().map_err(|error| self.failed("write the reason for the halt beside", &error))
     }
 
     pub(crate) fn halt(&self) -> Option<Halt> {
@@ -84,7 +84,7 @@ impl Disk {
     pub(crate) fn forget_halt(&self) -> Result<(), Fault> {
         match fs::remove_file(self.with_suffix(".halt")) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(self.failed("remove the halt beside", &error))
+                Err(self.failed("remove the reason for the last halt from beside", &error))
             }
             _ => Ok(()),
         }
@@ -92,8 +92,10 @@ impl Disk {
 
     fn content(&self) -> Result<Option<Content>, Fault> {
         let unreadable = |why: &dyn std::fmt::Display| {
-            self.refuse(&format!("is unreadable: {why}"))
-                .with_fix("run the release that wrote it, restore it, or reset the checkpoint")
+            self.refuse(&format!("is unreadable: {why}")).with_fix(
+                "run the release that wrote it, restore it, or run `dispatcherd checkpoint reset \
+                 --to <time>`",
+            )
         };
         match dispatcher_io::read_limited(&self.path, MAX_BYTES) {
             Ok(bytes) => {

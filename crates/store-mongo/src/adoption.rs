@@ -54,13 +54,13 @@ impl Reader {
         // That feed may have held its messages for long before it stopped.
         let time = last.and_then(|state| state.progress.time()?.try_to_rfc3339_string().ok());
         let or_time = time.map_or_else(String::new, |time| {
-            format!(", or a time well before that feed's position, which is {time}")
+            format!(", or at a time well before that feed's position, which is {time}")
         });
         let first = mismatch.fix.map_or_else(String::new, |fix| format!("{fix}. Otherwise "));
         let force = if mismatch.is_other_source { " --force" } else { "" };
         let fix = format!(
-            "{first}give this feed a checkpoint_key of its own, or {RESET}{force}` to replace it; \
-             to skip no commit, start at \"beginning\"{or_time}"
+            "{first}give this feed a checkpoint_key of its own, or {RESET}{force}` to replace \
+             it; so that no commit is skipped, start at \"beginning\"{or_time}"
         );
         Ok(refuse(&mismatch.cause, fix, mismatch.is_other_source))
     }
@@ -99,7 +99,7 @@ impl Reader {
                 return Ok(identity.mismatch(&location.database, feed, self.node.as_ref()));
             }
             Some(Err(why)) => {
-                return mismatch(format!("is of an unknown feed: {why}"), None, false);
+                return mismatch(format!("belongs to an unknown feed: {why}"), None, false);
             }
             None => {}
         }

@@ -60,7 +60,7 @@ impl MongoStore {
                 return Err(refusal.clone());
             }
             if let Some(owner) = &old.owner {
-                let fix = "stop every instance that runs this feed, then reset it";
+                let fix = "stop every instance that runs this feed, then run the reset again";
                 let why = format!("{owner:?} holds the lease on {}", self.location);
                 return Err(Fault::fatal(why).with_fix(fix));
             }
@@ -75,7 +75,8 @@ impl MongoStore {
                 return Ok(old);
             }
         }
-        Err(Fault::transient(format!("{} keeps changing", self.location)))
+        Err(Fault::transient(format!("{} keeps changing", self.location))
+            .with_fix("stop every program that writes this checkpoint, then run the reset again"))
     }
 
     /// It also says whether the checkpoint is the position in another source.

@@ -37,7 +37,10 @@ impl Location {
             "{}.{} cannot hold the feed's state: it {cause}",
             self.database, self.collection
         ))
-        .with_fix("set resume_collection to an ordinary collection, and copy any checkpoint there")
+        .with_fix(
+            "set resume_collection (in queryd, state_collection) to an ordinary collection, and \
+             copy any checkpoint there",
+        )
         .with_summary("its checkpoint's collection is unfit")
     }
 

@@ -73,7 +73,7 @@ async fn a_second_index_with_the_same_keys_stops_no_replay() {
     change_indexes(&feed, &[], &[second]).await;
     let ledger = write_backwards(&feed).await;
 
-    run(&feed, &["check"]).await.assert(0, &["a replay has those that it needs"]);
+    run(&feed, &["check"]).await.assert(0, &["the collection has the indexes that a replay needs"]);
     run(&feed, &["replay"]).await.assert(0, &["Published 10 messages"]);
     assert_eq!(rabbit.client().await.drain(&feed.queue).await.len(), 10);
     let _daemon = feed.set("feed.start", "beginning").start().await;
@@ -139,7 +139,7 @@ async fn a_store_with_no_token_index_is_warned_of_at_the_start_and_goes_live() {
 
     assert_eq!(daemon.stderr().matches("a replay would halt").count(), 1, "{}", daemon.stderr());
     paste_fix(Mongo::shared().await, &daemon.stderr()).await;
-    run(&feed, &["check"]).await.assert(0, &["a replay has those that it needs"]);
+    run(&feed, &["check"]).await.assert(0, &["the collection has the indexes that a replay needs"]);
 }
 
 #[tokio::test]

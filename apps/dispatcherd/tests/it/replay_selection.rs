@@ -56,7 +56,8 @@ async fn a_replay_that_matches_nothing_fails_with_the_cause() {
     let day = |n: i32| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400 * (n as u64 + 1));
     let commit = |n| Commit::new("order-1", n).at(day(n)).set("events", bson!([])).build();
     feed.commits.insert_many((0..2).map(commit)).await.unwrap();
-    let stored = "its first is of 1970-01-02T00:00:00Z, and its last of 1970-01-03T00:00:00Z";
+    let stored = "its first commit is from 1970-01-02T00:00:00Z, and its last from \
+                  1970-01-03T00:00:00Z";
     let since = "--since=1971-01-01T00:00:00Z";
 
     for (args, texts) in [

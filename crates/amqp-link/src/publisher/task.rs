@@ -85,7 +85,11 @@ impl<D: Declare> PublishTask<D> {
                 }
             }
             Action::Disconnect => {
-                tracing::info!(connection = self.name, "replacing after a nack or a late confirm");
+                tracing::info!(
+                    connection = self.name,
+                    "reconnecting, because the broker refused a message or was slow to confirm \
+                     one"
+                );
                 self.closing.extend(self.link.as_ref().map(|link| link.link().start_closing()));
                 self.end_connection(Loss::Planned, &lost());
             }

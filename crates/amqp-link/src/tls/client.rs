@@ -49,8 +49,9 @@ fn verifier(ca_file: Option<&Path>, provider: Arc<CryptoProvider>) -> Result<Ver
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     }
     if roots.is_empty() {
-        return Err(Error::config("this system has no trusted CA certificates")
-            .with_fix("install them, or set a CA file"));
+        return Err(Error::config("this system has no trusted CA certificates").with_fix(
+            "install the system's CA certificates (the package ca-certificates), or set a CA file",
+        ));
     }
     let standard = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider);
     Ok(Verifier { standard: standard.build().map_err(cannot_set_up)?, trusted })

@@ -213,12 +213,13 @@ impl Machine {
 }
 
 fn halt_before(Poison { reference: record, fault, .. }: &Poison) -> Fault {
-    let fix = "set on_poison = \"quarantine\" to pass over it (a feed of changes cannot, but sends \
-               a resync for a large change once its max_message_size is the broker's)";
+    let fix = "to set this record aside and go on, set on_poison = \"quarantine\". A feed with \
+               publish = \"changes\" has no quarantine: set its max_message_size to the broker's \
+               limit, and it sends a resync message in place of a larger change";
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();
     let stream: String = record.stream().chars().take(80).collect();
     let document: String = record.document_id.to_string().chars().take(80).collect();
     Fault::poison(format!("cannot publish {id:?} (stream {stream:?}, _id {document}): {fault}"))
-        .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}, or {fix}")))
+        .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}; {fix}")))
 }

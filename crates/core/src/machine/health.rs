@@ -106,12 +106,18 @@ fn summarized(fault: Option<&Fault>, kind: &'static str) -> Option<Fault> {
 
 fn lease_lapsed() -> Fault {
     Fault::transient("the lease could not be renewed in time, so publishing waits")
-        .with_fix("check that the checkpoint's replica set has a primary and a majority")
+        .with_fix(
+            "check that the replica set which holds the checkpoint has a primary, and that most \
+             of its members are up",
+        )
         .with_summary("the lease could not be renewed in time")
 }
 
 fn no_memory() -> Fault {
     Fault::transient("a large record waits for memory that other feeds hold")
-        .with_fix("get the stalled feeds going, or raise limits.max_in_flight_bytes")
+        .with_fix(
+            "repair the feeds that the log reports as stalled, or raise \
+             limits.max_in_flight_bytes",
+        )
         .with_summary("a large record waits for memory that other feeds hold")
 }

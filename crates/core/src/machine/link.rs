@@ -112,7 +112,13 @@ impl Link {
     /// The fault to report, if the oldest message in flight has waited too long.
     pub(super) fn overdue(&mut self, sent_at: Uptime, now: Uptime) -> Option<Fault> {
         let seconds = self.timeout.expire(sent_at, now)?.as_secs();
-        Some(Fault::transient(format!("the broker has not confirmed a message in {seconds} s")))
+        Some(
+            Fault::transient(format!("the broker has not confirmed a message in {seconds} s"))
+                .with_fix(
+                    "check the broker for a memory or disk alarm; the feed reconnects and sends \
+                     the message again",
+                ),
+        )
     }
 
     /// How many messages may be in flight now.
@@ -149,6 +155,9 @@ impl Link {
 
 pub(super) fn refusal() -> Fault {
     Fault::transient("the broker refuses messages")
-        .with_fix("look for a full reject-publish queue; nothing is lost meanwhile")
+        .with_fix(
+            "look for a full reject-publish queue (one with x-overflow = reject-publish), and \
+             drain it or raise its limit; nothing is lost meanwhile",
+        )
         .with_summary("the broker refuses messages; look for a full reject-publish queue")
 }

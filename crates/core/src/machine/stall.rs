@@ -52,13 +52,21 @@ impl Stall {
     pub(super) fn into_fault(self) -> Fault {
         match self {
             Self::Silence => Fault::transient("the broker has stopped confirming messages")
-                .with_fix("look for a memory or disk alarm, or a quorum queue without a majority; nothing is lost meanwhile")
-                .with_summary("the broker has stopped confirming messages; look for a memory or disk alarm"),
+                .with_fix(
+                    "check the broker for a memory or disk alarm, or a quorum queue without a \
+                     majority; nothing is lost meanwhile",
+                )
+                .with_summary(
+                    "the broker has stopped confirming messages; look for a memory or disk alarm",
+                ),
             Self::Refusal(fault) => fault,
             Self::LostLink(fault) => fault.or_summary(PUBLISHER_FAILED),
-            Self::Delay => Fault::transient(format!("a record is taking over {} s to settle", STALL_TIME.as_secs()))
-                .with_fix("look for slow writes to the checkpoint's store")
-                .with_summary("a record is slow to settle"),
+            Self::Delay => Fault::transient(format!(
+                "a record is taking over {} s to be delivered or quarantined",
+                STALL_TIME.as_secs()
+            ))
+            .with_fix("look for slow writes to the checkpoint's store")
+            .with_summary("a record is slow to settle"),
         }
     }
 }

@@ -76,7 +76,9 @@ impl Machine {
             && (released || late)
         {
             if !released {
-                let text = "stopped without the store's answer: the next owner may wait for the lease and repeat some messages";
+                let text = "stopped before the checkpoint's store answered: the next instance \
+                            may have to wait for the lease to expire, and may send some messages \
+                            again";
                 self.events.push_back(Event::Error(Fault::transient(text)));
             }
             self.events.push_back(Event::Stopped);

@@ -19,8 +19,8 @@ pub(super) fn held(message: &Message, destination: Option<&str>) -> Fault {
         headers.collect::<Vec<_>>().join(", ")
     ))
     .with_fix(
-        "bind a queue that takes it, or set on_unroutable = \"ignore\" if consumers subscribe to \
-         a part on purpose",
+        "bind a queue that takes it, or set on_unroutable = \"ignore\" to drop the messages that \
+         no consumer subscribes to",
     )
     .with_summary(
         "a message matches no queue, and is held; bind a queue, or set on_unroutable = \"ignore\"",

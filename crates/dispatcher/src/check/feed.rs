@@ -60,7 +60,7 @@ fn check_privileges(needed: &[Privilege], granted: &Result<Privileges, Fault>) -
         Err(fault) => return Finding::new(Verdict::Skip, "privileges", fault.message()),
     };
     if missing.is_empty() {
-        return Finding::new(Verdict::Ok, "privileges", "all that the feed needs");
+        return Finding::new(Verdict::Ok, "privileges", "the user has all that the feed needs");
     }
     Finding::new(Verdict::Fail, "privileges", format!("the user lacks {}", missing.join("; ")))
         .with_fix("grant them to a role of the MongoDB user")
@@ -84,7 +84,11 @@ async fn check_collection(
         return Ok(Vec::new());
     }
     let mut findings = vec![match check_indexes(link, database, collection).await {
-        Ok(()) => Finding::new(Verdict::Ok, "indexes", "a replay has those that it needs"),
+        Ok(()) => Finding::new(
+            Verdict::Ok,
+            "indexes",
+            "the collection has the indexes that a replay needs",
+        ),
         Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
     }];
     match collection_warnings(link, database, collection).await {
@@ -113,9 +117,13 @@ async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) ->
             Finding::new(
                 Verdict::Warn,
                 "collection id",
-                "the user may not read it, so until the feed has seen a commit, lost history halts it",
+                "the user may not read the collection's id, so the feed halts if it loses its \
+                 oplog position before it has seen a commit",
             )
-            .with_fix(format!("grant the MongoDB user the action listCollections on {}", feed.keys.database)),
+            .with_fix(format!(
+                "grant the MongoDB user the action listCollections on {}",
+                feed.keys.database
+            )),
         ],
         Ok(_) => vec![Finding::new(Verdict::Ok, "source", detail)],
         Err(fault) => vec![Finding::of_fault(Verdict::Fail, "source", &fault)],
@@ -135,7 +143,7 @@ async fn check_checkpoint(
             (Start::Now, _) => "now, as `start` says, and skips what is stored".to_owned(),
             (Start::Auto, Progress::Live(_)) => "now, since nothing is stored".to_owned(),
             (Start::Auto, _) if feed.publishes_changes() => {
-                "with a resync, since documents are stored".to_owned()
+                "with a resync, since documents are stored already".to_owned()
             }
             (Start::Auto, _) => "with all stored commits, since all are recent".to_owned(),
             _ => format!("{}, as `start` says", describe(&progress)),
@@ -149,8 +157,10 @@ async fn check_checkpoint(
         Backlog::Lost(why) => {
             let recovery =
                 if feed.publishes_changes() { "sends a resync" } else { "catches up by itself" };
-            finding(Verdict::Warn, format!("its position is lost: {why}"))
-                .with_fix(format!("start the feed, which {recovery}; consider a larger oplog"))
+            finding(Verdict::Warn, format!("its position is lost: {why}")).with_fix(format!(
+                "start the feed, which {recovery}; a larger oplog would let the feed be down for \
+                 longer"
+            ))
         }
         _ => finding(Verdict::Ok, format!("resumes {}", describe(&state.progress))),
     })

@@ -44,7 +44,7 @@ impl Feeds {
         } else {
             self.mongo.await_majority().await?;
             (
-                "a replica set that has a majority",
+                "a replica set that has a majority of its members running",
                 self.mongo.oplog_start().await.map_err(|error| error.to_string()),
             )
         };
@@ -53,7 +53,13 @@ impl Feeds {
             |oldest| {
                 let window =
                     format_duration(between(oldest.to_datetime(), deployment.time.to_datetime()));
-                (Verdict::Ok, format!("{window}; a longer outage ends in a replay"))
+                (
+                    Verdict::Ok,
+                    format!(
+                        "{window}; a feed that is down for longer loses its position, and needs \
+                         a replay"
+                    ),
+                )
             },
         );
         let mut shared = vec![

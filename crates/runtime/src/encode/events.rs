@@ -75,7 +75,7 @@ impl Events {
                 return Err(Fault::poison(format!(
                     "the commit's events make over {limit} MiB of messages"
                 ))
-                .with_fix("write fewer events in one commit, and quarantine this one"));
+                .with_fix("write fewer events in future commits"));
             }
             messages.push(message);
         }
@@ -162,11 +162,11 @@ fn wrap_masstransit(message: &mut Message, commit: &Commit<'_>, name: &str) -> R
     // The broker would refuse the first kind, and silently declare another name for the second.
     if exchange.starts_with("amq.") || exchange.contains(['\r', '\n']) {
         return Err(Fault::poison("the message type starts with `amq.` or holds a line break, so it cannot name an exchange")
-            .with_fix("change the message_type template, or quarantine this commit"));
+            .with_fix("change the message_type template"));
     }
     if !message.body.starts_with(b"{") {
         return Err(Fault::poison("it is not a document, and MassTransit reads only objects")
-            .with_fix("use another envelope, or quarantine this commit"));
+            .with_fix("use another envelope"));
     }
     let urn = masstransit::urn(name);
     let headers: Vec<_> =
@@ -187,9 +187,8 @@ fn wrap_masstransit(message: &mut Message, commit: &Commit<'_>, name: &str) -> R
 }
 
 fn untyped(envelope: &str) -> Fault {
-    Fault::poison(format!("it has no type, and {envelope} needs one")).with_fix(
-        "set a message_type that does not depend on {eventType}, or quarantine this commit",
-    )
+    Fault::poison(format!("it has no type, and {envelope} needs one"))
+        .with_fix("set a message_type that does not depend on {eventType}")
 }
 
 fn header_bytes(header: &Header) -> usize {

@@ -9,7 +9,7 @@ pub(super) const MAX_NAME_BYTES: usize = 255;
 pub(super) fn check_names(message: Message) -> Result<Message, Fault> {
     const RETYPE: &str = "use shorter event types, or a shorter message_type template";
     let names = [
-        ("message id", Some(&message.id), "give commits shorter ids, and quarantine this one"),
+        ("message id", Some(&message.id), "give commits shorter ids"),
         ("message type", message.message_type.as_ref(), RETYPE),
         ("exchange name", message.exchange.as_ref(), RETYPE),
         ("routing key", Some(&message.routing_key), "use a routing_key with shorter fields"),
