@@ -61,9 +61,10 @@ impl AmqpPublisher {
         Self::to(connector, Target::Queue(queue.into()))
     }
 
-    /// The exchange's type. A missing one is declared with it, and one of another type halts the
-    /// feed. By default any type will do, and a missing exchange is declared as `headers`. With an
-    /// encoder that uses routing keys, the default is [`route_by_key`](Self::route_by_key).
+    /// Sets the exchange's type. A missing exchange is declared with this type, and an existing
+    /// exchange of another type halts the feed. By default any type will do, and a missing exchange
+    /// is declared as `headers`. With an encoder that uses routing keys, the default is
+    /// [`route_by_key`](Self::route_by_key).
     #[must_use]
     pub fn exchange_type(mut self, kind: impl Into<String>) -> Self {
         self.exchange_type = ExchangeType::Exactly(kind.into());

@@ -29,7 +29,7 @@ pub struct Publication {
     pub routing_key: String,
     /// Whether matching no queue is reported, as [`Confirm::Unroutable`].
     pub mandatory: bool,
-    /// Its message id tells a return from the other messages in flight.
+    /// The AMQP properties. The message id identifies the message if the broker returns it.
     pub properties: BasicProperties,
     /// The payload.
     pub body: Vec<u8>,

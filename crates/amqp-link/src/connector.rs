@@ -62,8 +62,8 @@ impl Connector {
         Ok(Self { uri_file: Some(path), ..Self::new(endpoints) })
     }
 
-    /// A silent broker counts as gone after two of these. The default is the URI's, or else 10 s;
-    /// the least is 2 s.
+    /// Sets the heartbeat interval. The connection counts as lost once the broker has been silent
+    /// for two intervals. The default is the URI's `heartbeat`, or else 10 s; the minimum is 2 s.
     #[must_use]
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = Some(interval);

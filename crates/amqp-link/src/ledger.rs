@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 /// The broker's answer to one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confirm {
-    /// It has taken responsibility.
+    /// The broker has taken responsibility for the message.
     Taken,
     /// It did not take the message, as when a queue is full.
     Refused,

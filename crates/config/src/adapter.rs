@@ -29,7 +29,7 @@ pub trait PublisherConfig: Sized {
     /// Makes the publisher for the feed of this name. It opens no connection.
     fn build(&self, feed: &str, target: &Target) -> Result<Self::Publisher, Fault>;
 
-    /// Tries the server that all of its feeds share, once.
+    /// Tests the server that this publisher's feeds share. It is called once for all of them.
     fn check_server(
         &self,
         publisher: Self::Publisher,
@@ -38,7 +38,7 @@ pub trait PublisherConfig: Sized {
         std::future::ready(None)
     }
 
-    /// Tries what one feed needs, and changes nothing.
+    /// Tests what one feed needs, and changes nothing.
     fn check_feed(
         &self,
         publisher: Self::Publisher,
@@ -48,7 +48,8 @@ pub trait PublisherConfig: Sized {
         std::future::ready(None)
     }
 
-    /// Fails if a command could not publish to `target` now. A feed would wait instead.
+    /// Fails if publishing to `target` is not possible now. Commands such as `replay` call this
+    /// first, since a running feed would wait and retry for ever.
     fn check_target(
         &self,
         publisher: Self::Publisher,

@@ -57,7 +57,8 @@ pub struct Row {
     pub origin: String,
 }
 
-/// One table of a [`Config`]. An empty value counts as no value, and hides those below it.
+/// One table of a [`Config`]. An empty value counts as unset, and overrides the values of lower
+/// layers.
 pub struct Section<'a> {
     config: &'a Config,
     /// Searched in order.
@@ -158,7 +159,8 @@ impl<'a> Section<'a> {
         fix.into_iter().fold(Fault::config(cause).with_context(self.describe(key)), Fault::with_fix)
     }
 
-    /// Of two keys that exclude each other, the one that a higher layer sets. One is required.
+    /// Of two keys that exclude each other, returns the key that the higher layer sets. It fails if
+    /// neither is set, or if one layer sets both.
     pub fn either<'k>(&self, one: &'k str, other: &'k str) -> Result<&'k str, Fault> {
         let layer = |key| self.value(key).and(self.config.layers.get(&self.find(key).0));
         match (layer(one), layer(other)) {

@@ -111,8 +111,8 @@ impl Fault {
         self
     }
 
-    /// The kind of fault, for a reader who has no login. It is fixed text, so unlike the cause and
-    /// the fix it cannot hold an id, a user name or an address.
+    /// A short description that is safe to show without authentication, as `/readyz` does. It is
+    /// fixed text, so unlike the cause and the fix it cannot hold an id, a user name or an address.
     pub fn summary(&self) -> &'static str {
         self.summary.unwrap_or(match self.class {
             FaultClass::Transient => "a call to a server has failed",

@@ -127,8 +127,8 @@ impl LeaseKeeper {
         now < self.ends_at()
     }
 
-    /// When work must stop, unless a renewal succeeds. It is a tenth before the store's own expiry,
-    /// for clocks that run at different rates.
+    /// When work must stop, unless a renewal succeeds. This is a tenth of the lease's duration
+    /// before the store's own expiry, to allow for clocks that run at different rates.
     pub fn ends_at(&self) -> Uptime {
         match self.ownership {
             Some(Ownership::Sole) => Uptime::MAX,

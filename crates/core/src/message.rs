@@ -94,7 +94,8 @@ pub struct Record {
     pub reference: RecordRef,
     /// The commit's UUIDv7 token, where it has one.
     pub token: Option<Uuid>,
-    /// What to publish, in order, or why the record is poison. With no messages it is skipped.
+    /// The messages to publish, in order, or the reason why the record can never be published. A
+    /// record with no messages is skipped.
     pub messages: Result<Vec<Message>, Fault>,
     /// A barrier, such as a resync, goes after all earlier records and before all later ones. Its
     /// messages are copies for different bindings, so it is delivered once any has reached a queue.
@@ -112,7 +113,8 @@ impl Record {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RecordRef {
-    /// The commit's `id`, or what stands in for it. A poison record's may be of any length.
+    /// The commit's `id`, or a substitute if it has none. The id of a record that cannot be
+    /// published may be of any length.
     pub id: String,
     /// Records with the same key are delivered in order. For a commit it is the stream id as text.
     /// A record without a key waits for no other.

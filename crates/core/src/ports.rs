@@ -16,46 +16,57 @@ use crate::{
 /// Any call may be cancelled. After an error or a cancellation, `read` is not called again until
 /// `open` or `open_replay` has succeeded. Either may also be called to read the last entries again.
 pub trait Source: Send + 'static {
-    /// The present position: whatever is written after this returns comes after it.
+    /// Returns the source's current position. Anything written after this call returns lies after
+    /// that position.
     fn now(&mut self) -> impl Future<Output = Result<Position, Fault>> + Send;
 
-    /// The present position, and what a feed that began there would miss: with no `gap`, all that
-    /// is stored. A fatal fault says that the gap can never be filled.
+    /// Returns the current position, and describes what a feed that began there would miss. With a
+    /// `gap`, that is what was written since the lost position; with `None`, it is everything
+    /// stored. Return a fatal fault if the missed documents can never be read.
     ///
-    /// Without this, a new feed begins at the present, and a lost position is replayed from
-    /// [`replay_lookback`](crate::Settings::replay_lookback) before it.
+    /// With the default implementation, a new feed begins at the current position, and a feed that
+    /// has lost its position replays from [`replay_lookback`](crate::Settings::replay_lookback)
+    /// before that position.
     fn survey(&mut self, gap: Option<&Gap>) -> impl Future<Output = Result<Survey, Fault>> + Send {
         let _ = gap;
         async { self.now().await.map(Survey::new) }
     }
 
-    /// Prepares to read all that follows `from`, or proves that it cannot with
-    /// [`Fault::position_lost`]. It never skips ahead.
+    /// Prepares to read everything after `from`. If that history is certainly gone, return
+    /// [`Fault::position_lost`]. Never skip ahead to a later position.
     fn open(&mut self, from: &Position) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Prepares to read the stored documents that `replay` has yet to send, each stream in order, and
-    /// then [`Entry::End`]. A source without this halts its feed when a position is lost.
+    /// Prepares to read the stored documents that `replay` has yet to send, each stream in order,
+    /// followed by [`Entry::End`]. With the default implementation, a feed that loses its position
+    /// halts.
     fn open_replay(&mut self, replay: &Replay) -> impl Future<Output = Result<(), Fault>> + Send {
         let _ = replay;
         std::future::ready(Err(Fault::fatal("the feed needs a replay, and its source has none")
             .with_fix("implement Source::open_replay, or delete the checkpoint to start from now")))
     }
 
-    /// The next entries, in order, adding up to about `max_bytes` at most. With nothing to give it
-    /// waits, about a second, and then returns its idle position or no entry. An idle position that
-    /// stands still for 30 s counts as lag, so a source whose history has no clock returns none.
+    /// Returns the next entries in order, up to about `max_bytes` in total.
+    ///
+    /// Return [`Entry::Position`] after each document or batch. The feed can save a checkpoint only
+    /// at those points.
+    ///
+    /// If there is nothing new, wait about a second, and then return the current position or an
+    /// empty list. A position that does not advance for 30 s is reported as lag, so a source whose
+    /// positions advance only with new documents should return the empty list.
     fn read(&mut self, max_bytes: usize) -> impl Future<Output = Result<Vec<Entry>, Fault>> + Send;
 }
 
-/// One step of a [`Source`].
+/// One item of what [`Source::read`] returns.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Entry {
     /// A document to publish.
     Document(RawDocumentBuf),
-    /// Opening here gives exactly what follows this entry.
+    /// A point at which the feed can save a checkpoint. [`Source::open`] at this position must give
+    /// exactly the entries that follow this one.
     Position(Position),
-    /// Continuing the replay from here gives at least what follows this entry.
+    /// A point at which a replay can save a checkpoint. A replay that resumes here must give all
+    /// the entries that follow this one, and may repeat earlier ones.
     Scanned(Scan),
     /// Nothing follows. A replay then goes live; a live feed finishes its work and stops.
     End,
@@ -83,8 +94,9 @@ pub enum Entry {
 /// assert_eq!(record.reference.ordering_key.as_deref(), Some("order-17"));
 /// ```
 pub trait Encoder: Send + 'static {
-    /// The same document always gives the same ids. One that can never be published gives a
-    /// record whose `messages` is the reason.
+    /// Encodes one document. The same document must always give the same message ids. For a
+    /// document that can never be published, return a record whose `messages` is an `Err` with the
+    /// reason.
     fn encode(&mut self, document: &RawDocument) -> Record;
 
     /// Whether its messages are meant to be routed by their keys. See
@@ -106,21 +118,23 @@ impl<E: Encoder + ?Sized> Encoder for Box<E> {
 
 /// Where messages go.
 pub trait Publisher: Send + 'static {
-    /// Makes a new link. It is called first, and again after any error or cancellation of another
-    /// call; messages that had no outcome by then count as not delivered. After a failed `publish`,
-    /// `outcomes` is first asked for a moment longer.
+    /// Opens a new connection. The feed calls this first, and again after another call has failed
+    /// or been cancelled. Messages that have no outcome by then count as not delivered. After a
+    /// failed `publish`, the feed collects `outcomes` for a short time before it reconnects.
     fn connect(&mut self) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Queues a message behind the earlier ones, without waiting for its outcome. No two messages
-    /// in flight have the same id. [`Fault::poison`] refuses this message and keeps the link.
+    /// in flight have the same id. Return [`Fault::poison`] to reject only this message and keep
+    /// the connection.
     fn publish(
         &mut self,
         tag: Tag,
         message: &Message,
     ) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Waits for at least one outcome, in any order, or for the link to fail, even when nothing is
-    /// in flight. Unlike the other calls it is cancelled often, and must lose nothing by that.
+    /// Waits until at least one message has an outcome, and returns the outcomes in any order. It
+    /// must fail when the connection fails, even if no message is in flight. It must be
+    /// cancel-safe: the feed cancels it often, and no outcome may be lost.
     fn outcomes(&mut self) -> impl Future<Output = Result<Vec<(Tag, Outcome)>, Fault>> + Send;
 
     /// Called before `connect` if the encoder uses routing keys. The publisher should then refuse a
@@ -138,13 +152,14 @@ pub trait Publisher: Send + 'static {
         None
     }
 
-    /// Ends the link politely when the feed stops.
+    /// Closes the connection cleanly when the feed stops.
     fn close(&mut self) -> impl Future<Output = ()> + Send {
         std::future::ready(())
     }
 }
 
-/// Names one attempt to publish. It is never reused, so a late outcome settles nothing.
+/// Identifies one attempt to publish a message. A tag is never reused, so a late outcome from an
+/// old connection cannot be mistaken for that of a newer attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(pub u64);
 
@@ -172,14 +187,16 @@ pub trait Store: Send + 'static {
     /// [`Version`](crate::Version). A state of an epoch that has ended gets [`Fault::deposed`].
     fn save(&mut self, state: &ResumeState) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Takes the feed for `ttl`, unless another instance holds it. `load` follows a success.
+    /// Takes the feed's lease for `ttl`, unless another instance holds it. After a success the feed
+    /// calls `load`.
     fn acquire(&mut self, ttl: Duration) -> impl Future<Output = Result<Ownership, Fault>> + Send {
         let _ = ttl;
         std::future::ready(Ok(Ownership::Sole))
     }
 
-    /// Extends the lease to `ttl` from now, even an expired one, as long as its epoch has not
-    /// ended; otherwise [`Fault::deposed`].
+    /// Extends the lease to `ttl` from now, even if it has expired. Return [`Fault::deposed`] if
+    /// its epoch has ended, because another instance has taken the lease or the checkpoint was
+    /// reset.
     fn renew(&mut self, ttl: Duration) -> impl Future<Output = Result<(), Fault>> + Send {
         let _ = ttl;
         std::future::ready(Ok(()))
@@ -197,7 +214,8 @@ pub trait Store: Send + 'static {
         std::future::ready(Ok(()))
     }
 
-    /// Notes a poison record as durably as `save` would. Repeating it is safe.
+    /// Stores a reference to a record that can never be published, as durably as `save` would.
+    /// Repeating the call must be safe.
     fn quarantine(
         &mut self,
         record: &RecordRef,

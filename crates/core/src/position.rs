@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ClusterTime, History};
 
-/// A place in the live history, with everything before it dealt with.
+/// A place in a source's history of writes, from which a feed can resume. Everything before it has
+/// been handled.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Position {
-    /// A source that cannot use `point` resumes at this time, inclusively. Zero is unknown.
+    /// A source that cannot use `point` resumes at this time, inclusively. Zero means that the time
+    /// is unknown.
     pub time: ClusterTime,
     /// The exact place.
     pub point: Point,
@@ -29,7 +31,8 @@ impl Position {
         Self { time, point, origin: None, history: History::default() }
     }
 
-    /// A position for a source that has no clock: any text that it can open again.
+    /// A position for a source that has no clock. `data` is any text from which that source can
+    /// resume.
     pub fn token(data: impl Into<String>) -> Self {
         Self::new(ClusterTime::default(), Point::Token { data: data.into().into() })
     }

@@ -93,14 +93,14 @@ impl Progress {
     }
 }
 
-/// A scan of stored commits that stands in for live history.
+/// A scan of the stored commits, for those that the change stream or the oplog cannot give.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Replay {
     /// Where the live history takes over. The scan sees every commit before it.
     pub boundary: Position,
-    /// The scan's floor; `None` is the beginning.
+    /// The earliest commit time that the scan covers; `None` is the beginning.
     #[serde(default, with = "millis")]
     pub since: Option<DateTime>,
     /// A delivered commit. Whatever is stored after it must be sent too, even if it is dated before

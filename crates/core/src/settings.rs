@@ -14,9 +14,10 @@ pub struct Settings {
     pub start: Start,
     /// Which messages wait for the confirms of others.
     pub ordering: Ordering,
-    /// The most unconfirmed messages; 1024 by default.
+    /// How many messages may await a confirm at once; 1024 by default.
     pub max_in_flight: NonZeroUsize,
-    /// The most unconfirmed bytes; 16 MiB by default. One larger message travels alone.
+    /// How many bytes may await a confirm at once; 16 MiB by default. A larger message is sent
+    /// while no other is in flight.
     pub max_in_flight_bytes: NonZeroUsize,
     /// How soon a delivery is saved, which bounds the duplicates after a crash; 250 ms by default.
     pub checkpoint_interval: Duration,
@@ -31,7 +32,8 @@ pub struct Settings {
     pub on_unroutable: OnUnroutable,
     /// What to do with a record that can never be published.
     pub on_poison: OnPoison,
-    /// A larger body is poison. The publisher's own limit applies as well.
+    /// The largest body in bytes. A record with a larger one is handled as `on_poison` says. The
+    /// publisher's own limit applies as well.
     pub max_message_size: Option<usize>,
 }
 
@@ -58,7 +60,7 @@ impl Default for Settings {
 #[non_exhaustive]
 pub enum Start {
     /// With the oldest stored commit, if all are [recent](crate::RECENT). Otherwise the feed halts,
-    /// since neither skipping old commits nor sending them is safe unasked.
+    /// so that the operator can choose whether to skip the old commits or to send them.
     #[default]
     Auto,
     /// With the next commit.
@@ -82,7 +84,8 @@ pub enum Ordering {
     /// Each key has one unconfirmed message at most, and waits for no other key. A key's first
     /// deliveries stay in order under every fault, and different keys can overtake each other.
     Keyed,
-    /// Publishing never waits. It is faster, and a refusal can reorder a stream.
+    /// Publishing does not wait for earlier confirms. This is faster, but a message that the broker
+    /// refuses can arrive after later messages of its stream.
     Pipelined,
 }
 
@@ -105,9 +108,9 @@ pub enum OnUnroutable {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnPoison {
-    /// Stop the feed before it.
+    /// Halt the feed before that record.
     #[default]
     Halt,
-    /// Note it durably in the store and go on.
+    /// Store a reference to the record in the quarantine, and go on.
     Quarantine,
 }

@@ -86,14 +86,15 @@ impl std::fmt::Display for Phase {
     }
 }
 
-/// A feed's state and counters at one moment. Unlike events, these miss nothing.
+/// A feed's state and counters at one moment. A slow listener can miss events, but these counters
+/// are always complete.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Status {
     /// What the feed is doing.
     pub phase: Phase,
-    /// Why it is connecting, stalled or halted, where that is known. Only its
-    /// [`summary`](Fault::summary) is fit for a reader who has no login.
+    /// Why the feed is connecting, stalled or halted, where that is known. Only the fault's
+    /// [`summary`](Fault::summary) is safe to show without authentication.
     pub reason: Option<Fault>,
     /// Whether this instance owns the feed.
     pub leader: bool,

@@ -31,13 +31,13 @@ pub struct Survey {
     pub coverage: Coverage,
 }
 
-/// What a source has stored, that following it from the present would skip.
+/// The stored documents that a feed would skip if it began at the current position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stored {
     /// Nothing.
     Nothing,
-    /// So little that a replay of everything needs no consent: commits no older than [`RECENT`].
+    /// Only commits no older than [`RECENT`], which the feed replays without asking the operator.
     Recent,
     /// At least one commit that is older than [`RECENT`], or has no time.
     Older,

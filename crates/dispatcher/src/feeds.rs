@@ -84,7 +84,7 @@ impl Feeds {
         &self.feeds
     }
 
-    /// The one feed, for an operation that must not guess which is meant.
+    /// Returns the only feed, or fails if there are several.
     pub fn only(&self) -> Result<&Feed, Fault> {
         match self.all() {
             [feed] => Ok(feed),
@@ -93,7 +93,8 @@ impl Feeds {
         }
     }
 
-    /// Fails if a publisher's config is missing or wrong. Only what publishes needs it.
+    /// Fails if a publisher's config is missing or wrong. Operations that publish nothing work
+    /// without that config.
     pub fn validate_publishers(&self) -> Result<(), Fault> {
         self.feeds.iter().try_for_each(|feed| feed.dispatcher().map(drop))
     }

@@ -17,7 +17,7 @@ const PAGE: u32 = 100;
 #[non_exhaustive]
 #[must_use = "a redrive that was cut short says so in `error`"]
 pub struct Redrive {
-    /// The records that it came to, in order.
+    /// The records that were tried, in order, each with its result.
     pub results: Vec<(Quarantined, RedriveResult)>,
     /// Why it ended before the last record, if it did.
     pub error: Option<Fault>,

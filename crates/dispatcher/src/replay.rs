@@ -35,7 +35,7 @@ pub struct ReplayReport {
     pub unroutable: u64,
     /// Poison commits that were passed over.
     pub poison: u64,
-    /// Whether it came to the last commit.
+    /// Whether the replay reached the last commit.
     pub finished: bool,
     /// Why it is incomplete, if it is.
     pub error: Option<Fault>,

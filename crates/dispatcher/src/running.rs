@@ -8,7 +8,8 @@ use tokio::task::{Id, JoinSet};
 
 use crate::feeds::Feeds;
 
-/// Feeds that run as tasks of the current Tokio runtime. Dropping this is as safe as a crash.
+/// Feeds that run as tasks of the current Tokio runtime. Dropping this ends them at once: nothing
+/// is lost, but some messages are sent again at the next start.
 #[derive(Debug)]
 #[must_use = "the feeds end when this is dropped"]
 pub struct Running {
@@ -43,7 +44,8 @@ impl Running {
     ///
     /// # Errors
     ///
-    /// The last halt. One from before `stop` is left out, since the log has reported it.
+    /// The fault of the last feed that halted. Once `stop` has completed, earlier halts are not
+    /// returned, since the log has reported them.
     pub async fn run_until(mut self, stop: impl Future) -> Result<(), Fault> {
         let mut stop = std::pin::pin!(stop);
         let stop_all = || self.handles.iter().for_each(|(_, handle)| handle.stop());

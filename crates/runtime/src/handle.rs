@@ -36,7 +36,7 @@ enum Listeners {
 #[derive(Debug)]
 pub struct EventStream(broadcast::Receiver<Event>);
 
-/// The listener was too slow for this many events. Delivery never waits for it.
+/// The listener fell behind and missed this many events. Delivery never waits for a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("missed {0} events")]
 pub struct Missed(pub u64);

@@ -32,8 +32,9 @@ impl FileStore {
         self.on_disk(|disk| Ok(disk.halt())).await.ok()?
     }
 
-    /// Replaces what the file holds, even a damaged state. It is refused while another store has
-    /// the file, and if the file's feed differs before any ` -> `, and so has another source.
+    /// Replaces what the file holds, even a damaged state. It fails while another store has the
+    /// file locked. It also fails if the file belongs to another source: that is, if its `feed`
+    /// text differs from this store's in the part before any ` -> `.
     pub async fn reset(&mut self, state: ResumeState) -> Result<(), Fault> {
         self.on_disk(|disk| disk.reset(state, false)).await
     }

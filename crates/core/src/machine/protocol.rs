@@ -36,7 +36,7 @@ pub enum Fact {
     Rejected(Tag, Fault),
     /// What the feed may use of a memory budget that it shares.
     Memory(Allowance),
-    /// A port is gone for good.
+    /// The task of the source, the publisher or the store has failed and cannot be restarted.
     Broken(Fault),
     /// The feed is asked to stop.
     Stop,
@@ -94,8 +94,8 @@ pub struct Publish {
     pub tag: Tag,
     /// What to publish.
     pub message: Arc<Message>,
-    /// When the lease ends. A process can be paused while the attempt waits in a queue, so one
-    /// that is still unsent by then fails the link instead.
+    /// When the lease ends. A process can be paused while the attempt waits in a queue. If the
+    /// message is still unsent at this time, do not send it, and report the link as failed.
     pub before: Uptime,
 }
 

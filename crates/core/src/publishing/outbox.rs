@@ -49,7 +49,8 @@ pub enum Resend {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MessageId(u64);
 
-/// Names one sending of a message, so that a late confirm from an old connection settles nothing.
+/// Identifies one attempt to send a message, so that a late confirm from an old connection is
+/// ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attempt {
     id: MessageId,
