@@ -62,8 +62,8 @@ impl Connector {
         Ok(Self { uri_file: Some(path), ..Self::new(endpoints) })
     }
 
-    /// A silent broker counts as gone after two of these. The default is the URI's, or else 10 s;
-    /// the least is 2 s.
+    /// Sets the heartbeat interval. The connection counts as lost once the broker has been silent
+    /// for two intervals. The default is the URI's `heartbeat`, or else 10 s; the minimum is 2 s.
     #[must_use]
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = Some(interval);
@@ -158,7 +158,12 @@ impl Connector {
             match self.readers.run(self.timeout, move || read_uri_file(&path)).await {
                 Ok(fresh) => self.update_endpoints(fresh),
                 // The file may be in the middle of being replaced.
-                Err(error) => tracing::warn!(%error, "using the RabbitMQ URI that was last read"),
+                Err(error) => {
+                    tracing::warn!(
+                        %error,
+                        "cannot reload the URI file; using the RabbitMQ URI that was last read"
+                    )
+                }
             }
         }
         self.endpoints().clone()
@@ -304,6 +309,7 @@ impl Connector {
 
 fn no_uri() -> Error {
     Error::config("no RabbitMQ URI is given")
+        .with_fix("give a URI such as amqp://user:password@host:5672/vhost")
 }
 
 fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endpoint>, Error> {

@@ -84,7 +84,7 @@ impl Feeds {
         &self.feeds
     }
 
-    /// The one feed, for an operation that must not guess which is meant.
+    /// Returns the only feed, or fails if there are several.
     pub fn only(&self) -> Result<&Feed, Fault> {
         match self.all() {
             [feed] => Ok(feed),
@@ -93,7 +93,8 @@ impl Feeds {
         }
     }
 
-    /// Fails if a publisher's config is missing or wrong. Only what publishes needs it.
+    /// Fails if a publisher's config is missing or wrong. Operations that publish nothing work
+    /// without that config.
     pub fn validate_publishers(&self) -> Result<(), Fault> {
         self.feeds.iter().try_for_each(|feed| feed.dispatcher().map(drop))
     }
@@ -114,7 +115,10 @@ fn size_pool(link: MongoLink, feeds: usize) -> Result<MongoLink, Fault> {
             .with_fix(format!("remove maxPoolSize, or raise it to {wanted}")));
         }
         Some(limit) if limit < feeds.saturating_mul(2) => {
-            tracing::warn!("maxPoolSize={limit} can make feeds wait for each other; use {wanted}");
+            tracing::warn!(
+                "maxPoolSize={limit} can make feeds wait for each other; raise it to {wanted} in \
+                 the MongoDB URI"
+            );
         }
         _ => {}
     }
@@ -148,7 +152,8 @@ fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Resul
             && let Some(other) = feeds.iter().find(shares)
         {
             let cause = format!(
-                "the feeds {:?} and {:?} read different databases, and would have this one tenant",
+                "the feeds {:?} and {:?} read different databases, but would both send this \
+                 tenant",
                 feed.name, other.name
             );
             return Err(section

@@ -17,7 +17,7 @@ const PAGE: u32 = 100;
 #[non_exhaustive]
 #[must_use = "a redrive that was cut short says so in `error`"]
 pub struct Redrive {
-    /// The records that it came to, in order.
+    /// The records that were tried, in order, each with its result.
     pub results: Vec<(Quarantined, RedriveResult)>,
     /// Why it ended before the last record, if it did.
     pub error: Option<Fault>,
@@ -118,9 +118,12 @@ impl Feed {
 
     /// Records are kept by checkpoint key, and only the checkpoint says which feed that key serves.
     async fn own_quarantine(&self) -> Result<Box<MongoStore>, Fault> {
-        let store = self
-            .mongo_store()
-            .ok_or_else(|| Fault::config("a feed with a checkpoint file has no quarantine"))?;
+        let store = self.mongo_store().ok_or_else(|| {
+            Fault::config("a feed with a checkpoint file has no quarantine").with_fix(
+                "such a feed halts at a commit that it cannot publish; `dispatcherd status` \
+                 shows the cause",
+            )
+        })?;
         match store.inspect().await?.state {
             Ok(_) => Ok(store),
             Err(refusal) => Err(self
