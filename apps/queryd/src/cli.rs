@@ -6,7 +6,7 @@ use bson::{Bson, Document};
 use clap::{Args, Parser, Subcommand};
 
 /// Pushes a MongoDB query's results to clients over RabbitMQ whenever they change. With no command
-/// it serves queries until SIGTERM or SIGINT.
+/// it runs the server, until SIGTERM or SIGINT.
 #[derive(Parser)]
 #[command(name = "queryd", version, args_override_self = true)]
 #[command(after_help = "\
@@ -15,8 +15,9 @@ Examples:
   queryd watch shop.orders '{\"status\":\"open\"}' --rabbitmq-uri amqp://localhost
   queryd list --config queryd.toml
 
-A flag wins over QUERYD_SECTION__KEY, which sets any config key; that wins over the variables
-above, and those over files. RUST_LOG filters the log.
+A variable named QUERYD_SECTION__KEY sets any config key, as in QUERYD_LIMITS__MAX_QUERIES=500.
+If a key is set in several places, the first of these wins: a flag, a QUERYD_SECTION__KEY variable,
+MONGODB_URI or RABBITMQ_URI, a config file. RUST_LOG filters the log, as in RUST_LOG=debug.
 
 Exit status: 0 after a clean stop, 1 after a failure, 2 for bad usage or config.")]
 pub(crate) struct Cli {
@@ -29,31 +30,33 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct Flags {
-    /// A TOML file, or a folder of them; later ones win [env: QUERYD_CONFIG]
+    /// A TOML config file, or a folder of them; if repeated, later files win [env: QUERYD_CONFIG]
     #[arg(long, global = true, value_name = "PATH")]
     pub(crate) config: Vec<PathBuf>,
-    /// The replica set or sharded cluster to query [env: MONGODB_URI]
+    /// The MongoDB replica set or sharded cluster to query [env: MONGODB_URI]
     #[arg(long, global = true, value_name = "URI")]
     pub(crate) mongodb_uri: Option<String>,
-    /// The broker that clients use [env: RABBITMQ_URI]
+    /// The RabbitMQ broker that carries clients' queries and their results [env: RABBITMQ_URI]
     #[arg(long, global = true, value_name = "URI")]
     pub(crate) rabbitmq_uri: Option<String>,
-    /// What clients may query, such as shop.orders or 'shop.*'; may be repeated
+    /// A database.collection that clients may query, such as shop.orders or 'shop.*'; may be
+    /// repeated
     #[arg(long, global = true, value_name = "NAMESPACE")]
     pub(crate) allow: Vec<String>,
-    /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:9465
+    /// Serve /healthz, /readyz and /metrics on this address, such as 127.0.0.1:9465
     #[arg(long, global = true, value_name = "HOST:PORT")]
     pub(crate) http_listen: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Print a query's result as a line of JSON each time that it changes; needs only the broker
+    /// Print a query's result as a line of JSON whenever it changes; needs RabbitMQ and a running
+    /// queryd
     #[command(after_help = "\
 Example:
   queryd watch shop.orders '{\"status\":\"open\"}' --sort '{\"total\":-1}' --limit 10")]
     Watch(Box<Watch>),
-    /// List the registered queries; needs only MongoDB
+    /// List the queries that clients have registered; connects only to MongoDB
     #[command(after_help = "Example:\n  queryd list --config queryd.toml --json")]
     List {
         /// Report in JSON
@@ -77,7 +80,7 @@ pub(crate) struct Watch {
     /// The collection, as database.collection
     #[arg(value_parser = namespace)]
     pub(crate) namespace: (String, String),
-    /// The filter, in Extended JSON
+    /// A MongoDB filter in Extended JSON, such as '{"status":"open"}'
     #[arg(default_value = "{}", value_parser = document)]
     pub(crate) filter: Document,
     /// The fields to show, such as '{"total":1}'

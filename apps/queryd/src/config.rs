@@ -103,7 +103,10 @@ pub(crate) fn layers(flags: &Flags) -> Result<Config, Fault> {
 pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
     let mongo = MongoLink::from_config(config)?;
     if let Some(limit) = mongo.pool_limit().filter(|limit| *limit < 100) {
-        tracing::warn!("maxPoolSize={limit} lets slow queries hold up the others; remove it");
+        tracing::warn!(
+            "maxPoolSize={limit} lets slow queries hold up the \
+             others; remove it from the MongoDB URI"
+        );
     }
     config.section("http").read::<HttpConfig>()?;
     let service = Service::new(mongo, Connector::from_config(config)?)
@@ -128,7 +131,10 @@ pub(crate) fn service(config: &Config) -> Result<Service, Fault> {
 
 pub(crate) fn topology(config: &Config) -> Result<Topology, Fault> {
     let TopologyKeys(topology) = config.section("topology").read()?;
-    let invalid = |fault: Fault| Fault::config(fault.message()).with_fix("correct [topology]");
+    let invalid = |fault: Fault| {
+        Fault::config(fault.message())
+            .with_fix("change that name under [topology]; `queryd config` shows where it is set")
+    };
     topology.check().map_err(invalid)?;
     Ok(topology)
 }

@@ -14,8 +14,16 @@ impl Collector for QueryMetrics {
         for (name, help, count) in [
             ("queryd_changes", "Changes received from the feed.", status.changes),
             ("queryd_runs", "Queries sent to MongoDB.", status.runs),
-            ("queryd_run_failures", "Runs that gave no result.", status.run_failures),
-            ("queryd_replies", "Outcomes of runs that the broker confirmed.", status.replies),
+            (
+                "queryd_run_failures",
+                "Query runs that failed or were interrupted.",
+                status.run_failures,
+            ),
+            (
+                "queryd_replies",
+                "Results, diffs and query errors that the broker confirmed.",
+                status.replies,
+            ),
             ("queryd_refusals", "Requests turned down.", status.refusals),
         ] {
             let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;

@@ -45,13 +45,16 @@ async fn print(results: &mut client::Watch) -> Result<(), Fault> {
     while let Some(result) = results.next().await {
         match &result {
             Ok(documents) => {
-                let line = json(documents)
-                    .map_err(|error| Fault::fatal(format!("cannot print: {error}")))?;
+                let line = json(documents).map_err(|error| {
+                    Fault::fatal(format!("cannot print the result as JSON: {error}"))
+                })?;
                 match writeln!(std::io::stdout(), "{line}") {
                     Ok(()) => {}
                     // The reader has had enough, as `head` does.
                     Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
-                    Err(error) => return Err(Fault::fatal(format!("cannot print: {error}"))),
+                    Err(error) => {
+                        return Err(Fault::fatal(format!("cannot print to stdout: {error}")));
+                    }
                 }
             }
             Err(client::Error::Query(failure)) if failure.is_refusal() => {
@@ -63,7 +66,8 @@ async fn print(results: &mut client::Watch) -> Result<(), Fault> {
         }
         last_error = result.err();
     }
-    Err(Fault::fatal("another client has removed the query"))
+    Err(Fault::fatal("another client has removed the query")
+        .with_fix("run the command again to register a new query"))
 }
 
 /// In the form of a reply, so that a reader in JavaScript rounds no integer.

@@ -9,7 +9,8 @@ use crate::{
     route::{AdminLink, Bind, Target},
 };
 
-/// Declares two routes and binds them, as a configuration program with wider permissions would.
+/// Declares two routes and binds them. Use it in a setup program whose RabbitMQ user has wider
+/// permissions than the applications do.
 ///
 /// ```no_run
 /// use dispatcher_bus::{Binder, Connector, Route};
@@ -39,7 +40,8 @@ pub(crate) struct InboundBinding {
 }
 
 impl Binder {
-    /// A binder that stands alone. Each call makes a connection and closes it.
+    /// Makes a binder that needs no [`Broker`](crate::Broker). Each call opens a connection and
+    /// closes it.
     pub fn new(connector: Connector) -> Self {
         Self::named(connector, "binder".to_owned())
     }
@@ -109,7 +111,10 @@ impl Binder {
                 Ok(()) => {}
                 Err(error) if error.is_transient() => return Err(error),
                 // The queue has gone, and its consumer binds again when it brings it back.
-                Err(error) => tracing::warn!(%error, "a binding was not restored"),
+                Err(error) => {
+                    tracing::warn!(%error, "a binding was not restored; if its queue was deleted, \
+                        the subscription declares both again")
+                }
             }
         }
         link.close().await;
@@ -130,11 +135,13 @@ impl InboundBinding {
 
     pub(crate) async fn declare(&self, link: &mut AdminLink) -> Result<(), Error> {
         if self.source.declare_exchanges(link).await? && self.bind.binding == Binding::all() {
-            let (exchange, fix) = (&self.bind.source, "bind once for each routing key");
+            let (exchange, fix) =
+                (&self.bind.source, "call `bind` once for each routing key that you want");
             tracing::warn!(
                 exchange,
                 fix,
-                "on a direct exchange, Binding::all() matches only \"#\""
+                "this is a direct exchange, so Binding::all() matches \
+                 only the literal routing key \"#\""
             );
         }
         self.source.declare_queues(link).await?;
@@ -147,7 +154,9 @@ fn target(route: &Topology) -> Result<Target, Error> {
     match &route.publish_to {
         _ if !route.is_private() => Ok(Target::Queue(queue.to_owned())),
         Some(exchange) => Ok(Target::Exchange(exchange.clone())),
-        None => Err(Error::config(format!("only its own connection can bind the queue {queue:?}"))
-            .with_fix("call `bind` on the subscriber")),
+        None => Err(Error::config(format!(
+            "the queue {queue:?} is exclusive, so only its own connection can bind it"
+        ))
+        .with_fix("call `bind` on the subscriber")),
     }
 }

@@ -41,7 +41,7 @@ impl Broker {
         Self::builder(Connector::from_uri(uri)?, domain, app).connect().await
     }
 
-    /// For a cluster, TLS, a URI in a file, or other time limits.
+    /// Starts a builder. Use it for a cluster, TLS, a URI in a file, or other time limits.
     pub fn builder(connector: Connector, domain: &str, app: &str) -> BrokerBuilder {
         BrokerBuilder {
             connector,
@@ -70,8 +70,9 @@ impl Broker {
     }
 
     /// Stops taking messages, lets running handlers and publishes finish, and closes every
-    /// connection. What was received and not started goes back to its queue. It can be repeated.
-    /// A handler would wait for itself, so from one, spawn the call.
+    /// connection. What was received and not started goes back to its queue. Calling it again is
+    /// safe. Inside a handler, spawn the call instead of awaiting it, or the handler would wait for
+    /// itself.
     pub async fn shutdown(&self) {
         self.state.stopping.cancel();
         self.state.stopped.cancelled().await;
@@ -90,11 +91,14 @@ impl BrokerBuilder {
         Self { drain_timeout, ..self }
     }
 
-    /// Makes the first connection. Unlike later ones, it is tried once.
+    /// Makes the first connection. A failure here is returned; later connections are retried.
     pub async fn connect(self) -> Result<Broker, Error> {
         let Self { connector, sender, publish_timeout, drain_timeout } = self;
         if sender.domain.is_empty() || sender.app.is_empty() {
-            return Err(Error::config("the domain and the app must not be empty"));
+            return Err(Error::config("the domain and the app must not be empty").with_fix(
+                "pass two names, such as \"shop\" and \"billing\"; \
+                 exchange and queue names start with them",
+            ));
         }
         let name = format!("{}.{}", sender.domain, sender.app);
         let binder = Binder::named(connector.clone(), format!("{name} (declaring)"));

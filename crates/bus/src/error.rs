@@ -38,8 +38,8 @@ pub enum ErrorKind {
     Invalid,
     /// Producer middleware stopped the message. The error's source is the middleware's.
     Middleware,
-    /// A subscription is connected and gets no message done, or keeps retrying one in place; see
-    /// [`Subscriber::stall_timeout`](crate::Subscriber::stall_timeout).
+    /// A subscription is connected but finishes no message, or keeps retrying an unacked message;
+    /// see [`Subscriber::stall_timeout`](crate::Subscriber::stall_timeout).
     Stalled,
     /// The [`Broker`](crate::Broker) has been shut down.
     Closed,

@@ -79,7 +79,8 @@ impl Failure {
         Self::new(Action::Requeue, "requeued".into())
     }
 
-    /// The message goes to the failure queue as a decision, so no [`Event`](crate::Event) is sent.
+    /// The message goes to the failure queue. This is not treated as an error, so no failure is
+    /// logged and no [`Event`](crate::Event) is sent.
     pub fn reject() -> Self {
         Self::new(Action::Reject, "rejected".into())
     }
@@ -107,8 +108,8 @@ impl Failure {
         Self { action: Action::Fail, ..self }
     }
 
-    /// Reports a failure that a middleware has found as the handler's own, and so as
-    /// [`EventKind::UnhandledError`] if it is final.
+    /// For middleware: attributes this failure to the handler. If it is final, it is reported as
+    /// [`EventKind::UnhandledError`] and not as a middleware error.
     #[must_use]
     pub fn blame_handler(self) -> Self {
         self.reported_as(EventKind::UnhandledError)

@@ -156,13 +156,13 @@ impl Message {
         self.received.sender()
     }
 
-    /// Whether a handler has been started for this delivery. After `next.run` it tells middleware
-    /// of a commit whose events were all passed over, or that later middleware acked.
+    /// Whether a handler has been started for this delivery. If it is `false` after `next.run` has
+    /// succeeded, no event of the commit had a handler, or later middleware acked the message.
     pub fn has_reached_handler(&self) -> bool {
         self.received.has_reached_handler.load(Relaxed)
     }
 
-    /// Whether the broker has handed this copy out before.
+    /// Whether the broker has delivered this message before.
     pub fn is_redelivered(&self) -> bool {
         self.received.redelivered
     }
@@ -189,7 +189,7 @@ impl Message {
         Ok(())
     }
 
-    /// Has a subscriber pass over all of a commit's events but those at these indexes.
+    /// Makes the subscriber handle only the commit's events at these indexes, and skip the others.
     pub fn only_events(&mut self, indexes: impl IntoIterator<Item = usize>) {
         self.only_events = Some(BTreeSet::from_iter(indexes).into_iter().collect());
     }
@@ -212,8 +212,9 @@ impl Message {
     /// a slot afterwards does not.
     ///
     /// Hold no lock that other handlers need across this call. If the call is cancelled, the
-    /// handler goes on with no slot. This only awaits `wait` on a no-ack route, offline, once the
-    /// attempt has ended, and for a message that runs alone after a crash.
+    /// handler goes on with no slot. In four cases this awaits `wait` and gives no slot away: on a
+    /// no-ack route, offline, after the attempt has ended, and for a message that runs alone after
+    /// a crash.
     ///
     /// ```
     /// # async fn example(message: dispatcher_bus::Message) {

@@ -125,7 +125,12 @@ impl Access {
     pub(crate) async fn wait_for_transactions(&self) {
         if tokio::time::timeout(TRANSACTIONS_WAIT, self.transactions.wait()).await.is_err() {
             let transactions = self.transactions.len();
-            tracing::warn!(transactions, "transactions may still be open, and hold their locks");
+            tracing::warn!(
+                transactions,
+                "gave up waiting for transactions to end; if the process \
+                 exits now, their documents can stay locked until \
+                 transactionLifetimeLimitSeconds has passed"
+            );
         }
     }
 
@@ -134,7 +139,8 @@ impl Access {
         if error.code() == Some(INDEX_NOT_FOUND)
             || error.cause().contains("hint provided does not correspond")
         {
-            let fix = "an index is missing, hidden or there twice; call ensure_indexes";
+            let fix = "an index that the inbox needs is missing, hidden or duplicated; call \
+                ensure_indexes, which creates it or says what is wrong";
             return Error::database(error.with_fix(fix));
         }
         Error::database(error.needing(&format!(
@@ -172,8 +178,8 @@ impl Access {
         let started = Instant::now();
         let ensure = async |collection| indexes::ensure(&collection, &catalog, &layout, ttl).await;
         self.run("set up the indexes", limit, ensure).await.map_err(|error| {
-            let fix = "an index may still be building: see db.currentOp(), and call \
-                       ensure_indexes at start-up, which waits for an hour";
+            let fix = "an index may still be building, which db.currentOp() shows; call \
+                ensure_indexes at start-up, because it waits up to an hour for a build";
             if started.elapsed() >= limit { error.with_fix(fix) } else { error }
         })?;
         self.prepared.get_or_init(|| catalog.has_collation());

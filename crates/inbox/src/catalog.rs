@@ -12,7 +12,8 @@ use crate::{Error, ErrorKind};
 pub(crate) const UNAUTHORIZED: i32 = 13;
 const NAMESPACE_NOT_FOUND: i32 = 26;
 const COMMAND_NOT_SUPPORTED_ON_VIEW: i32 = 166;
-const USE_PLAIN_COLLECTION: &str = "give the inbox another name, and it creates a plain collection";
+const USE_PLAIN_COLLECTION: &str =
+    "give the inbox another collection name, and it creates a plain collection";
 const END_CLUSTERED_TTL: &str = "set the collection's expireAfterSeconds to \"off\" with collMod";
 
 /// A collection's entries in the catalog. One that does not exist has none.
@@ -84,7 +85,8 @@ impl Catalog {
             return Err(self.unfit("has a TTL, which deletes documents in use", END_CLUSTERED_TTL));
         }
         if self.has_collation() && !layout.allows_collation {
-            let problem = "has a collation, under which two names or keys can pass for one";
+            let problem =
+                "has a collation, under which two different names or keys can compare as equal";
             let fix = "copy its documents to a collection that is created with no collation";
             return Err(self.unfit(problem, fix));
         }
@@ -143,7 +145,7 @@ impl Catalog {
         let name = index.name();
         let fix = match is_set(&index.0, "clustered") {
             true => END_CLUSTERED_TTL,
-            false => "drop that index, and use the inbox's setting ttl",
+            false => "drop that index, and set the expiry with the inbox's `ttl` method instead",
         };
         let problem = format!("has a TTL on the index {name:?}, which deletes documents in use");
         Err(self.unfit(&problem, fix))
@@ -166,7 +168,7 @@ impl Catalog {
             return Ok(());
         }
         let problem = format!(
-            "has the unique index {:?}, which would refuse documents that are no duplicates",
+            "has the unique index {:?}, which would refuse documents that are not duplicates",
             index.name()
         );
         Err(self.unfit(&problem, "drop that index; the inbox creates the ones that it needs"))

@@ -31,9 +31,9 @@ pub enum ErrorKind {
     NameTooLong,
     /// A payload is over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES).
     PayloadTooLarge,
-    /// A batch is over [`MAX_BATCH`](crate::MAX_BATCH), or has no claim to fence its effect.
+    /// A batch is over [`MAX_BATCH`](crate::MAX_BATCH), or `complete_batch` was given no claims.
     BatchSize,
-    /// A setting is out of its range, or the collection or one of its indexes is unfit.
+    /// A setting is out of its range, or the inbox cannot use the collection or one of its indexes.
     Config,
     /// A text is not a [`SequenceId`].
     MalformedId,
@@ -54,7 +54,7 @@ pub enum ErrorKind {
     /// The caller's effect failed, and its writes were undone. The error's source is the effect's.
     Effect,
     /// The caller's effect did not finish in time, though MongoDB answers. Call again only if the
-    /// effect can do better.
+    /// effect may be faster next time.
     EffectTimeout,
     /// The server keeps ending the transaction, though the effect reports no failure.
     Aborted,
@@ -84,7 +84,7 @@ impl Error {
         self.fault.fix()
     }
 
-    /// The message that is unknown, is not dead, or has the stale claim.
+    /// The id of the message that an `UnknownId`, `NotDead` or `StaleClaim` error is about.
     pub fn sequence_id(&self) -> Option<SequenceId> {
         self.id
     }
@@ -101,7 +101,9 @@ impl Error {
         let text = format!(
             "the claim on message {id} is stale: it has expired, or was settled or extended"
         );
-        Self { id: Some(id), ..Self::new(ErrorKind::StaleClaim, text) }
+        let fix = "drop this claim and fetch again; if the work outlasts the \
+            visibility timeout, raise that timeout or call `extend`";
+        Self { id: Some(id), ..Self::new(ErrorKind::StaleClaim, text).with_fix(fix) }
     }
 
     pub(crate) fn unknown_id(id: SequenceId) -> Self {

@@ -23,7 +23,8 @@ pub(crate) fn ttl_seconds(ttl: Duration) -> Result<u32, Error> {
         seconds @ 1..=0x7fff_ffff => Ok(seconds as u32),
         _ => Err(Error::new(
             ErrorKind::Config,
-            "the TTL must be over zero and under 68 years; set none to keep documents for ever",
+            "the TTL must be over zero and under 68 years; to keep \
+             documents for ever, do not set a TTL",
         )),
     }
 }

@@ -52,7 +52,7 @@ pub(crate) fn check_batch(length: usize) -> Result<(), Error> {
         return Ok(());
     }
     let text = format!("the batch has {length} messages, and the limit is {MAX_BATCH}");
-    Err(Error::new(ErrorKind::BatchSize, text).with_fix("split it"))
+    Err(Error::new(ErrorKind::BatchSize, text).with_fix("split it into smaller batches"))
 }
 
 pub(crate) fn check_payload(length: usize) -> Result<(), Error> {

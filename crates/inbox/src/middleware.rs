@@ -26,8 +26,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Bus middleware that runs the handler in a transaction with its message's receipt.
 ///
 /// A repeat is acked without the handler. A different message with an id that has been applied
-/// fails for good, and so does one with no id. A replay delivers the messages and events that
-/// had no handler before.
+/// fails for good, and so does a message with no id. If a message or an event had no handler when
+/// it first arrived, a replay delivers it to a handler that was added since.
 ///
 /// A write that MongoDB can never accept fails for good, whatever the subscriber's `Retry`. A write
 /// conflict, an outage or a fault of the deployment uses up none of the bus's attempts.
@@ -62,7 +62,8 @@ type IdOf = dyn Fn(&Message) -> Option<String> + Send + Sync;
 
 impl Once {
     /// Deduplicates on what `id` returns, for senders whose message ids overlap. A repeat must get
-    /// the same value. A message whose receipt has another id is applied again.
+    /// the same value. If you change `id` later, messages that were applied under their old ids are
+    /// applied again when they repeat.
     ///
     /// ```
     /// # fn example(once: dispatcher_inbox::Once) {

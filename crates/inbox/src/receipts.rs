@@ -63,9 +63,9 @@ impl Receipts {
         self.access.ensure_indexes().await
     }
 
-    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. That of a
-    /// cancelled call is ended in the background, so call this before the process exits. Otherwise
-    /// its documents can stay locked for a minute.
+    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. The
+    /// transaction of a cancelled call is ended in the background, so call this before the process
+    /// exits. Otherwise its documents can stay locked for a minute.
     pub async fn wait_for_transactions(&self) {
         self.access.wait_for_transactions().await;
     }

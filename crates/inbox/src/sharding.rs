@@ -33,7 +33,7 @@ pub(crate) async fn problem(
     }
     if !layout.allows_sharding {
         let problem =
-            "is sharded, so it can keep neither the order of messages nor their keys unique";
+            "is sharded, so it cannot keep messages in order or deduplication keys unique";
         return Ok(Some((problem, "copy its documents to a collection that is not sharded")));
     }
     if !plan.stages("FETCH").is_empty() {

@@ -12,7 +12,8 @@ use tokio::time::Instant;
 
 use crate::{EffectError, Error, TransactionCollection};
 
-/// An open transaction, for an effect to use. Only what is given [`Self::session`] is part of it.
+/// An open transaction, for an effect to use. An operation is part of the transaction only if it is
+/// given [`Self::session`].
 pub struct Transaction {
     session: OwnedMutexGuard<ClientSession>,
     database: Database,

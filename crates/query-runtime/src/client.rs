@@ -175,7 +175,10 @@ impl Client {
             amqp::bind(link.link(), &queue, &self.topology.reply_exchange, routing_key).await;
         bound.map_err(Fault::from).map_err(|fault| match fault.fix() {
             Some(_) => fault,
-            None => fault.with_fix("start queryd, which declares the exchanges"),
+            None => fault.with_fix(
+                "if the exchange is missing, start queryd on this virtual host, with \
+                 the same exchange names; it declares the exchanges",
+            ),
         })?;
         let replies = Consumer::start(link.link().clone(), &queue, 8).await?;
         let user = user.or_else(|| self.login.user_id(link.link()));

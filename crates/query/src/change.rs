@@ -6,7 +6,8 @@ use bson::Timestamp;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-/// One change. Its document is never looked at, since MongoDB alone evaluates queries.
+/// One event of the change feed. Its document is never looked at, since MongoDB alone evaluates
+/// queries.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Change {

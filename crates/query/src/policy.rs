@@ -14,7 +14,8 @@ const VOLATILE_OPERATORS: [&str; 5] =
     ["$rand", "$sampleRate", "$currentDate", "$createUUID", "$createObjectId"];
 const VOLATILE_VARIABLES: [&str; 3] = ["$$NOW", "$$CLUSTER_TIME", "$$USER_ROLES"];
 
-/// What clients may cost. Start from `Limits::default()` and set the fields that differ.
+/// Limits on the work and memory that clients can cause. Start from `Limits::default()` and set the
+/// fields that differ.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -38,12 +39,12 @@ pub struct Pattern(Namespace);
 #[error("{0:?} is not of the form database.collection, as in shop.orders or shop.*")]
 pub struct PatternError(String);
 
-/// Decides on requests, as far as that needs no server.
+/// Accepts or refuses requests, with the checks that need no server.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     /// The namespaces that clients may query.
     pub allowed: Vec<Pattern>,
-    /// Refused whatever is allowed.
+    /// The namespaces that are refused even if `allowed` matches them.
     pub reserved: Vec<Namespace>,
     /// The limits on requests and results.
     pub limits: Limits,
@@ -88,7 +89,10 @@ impl Policy {
     pub fn parse(&self, body: &[u8]) -> Result<Query, Failure> {
         let (size, limit) = (body.len(), self.limits.max_request_size);
         if size > limit {
-            let message = format!("the request has {size} bytes, and the limit is {limit}");
+            let message = format!(
+                "the request has {size} bytes, and the limit is {limit}; shorten it, or \
+                 ask queryd's operator to raise limits.max_request_size"
+            );
             return Err(Failure::new(Code::RequestTooLarge, message));
         }
         request::parse(body)

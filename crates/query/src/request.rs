@@ -82,12 +82,17 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
     let ttl = fields.take("ttl", "a duration from \"1s\" to \"10y\", such as \"10m\"", ttl)?;
     if let Some(unknown) = fields.0.keys().next() {
         return Err(Failure::invalid(format!(
-            "a request has the fields name, reply_key, database, collection, query, projection, \
-             sort, limit, mode, number_long and ttl, and not {unknown:?}"
+            "a request has the fields name, reply_key, database, \
+             collection, query, projection, sort, limit, mode, number_long \
+             and ttl; the field {unknown:?} is unknown"
         )));
     }
     check_namespace(&find.namespace)?;
-    find.identity().map_err(|error| Failure::invalid(format!("BSON cannot hold it: {error}")))?;
+    find.identity().map_err(|error| {
+        Failure::invalid(format!(
+            "the query, projection or sort cannot be converted to BSON: {error}"
+        ))
+    })?;
     if mode == Mode::Diff && alters_id(&find.projection) {
         return Err(Failure::invalid(
             "diff mode tells documents apart by _id, so the projection must leave _id as it is",

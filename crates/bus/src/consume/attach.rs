@@ -77,7 +77,8 @@ pub(super) fn explain(error: amqp::Error, queue: &str) -> Error {
         && error.message().contains("rabbit_stream_queue")
     {
         return Error::config(format!(
-            "{queue:?} is a stream, in which the bus cannot keep its place"
+            "{queue:?} is a stream, which the bus cannot \
+             consume because it stores no offset"
         ))
         .with_fix("bind a classic or quorum queue to the same exchange, and consume that");
     }

@@ -57,7 +57,8 @@ async fn run_counted(
 ) -> Option<Attempt> {
     let (handlers, crashes) = (&session.state.handlers, count.crashes);
     let (running, _alone) = if (1..MOST_CRASHES).contains(&crashes) {
-        let text = "a process ended while it handled this message, which now runs alone";
+        let text = "a process ended while it handled this message, which now runs \
+            alone to find out whether it causes the crash";
         session.pipeline.warn(&session.copier.queue, message, text);
         (None, Some(session.until_ended(handlers.write()).await?))
     } else {
@@ -104,7 +105,8 @@ pub(super) async fn within_limit(
         verdict = pipeline.attempt(message) => Some(Attempt::Returned(verdict)),
         // The message is delivered again, and this run must neither overlap that one nor keep a slot.
         _ = session.liveness.ended(), if !session.topology.no_ack => {
-            let text = "a handler is cancelled, since the broker has taken its message back";
+            let text = "a handler is cancelled because its connection has ended; \
+                the broker will deliver its message again";
             pipeline.warn(&session.copier.queue, message, text);
             None
         }

@@ -158,7 +158,12 @@ impl CrashCounter {
             self.delete_ended(connection).await?;
             request(connection).await
         });
-        let late = |_| Err(Error::new(ErrorKind::Timeout, format!("no answer in {TIME_LIMIT:?}")));
+        let late = |_| {
+            Err(Error::new(
+                ErrorKind::Timeout,
+                format!("the broker did not answer in {TIME_LIMIT:?}"),
+            ))
+        };
         match answer.await.unwrap_or_else(late) {
             Ok(answer) => {
                 connection.is_in_request = false;
@@ -167,7 +172,13 @@ impl CrashCounter {
             Err(error) => {
                 connection.paused_until = Instant::now() + PAUSE;
                 let (queue, fix) = (self.topology.crash_queue(None), error.fix());
-                tracing::warn!(queue, %error, fix, "crashes are not counted for the next {PAUSE:?}");
+                tracing::warn!(
+                    queue,
+                    %error,
+                    fix,
+                    "crashes are not counted for the next {PAUSE:?}; messages are still handled, \
+                     but a message that crashes the process is not detected"
+                );
                 None
             }
         }

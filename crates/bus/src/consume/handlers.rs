@@ -48,7 +48,7 @@ impl Router {
     pub(super) fn check(&self) -> Result<(), Error> {
         if self.handlers.is_empty() {
             let cause = "the subscriber has no handler, so every message would fail";
-            return Err(Error::config(cause).with_fix("add one with `on`"));
+            return Err(Error::config(cause).with_fix("add a handler with `Subscriber::on`"));
         }
         self.handlers.iter().try_for_each(|handler| handler.types.check())
     }

@@ -82,9 +82,9 @@ impl HeldReader {
             }
             Some(())
         };
-        read_all
-            .await
-            .ok_or_else(|| format!("cannot read {:?} to its end", session.topology.held_queue()))
+        read_all.await.ok_or_else(|| {
+            format!("cannot read the held queue {:?} to its end", session.topology.held_queue())
+        })
     }
 
     /// Runs until the session is over, or until the queue no longer has what the index expects.
@@ -203,14 +203,14 @@ impl HeldReader {
         let ((keys, messages), is_expecting) = (held.size(), held.is_expecting());
         drop(held);
         if keys > 0 {
-            let fix =
-                "if they are behind failed messages, redrive or purge those with `FailedMessages`";
+            let fix = "if the earlier messages are in the failure queue, \
+                redrive or purge them with `FailedMessages`";
             tracing::warn!(
                 queue,
                 keys,
                 messages,
                 fix,
-                "messages wait for earlier ones of their keys"
+                "messages are held until earlier messages with the same ordering key are done"
             );
         }
         if !is_expecting {
@@ -218,7 +218,10 @@ impl HeldReader {
         }
         let has_read_all = self.kept_in_a_row == 0 || self.kept_in_a_row > 2 * messages;
         match has_read_all && self.expecting_since.elapsed() > 2 * ROTATION_INTERVAL {
-            true => Err(format!("messages are missing from {queue:?}")),
+            true => Err(format!(
+                "messages are missing from {queue:?}; check whether \
+                 another program or a policy removes them"
+            )),
             false => Ok(()),
         }
     }

@@ -296,7 +296,12 @@ impl Job {
         let binding = Arc::new(topology.binding_to(&copier.queue, DUE));
         let republished = state.publish_copy(Outbound { topology: binding, ..outbound }).await;
         if let Err(error) = &republished {
-            tracing::warn!(queue = copier.queue, %error, "a message is near the delivery limit");
+            tracing::warn!(
+                queue = copier.queue,
+                %error,
+                "a message is near the delivery limit and cannot be republished to reset its \
+                 count; the broker may drop or dead-letter it after more redeliveries"
+            );
         }
         republished.is_ok()
     }
@@ -335,7 +340,12 @@ impl Job {
             session.change_held(|held| held.fail(position, now));
             session.store_marker(Marker::Failed(position, now)).await?;
             let (queue, id) = (&session.copier.queue, self.message.id());
-            tracing::warn!(queue, id, "this key's later messages wait until this one is redriven");
+            tracing::warn!(
+                queue,
+                id,
+                "later messages with this ordering key are held until this failed \
+                 message is redriven or purged with `FailedMessages`"
+            );
         }
         // A worker's queue and a held queue dead-letter to the failure queue. Any other queue may
         // have a dead-letter exchange of its own, which gets the message too.

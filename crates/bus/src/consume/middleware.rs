@@ -7,7 +7,8 @@ use futures_util::future::BoxFuture;
 use super::handlers::Router;
 use crate::{Failure, Message};
 
-/// A step between decoding and the handler, run for each attempt. An async closure is one too.
+/// A step between decoding and the handler, run for each attempt. An async closure can be used as
+/// middleware.
 ///
 /// | To | Return |
 /// |---|---|
@@ -60,7 +61,8 @@ pub struct Next {
 }
 
 impl Next {
-    /// Runs them. It may be called again, as for a transaction that has to start over.
+    /// Runs the remaining middleware and the handler. It may be called again, for example when a
+    /// transaction has to start over.
     pub async fn run(&self, message: Message) -> Result<(), Failure> {
         let Some(middleware) = self.chain.middleware.get(self.index) else {
             return self.chain.router.dispatch(message).await;
@@ -69,7 +71,7 @@ impl Next {
         middleware.boxed(message, next).await
     }
 
-    /// The indexes of a commit's events that the subscriber would pass over, in ascending order.
+    /// The indexes of a commit's events that have no handler, in ascending order.
     pub fn events_without_handler(&self, message: &Message) -> Vec<usize> {
         self.chain.router.events_without_handler(message)
     }

@@ -58,11 +58,15 @@ impl Options {
 impl ConsumeOptions {
     pub(super) fn check(&self) -> Result<(), Error> {
         if self.concurrency == 0 || self.prefetch == 0 || self.prefetch_bytes == 0 {
-            return Err(Error::config("the concurrency and the prefetch must be at least 1"));
+            return Err(Error::config(
+                "concurrency, prefetch and prefetch_bytes must be at least 1",
+            ));
         }
         if self.handler_timeout.is_zero() || self.stall_timeout().is_zero() {
-            return Err(Error::config("handler_timeout and stall_timeout must be over zero")
-                .with_fix("for no limit, pass Duration::MAX"));
+            return Err(Error::config(
+                "handler_timeout and stall_timeout must be greater than zero",
+            )
+            .with_fix("for no limit, pass Duration::MAX"));
         }
         Ok(())
     }
@@ -124,8 +128,8 @@ macro_rules! receiving_methods {
             self
         }
 
-        /// How many messages are held unacked, running or waiting. The default is 500. As many
-        /// again can be due retries, or messages from the held queue.
+        /// How many messages are held unacked, running or waiting. The default is 500. The same
+        /// limit applies separately to retries that are due, or to messages from the held queue.
         pub fn prefetch(mut self, messages: u16) -> Self {
             self.options.consuming.prefetch = messages;
             self
@@ -149,16 +153,17 @@ macro_rules! receiving_methods {
             self
         }
 
-        /// How long the subscription may have messages and finish none, or retry one in place,
-        /// before [`Subscription::outage`] reports a stall. The default is a minute more than
-        /// [`Self::handler_timeout`].
+        /// [`Subscription::outage`] reports a stall when the subscription has had messages for this
+        /// long without finishing any, or has kept one message unacked through its retries for this
+        /// long. The default is a minute more than [`Self::handler_timeout`].
         pub fn stall_timeout(mut self, limit: std::time::Duration) -> Self {
             self.options.consuming.stall_timeout = Some(limit);
             self
         }
 
-        /// Runs the messages of one key one at a time, in the queue's order. Retries then wait in
-        /// place, and hold up their key alone. A message with no key runs whenever it can.
+        /// Runs the messages of one key one at a time, in the queue's order. A message then stays
+        /// unacked while it waits for a retry, and delays only the messages with the same key. A
+        /// message with no key runs whenever it can.
         ///
         /// One copy of the service consumes, and the others stand by. After a message has failed
         /// for good, its key's later messages wait until it is redriven or purged.

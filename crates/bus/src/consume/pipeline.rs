@@ -117,9 +117,25 @@ impl Pipeline {
         let (event, attempt, reason) =
             (kind.name(), message.attempt, Failure::cut(&error.to_string(), LOGGED_BYTES));
         if kind == EventKind::Retry {
-            tracing::warn!(event, queue, id, message_type, attempt, reason, "a message is retried");
+            tracing::warn!(
+                event,
+                queue,
+                id,
+                message_type,
+                attempt,
+                reason,
+                "a message is retried after a failed attempt"
+            );
         } else {
-            tracing::error!(event, queue, id, message_type, attempt, reason, "a message failed");
+            tracing::error!(
+                event,
+                queue,
+                id,
+                message_type,
+                attempt,
+                reason,
+                "a message failed and will not be retried"
+            );
         }
         for observer in &self.stages.observers {
             // The panic hook has printed it, and the message must still be settled.

@@ -50,10 +50,15 @@ impl Progress {
                 format!("no message has been finished for over {limit:?}, with {pending} waiting")
             }
             0 => return Ok(()),
-            overdue => format!("messages have been retried in place for over {limit:?}: {overdue}"),
+            overdue => {
+                format!("{overdue} of its messages have been retried in place for over {limit:?}")
+            }
         };
         Err(Error::new(ErrorKind::Stalled, format!("the subscription has stalled: {cause}"))
-            .with_fix("look in the log for the messages that are retried or wait to be copied"))
+            .with_fix(
+                "look in the log for messages that keep being retried, or that \
+                 cannot be copied to a retry, held or failure queue",
+            ))
     }
 }
 

@@ -27,11 +27,14 @@ impl Readers {
         if readers.iter().filter_map(Weak::upgrade).any(|other| other.conflicts_with(&reader)) {
             let queue = reader.queue;
             let cause = format!(
-                "this broker already reads {queue:?} with other handlers or bindings, and each \
+                "another subscriber of this `Broker` already reads \
+                 {queue:?} with other handlers or bindings, and each \
                  subscriber would take the other's messages"
             );
-            return Err(Error::config(cause)
-                .with_fix("give each a queue of its own with `route`, or join them into one"));
+            return Err(Error::config(cause).with_fix(
+                "give each subscriber its own queue with `route`, or \
+                 put all the handlers on one subscriber",
+            ));
         }
         let reader = Arc::new(reader);
         readers.push(Arc::downgrade(&reader));

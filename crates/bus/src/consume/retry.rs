@@ -42,19 +42,20 @@ impl Retry {
         Self::attempts(u32::MAX).hold_limit(Duration::MAX)
     }
 
-    /// Waits double from `first` up to `longest`. The defaults are 2 s and 60 s, and each is kept
-    /// between a millisecond and a year.
+    /// The first wait is `first`, and each later wait is twice as long, up to `longest`. The
+    /// defaults are 2 s and 60 s, and each is kept between a millisecond and a year.
     pub fn backoff(self, first: Duration, longest: Duration) -> Self {
         let first = first.clamp(Duration::from_millis(1), 365 * DAY);
         Self { first, longest: longest.clamp(first, 365 * DAY), ..self }
     }
 
-    /// How long all of one message's waits may take where they are spent in place, unacked; a
-    /// subscriber whose waits add up to more does not start. The default of 25 minutes is just
-    /// under the broker's default `consumer_timeout`.
+    /// Limits the sum of one message's waits on a subscription that keeps the message unacked
+    /// between attempts, such as an ordered subscription. If the waits add up to more, the
+    /// subscriber fails to start. The default of 25 minutes is just under the broker's default
+    /// `consumer_timeout`.
     ///
-    /// A handler that has reached its time limit there gets another attempt only if that, too, would
-    /// end within the hold limit.
+    /// On such a subscription, a handler that has timed out gets another attempt only if that
+    /// attempt would also end within the hold limit.
     pub fn hold_limit(self, hold_limit: Duration) -> Self {
         Self { hold_limit, ..self }
     }
@@ -89,7 +90,8 @@ impl Retry {
         }
         let limit = self.hold_limit;
         Err(Error::config(format!(
-            "retries here wait in place, for {total:?} in all, and the hold limit is {limit:?}"
+            "this subscription keeps a message unacked between retries, for \
+             {total:?} in all, but the hold limit is {limit:?}"
         ))
         .with_fix(
             "retry for less time, or raise the broker's consumer_timeout and Retry::hold_limit",

@@ -123,7 +123,11 @@ impl Session {
         match stored {
             Ok(()) => Some(Stored::Confirmed),
             Err(error) if error.kind() == ErrorKind::Invalid => {
-                tracing::error!(queue = self.copier.queue, %error, "a message cannot be copied");
+                tracing::error!(
+                    queue = self.copier.queue,
+                    %error,
+                    "a message cannot be copied to a retry, held or failure queue"
+                );
                 Some(Stored::TooLarge)
             }
             Err(_) => None,
@@ -137,7 +141,13 @@ impl Session {
                 // A reject would be no way out: the broker drops what has no failure queue to go to.
                 Err(error) if !matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Closed) => {
                     let (queue, fix) = (&self.copier.queue, error.fix());
-                    tracing::warn!(queue, %error, fix, "a message waits until it can be copied");
+                    tracing::warn!(
+                        queue,
+                        %error,
+                        fix,
+                        "a message waits until it can be copied to a retry, held or failure \
+                         queue"
+                    );
                     reconnect.wait().await;
                 }
                 sent => return sent,

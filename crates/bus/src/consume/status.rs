@@ -15,10 +15,16 @@ impl Status {
     pub(super) fn set_outage(&mut self, queue: &str, outage: Option<Error>) {
         match (&self.outage, &outage) {
             (_, Some(error)) => {
-                tracing::warn!(queue, %error, fix = error.fix(), "subscribing again")
+                tracing::warn!(
+                    queue,
+                    %error,
+                    fix = error.fix(),
+                    "the subscription has an outage; it recovers by itself once the cause is \
+                     gone"
+                )
             }
             (Some(_), None) => {
-                tracing::info!(queue, "subscribed again");
+                tracing::info!(queue, "the subscription has recovered");
                 self.resumptions += 1;
             }
             (None, None) => {}

@@ -30,25 +30,26 @@ impl Subscription {
         self.broker.failed(&self.route)
     }
 
-    /// Whether it has no [outage](Self::outage).
+    /// Whether the subscription has no [outage](Self::outage).
     pub fn is_consuming(&self) -> bool {
         self.outage().is_none()
     }
 
-    /// Whether it is ordered, and waits for the queue's present consumer to end.
+    /// Whether this is an ordered subscription that waits for the queue's current consumer to stop.
     pub fn is_standby(&self) -> bool {
         self.status.borrow().is_standby
     }
 
-    /// Why it may be missing messages: a lost connection, a deleted queue or exchange, or a
-    /// [stall](crate::ErrorKind::Stalled). A copy that stands by has no outage.
+    /// Why the subscription may be missing messages: a lost connection, a deleted queue or
+    /// exchange, or a [stall](crate::ErrorKind::Stalled). Standing by is not an outage.
     pub fn outage(&self) -> Option<Error> {
         let status = self.status.borrow();
         status.outage.as_ref().or(status.stall.as_ref()).cloned()
     }
 
-    /// Waits until it has come back from a loss that no earlier call has reported, as a listener
-    /// would in order to ask for what it missed. It is `false` once the subscription has stopped.
+    /// Waits until the subscription has recovered from an outage that no earlier call has reported.
+    /// A listener can use this to ask for the messages that it missed. Returns `false` once the
+    /// subscription has stopped.
     pub async fn resumed(&mut self) -> bool {
         let seen = self.resumptions_seen;
         let status = self.status.wait_for(|status| status.resumptions > seen).await;
@@ -56,8 +57,8 @@ impl Subscription {
     }
 
     /// Stops taking messages and lets the running handlers finish. What was received and not
-    /// started goes back to the queue. It can be repeated. A handler would wait for itself, so
-    /// from one, spawn the call.
+    /// started goes back to the queue. Calling it again is safe. Inside a handler, spawn the call
+    /// instead of awaiting it, or the handler would wait for itself.
     pub async fn stop(&self) {
         self.stopping.cancel();
         let _ = self.status.clone().wait_for(|_| false).await;

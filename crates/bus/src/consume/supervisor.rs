@@ -156,7 +156,12 @@ impl Supervisor {
                 Ending::Lost(error) => self.report(Err(error)),
                 Ending::Resized => {
                     let (queue, prefetch) = (&self.queue, self.prefetch.count());
-                    tracing::info!(queue, prefetch, "the prefetch follows the messages' size");
+                    tracing::info!(
+                        queue,
+                        prefetch,
+                        "reconnecting with a new prefetch count, to fit the \
+                         size of the messages to prefetch_bytes"
+                    );
                 }
             }
             drop(monitor);
@@ -231,7 +236,7 @@ impl Supervisor {
         loop {
             sleep(STANDBY_INTERVAL).await;
             if let Some(active) = self.activate(monitor).await? {
-                tracing::info!(queue, "took over the queue");
+                tracing::info!(queue, "took over the queue, since its other consumer has gone");
                 self.status.send_modify(|status| status.is_standby = false);
                 return Ok(active);
             }
@@ -329,7 +334,9 @@ impl Supervisor {
             self.report(restored.and_then(|()| session.check_loaded()));
             let count = async { consumers(monitor.link.get().await?, &self.queue).await };
             if session.topology.has_held_queue && count.await.is_ok_and(|count| count > 1) {
-                return "a consumer that does not stand by has joined the ordered queue".to_owned();
+                return "another consumer has joined the ordered queue, which \
+                    can have only one; stop that consumer"
+                    .to_owned();
             }
             session.window.grow_if_due();
         }

@@ -21,17 +21,17 @@ impl Types {
         Self(Rule::Any)
     }
 
-    /// The types that hold a match of this regular expression; anchor it with `^` and `$`. An
-    /// invalid one fails the subscriber's start.
+    /// The types that contain a match of this regular expression; anchor it with `^` and `$`. If
+    /// the expression is invalid, the subscriber fails to start.
     pub fn regex(pattern: &str) -> Self {
         Self(Rule::Regex(Regex::new(pattern)))
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
         match &self.0 {
-            Rule::Regex(Err(cause)) => {
-                Err(Error::config(format!("a handler's pattern is not valid: {cause}")))
-            }
+            Rule::Regex(Err(cause)) => Err(Error::config(format!(
+                "a handler's pattern is not a valid regular expression: {cause}"
+            ))),
             _ => Ok(()),
         }
     }

@@ -37,7 +37,10 @@ impl Envelope for CloudEvents {
         let head = Head {
             id: properties.message_id.as_deref().unwrap_or_default(),
             source: &source(&[message.domain(), message.app()]),
-            event_type: properties.message_type.as_deref().ok_or("CloudEvents needs a type")?,
+            event_type: properties
+                .message_type
+                .as_deref()
+                .ok_or("CloudEvents needs a type; set it with `message_type`")?,
             subject: "",
             time: Some(properties.timestamp.unwrap_or_else(SystemTime::now).into()),
         };

@@ -58,10 +58,10 @@ impl FailedMessages {
         Ok(messages)
     }
 
-    /// Moves the messages that are there now back to the route's queue, and to no other, with all
-    /// their attempts ahead of them. It says how many it moved. After an error none is lost.
-    /// One that is too large to copy is logged and stays. The messages that wait behind an ordered
-    /// one follow it by themselves.
+    /// Moves the messages that are in the failure queue now back to the route's queue, and to no
+    /// other queue. Their count of attempts is reset. Returns how many were moved; an error loses
+    /// no message. A message that is too large to copy is logged and stays. On an ordered route,
+    /// the messages that were held behind a redriven message are handled after it.
     pub async fn redrive(&self) -> Result<u32, Error> {
         self.redrive_if(|_| true).await
     }
@@ -86,8 +86,8 @@ impl FailedMessages {
         outcome.and(scan.finish().await).map(|()| moved)
     }
 
-    /// Drops every message, and says how many there were. The ordering keys that wait for a failed
-    /// message go on without it, also if another tool has removed that message.
+    /// Drops every message, and says how many there were. Messages that are held behind a failed
+    /// message are released, even if another tool has already removed the failed message.
     pub async fn purge(&self) -> Result<u32, Error> {
         self.scan().await?.purge().await
     }

@@ -75,8 +75,10 @@ enum Republishing {
 impl<'a> Scan<'a> {
     pub(super) async fn start(broker: &'a Broker, topology: &'a Topology) -> Result<Self, Error> {
         let queue = topology.failed.as_deref().ok_or_else(|| {
-            Error::config("the route has no failure queue")
-                .with_fix("use a worker's route, or a durable queue")
+            Error::config("the route has no failure queue").with_fix(
+                "use a route whose queue is durable and neither exclusive \
+                 nor auto-delete, such as Route::subscriber",
+            )
         })?;
         // The broker can dead-letter a message that amqprs cannot read.
         let link = broker.state.connector.open_repairing(&format!("{queue} (reading)")).await?;
@@ -202,7 +204,12 @@ impl<'a> Scan<'a> {
                 self.republishing = Republishing::Impossible;
             }
         }
-        tracing::error!(queue, "if the queue has a delivery limit, more listings will drop it");
+        tracing::error!(
+            queue,
+            "a failed message keeps its delivery count, and each listing \
+             adds to that count; if the queue has a delivery limit, redrive \
+             the message before the broker drops it"
+        );
         Ok(false)
     }
 
@@ -211,7 +218,11 @@ impl<'a> Scan<'a> {
         let copy = self.copier.write(&fetched.received, &fetched.history)?;
         match self.publish(queue, key, copy, fetched.message.body).await {
             Err(error) if error.kind() == ErrorKind::Invalid => {
-                tracing::error!(queue = self.queue, %error, "a message cannot be copied");
+                tracing::error!(
+                    queue = self.queue,
+                    %error,
+                    "a message cannot be copied, and stays in the failure queue"
+                );
                 return Ok(false);
             }
             published => published?,

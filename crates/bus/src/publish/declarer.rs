@@ -84,7 +84,8 @@ impl Declare for Declarer {
             let cached_for = match &outcome {
                 Ok(()) => Duration::ZERO,
                 Err(error) if error.is_transient() && std::mem::take(&mut self.may_retry) => {
-                    tracing::warn!(%error, "publishing waits");
+                    tracing::warn!(%error, "publishing waits, because an exchange or queue \
+                        cannot be declared; trying once more");
                     sleep(RETRY_DELAY).await;
                     continue;
                 }

@@ -60,7 +60,7 @@ impl Broker {
 }
 
 impl Publisher {
-    /// For another route, envelope or serializer than [`Broker::publisher`] has, or middleware.
+    /// Starts a builder. Use it to choose the route, envelope or serializer, or to add middleware.
     pub fn builder() -> PublisherBuilder {
         PublisherBuilder {
             route: "publish".to_owned(),
@@ -168,7 +168,7 @@ impl PublisherBuilder {
         let topology = route.topology().shared();
         let Some(name) = topology.publish_to.as_ref().or(topology.consume_from.as_ref()) else {
             return Err(Error::config("the route has no exchange and no queue")
-                .with_fix("call `publish_to` on its topology"));
+                .with_fix("name the exchange with `Topology::publish_to`"));
         };
         if !topology.is_empty() {
             state.binder.restore(&topology, name).await?;

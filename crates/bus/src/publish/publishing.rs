@@ -45,7 +45,7 @@ impl Publishing {
         self.properties(|properties| properties.message_type = Some(name.into()))
     }
 
-    /// Routes by this in place of the type.
+    /// Sets the routing key, which is the message's type by default.
     pub fn routing_key(mut self, key: impl Into<String>) -> Self {
         self.has_key = true;
         self.change(|message| message.routing_key = key.into())
@@ -76,7 +76,7 @@ impl Publishing {
         self.properties(|properties| properties.reply_to = Some(address.into()))
     }
 
-    /// Vouches for the sender. The broker refuses any name but the connection's own login.
+    /// Sets the `user_id` property. The broker refuses any name but the connection's own login.
     pub fn user_id(self, user: impl Into<String>) -> Self {
         self.properties(|properties| properties.user_id = Some(user.into()))
     }

@@ -25,7 +25,9 @@ impl BrokerState {
         }
         let late = format!("the broker did not confirm the message in {:?}", self.publish_timeout);
         Err(match self.publisher.outage() {
-            Some(cause) => Error::new(ErrorKind::Timeout, format!("{late}: {cause}")),
+            Some(cause) => Error::new(ErrorKind::Timeout, format!("{late}: {cause}")).with_fix(
+                cause.fix().unwrap_or("check that the broker is running and can be reached"),
+            ),
             None => Error::new(ErrorKind::Timeout, late)
                 .with_fix("check the broker for a memory or disk alarm"),
         })
@@ -49,7 +51,10 @@ impl BrokerState {
                 let Publication { exchange, routing_key, .. } = &outbound.message;
                 let cause =
                     format!("no queue is bound to {exchange:?} for the key {routing_key:?}");
-                Err(Error::new(ErrorKind::Unroutable, cause))
+                Err(Error::new(ErrorKind::Unroutable, cause).with_fix(
+                    "bind a queue for that key first, or call \
+                     `allow_unroutable` to let the broker drop the message",
+                ))
             }
         }
     }

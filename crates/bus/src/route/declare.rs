@@ -84,7 +84,8 @@ impl Topology {
             tracing::warn!(
                 queue,
                 fix,
-                "this queue drops a message that other tools have read and requeued 20 times"
+                "this failure queue has a delivery limit, so it drops a message \
+                 that other tools have read and requeued 20 times"
             );
         }
         failed.declare(link.get().await?).await
@@ -205,18 +206,20 @@ fn explain(error: amqp::Error) -> Error {
     if error.message().contains("transient_nonexcl_queues") {
         let action = error.message().split(": ").next().unwrap_or_default();
         return Error::config(format!(
-            "{action}: this broker allows no queue that is neither durable nor exclusive, as \
-             RabbitMQ does from 4.3 on"
+            "{action}: this broker requires every queue to be durable or \
+             exclusive, which is the default from RabbitMQ 4.3 on"
         ))
         .with_fix("leave out `durable(false)`, and use `auto_delete(true)` or the argument `x-expires` for a temporary queue; or add `exclusive(true)`");
     }
     let fix = match error.kind() {
         amqp::ErrorKind::Refused(404) => "create it first, or check its name and the vhost",
         amqp::ErrorKind::Refused(406) if error.message().contains("inequivalent") => {
-            "give the route the options that it was first declared with, or delete it on the broker"
+            "give the route the options that it was first declared with, \
+             or delete the exchange or queue on the broker"
         }
         amqp::ErrorKind::Refused(403) if error.message().contains(".failures'") => {
-            "let the user configure, write and read the names that start with the queue's, or use ExistingPattern::dead_letter_only"
+            "let the user configure, write and read the names that start with the queue's name, \
+             or use ExistingPattern::dead_letter_only"
         }
         _ => return error.into(),
     };

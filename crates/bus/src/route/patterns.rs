@@ -15,7 +15,7 @@ impl PublisherPattern {
         Self(Exchange::new("", "topic"))
     }
 
-    /// Another type than `topic`.
+    /// Sets the exchange's type. The default is `topic`.
     pub fn exchange_type(self, kind: impl Into<String>) -> Self {
         Self(Exchange { kind: Some(kind.into()), ..self.0 })
     }
@@ -25,7 +25,7 @@ impl PublisherPattern {
         Self(self.0.durable(durable))
     }
 
-    /// Whether the exchange goes when its last binding does.
+    /// Whether the exchange is deleted when its last binding is removed.
     pub fn auto_delete(self, auto_delete: bool) -> Self {
         Self(self.0.auto_delete(auto_delete))
     }
@@ -67,12 +67,12 @@ impl WorkerPattern {
         Self { queue: self.queue.durable(durable), ..self }
     }
 
-    /// Whether the queues go when their last consumer does.
+    /// Whether the queues are deleted when their last consumer stops.
     pub fn auto_delete(self, auto_delete: bool) -> Self {
         Self { queue: self.queue.auto_delete(auto_delete), ..self }
     }
 
-    /// Whether the queues belong to the consuming connection, and go with it.
+    /// Whether the queues belong to the consuming connection, and are deleted when it closes.
     pub fn exclusive(self, exclusive: bool) -> Self {
         Self { queue: self.queue.exclusive(exclusive), ..self }
     }
@@ -145,7 +145,7 @@ impl ListenerPattern {
         Self { exchange: self.exchange.durable(durable), ..self }
     }
 
-    /// Whether the exchange goes when its last listener does.
+    /// Whether the exchange is deleted when its last listener stops.
     pub fn auto_delete(self, auto_delete: bool) -> Self {
         Self { exchange: self.exchange.auto_delete(auto_delete), ..self }
     }
@@ -165,7 +165,8 @@ impl RoutePattern for ListenerPattern {
     }
 }
 
-/// An exchange or a queue that something else has declared. It is only looked for.
+/// An exchange or a queue that something else has declared. The bus checks that it exists, and does
+/// not declare it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ExistingPattern(Topology);

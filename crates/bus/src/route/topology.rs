@@ -124,8 +124,10 @@ impl Topology {
 
     pub(crate) fn consumed_queue(&self) -> Result<&str, Error> {
         self.consume_from.as_deref().ok_or_else(|| {
-            Error::config("the route has no queue")
-                .with_fix("use a worker, a listener or an existing queue")
+            Error::config("the route has no queue").with_fix(
+                "use Route::subscriber or Route::queue, or a route with \
+                 a WorkerPattern or a ListenerPattern",
+            )
         })
     }
 
@@ -173,7 +175,7 @@ impl Exchange {
         Self { kind: Some(kind.into()), ..Self::existing(name) }
     }
 
-    /// One that must exist already, with any type.
+    /// An exchange that must exist already, with any type.
     pub fn existing(name: impl Into<String>) -> Self {
         let (name, arguments) = (name.into(), Map::new());
         Self {
@@ -191,7 +193,7 @@ impl Exchange {
         Self { durable, ..self }
     }
 
-    /// Whether it goes when its last binding does.
+    /// Whether the exchange is deleted when its last binding is removed.
     pub fn auto_delete(self, auto_delete: bool) -> Self {
         Self { auto_delete, ..self }
     }
@@ -221,7 +223,7 @@ impl Queue {
         }
     }
 
-    /// One that must exist already, with any arguments.
+    /// A queue that must exist already, with any arguments.
     pub fn existing(name: impl Into<String>) -> Self {
         Self { existing: true, ..Self::new(name) }
     }
@@ -231,12 +233,12 @@ impl Queue {
         Self { durable, ..self }
     }
 
-    /// Whether it goes when its last consumer does.
+    /// Whether the queue is deleted when its last consumer stops.
     pub fn auto_delete(self, auto_delete: bool) -> Self {
         Self { auto_delete, ..self }
     }
 
-    /// Whether it belongs to the consuming connection, and goes with it.
+    /// Whether the queue belongs to the consuming connection, and is deleted when that closes.
     pub fn exclusive(self, exclusive: bool) -> Self {
         Self { exclusive, ..self }
     }

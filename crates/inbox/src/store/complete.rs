@@ -46,8 +46,10 @@ impl MessageStore {
     {
         check_batch(claims.len())?;
         if claims.is_empty() {
-            let text = "the batch is empty, so nothing would keep its effect from repeating";
-            return Err(Error::new(ErrorKind::BatchSize, text).with_fix("wait for work instead"));
+            let text = "the batch is empty, and without a claim nothing stops \
+                its effect from being committed twice";
+            return Err(Error::new(ErrorKind::BatchSize, text)
+                .with_fix("skip the call when `fetch_batch` returns no claims"));
         }
         let checkpoint = (self.checkpoint.clone())
             .map(|(checkpoints, consumer)| (checkpoints.timeout(self.access.timeout), consumer));
@@ -78,7 +80,9 @@ impl MessageStore {
             let update = vec![schema::ack(), doc! { "$set": { "completed": true } }];
             let ack = messages.update_many(fenced(claims, &[INFLIGHT]), update).hint(by_id());
             if ack.session(transaction.session()).await?.matched_count != claims.len() as u64 {
-                return Err(Failure::Final(Error::effect("it changed a claimed message")));
+                return Err(Failure::Final(Error::effect(
+                    "it changed a claimed message, which only the store may do",
+                )));
             }
             Ok(output)
         });

@@ -72,7 +72,8 @@ impl MessageStore {
 
     /// How long a claim lasts. The default is 5 minutes.
     ///
-    /// A fetch ends any worker's claim that is older, so all workers of an event should agree.
+    /// A fetch ends every claim that is older than this, including other workers' claims, so all
+    /// workers of an event should use the same value.
     #[must_use]
     pub fn visibility_timeout(mut self, timeout: Duration) -> Self {
         self.visibility_timeout = timeout;
@@ -121,9 +122,9 @@ impl MessageStore {
         self.access.remove_ttl().await
     }
 
-    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. That of a
-    /// cancelled call is ended in the background, so call this before the process exits. Otherwise
-    /// its documents can stay locked for a minute.
+    /// Waits, for up to 3 s, until this handle and its clones have no transaction open. The
+    /// transaction of a cancelled call is ended in the background, so call this before the process
+    /// exits. Otherwise its documents can stay locked for a minute.
     pub async fn wait_for_transactions(&self) {
         self.access.wait_for_transactions().await;
     }

@@ -57,10 +57,11 @@ impl MessageStore {
             .await
     }
 
-    /// Starts the visibility timeout anew, and renews the claim's fence.
+    /// Restarts the visibility timeout, and gives `claim` a new token. Earlier clones of the claim
+    /// become stale.
     ///
-    /// If this fails or is cancelled, the server may have the new fence and `claim` the old one.
-    /// Calling it again repairs that.
+    /// If this fails or is cancelled, the server may have the new token while `claim` has the old
+    /// token. Calling it again repairs that.
     pub async fn extend(&self, claim: &mut Claim) -> Result<(), Error> {
         let token = u128::from_be_bytes(claim.fence.token.bytes()).wrapping_add(1);
         let token = Uuid::from_bytes(token.to_be_bytes());

@@ -66,7 +66,7 @@ async fn watch(access: Access, signals: Sender<Signal>) -> Infallible {
         let _ = signals.send(match follow(&access, &signals).await {
             Err(error) if error.kind() == ErrorKind::Refused => Err(error.fault),
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!("{error:#}");
+                tracing::warn!("polling for messages until the change stream is back: {error:#}");
                 Ok(None)
             }
             _ => Ok(None),

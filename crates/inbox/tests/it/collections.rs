@@ -108,7 +108,7 @@ async fn an_unfit_collection_or_index_is_refused_at_the_start_with_the_fix() {
         (vec![by_status(doc! { "partialFilterExpression": { "status": "dead" } })], "partial"),
         (vec![by_status(doc! {}), by_status(doc! { "name": "b", "sparse": true })], "same keys"),
         (vec![by_key(doc! {})], "is not unique"),
-        (vec![by_key(doc! { "unique": true, "sparse": true })], "no duplicates"),
+        (vec![by_key(doc! { "unique": true, "sparse": true })], "not duplicates"),
     ];
     let wrong = join_all(cases.iter().map(async |(commands, words)| {
         let (inbox, collection) = after(commands).await;

@@ -80,8 +80,10 @@ impl LeaderSession {
                 match Change::parse(&delivery.body) {
                     Ok(change) => self.engine.update(|engine, now| engine.changed(&change, now)),
                     Err(_) => self.setup.handle.warn(
-                        &Fault::transient("a message in the queue of changes is not a change")
-                            .with_fix("let only feeds with publish = \"changes\" use its exchange"),
+                        &Fault::transient("ignored a message that is not a change event").with_fix(
+                            "let only dispatcherd feeds with publish = \"changes\" publish to \
+                             topology.changes_exchange",
+                        ),
                     ),
                 }
                 last_tag = delivery.tag;

@@ -27,7 +27,7 @@ pub struct Handle {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Status {
-    /// What the service is doing. It never replays.
+    /// What the service is doing. Unlike a feed, the service has no replay phase.
     pub phase: Phase,
     /// Why it is connecting, stalled or halted, where that is known.
     pub reason: Option<Fault>,
@@ -39,7 +39,7 @@ pub struct Status {
     pub changes: u64,
     /// Queries sent to MongoDB.
     pub runs: u64,
-    /// Runs that gave no result.
+    /// Query runs that failed or were interrupted.
     pub run_failures: u64,
     /// Results, diffs and errors of runs that the broker has confirmed.
     pub replies: u64,

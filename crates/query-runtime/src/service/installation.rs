@@ -192,8 +192,11 @@ async fn read(setup: &Setup) -> Result<Option<Record>, Fault> {
     let Some(document) = found.await? else { return Ok(None) };
     match bson::deserialize_from_document::<Record>(document) {
         Ok(record) if record.format == FORMAT && record.id.len() == 32 => Ok(Some(record)),
-        _ => Err(Fault::fatal(format!("{} is damaged, or its format is not 1", place(setup)))
-            .with_fix("run the release that wrote it, or delete it")),
+        _ => Err(Fault::fatal(format!(
+            "{} is damaged, or has a format that this release cannot read",
+            place(setup)
+        ))
+        .with_fix("run the release of queryd that wrote it, or delete that document")),
     }
 }
 
@@ -226,7 +229,7 @@ fn marker_fault(error: Error) -> Fault {
 }
 
 fn changed() -> Fault {
-    Fault::transient("another replica is setting the registry up")
+    Fault::transient("another replica is setting the registry up; trying again")
 }
 
 fn foreign_registry(setup: &Setup, whose: &str) -> Fault {

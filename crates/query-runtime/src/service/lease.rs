@@ -39,7 +39,7 @@ impl Lease {
             match self.keeper.other_owner() {
                 None => return Ok(self.keeper.epoch()),
                 Some(owner) if known.as_deref() != Some(owner) => {
-                    tracing::info!(active = owner, "standing by");
+                    tracing::info!(active = owner, "standing by, since another replica is active");
                     active_since = self.started.elapsed();
                     self.handle.enter(Phase::Standby, None);
                 }
@@ -64,7 +64,11 @@ impl Lease {
                     cause = fault;
                 }
                 Ok((_, Err(fault))) => return fault,
-                Err(_) => return cause.with_context("the lease has run out"),
+                Err(_) => {
+                    return cause.with_context(
+                        "this replica has stopped serving, because the lease has run out",
+                    );
+                }
             }
         }
     }

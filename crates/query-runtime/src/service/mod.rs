@@ -57,8 +57,8 @@ use crate::Topology;
 pub struct Service(Setup);
 
 impl Service {
-    /// A service that allows no namespace yet. Give it a link that has not been used, so that it
-    /// can size the pool.
+    /// A service that allows no namespace yet. Pass a MongoDB link that has not been used yet, so
+    /// that the service can set the size of its connection pool.
     pub fn new(mongo: impl Into<MongoLink>, broker: Connector) -> Self {
         let connections = runs::MAX_RUNS + 2 * feeds::MAX_DATABASES + 8;
         Self(Setup {
@@ -91,7 +91,7 @@ impl Service {
         self
     }
 
-    /// Keeps the queries elsewhere.
+    /// Stores the registered queries in another database or collection.
     pub fn registry(mut self, registry: Registry) -> Self {
         self.0.registry = registry;
         self
@@ -104,7 +104,8 @@ impl Service {
         self
     }
 
-    /// How long a replica that has died stays active; 6 s by default, and 100 ms at least.
+    /// How long the other replicas wait before they take over from an active replica that has died.
+    /// The default is 6 s, and the minimum is 100 ms.
     pub fn lease_ttl(mut self, ttl: Duration) -> Self {
         self.0.lease_ttl = ttl.clamp(Duration::from_millis(100), Duration::from_secs(24 * 3600));
         self

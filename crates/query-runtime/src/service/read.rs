@@ -97,7 +97,10 @@ pub(super) async fn check_kind(
     Ok(match listing.await {
         Ok(Some(kind)) if kind != "collection" => Err(Failure::new(
             Code::NotACollection,
-            format!("{namespace} is of the type {kind}, which has no change stream"),
+            format!(
+                "{namespace} is of the type {kind}, which has no change \
+                 stream; query an ordinary collection"
+            ),
         )),
         Err(error) if is_transient(&error) => return Err(error.into()),
         Ok(kind) => Ok(kind.is_some()),

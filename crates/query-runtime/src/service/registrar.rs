@@ -174,7 +174,10 @@ impl Registrar {
                 (query.mode, text) = (Mode::Results, request::without_mode(body)?);
             }
         } else if self.entries.len() >= limit {
-            let message = format!("{limit} queries are registered, which is the limit");
+            let message = format!(
+                "{limit} queries are registered, which is the limit; remove a query, \
+                 or ask queryd's operator to raise limits.max_queries"
+            );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
         let last =
@@ -221,7 +224,10 @@ impl Registrar {
         let query = setup.policy.admit(body)?;
         let namespace @ Namespace { database, collection } = &query.find.namespace;
         if !self.session.feeds.has_room_for(database) {
-            let message = format!("{MAX_DATABASES} databases are watched, which is the limit");
+            let message = format!(
+                "{MAX_DATABASES} databases are watched, which is the limit; \
+                 remove all queries on one of them first"
+            );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
         if is_request || !self.session.is_watched(database, Some(collection)) {

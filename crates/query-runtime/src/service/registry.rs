@@ -81,10 +81,12 @@ impl Registry {
         Ok(stored)
     }
 
-    /// Fails if both collections have one name.
+    /// Fails if `collection` and `state_collection` are the same.
     pub fn check(&self) -> Result<(), Fault> {
         if self.collection == self.state_collection {
-            return Err(Fault::fatal("the registry's two collections need different names"));
+            return Err(Fault::fatal(
+                "registry.collection and registry.state_collection need different names",
+            ));
         }
         Ok(())
     }
@@ -109,7 +111,10 @@ impl Registry {
         let unreadable = |why: &dyn std::fmt::Display| {
             let Self { database, collection, .. } = self;
             Fault::fatal(format!("the query {id} in {database}.{collection} is unreadable: {why}"))
-                .with_fix("run the release that wrote it, delete it, or use another collection")
+                .with_fix(
+                    "run the release of queryd that wrote it, delete that \
+                     document, or set another registry.collection",
+                )
         };
         if !document.get_i32("format").is_ok_and(|format| (1..=FORMAT).contains(&format)) {
             return Err(unreadable(&"its format is not 1 or 2"));
@@ -165,7 +170,9 @@ impl FencedRegistry {
                 "the queries in {database}.{collection} belong to the queryd whose \
                  registry.state_collection is {other:?}"
             ))
-            .with_fix("use that state collection too, or another registry.collection"));
+            .with_fix(
+                "set registry.state_collection to that name, or set another registry.collection",
+            ));
         }
         let change = doc! {
             "$set": { "format": FORMAT, "epoch": self.epoch, "stateCollection": state_collection },

@@ -180,12 +180,16 @@ impl RequestReader<'_> {
             }
         };
         if !publisher.has_room() {
-            return Err(Fault::transient("a refusal is not sent to its reply_to: too many wait"));
+            return Err(Fault::transient(
+                "the error for a refused request was not sent to its reply_to \
+                 queue, because too many earlier errors are unconfirmed",
+            ));
         }
         let (confirm, handle) = (publisher.publish(message), setup.handle.clone());
         tokio::spawn(async move {
             if let Err(error) = confirm.await {
-                let context = "a refusal may not have reached its reply_to";
+                let context =
+                    "the error for a refused request may not have reached its reply_to queue";
                 handle.warn(&Fault::from(error).with_context(context));
             }
         });

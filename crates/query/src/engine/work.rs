@@ -30,7 +30,7 @@ pub enum Outcome {
     Rows(Vec<Row>),
     /// The read had no snapshot, so an update of any indexed field may have hidden a document.
     RowsWithoutSnapshot(Vec<Row>),
-    /// It fails until the data changes.
+    /// The query failed, and will fail until the data changes.
     Failed(Failure),
     /// It failed for a reason that may pass without a write.
     FailedTemporarily(Failure),
@@ -68,9 +68,9 @@ pub struct Ticket {
 /// A query's sequence numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct Sequence {
-    /// No reply has had a higher one.
+    /// No reply so far has had a higher sequence number than this.
     pub last: i64,
-    /// The registry knows that replies may go up to this one.
+    /// The highest sequence number that the registry has reserved for replies.
     pub reserved: i64,
 }
 
