@@ -5,6 +5,9 @@ mod projector;
 mod queries;
 mod stage;
 
+use std::pin::pin;
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 
 use self::stage::{Stage, heading};
@@ -31,11 +34,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         }
         anyhow::Ok(())
     };
+    let mut stop = pin!(dispatcher_bus::stop_signal()?);
     // Dropping the show kills its processes and removes their data.
     tokio::select! {
         biased;
-        () = dispatcher_bus::stop_signal()? => {}
-        outcome = Box::pin(show) => outcome?,
+        () = &mut stop => {}
+        outcome = Box::pin(show) => if let Err(error) = outcome {
+            // Ctrl-C also ends cargo, and the failed build can be noticed before the signal.
+            tokio::time::timeout(Duration::from_millis(200), stop).await.map_err(|_| error)?;
+        },
     }
     heading("Everything is stopped, and its data is removed");
     if !finished {
