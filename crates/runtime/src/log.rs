@@ -49,7 +49,8 @@ impl Log {
                 info!("started {}, as there was no checkpoint", describe(progress))
             }
             Event::Started(progress) => info!(
-                "started {}: there was no checkpoint, so stored commits are sent first",
+                "started {}: there was no checkpoint, so stored commits are sent first, or on a \
+                 feed of changes a resync",
                 describe(progress)
             ),
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),

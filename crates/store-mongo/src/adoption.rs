@@ -11,6 +11,8 @@ use crate::identity::{Feed, Mismatch, NodeIdentity, NodeSettings};
 use crate::location::Location;
 
 const RESET: &str = "run `dispatcherd checkpoint reset --to <time>";
+const OTHER_FEEDS: &str =
+    "(a feed of changes takes only --to now; for queryd, delete the document instead)";
 /// The most collections that are searched for a checkpoint's last commit.
 const MOST_PARTITIONS: usize = 100;
 
@@ -47,7 +49,7 @@ impl Reader {
         let last = state.as_ref().ok().and_then(Option::as_ref);
         let Some(mismatch) = self.mismatch(stored, &state, location, is_reset).await? else {
             return Ok(state.or_else(|unreadable| {
-                let fix = format!("{}, or {RESET}` to replace it", unreadable.fix);
+                let fix = format!("{}, or {RESET}` to replace it {OTHER_FEEDS}", unreadable.fix);
                 refuse(&unreadable.cause, fix, false)
             }));
         };
@@ -60,7 +62,8 @@ impl Reader {
         let force = if mismatch.is_other_source { " --force" } else { "" };
         let fix = format!(
             "{first}give this feed a checkpoint_key of its own, or {RESET}{force}` to replace \
-             it; so that no commit is skipped, start at \"beginning\"{or_time}"
+             it; so that no commit is skipped, start at \"beginning\"{or_time} (a feed of \
+             changes takes only \"now\")"
         );
         Ok(refuse(&mismatch.cause, fix, mismatch.is_other_source))
     }

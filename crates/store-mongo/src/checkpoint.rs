@@ -39,7 +39,7 @@ impl Stored {
     pub(crate) fn state(&self) -> Result<Option<ResumeState>, Unreadable> {
         let unreadable = |why: &dyn Display| Unreadable {
             cause: format!("is unreadable: {why}"),
-            fix: "check resume_collection and checkpoint_key",
+            fix: "check resume_collection and checkpoint_key (in queryd, registry.state_collection)",
         };
         let ours = match (self.document.get("dispatcherd"), self.number("format")) {
             (None, _) => OwnFields::default(),
