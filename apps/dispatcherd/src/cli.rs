@@ -15,9 +15,11 @@ pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{} (features: {})", env!("CARGO_PKG_VERSION"), dispatcher::features().join(", "))
 });
 
-/// Publishes new data from MongoDB to RabbitMQ: the commits of a tapeworm event store, or the
-/// changes to any collection. A feed reads one collection, publishes to one exchange, and saves its
-/// position in a checkpoint. With no command, dispatcherd runs its feeds until SIGTERM or SIGINT.
+/// Publishes new data from MongoDB to RabbitMQ
+///
+/// dispatcherd publishes the commits of a tapeworm event store, or the changes to any collection. A
+/// feed reads one collection, publishes to one exchange, and saves its position in a checkpoint.
+/// With no command, dispatcherd runs its feeds until SIGTERM or SIGINT.
 #[derive(Parser)]
 #[command(name = "dispatcherd", version = VERSION.as_str(), args_override_self = true)]
 #[command(after_help = "\

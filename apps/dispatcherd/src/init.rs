@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use dispatcher::config::{Template, Verdict};
+use dispatcher::config::{Config, Template, Verdict};
 use dispatcher::{Fault, Proposal};
 use dispatcher_daemon::{one_line, report, start_logs};
 use tracing::Level;
@@ -22,15 +22,8 @@ const HEADER: &str = "\
 ";
 
 /// The keys that most new users set next.
-const OFFERED: [&str; 7] = [
-    "feed.tenant",
-    "feed.publish",
-    "feed.start",
-    "feed.ordering",
-    "feed.on_unroutable",
-    "feed.on_poison",
-    "http.listen",
-];
+const OFFERED: [&str; 5] =
+    ["feed.tenant", "feed.publish", "feed.ordering", "feed.on_unroutable", "http.listen"];
 
 pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     if !flags.config.is_empty() || !flags.feed.is_empty() {
@@ -48,9 +41,14 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         return Err(Fault::config("init writes one feed, and the environment names several")
             .with_fix("unset DISPATCHERD_CONFIG and each DISPATCHERD_FEEDS__ variable"));
     }
+    if given.section("feed").origin("database").is_none() {
+        return Err(Fault::config("init needs the name of the database to look at")
+            .with_fix("pass --database, or set the variable DATABASE"));
+    }
     start_logs(&given, Level::WARN)?;
 
-    let Proposal { summary, values, .. } = Proposal::discover(&given).await?;
+    let Proposal { summary, mut values, .. } = Proposal::discover(&given).await?;
+    values.extend(overridden_uris(&given).map(|key| (key, String::new())));
     let config = config::layers(flags)?.values("chosen by init", &values)?.finish();
     let findings = config::feeds(&config, flags)?.check().await?;
     report::print(&format!("{}\n\n{}\n", one_line(&summary), check::table(&findings)))?;
@@ -61,8 +59,8 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
             count(failed, "check")
         ))
         .with_fix(
-            "apply each fix above, and run init again; give a key that has no flag as a \
-                 variable, such as DISPATCHERD_FEED__EXCHANGE_TYPE=topic",
+            "apply each fix above, and run init again; if a fix names a key that has no flag, set \
+                 the variable DISPATCHERD_FEED__<KEY>",
         ));
     }
 
@@ -74,6 +72,18 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         next += &format!("{key} holds a password and was left out. Give it in {variable}.\n");
     }
     report::print(&format!("{next}Start the feed with: dispatcherd --config {name}\n"))
+}
+
+/// One layer's `uri` can override another's `uri_file`, or the reverse. One file cannot hold both.
+fn overridden_uris(config: &Config) -> impl Iterator<Item = &'static str> {
+    let keys = [
+        ("mongodb", "mongodb.uri", "mongodb.uri_file"),
+        ("rabbitmq", "rabbitmq.uri", "rabbitmq.uri_file"),
+    ];
+    keys.into_iter().filter_map(|(table, uri, file)| {
+        let used = config.section(table).either("uri", "uri_file").ok()?;
+        Some(if used == "uri" { file } else { uri })
+    })
 }
 
 fn write(path: &Path, text: &str) -> Result<(), Fault> {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use bson::{Bson, Document};
 use clap::{Args, Parser, Subcommand};
 
-/// Pushes a MongoDB query's results to clients over RabbitMQ whenever they change. With no command
-/// it runs the server, until SIGTERM or SIGINT.
+/// Pushes a MongoDB query's results to clients over RabbitMQ whenever they change
+///
+/// With no command, queryd runs the server, until SIGTERM or SIGINT.
 #[derive(Parser)]
 #[command(name = "queryd", version, args_override_self = true)]
 #[command(after_help = "\

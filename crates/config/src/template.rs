@@ -24,7 +24,7 @@ impl Config {
     /// A file with each value that is not a default, and with the `offered` keys as comments. It has
     /// no secret and no named table.
     pub fn template(&self, offered: &[&str]) -> Template {
-        let (mut tables, mut secrets) = (BTreeMap::<_, String>::new(), Vec::new());
+        let (mut tables, mut secrets) = (BTreeMap::<_, [String; 2]>::new(), Vec::new());
         for (path, key) in &self.declared {
             let Some((name, table)) = path.split_last() else { continue };
             let value = tree::get(&self.root, path).filter(|_| self.layers.contains_key(path));
@@ -42,14 +42,15 @@ impl Config {
                 }
                 None => continue,
             };
-            let lines = tables.entry(dotted(table)).or_default();
+            let [set, unset] = tables.entry(dotted(table)).or_default();
+            let lines = if line.starts_with('#') { unset } else { set };
             for sentence in key.description.into_iter().flat_map(|text| text.split_inclusive(". "))
             {
                 let _ = writeln!(lines, "# {}", sentence.trim_end());
             }
             let _ = writeln!(lines, "{line}\n");
         }
-        let tables = tables.iter().map(|(name, lines)| format!("[{name}]\n{lines}"));
+        let tables = tables.iter().map(|(name, [set, unset])| format!("[{name}]\n{set}{unset}"));
         Template { text: tables.collect::<String>().trim_end().to_owned() + "\n", secrets }
     }
 }

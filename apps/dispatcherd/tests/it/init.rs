@@ -135,3 +135,18 @@ async fn it_never_overwrites_a_file() {
     ran.assert(1, &["cannot write no/such.toml"]);
     assert_eq!(user.read("dispatcher.toml"), "mine");
 }
+
+#[tokio::test]
+async fn a_file_of_the_uri_is_named_in_place_of_the_uri_and_is_found_from_another_folder() {
+    let ((feed, _), user) = (shared_feed().await, User::new().await);
+    user.folder.write("mongodb-uri", &user.uris[0].1);
+    std::fs::create_dir(user.folder.path().join("etc")).unwrap();
+    let mut init = user.command(&["init", "--collection=later", "--output=etc/feed.toml"]);
+    init.env("DISPATCHERD_MONGODB__URI_FILE", "mongodb-uri");
+
+    finish(&mut init).await.assert(2, &["pass --database"]);
+    finish(init.env("DATABASE", feed.database.name())).await.assert(0, &[]);
+
+    let mut check = user.command(&["check", "--config=etc/feed.toml"]);
+    finish(check.env_remove("MONGODB_URI")).await.assert(0, &[]);
+}
