@@ -1,5 +1,6 @@
 //! Tests of the manual. `cargo xtask test links::` checks every relative link and anchor in the
-//! repository's Markdown files. `cargo xtask test guides::` follows each guide as it is written.
+//! repository's Markdown files. `cargo xtask test guides::` follows the guides and the README's
+//! quick start as they are written. `tests/it/guides.rs` lists the pages, and those that it leaves out.
 //!
 //! # How a guide is run
 //!

@@ -9,34 +9,40 @@ use crate::root;
 use crate::shell::Shell;
 use crate::steps::{Action, Step, steps};
 
-#[tokio::test]
-async fn the_readme_quick_start_works() {
-    follow("README.md").await;
+/// These need systemd, a container engine or the Node tool.
+const NOT_FOLLOWED: [&str; 2] = ["docs/guides/deploying.md", "docs/guides/migrating.md"];
+
+macro_rules! followed {
+    ($($test:ident: $page:literal,)*) => {
+        const FOLLOWED: &[&str] = &[$($page),*];
+        $(
+            #[tokio::test]
+            async fn $test() {
+                follow($page).await;
+            }
+        )*
+    };
 }
 
-#[tokio::test]
-async fn the_event_store_guide_works() {
-    follow("docs/guides/event-store.md").await;
+followed! {
+    the_readme_quick_start_works: "README.md",
+    the_event_store_guide_works: "docs/guides/event-store.md",
+    the_live_queries_guide_works: "docs/guides/live-queries.md",
+    the_consuming_guide_works: "docs/guides/consuming.md",
+    the_embedding_guide_works: "docs/guides/embedding.md",
+    the_operating_guide_works: "docs/guides/operating.md",
 }
 
-#[tokio::test]
-async fn the_live_queries_guide_works() {
-    follow("docs/guides/live-queries.md").await;
-}
-
-#[tokio::test]
-async fn the_consuming_guide_works() {
-    follow("docs/guides/consuming.md").await;
-}
-
-#[tokio::test]
-async fn the_embedding_guide_works() {
-    follow("docs/guides/embedding.md").await;
-}
-
-#[tokio::test]
-async fn the_operating_guide_works() {
-    follow("docs/guides/operating.md").await;
+#[test]
+fn no_guide_is_left_untested_by_accident() {
+    for entry in fs::read_dir(root().join("docs/guides")).unwrap() {
+        let page = format!("docs/guides/{}", entry.unwrap().file_name().display());
+        if page.ends_with(".md") && !FOLLOWED.contains(&page.as_str()) {
+            assert!(NOT_FOLLOWED.contains(&page.as_str()), "add {page} to `followed!`");
+            let markdown = fs::read_to_string(root().join(&page)).unwrap();
+            assert!(!markdown.contains("```rust"), "nothing compiles the Rust in {page}");
+        }
+    }
 }
 
 async fn follow(page: &str) {

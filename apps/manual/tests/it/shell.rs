@@ -6,12 +6,12 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use dispatcher_testkit::{Process, Scratch, eventually_within, tapeworm};
+use dispatcher_testkit::{Process, Scratch, TEST_TIMEOUT, eventually_within, tapeworm};
 
 use crate::root;
 
-/// One command may have to compile the MongoDB driver, after waiting for another guide's build.
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// Cargo may have to compile the MongoDB driver, after waiting for another guide's build.
+const CARGO_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 
 /// Runs each numbered script once it appears, and leaves the status of its last failed command.
 const SESSION: &str = r#"
@@ -90,7 +90,8 @@ impl Shell {
         let file = |ending| self.folder.path().join(format!("{}.{ending}", self.scripts));
         // The session must not see half of a script.
         fs::rename(self.folder.write("next.sh", commands), file("sh")).unwrap();
-        let status = eventually_within(COMMAND_TIMEOUT, commands, async || {
+        let limit = if commands.contains("cargo ") { CARGO_TIMEOUT } else { TEST_TIMEOUT };
+        let status = eventually_within(limit, commands, async || {
             self.process.assert_running();
             fs::read_to_string(file("status")).ok().filter(|status| status.ends_with('\n'))
         });
