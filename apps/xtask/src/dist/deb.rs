@@ -6,12 +6,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use dispatcher_testkit::Scratch;
+use flate2::Compression;
 
 use super::tree::{MODIFIED, Tree, gzip};
 use super::{Program, VERSION, add_manual};
 use crate::cargo;
-
-const DOCS: &str = "usr/share/doc/dispatcher";
 
 /// What the package says of the system that its programs were built for.
 pub(super) struct Platform {
@@ -26,12 +25,17 @@ impl Platform {
         if Command::new("dpkg-shlibdeps").arg("--version").output().is_err() {
             return Ok(None);
         }
-        // dpkg-shlibdeps runs only in a folder that has this file.
+        // dpkg-shlibdeps expects the folders of a Debian build, with the programs in their package.
         let folder = Scratch::new("shlibdeps");
-        fs::create_dir(folder.path().join("debian"))?;
+        let package = folder.path().join("debian/dispatcher");
+        fs::create_dir_all(package.join("DEBIAN"))?;
         folder.write("debian/control", "Source: dispatcher\n");
         let mut shlibdeps = Command::new("dpkg-shlibdeps");
-        shlibdeps.arg("-O").args(programs.iter().map(|program| &program.path));
+        shlibdeps.arg("-O");
+        for program in programs {
+            fs::copy(&program.path, package.join(program.name))?;
+            shlibdeps.arg(package.join(program.name));
+        }
         let output = cargo::read(shlibdeps.current_dir(folder.path()))?;
         let libraries = output.trim().strip_prefix("shlibs:Depends=");
         let libraries = libraries.context("dpkg-shlibdeps found no libraries")?.to_owned();
@@ -72,7 +76,8 @@ fn data(programs: &[Program]) -> Result<Tree> {
     for program in programs {
         let name = program.name;
         tree.add_executable(format!("usr/bin/{name}"), fs::read(&program.path)?);
-        tree.add(format!("usr/share/man/man1/{name}.1.gz"), gzip(program.man_page()?.as_bytes())?);
+        let page = gzip(program.man_page()?.as_bytes(), Compression::best())?;
+        tree.add(format!("usr/share/man/man1/{name}.1.gz"), page);
         for (shell, path) in [
             ("bash", format!("usr/share/bash-completion/completions/{name}")),
             ("fish", format!("usr/share/fish/vendor_completions.d/{name}.fish")),
@@ -84,14 +89,11 @@ fn data(programs: &[Program]) -> Result<Tree> {
             read(&format!("systemd/{name}.service"))?.replace("/usr/local/bin/", "/usr/bin/");
         tree.add(format!("usr/lib/systemd/system/{name}.service"), unit);
     }
-    // The sample names its schema by a path that holds only inside deploy/.
-    let sample = read("dispatcher.toml")?.replace("#:schema ./", "#:schema ");
-    let sample = sample.replace("#:schema ", &format!("#:schema /{DOCS}/deploy/"));
-    tree.add("etc/dispatcherd/dispatcher.toml", sample);
+    tree.add("etc/dispatcherd/dispatcher.toml", read("dispatcher.toml")?);
     tree.add("etc/queryd/queryd.toml", read("queryd.toml")?);
     tree.add("usr/lib/systemd/system-preset/80-dispatcher.preset", read("debian/preset")?);
     tree.add("usr/share/lintian/overrides/dispatcher", read("debian/lintian-overrides")?);
-    add_manual(&mut tree, DOCS)?;
+    add_manual(&mut tree, "usr/share/doc/dispatcher")?;
     Ok(tree)
 }
 

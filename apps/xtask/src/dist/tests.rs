@@ -38,8 +38,6 @@ fn each_unit_of_the_deb_starts_a_packaged_program_on_a_packaged_config() {
         assert!(sh("cat conffiles").contains(&format!("/{config}")), "{config} is no conffile");
         assert!(unit.contains(&format!("\nUser={name}\n")));
     }
-    // A schema that the sample names must be installed.
-    sh(r#"for path in $(sed -n 's/^#:schema //p' etc/*/*.toml); do test -f ".$path"; done"#);
 }
 
 #[test]

@@ -71,12 +71,12 @@ impl Tree {
             header.set_mtime(MODIFIED);
             tar.append_data(&mut header, path, content)?;
         }
-        gzip(&tar.into_inner()?)
+        gzip(&tar.into_inner()?, Compression::default())
     }
 }
 
-pub(super) fn gzip(content: &[u8]) -> Result<Vec<u8>> {
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+pub(super) fn gzip(content: &[u8], level: Compression) -> Result<Vec<u8>> {
+    let mut gzip = GzEncoder::new(Vec::new(), level);
     gzip.write_all(content)?;
     Ok(gzip.finish()?)
 }

@@ -53,7 +53,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 fn build(target: &str, image: &str, arguments: &[String]) -> Result<()> {
     let mut build = buildah::isolated("build");
     build.args(buildah::limits()?);
-    build.args(["--layers", "--file", DOCKERFILE, "--target", target, "--tag", image]);
+    build.args(["--layers", "--force-rm"]);
+    build.args(["--file", DOCKERFILE, "--target", target, "--tag", image]);
     // Older versions of buildah do not look for this file, and would copy the target folder.
     build.args(["--ignorefile", &format!("{DOCKERFILE}.dockerignore")]);
     build.args(arguments.iter().flat_map(|argument| ["--build-arg", argument]));

@@ -2,13 +2,16 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bson::doc;
 use dispatcher_testkit::{
     Ledger, Mongo, MongoOptions, Process, Rabbit, RabbitOptions, commits_collection, eventually,
     free_port,
 };
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::buildah::Container;
 
@@ -36,13 +39,13 @@ async fn commits_arrive(container: &Container, mongo: &Mongo, rabbit: &Rabbit) -
         ("EXCHANGE", exchange),
         ("DISPATCHERD_HTTP__LISTEN", &http),
     ];
-    let daemon = start(container, &variables, &[]).await?;
-    wait_until_ready(&daemon, &http).await;
+    let daemon = Program::start(container, &variables, &[]).await?;
+    daemon.wait_until_ready(&http).await;
 
     let ledger = Ledger::new(10);
     ledger.write(&commits, 100).await;
     println!("dispatcherd, as user {USER}: {}", ledger.assert_delivered(&consumer).await);
-    stop(&daemon).await
+    daemon.stop().await
 }
 
 async fn query_results_arrive(container: &Container, mongo: &Mongo, rabbit: &Rabbit) -> Result<()> {
@@ -54,55 +57,73 @@ async fn query_results_arrive(container: &Container, mongo: &Mongo, rabbit: &Rab
         ("RABBITMQ_URI", &*rabbit.uri()),
         ("QUERYD_HTTP__LISTEN", &http),
     ];
-    let daemon = start(container, &variables, &["--allow", "shop.*"]).await?;
-    wait_until_ready(&daemon, &http).await;
+    let daemon = Program::start(container, &variables, &["--allow", "shop.*"]).await?;
+    daemon.wait_until_ready(&http).await;
 
     let query = ["watch", "shop.orders", r#"{"status":"open"}"#];
-    let watch = start(container, &variables, &query).await?;
-    watch.wait_for_output(r#""first""#).await;
+    let watch = Program::start(container, &variables, &query).await?;
+    watch.buildah.wait_for_output(r#""first""#).await;
     orders.insert_one(doc! { "_id": "second", "status": "open" }).await?;
-    watch.wait_for_output(r#""second""#).await;
-    println!("queryd, as user {USER}: {}", watch.stdout().lines().last().unwrap_or_default());
-    stop(&watch).await?;
-    stop(&daemon).await
+    watch.buildah.wait_for_output(r#""second""#).await;
+    println!(
+        "queryd, as user {USER}: {}",
+        watch.buildah.stdout().lines().last().unwrap_or_default()
+    );
+    watch.stop().await?;
+    daemon.stop().await
 }
 
-/// Starts the image's entrypoint, and checks which user it runs as.
-async fn start(
-    container: &Container,
-    variables: &[(&str, &str)],
-    args: &[&str],
-) -> Result<Process> {
-    // The shell becomes the program, so the user that it prints is the program's.
-    let script = r#"echo "$(id -u):$(id -g)" && exec "$@""#;
-    let mut command = container.run(variables);
-    command.args(["sh", "-c", script, "sh"]).args(container.entrypoint()?).args(args);
-    let process = Process::spawn(&mut command);
-    let user = eventually("the container to start", async || {
-        process.assert_running();
-        process.stdout().split_once('\n').map(|(user, _)| user.to_owned())
-    })
-    .await;
-    ensure!(user == USER, "{} runs as {user} instead of {USER}", container.name());
-    Ok(process)
+/// An image's entrypoint, running under `buildah run`.
+struct Program {
+    buildah: Process,
+    /// A chroot shares the host's process ids.
+    pid: Pid,
 }
 
-async fn wait_until_ready(daemon: &Process, address: &str) {
-    let ask = || {
-        let (mut socket, mut reply) = (TcpStream::connect(address)?, String::new());
-        socket.set_read_timeout(Some(std::time::Duration::from_secs(5)))?;
-        socket.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
-        socket.read_to_string(&mut reply).map(|_| reply)
-    };
-    eventually("/readyz to answer 200", async || {
-        daemon.assert_running();
-        ask().is_ok_and(|reply| reply.split(' ').nth(1) == Some("200"))
-    })
-    .await;
-}
+impl Program {
+    /// Starts the entrypoint, and checks which user it runs as.
+    async fn start(
+        container: &Container,
+        variables: &[(&str, &str)],
+        args: &[&str],
+    ) -> Result<Self> {
+        // The shell becomes the program, so the ids that it prints are the program's.
+        let script = r#"echo "$$ $(id -u):$(id -g)" && exec "$@""#;
+        let mut command = container.run(variables);
+        command.args(["sh", "-c", script, "sh"]).args(container.entrypoint()?).args(args);
+        let buildah = Process::spawn(&mut command);
+        let ids = eventually("the container to start", async || {
+            buildah.assert_running();
+            buildah.stdout().split_once('\n').map(|(ids, _)| ids.to_owned())
+        })
+        .await;
+        let (pid, user) = ids.split_once(' ').context("the container printed no ids")?;
+        ensure!(pid != "1", "buildah gave the container process ids of its own");
+        let program = Self { buildah, pid: Pid::from_raw(pid.parse()?) };
+        ensure!(user == USER, "{} runs as {user} instead of {USER}", container.name());
+        Ok(program)
+    }
 
-async fn stop(process: &Process) -> Result<()> {
-    let status = process.terminate().await;
-    ensure!(status.success(), "SIGTERM ended it with {status}:\n{}", process.output());
-    Ok(())
+    async fn wait_until_ready(&self, address: &str) {
+        let ask = || {
+            let (mut socket, mut reply) = (TcpStream::connect(address)?, String::new());
+            socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+            socket.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
+            socket.read_to_string(&mut reply).map(|_| reply)
+        };
+        eventually("/readyz to answer 200", async || {
+            self.buildah.assert_running();
+            ask().is_ok_and(|reply| reply.split(' ').nth(1) == Some("200"))
+        })
+        .await;
+    }
+
+    /// Signals the program itself, because buildah answers SIGTERM by killing it.
+    async fn stop(&self) -> Result<()> {
+        self.buildah.assert_running();
+        kill(self.pid, Signal::SIGTERM)?;
+        let status = self.buildah.wait().await;
+        ensure!(status.success(), "the program failed on SIGTERM:\n{}", self.buildah.output());
+        Ok(())
+    }
 }
