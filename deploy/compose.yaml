@@ -18,12 +18,13 @@ x-servers: &servers
 services:
   # From the host, connect to mongodb://localhost/?directConnection=true.
   mongodb:
-    image: mongo:8.0
+    # 7.0 starts on every kernel. The 8.x releases refuse to start, or crash, on Linux 6.19 to 7.0.13.
+    image: mongo:${MONGODB_VERSION:-7.0}
     command: [--replSet, rs0, --bind_ip_all]
     ports: ["127.0.0.1:27017:27017"]
     volumes: ["mongodb:/data/db"]
     healthcheck:
-      # The first run also makes the replica set.
+      # The first health check also initiates the replica set.
       test:
         - CMD
         - mongosh
@@ -37,7 +38,7 @@ services:
       start_period: 60s
 
   rabbitmq:
-    image: rabbitmq:4.2-management
+    image: rabbitmq:4.4-management
     # The broker keeps its data under its host name.
     hostname: rabbitmq
     environment:
@@ -51,7 +52,7 @@ services:
       interval: 5s
       start_period: 60s
 
-  # It holds the commits until a queue is bound to the exchange, as at http://localhost:15672.
+  # dispatcherd holds the commits until you bind a queue to the exchange, at http://localhost:15672.
   dispatcherd:
     <<: *daemon
     build: { context: .., dockerfile: deploy/Dockerfile, target: dispatcherd }
