@@ -32,6 +32,10 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         )
         .with_fix("name the file to write with --output"));
     }
+    if std::env::var_os("DISPATCHERD_CONFIG").is_some_and(|path| !path.is_empty()) {
+        return Err(Fault::config("init would copy the keys of the file in DISPATCHERD_CONFIG")
+            .with_fix("unset that variable"));
+    }
     // Creating the file tests this again, but only after the servers have answered.
     if output.symlink_metadata().is_ok() {
         return Err(exists(output));
@@ -39,7 +43,7 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     let given = config::layers(flags)?.finish();
     if !given.named_sections().is_empty() {
         return Err(Fault::config("init writes one feed, and the environment names several")
-            .with_fix("unset DISPATCHERD_CONFIG and each DISPATCHERD_FEEDS__ variable"));
+            .with_fix("unset each variable that begins with DISPATCHERD_FEEDS__"));
     }
     if given.section("feed").origin("database").is_none() {
         return Err(Fault::config("init needs the name of the database to look at")
@@ -48,10 +52,11 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     start_logs(&given, Level::WARN)?;
 
     let Proposal { summary, mut values, .. } = Proposal::discover(&given).await?;
+    report::print(&format!("{}\n\n", one_line(&summary)))?;
     values.extend(overridden_uris(&given).map(|key| (key, String::new())));
     let config = config::layers(flags)?.values("chosen by init", &values)?.finish();
     let findings = config::feeds(&config, flags)?.check().await?;
-    report::print(&format!("{}\n\n{}\n", one_line(&summary), check::table(&findings)))?;
+    report::print(&(check::table(&findings) + "\n"))?;
     let failed = findings.iter().filter(|finding| finding.result == Verdict::Fail).count() as u64;
     if failed > 0 {
         return Err(Fault::fatal(format!(

@@ -29,7 +29,7 @@ impl Config {
             let Some((name, table)) = path.split_last() else { continue };
             let value = tree::get(&self.root, path).filter(|_| self.layers.contains_key(path));
             let line = match value.map(tree::text).filter(|text| !text.is_empty()) {
-                Some(text) if mask(&text) != text => {
+                Some(text) if (name == "uri" || text.contains("://")) && mask(&text) != text => {
                     let variable = self.variable_of(path).unwrap_or_default();
                     secrets.push((dotted(path), variable.clone()));
                     format!(

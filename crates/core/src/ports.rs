@@ -199,7 +199,7 @@ pub trait Store: Send + 'static {
     /// reset.
     ///
     /// A store that is restored together with the source should also return that fault once a saved
-    /// state is gone. The feed then loads the restored state, and treats its position as lost.
+    /// state is gone. The feed then loads the restored state.
     fn renew(&mut self, ttl: Duration) -> impl Future<Output = Result<(), Fault>> + Send {
         let _ = ttl;
         std::future::ready(Ok(()))

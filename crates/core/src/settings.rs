@@ -35,6 +35,9 @@ pub struct Settings {
     /// The largest body in bytes. A record with a larger one is handled as `on_poison` says. The
     /// publisher's own limit applies as well.
     pub max_message_size: Option<usize>,
+    /// Whether the records are changes to documents, and not commits. A restore of the source undoes
+    /// changes that consumers have applied, so the feed then treats its position as lost.
+    pub publishes_changes: bool,
 }
 
 impl Default for Settings {
@@ -51,6 +54,7 @@ impl Default for Settings {
             on_unroutable: OnUnroutable::default(),
             on_poison: OnPoison::default(),
             max_message_size: None,
+            publishes_changes: false,
         }
     }
 }

@@ -23,7 +23,7 @@ fn render(program: &Command, page: &mut Vec<u8>) -> io::Result<()> {
     man.render_synopsis_section(page)?;
     man.render_description_section(page)?;
     man.render_options_section(page)?;
-    writeln!(page, ".SH EXAMPLES")?;
+    writeln!(page, ".SH USAGE")?;
     render_examples(program, page)?;
     writeln!(page, ".SH COMMANDS")?;
     render_commands(program, program.get_name(), page)

@@ -3,7 +3,7 @@
 use dispatcher_config::{Config, Keys};
 use dispatcher_core::Fault;
 use dispatcher_core::bson::{Document, doc};
-use dispatcher_mongo_link::{LinkError, MongoLink};
+use dispatcher_mongo_link::{LinkError, MongoLink, NamespaceKind};
 use serde::Deserialize;
 
 use crate::keys::{Content, check_database_name};
@@ -39,9 +39,11 @@ impl Keys for Given {}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Holds {
+    Missing,
     Nothing,
     Commits,
     Documents,
+    Collections,
 }
 
 impl Proposal {
@@ -67,18 +69,37 @@ impl Proposal {
             }
         };
         let holds = match &*collection {
-            "*" => Holds::Documents,
-            name => {
-                link.require_collection(&database, name).await?;
-                let holds = sample(&link, &database, name).await;
-                holds.map_err(|error| {
-                    error.needing(&format!("the action find on {database}.{name}"))
-                })?
+            "*" => Holds::Collections,
+            name if link.require_collection(&database, name).await? == NamespaceKind::Missing => {
+                Holds::Missing
             }
+            name => sample(&link, &database, name)
+                .await
+                .map_err(|error| error.needing(&format!("the action find on {database}.{name}")))?,
         };
-        if holds == Holds::Documents && section.origin("publish") == Some("default") {
-            publish = Content::Changes;
-            values.push(("feed.publish", "changes".to_owned()));
+        let found = match holds {
+            Holds::Commits => "is an event store",
+            Holds::Documents => "is not an event store",
+            Holds::Collections => "is the whole database",
+            Holds::Nothing => "is empty",
+            Holds::Missing => "does not exist yet",
+        };
+        let found = format!("{database}.{collection} {found}");
+        if section.origin("publish") == Some("default") {
+            match holds {
+                Holds::Documents | Holds::Collections => {
+                    publish = Content::Changes;
+                    values.push(("feed.publish", "changes".to_owned()));
+                }
+                // An event store needs a unique index that would break any other application.
+                Holds::Nothing | Holds::Missing if !is_named_by_tapeworm(&collection) => {
+                    return Err(Fault::config(format!("{found}, so its purpose is unknown")).with_fix(
+                        "set the variable DISPATCHERD_FEED__PUBLISH to commits for an event store, \
+                         or to changes for any other collection",
+                    ));
+                }
+                _ => {}
+            }
         }
         if exchange.is_none() {
             let name = match publish {
@@ -88,18 +109,12 @@ impl Proposal {
             };
             values.push(("feed.exchange", name));
         }
-        let found = match holds {
-            Holds::Commits => "is an event store",
-            Holds::Documents => "is not an event store",
-            Holds::Nothing if publish == Content::Changes => "has no documents yet",
-            Holds::Nothing => "has no documents yet, and is taken for an event store",
-        };
         let each = match publish {
             Content::Commits => "commit",
             Content::Events => "event",
             Content::Changes => "insert, update and delete",
         };
-        let summary = format!("{database}.{collection} {found}. The feed publishes each {each}.");
+        let summary = format!("{found}. The feed publishes each {each}.");
         Ok(Self { summary, values })
     }
 }
@@ -126,6 +141,7 @@ async fn only_event_store(link: &MongoLink, database: &str) -> Result<String, Fa
     for name in &names {
         match sample(link, database, name).await {
             Ok(Holds::Commits) => stores.push(name.clone()),
+            Ok(Holds::Nothing) if is_named_by_tapeworm(name) => stores.push(name.clone()),
             Err(error) if !error.is_refusal() => return Err(error.into()),
             _ => {}
         }
@@ -151,6 +167,10 @@ async fn sample(link: &MongoLink, database: &str, collection: &str) -> Result<Ho
         }
     }
     Ok(holds)
+}
+
+fn is_named_by_tapeworm(collection: &str) -> bool {
+    collection.starts_with("tw_") && collection.ends_with("_commits")
 }
 
 fn is_commit(document: &Document) -> bool {

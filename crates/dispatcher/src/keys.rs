@@ -142,6 +142,7 @@ impl FeedKeys {
         settings.on_unroutable = self.on_unroutable.unwrap_or_default();
         settings.on_poison = self.on_poison.unwrap_or_default();
         settings.max_message_size = self.max_message_size.map(|Size(size)| size.get());
+        settings.publishes_changes = self.publish == Content::Changes;
         Ok(settings)
     }
 

@@ -148,21 +148,28 @@ impl MongoStore {
         self.held.ok_or_else(|| self.deposed(None))
     }
 
-    /// Finds out whether a write matched nothing because the epoch has ended.
-    async fn check_still_held(&self, held: HeldLease) -> Result<(), Fault> {
+    /// Finds out whether a write matched nothing because the epoch has ended. `saved` is the version
+    /// that the document must have reached for the write to count as done.
+    async fn check_still_held(&self, held: HeldLease, saved: Option<Version>) -> Result<(), Fault> {
         match self.location.read().await? {
             Some(stored)
                 if stored.epoch() == held.epoch && stored.instance() == Some(&self.instance) =>
             {
                 let version = stored.state().ok().flatten().map(|state| state.version);
-                if version >= self.durable_in(held) {
-                    return Ok(());
-                }
-                Err(Fault::deposed(format!(
-                    "{} has gone back to an earlier state, as after a restore from a backup; \
+                if version < self.durable_in(held) {
+                    Err(Fault::deposed(format!(
+                        "{} has gone back to an earlier state, as after a restore from a backup; \
                      the feed loads it again",
-                    self.location
-                )))
+                        self.location
+                    )))
+                } else if version < saved {
+                    Err(Fault::transient(format!(
+                        "{} was written back during a save",
+                        self.location
+                    )))
+                } else {
+                    Ok(())
+                }
             }
             Some(stored) => Err(self.deposed(stored.live_lease().map(|(owner, _)| owner))),
             None if self.claim(held, None).await? => Ok(()),
@@ -202,7 +209,7 @@ impl Store for MongoStore {
         stages.extend(self.identity_stage(self.last_identity.as_ref()));
         // A write that matches nothing also waits for a majority, so what superseded it is durable.
         if !self.location.update("save the checkpoint", condition, stages).await? {
-            self.check_still_held(held).await?;
+            self.check_still_held(held, Some(state.version)).await?;
         }
         self.durable = self.durable.max(Some(state.version));
         Ok(())
@@ -242,7 +249,7 @@ impl Store for MongoStore {
         if self.location.update("renew the lease", self.while_held(held), extend).await? {
             return Ok(());
         }
-        self.check_still_held(held).await
+        self.check_still_held(held, None).await
     }
 
     async fn release(&mut self) -> Result<(), Fault> {

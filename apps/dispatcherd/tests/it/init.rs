@@ -70,6 +70,7 @@ async fn any_other_collection_gets_a_feed_of_changes() {
     let ((feed, _), user) = (shared_feed().await, User::new().await);
     feed.database.collection("customers").insert_one(doc! { "name": "Ada" }).await.unwrap();
 
+    feed.commits.drop().await.unwrap();
     user.init(&feed, &[]).await.assert(2, &["holds commits", "--collection with one of customers"]);
     let ran = user.init(&feed, &["--collection", "customers", "--output", "crm.toml"]).await;
 
@@ -82,7 +83,7 @@ async fn any_other_collection_gets_a_feed_of_changes() {
 async fn it_does_not_choose_between_event_stores() {
     let ((feed, _), user) = (shared_feed().await, User::new().await);
     let ledger = Ledger::new(1);
-    ledger.write(&feed.commits, 1).await;
+    // tapeworm's own collection counts even while it is empty.
     ledger.write(&feed.database.collection::<Document>("audit"), 1).await;
 
     user.init(&feed, &[]).await.assert(2, &["several collections", "audit", feed.commits.name()]);
@@ -111,17 +112,18 @@ async fn no_password_is_written_or_printed_and_other_values_stay_text() {
         *uri = uri.replace("://", "://guest:guest@");
     }
     let login = uri.split_once("://").unwrap().1.split_once('@').unwrap().0.to_owned();
-    let tenant = "a\"\n[http]\nlisten = \\ é";
+    let tenant = "eu:ops@a\"\n[http]\nlisten = \\ é";
 
-    let ran = user.init(&feed, &["--collection", "later", "--tenant", tenant]).await;
+    let ran = user.init(&feed, &["--collection", "tw_new_commits", "--tenant", tenant]).await;
 
-    ran.assert(0, &["has no documents yet", "Give it in RABBITMQ_URI"]);
+    ran.assert(0, &["does not exist yet", "Give it in RABBITMQ_URI"]);
     let config = user.read("dispatcher.toml");
     assert!(!config.contains(&login) && !ran.output().contains(&login), "{config}");
+    assert!(config.contains("\ntenant = "), "{config}");
     let rows = finish(&mut user.command(&["config", "--json", "--config=dispatcher.toml"])).await;
     let rows = rows.assert(0, &[]).json();
     let row = rows.as_array().unwrap().iter().find(|row| row["key"] == "feed.tenant").unwrap();
-    assert_eq!(row["value"], tenant);
+    assert_eq!(row["value"], dispatcher::config::mask(tenant));
 }
 
 #[tokio::test]
@@ -129,9 +131,12 @@ async fn it_never_overwrites_a_file() {
     let ((feed, _), user) = (shared_feed().await, User::new().await);
     user.folder.write("dispatcher.toml", "mine");
 
-    user.init(&feed, &["--collection", "later"]).await.assert(2, &["never overwrites", "--output"]);
+    user.init(&feed, &["--collection", "tw_new_commits"])
+        .await
+        .assert(2, &["never overwrites", "--output"]);
     user.init(&feed, &["--config", "new.toml"]).await.assert(2, &["--output"]);
-    let ran = user.init(&feed, &["--collection", "later", "--output", "no/such.toml"]).await;
+    let ran =
+        user.init(&feed, &["--collection", "tw_new_commits", "--output", "no/such.toml"]).await;
     ran.assert(1, &["cannot write no/such.toml"]);
     assert_eq!(user.read("dispatcher.toml"), "mine");
 }
@@ -141,7 +146,7 @@ async fn a_file_of_the_uri_is_named_in_place_of_the_uri_and_is_found_from_anothe
     let ((feed, _), user) = (shared_feed().await, User::new().await);
     user.folder.write("mongodb-uri", &user.uris[0].1);
     std::fs::create_dir(user.folder.path().join("etc")).unwrap();
-    let mut init = user.command(&["init", "--collection=later", "--output=etc/feed.toml"]);
+    let mut init = user.command(&["init", "--collection=tw_new_commits", "--output=etc/feed.toml"]);
     init.env("DISPATCHERD_MONGODB__URI_FILE", "mongodb-uri");
 
     finish(&mut init).await.assert(2, &["pass --database"]);
@@ -149,4 +154,18 @@ async fn a_file_of_the_uri_is_named_in_place_of_the_uri_and_is_found_from_anothe
 
     let mut check = user.command(&["check", "--config=etc/feed.toml"]);
     finish(check.env_remove("MONGODB_URI")).await.assert(0, &[]);
+}
+
+#[tokio::test]
+async fn it_asks_what_an_empty_collection_is_for() {
+    let ((feed, _), user) = (shared_feed().await, User::new().await);
+    feed.database.create_collection("orders").await.unwrap();
+    let mut init = user.command(&["init", "--collection=orders"]);
+    init.env("DATABASE", feed.database.name());
+
+    let ran = finish(&mut init).await;
+    assert!(!ran.assert(2, &["is empty", "DISPATCHERD_FEED__PUBLISH"]).output().contains("Index"));
+    finish(init.env("DISPATCHERD_FEED__PUBLISH", "changes")).await.assert(0, &[]);
+    assert!(user.read("dispatcher.toml").contains("\npublish = \"changes\"\n"));
+    finish(init.env("DISPATCHERD_CONFIG", "dispatcher.toml")).await.assert(2, &["unset"]);
 }

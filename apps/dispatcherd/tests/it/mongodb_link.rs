@@ -89,5 +89,6 @@ async fn commits_are_delivered_that_a_restored_server_dates_before_the_feeds_pos
     daemon.signal(Signal::SIGCONT);
 
     ledger.assert_delivered(&consumer).await;
-    daemon.wait_for_output("the checkpoint was restored from a backup").await;
+    daemon.wait_for_output("has gone back to an earlier state").await;
+    assert_eq!(daemon.metric("replays_total").await, 0.0);
 }

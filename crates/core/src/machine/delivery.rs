@@ -6,7 +6,9 @@ use super::scheduler::{Next, Poison, Scheduler};
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
-use crate::{Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, Tag};
+use crate::{
+    Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, Settings, Tag,
+};
 
 impl Machine {
     pub(super) fn poll_source(&mut self) -> Option<Action> {
@@ -72,7 +74,9 @@ impl Machine {
                     OnPoison::Quarantine if may_go(scheduler, poison.id) => {
                         session.poison = Some(poison)
                     }
-                    OnPoison::Halt if running => self.stop(Some(halt_before(&poison))),
+                    OnPoison::Halt if running => {
+                        self.stop(Some(halt_before(&poison, &self.settings)))
+                    }
                     _ => {}
                 }
                 None
@@ -212,10 +216,13 @@ impl Machine {
     }
 }
 
-fn halt_before(Poison { reference: record, fault, .. }: &Poison) -> Fault {
-    let fix = "to set this record aside and go on, set on_poison = \"quarantine\". A feed with \
-               publish = \"changes\" has no quarantine: set its max_message_size to the broker's \
-               limit, and it sends a resync message in place of a larger change";
+fn halt_before(Poison { reference: record, fault, .. }: &Poison, settings: &Settings) -> Fault {
+    let fix = if settings.publishes_changes {
+        "to send a resync message in place of a change that is too large, set max_message_size to \
+         the broker's limit"
+    } else {
+        "to set this record aside and go on, set on_poison = \"quarantine\""
+    };
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();
     let stream: String = record.stream().chars().take(80).collect();

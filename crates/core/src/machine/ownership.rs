@@ -95,6 +95,9 @@ impl Machine {
 
     fn on_acquired(&mut self, ownership: Ownership, asked_at: Uptime) {
         let Role::Candidate = self.role else { return };
+        if matches!(ownership, Ownership::Standby { .. }) {
+            self.last_saved = None;
+        }
         match &ownership {
             Ownership::Sole | Ownership::Leased { .. } => self.role = Role::Loading,
             Ownership::Standby { owner } if self.lease.other_owner() == Some(owner) => {}
@@ -113,8 +116,8 @@ impl Machine {
         let epoch = self.lease.epoch().unwrap_or(stored_epoch.saturating_add(1));
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
         let mut reader = Reader::new(state.clone(), &self.settings, self.seed, self.now);
-        // The source has then gone back too, and has undone writes that consumers were told of.
-        if self.last_saved.take() > state.as_ref().map(|state| state.version) {
+        let is_restored = self.last_saved.take() > state.as_ref().map(|state| state.version);
+        if is_restored && self.settings.publishes_changes {
             reader.fall_back(Fault::position_lost("the checkpoint was restored from a backup"));
         }
         self.role = Role::Owner(Box::new(LeaderSession {

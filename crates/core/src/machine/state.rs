@@ -36,7 +36,7 @@ pub struct Machine {
     /// The store call in progress, and when it was made.
     pub(super) store_call: Option<(Call, StoreRequest, Uptime)>,
     pub(super) store_retry: Retry,
-    /// The newest state that the store has acknowledged since the last load.
+    /// The newest state that the store has acknowledged, until the next load or another owner.
     pub(super) last_saved: Option<Version>,
     pub(super) allowance: Allowance,
     pub(super) run_state: RunState,

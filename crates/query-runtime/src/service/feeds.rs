@@ -169,6 +169,7 @@ impl Feed {
         // A query reads its first result itself, and binds only what it watches.
         settings.start = Start::Now;
         settings.on_unroutable = OnUnroutable::Ignore;
+        settings.publishes_changes = true;
         settings.lease_ttl = self.setup.lease_ttl;
         let encoder = Invalidations { database: self.database.clone() };
         Dispatcher::new(self.source(), publisher, self.store(), encoder)

@@ -1,10 +1,11 @@
 //! A feed of changes tells every consumer of what it could not send.
 
 use bson::{Document, doc};
-use dispatcher_testkit::{Amqp, Feed, Rabbit, unique};
+use dispatcher_testkit::{Amqp, Feed, Mongo, MongoOptions, Rabbit, eventually, unique};
 use serde_json::json;
 
 use super::{Mode, stop};
+use crate::program::DISPATCHERD;
 
 /// Makes `feed` one of changes to `collection`, on a topic exchange with no queue.
 async fn of_changes(feed: &mut Feed, rabbit: &Rabbit, collection: &str) -> Amqp {
@@ -128,4 +129,29 @@ async fn a_resync_reaches_a_queue_that_is_bound_to_a_collections_header() {
     let _daemon = feed.set("feed.exchange_type", "headers").start().await;
 
     assert_next(&amqp, &queue, &["resync"]).await;
+}
+
+#[tokio::test]
+async fn a_restore_of_the_files_that_undoes_a_published_change_is_announced() {
+    let (mongo, rabbit) =
+        (Mongo::start(MongoOptions::new().frequent_noops()).await, Rabbit::shared().await);
+    let mut feed = Feed::create(DISPATCHERD, &mongo, rabbit).await;
+    let amqp = of_changes(&mut feed, rabbit, "orders").await;
+    let queue = queue_of(&amqp, &feed, "orders").await;
+    let daemon = feed.start().await;
+    let backup = mongo.back_up().await;
+    insert(&feed, "orders", 1).await;
+    assert_next(&amqp, &queue, &["insert"]).await;
+    // From a position at the change itself, the server would tell that the change is gone.
+    let later = mongo.admin(doc! { "hello": 1 }).await.get_timestamp("operationTime").unwrap().time;
+    let is_past = doc! { "dispatcherd.state.progress.time.seconds": { "$gt": later } };
+    eventually("a checkpoint past the change", async || {
+        feed.checkpoints().find_one(is_past.clone()).await.unwrap()
+    })
+    .await;
+
+    mongo.restore_backup(&backup).await;
+
+    assert_next(&amqp, &queue, &["resync"]).await;
+    daemon.wait_for_output("the checkpoint was restored from a backup").await;
 }
