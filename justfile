@@ -12,7 +12,7 @@ demo *args:
 test *args:
     cargo xtask test {{ args }}
 
-# Check format, clippy, each feature set, rustdoc, core's dependencies, imports and snippets
+# Check format, clippy, each feature set, rustdoc, dependencies, imports and snippets
 lint *args:
     cargo xtask lint {{ args }}
 

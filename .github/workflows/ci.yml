@@ -16,8 +16,6 @@ concurrency:
 env:
   RUSTUP_TOOLCHAIN: "1.95"
   CARGO_INCREMENTAL: "0"
-  # The runners have a Docker engine, which would otherwise provide the test servers.
-  DISPATCHER_TEST_SOURCE: conda
 
 jobs:
   lint:
@@ -27,6 +25,7 @@ jobs:
       - uses: actions/checkout@v6
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - uses: Swatinem/rust-cache@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: cargo xtask lint
       - run: cargo package --workspace --locked --no-verify
       - run: docker compose --file deploy/compose.yaml config --quiet

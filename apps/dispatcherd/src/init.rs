@@ -33,7 +33,7 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         .with_fix("name the file to write with --output"));
     }
     if std::env::var_os("DISPATCHERD_CONFIG").is_some_and(|path| !path.is_empty()) {
-        return Err(Fault::config("init would copy the keys of the file in DISPATCHERD_CONFIG")
+        return Err(Fault::config("init reads no config file, but DISPATCHERD_CONFIG names one")
             .with_fix("unset that variable"));
     }
     // Creating the file tests this again, but only after the servers have answered.

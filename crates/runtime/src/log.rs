@@ -23,6 +23,7 @@ pub(crate) struct Log {
     /// Whether an error was logged since the feed was last seen to work.
     has_logged_error: bool,
     ignores_unroutable: bool,
+    publishes_changes: bool,
     /// How many ignored messages the log has told of, and when it may next tell of more.
     ignored: (u64, Uptime),
     key_wait: KeyWait,
@@ -38,6 +39,7 @@ impl Log {
     pub(crate) fn new(settings: &Settings) -> Self {
         Self {
             ignores_unroutable: settings.on_unroutable == OnUnroutable::Ignore,
+            publishes_changes: settings.publishes_changes,
             key_wait: KeyWait::new(settings.ordering),
             ..Self::default()
         }
@@ -48,11 +50,14 @@ impl Log {
             Event::Started(progress @ Progress::Live(_)) => {
                 info!("started {}, as there was no checkpoint", describe(progress))
             }
-            Event::Started(progress) => info!(
-                "started {}: there was no checkpoint, so stored commits are sent first, or on a \
-                 feed of changes a resync",
-                describe(progress)
-            ),
+            Event::Started(progress) => {
+                let first =
+                    if self.publishes_changes { "a resync is" } else { "stored commits are" };
+                info!(
+                    "started {}: there was no checkpoint, so {first} sent first",
+                    describe(progress)
+                )
+            }
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
             Event::Standby { owner, .. } => {
                 info!(owner, "on standby, since another instance holds the feed's lease")

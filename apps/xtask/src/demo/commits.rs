@@ -12,7 +12,7 @@ pub(super) async fn play(stage: &Stage) -> Result<Feed> {
     println!(
         "A commit is a document with new events. The Node.js event store tapeworm writes these."
     );
-    let mut feed = stage.feed("shop").await;
+    let mut feed = stage.feed("demo").await;
     feed.set("lease.ttl", "2s");
     let consumer = stage.rabbit.consume(&feed.queue);
     let daemon = feed.start().await;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use dispatcher_testkit::Scratch;
 use flate2::Compression;
 
+use super::contents::{Program, VERSION, add_manual};
 use super::tree::{MODIFIED, Tree, gzip};
-use super::{Program, VERSION, add_manual};
 use crate::cargo;
 
 /// What the package says of the system that its programs were built for.

@@ -1,22 +1,22 @@
 //! `cargo xtask dist`: the release archive and the Debian package.
 
+mod contents;
 mod deb;
 mod tree;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use self::contents::{Program, VERSION, add_manual};
 use self::tree::Tree;
 use crate::cargo;
 
 const PROGRAMS: [&str; 2] = ["dispatcherd", "queryd"];
-const MANUAL: [&str; 5] = ["CHANGELOG.md", "CONTRIBUTING.md", "README.md", "deploy", "docs"];
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -51,22 +51,6 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
 }
 
-/// A built daemon.
-struct Program {
-    name: &'static str,
-    path: PathBuf,
-}
-
-impl Program {
-    fn man_page(&self) -> Result<String> {
-        cargo::read(Command::new(&self.path).arg("man"))
-    }
-
-    fn completions(&self, shell: &str) -> Result<String> {
-        cargo::read(Command::new(&self.path).args(["completions", shell]))
-    }
-}
-
 /// Names the packages, so that the programs get no feature that only a test asks for.
 fn build(profile: &str) -> Result<Vec<Program>> {
     let mut build = cargo::command(&["build", "--locked", "--profile", profile]);
@@ -94,12 +78,6 @@ fn archive(top: &str, programs: &[Program]) -> Result<Vec<u8>> {
     }
     add_manual(&mut tree, top)?;
     tree.to_tar_gz()
-}
-
-/// Keeps the repository's layout, so that the links between the pages work.
-fn add_manual(tree: &mut Tree, folder: &str) -> Result<()> {
-    let copy = |name| tree.copy(&cargo::root().join(name), &Path::new(folder).join(name));
-    MANUAL.into_iter().try_for_each(copy)
 }
 
 fn write(folder: &Path, name: &str, content: &[u8]) -> Result<()> {

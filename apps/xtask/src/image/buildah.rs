@@ -8,6 +8,8 @@ use serde_json::Value;
 
 use crate::cargo;
 
+pub(super) const DOCKERFILE: &str = "deploy/Dockerfile";
+
 /// A working container, which is removed when this is dropped.
 pub(super) struct Container {
     name: String,

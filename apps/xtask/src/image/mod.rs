@@ -6,10 +6,8 @@ mod stand_ins;
 
 use anyhow::{Result, bail};
 
-use self::buildah::Container;
+use self::buildah::{Container, DOCKERFILE};
 use crate::cargo;
-
-const DOCKERFILE: &str = "deploy/Dockerfile";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

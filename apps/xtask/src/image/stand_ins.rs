@@ -7,8 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use dispatcher_testkit::Scratch;
 
-use super::DOCKERFILE;
-use super::buildah::{self, Container};
+use super::buildah::{self, Container, DOCKERFILE};
 use crate::cargo;
 
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
