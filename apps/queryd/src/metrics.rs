@@ -30,8 +30,12 @@ impl Collector for QueryMetrics {
             metric.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
         }
         for (name, help, value) in [
-            ("queryd_queries", "Registered queries, on the active replica.", status.queries as i64),
-            ("queryd_leader", "1 while this replica is the active one.", status.leader.into()),
+            (
+                "queryd_queries",
+                "Registered queries, on the active instance.",
+                status.queries as i64,
+            ),
+            ("queryd_leader", "1 while this instance is the active one.", status.leader.into()),
             ("queryd_ready", "1 while /readyz answers 200.", not_ready(&status).is_empty().into()),
         ] {
             encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;

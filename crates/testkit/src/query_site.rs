@@ -86,7 +86,7 @@ impl QuerySite {
         Daemon::spawn(&self.program, "queryd", self.config())
     }
 
-    /// Starts queryd, and waits until it is the active replica and ready.
+    /// Starts queryd, and waits until it is the active instance and ready.
     pub async fn start(&self) -> Daemon {
         let daemon = self.spawn();
         daemon.wait_until_leading().await;

@@ -94,7 +94,7 @@ async fn names_on_a_vhost_are_refused_to_another_registry() {
 async fn a_broker_with_no_markers_is_adopted_at_the_same_address_unless_another_leads() {
     let mut site = site().await;
     let daemon = site.start().await;
-    // To a second replica, this looks like another broker with the same address.
+    // To a second instance, this looks like another broker with the same address.
     daemon.signal(dispatcher_testkit::Signal::SIGSTOP);
     lose_markers(&site).await;
     assert_refused(site.clone().set("lease.ttl", "1s"), "another broker").await;
@@ -114,8 +114,8 @@ async fn a_broker_with_no_markers_is_adopted_at_the_address_of_any_earlier_leade
     let (site, rabbit) = (site().await, Rabbit::shared().await);
     let (proxy, mut other_node) = (rabbit.proxy(), site.clone());
     other_node.set("rabbitmq.uri", rabbit.uri_via(&proxy));
-    for replica in [&site, &other_node] {
-        assert!(replica.start().await.terminate().await.success());
+    for instance in [&site, &other_node] {
+        assert!(instance.start().await.terminate().await.success());
     }
 
     lose_markers(&site).await;

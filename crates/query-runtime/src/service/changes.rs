@@ -17,7 +17,7 @@ const PREFETCH: u16 = 128;
 
 impl LeaderSession {
     /// Makes the queue anew. That drops a backlog which the first runs cover, bindings that no
-    /// query needs, and a frozen replica that would go on being handed changes.
+    /// query needs, and a frozen instance that would go on being handed changes.
     pub(super) async fn subscribe(&self) -> Result<Consumer, Fault> {
         let queue = &self.setup.topology.changes_queue;
         amqp::delete_queue(&self.link, queue).await?;
@@ -27,7 +27,7 @@ impl LeaderSession {
     }
 
     /// Deleting the exchange drops the bindings, and tells no consumer. Without the marker, a new
-    /// replica would take this broker for another.
+    /// instance would take this broker for another.
     pub(super) async fn check_exchanges(&self) -> Result<(), Fault> {
         let Topology { changes_exchange, register_exchange, .. } = &self.setup.topology;
         self.link.find_exchange(changes_exchange).await?;

@@ -37,7 +37,7 @@ struct Running {
 type Readiness = Option<Result<(), Fault>>;
 
 /// Where a feed begins. No query needs the past, but a checkpoint cannot be reset while the
-/// replica before this one may still hold its lease.
+/// instance before this one may still hold its lease.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Begin {
     AtCheckpoint,

@@ -31,9 +31,9 @@ pub struct Status {
     pub phase: Phase,
     /// Why it is connecting, stalled or halted, where that is known.
     pub reason: Option<Fault>,
-    /// Whether this replica is the active one.
+    /// Whether this instance is the active one.
     pub leader: bool,
-    /// The registered queries; 0 unless this replica is active.
+    /// The registered queries; 0 unless this instance is active.
     pub queries: usize,
     /// Changes received from the feed.
     pub changes: u64,
@@ -55,7 +55,7 @@ pub(super) struct State {
     pub(super) feeds: BTreeMap<String, dispatcher_runtime::Handle>,
     /// Why requests are not being read.
     pub(super) request_fault: Option<Fault>,
-    /// The publisher of the replies, while this replica is active. A handle can outlive a service
+    /// The publisher of the replies, while this instance is active. A handle can outlive a service
     /// that was dropped, and must not keep its connection open.
     pub(super) publisher: Weak<Publisher>,
     /// The routing key and the time of the last reply that timed out, until the broker answers for that key.

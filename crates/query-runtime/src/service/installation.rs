@@ -62,14 +62,14 @@ pub(super) async fn check(setup: &Setup) -> Result<State, Fault> {
 /// Checks again, and writes what is missing. Only the holder of the lease may call it.
 pub(super) async fn claim(setup: &Setup) -> Result<(), Fault> {
     let Findings { stored, mut ours, is_marked } = inspect(setup).await?;
-    // In each order, a crash between the two steps leaves what the next replica can complete.
+    // In each order, a crash between the two steps leaves what the next instance can complete.
     match (&stored, is_marked) {
         (None, false) => {
             mark(setup, &ours.id).await?;
             write(setup, None, &ours).await
         }
         (Some(stored), false) => {
-            // If the old markers still exist on another broker, a replica there is now refused.
+            // If the old markers still exist on another broker, an instance there is now refused.
             ours.id = Uuid::new_v4().simple().to_string();
             write(setup, Some(stored), &ours).await?;
             mark(setup, &ours.id).await
@@ -79,7 +79,7 @@ pub(super) async fn claim(setup: &Setup) -> Result<(), Fault> {
     }
 }
 
-/// The refusal of a replica whose registry is served from elsewhere.
+/// The refusal of an instance whose registry is served from elsewhere.
 pub(super) fn other_broker(setup: &Setup) -> Fault {
     foreign_registry(setup, "another broker, whose queryd holds the lease")
 }
@@ -112,7 +112,7 @@ async fn inspect(setup: &Setup) -> Result<Findings, Fault> {
             );
             return Err(foreign_registry(setup, &whose));
         }
-        // Each replica may reach the broker at another address.
+        // Each instance may reach the broker at another address.
         let earlier = brokers.iter().filter(|broker| !ours.brokers.contains(broker));
         let earlier = Vec::from_iter(earlier.take(MAX_EARLIER_ADDRESSES).cloned());
         ours.brokers.extend(earlier);
@@ -229,7 +229,7 @@ fn marker_fault(error: Error) -> Fault {
 }
 
 fn changed() -> Fault {
-    Fault::transient("another replica is setting the registry up; trying again")
+    Fault::transient("another instance is setting the registry up; trying again")
 }
 
 fn foreign_registry(setup: &Setup, whose: &str) -> Fault {

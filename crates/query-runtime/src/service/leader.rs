@@ -81,7 +81,7 @@ async fn run(setup: &Arc<Setup>, lease: &mut Lease, max_message_size: &mut usize
     fault
 }
 
-/// The broker comes first, so that a replica which cannot reach it leaves the lease to another.
+/// The broker comes first, so that an instance which cannot reach it leaves the lease to another.
 async fn begin(
     setup: &Arc<Setup>,
     lease: &mut Lease,

@@ -1,4 +1,4 @@
-//! Elects the active replica, by making the requests of a [`LeaseKeeper`] to a feed's store.
+//! Elects the active instance, by making the requests of a [`LeaseKeeper`] to a feed's store.
 
 use std::time::Duration;
 
@@ -39,7 +39,7 @@ impl Lease {
             match self.keeper.other_owner() {
                 None => return Ok(self.keeper.epoch()),
                 Some(owner) if known.as_deref() != Some(owner) => {
-                    tracing::info!(active = owner, "standing by, since another replica is active");
+                    tracing::info!(active = owner, "standing by, since another instance is active");
                     active_since = self.started.elapsed();
                     self.handle.enter(Phase::Standby, None);
                 }
@@ -50,7 +50,7 @@ impl Lease {
         }
     }
 
-    /// Renews the lease, and returns before another replica can take it.
+    /// Renews the lease, and returns before another instance can take it.
     pub(super) async fn keep(&mut self) -> Fault {
         let mut cause = Fault::transient("MongoDB did not answer in time");
         loop {
@@ -66,14 +66,14 @@ impl Lease {
                 Ok((_, Err(fault))) => return fault,
                 Err(_) => {
                     return cause.with_context(
-                        "this replica has stopped serving, because the lease has run out",
+                        "this instance has stopped serving, because the lease has run out",
                     );
                 }
             }
         }
     }
 
-    /// If this fails, the next replica waits for the lease to run out.
+    /// If this fails, the next instance waits for the lease to run out.
     pub(super) async fn release(&mut self) {
         let _ = self.store.release().await;
     }

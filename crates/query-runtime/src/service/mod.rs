@@ -50,7 +50,7 @@ pub use self::registry::{Registration, Registry};
 use self::setup::Setup;
 use crate::Topology;
 
-/// One replica. Any number can share a registry and a virtual host, and one of them is active.
+/// One instance. Any number can share a registry and a virtual host, and one of them is active.
 /// A service that would share only one of the two with another is refused.
 #[must_use = "a service does nothing until it is run"]
 #[derive(Debug)]
@@ -104,7 +104,7 @@ impl Service {
         self
     }
 
-    /// How long the other replicas wait before they take over from an active replica that has died.
+    /// How long the other instances wait before they take over from an active instance that has died.
     /// The default is 6 s, and the minimum is 100 ms.
     pub fn lease_ttl(mut self, ttl: Duration) -> Self {
         self.0.lease_ttl = ttl.clamp(Duration::from_millis(100), Duration::from_secs(24 * 3600));

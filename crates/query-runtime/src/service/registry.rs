@@ -150,7 +150,7 @@ impl Registry {
 }
 
 /// The registry as one session writes it. Each query carries the epoch of the session that has claimed
-/// it, so a replica that has lost the lease can neither alter it nor get more sequence numbers.
+/// it, so an instance that has lost the lease can neither alter it nor get more sequence numbers.
 pub(super) struct FencedRegistry {
     pub(super) mongo: MongoLink,
     pub(super) registry: Registry,
@@ -268,7 +268,7 @@ impl FencedRegistry {
     }
 
     pub(super) fn taken_over(&self) -> Fault {
-        Fault::deposed("another replica, or an operator, has changed the registry")
+        Fault::deposed("another instance, or an operator, has changed the registry")
     }
 
     fn ours(&self, key: &str) -> Document {

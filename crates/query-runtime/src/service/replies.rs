@@ -85,7 +85,7 @@ impl Replies {
                 Ok(Err(_)) => {}
                 Err(_) => {
                     handle.state().late_reply = Some((ticket.key.clone(), Instant::now()));
-                    // Another replica may be able to connect. An alarm would block that one too.
+                    // Another instance may be able to connect. An alarm would block that one too.
                     if let Some(outage) = publisher.upgrade().and_then(|it| it.outage())
                         && outage.kind() != ErrorKind::Timeout
                     {

@@ -198,7 +198,7 @@ impl RequestReader<'_> {
 }
 
 async fn connect(setup: &Setup, name: &str) -> Result<Arc<Link>, Fault> {
-    // The broker then drops a dead replica's consumer about when its lease runs out.
+    // The broker then drops a dead instance's consumer about when its lease runs out.
     let heartbeat = (setup.lease_ttl / 3).clamp(Duration::from_secs(2), Duration::from_secs(10));
     // Any client can send properties that are not UTF-8, which would end a plain connection.
     Ok(Arc::new(setup.broker.clone().heartbeat(heartbeat).open_repairing(name).await?))

@@ -1,4 +1,4 @@
-//! What the parts of an active replica share.
+//! What the parts of an active instance share.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Replicas share a feed: one publishes, and another takes over.
+//! Instances share a feed: one publishes, and another takes over.
 
 use std::time::{Duration, Instant};
 
