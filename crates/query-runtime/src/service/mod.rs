@@ -104,7 +104,7 @@ impl Service {
         self
     }
 
-    /// How long the other instances wait before they take over from an active instance that has died.
+    /// How long the other instances wait before they take over from an active one that has died.
     /// The default is 6 s, and the minimum is 100 ms.
     pub fn lease_ttl(mut self, ttl: Duration) -> Self {
         self.0.lease_ttl = ttl.clamp(Duration::from_millis(100), Duration::from_secs(24 * 3600));
