@@ -1,4 +1,4 @@
-# Scrape the daemons as the jobs dispatcherd and queryd. docs/reference/commands.md says what to do about
+# Scrape the daemons as the jobs dispatcherd and queryd. docs/reference/metrics.md says what to do about
 # each alert.
 groups:
   - name: dispatcherd
