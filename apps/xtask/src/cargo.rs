@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use dispatcher_testkit::remove_package_variables;
 use serde_json::Value;
 
 /// The workspace's top folder.
@@ -16,13 +17,7 @@ pub(crate) fn root() -> &'static Path {
 pub(crate) fn command(args: &[&str]) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root()).args(args);
-    // `cargo run` describes xtask in these. Build scripts watch them, and would run again.
-    for (name, _) in env::vars_os() {
-        let is_of = |prefix| name.to_string_lossy().starts_with(prefix);
-        if is_of("CARGO_PKG_") || is_of("CARGO_MANIFEST_") {
-            command.env_remove(name);
-        }
-    }
+    remove_package_variables(&mut command);
     command
 }
 
@@ -49,20 +44,26 @@ pub(crate) fn binary(name: &str) -> Result<PathBuf> {
 /// Builds targets side by side, with the whole workspace's features, which xtask itself was built
 /// with. Each target is `--bin` or `--example`, and a name. Returns their paths in the same order.
 pub(crate) fn build<const N: usize>(targets: [(&str, &str); N]) -> Result<[PathBuf; N]> {
-    let mut build = command(&["build", "--message-format=json-render-diagnostics"]);
+    let mut build = command(&["build"]);
     build.args(targets.iter().flat_map(|(kind, name)| [kind, name]));
-    let messages = read(build.args((!cfg!(debug_assertions)).then_some("--release")))?;
-    let mut programs = [const { PathBuf::new() }; N];
-    for (program, (_, name)) in programs.iter_mut().zip(targets) {
-        let executable = |line: &str| {
-            let message: Value = serde_json::from_str(line).ok()?;
-            let path = message["executable"].as_str();
-            path.filter(|_| message["target"]["name"] == name).map(Into::into)
-        };
-        let found = messages.lines().find_map(executable);
-        *program = found.with_context(|| format!("cargo built no {name}"))?;
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    executables(&mut build, targets.map(|(_, name)| name))
+}
+
+/// Runs a `cargo build` command, and returns the paths of the named executables in the same order.
+pub(crate) fn executables<const N: usize>(
+    build: &mut Command,
+    names: [&str; N],
+) -> Result<[PathBuf; N]> {
+    let output = read(build.arg("--message-format=json-render-diagnostics"))?;
+    let messages: Vec<Value> = output.lines().filter_map(|line| line.parse().ok()).collect();
+    let mut paths = [const { PathBuf::new() }; N];
+    for (path, name) in paths.iter_mut().zip(names) {
+        let mut own = messages.iter().filter(|message| message["target"]["name"] == name);
+        let found = own.find_map(|message| message["executable"].as_str());
+        *path = found.with_context(|| format!("cargo built no {name}"))?.into();
     }
-    Ok(programs)
+    Ok(paths)
 }
 
 fn show(command: &Command) -> String {

@@ -89,9 +89,12 @@ impl Config {
 
     /// The shortest variable that sets the key, if the program reads variables.
     pub(crate) fn variable_of(&self, path: &[String]) -> Option<String> {
-        let flag = self.flags.iter().find(|flag| split(flag.key) == path);
         let prefixed = || Some(format!("{}_{}", self.prefix?, path.join("__").to_uppercase()));
-        flag.and_then(|flag| flag.variable).map(str::to_owned).or_else(prefixed)
+        self.flag_of(path).and_then(|flag| flag.variable).map(str::to_owned).or_else(prefixed)
+    }
+
+    fn flag_of(&self, path: &[String]) -> Option<&Flag> {
+        self.flags.iter().find(|flag| split(flag.key) == path)
     }
 
     pub(crate) fn table_names(&self) -> Vec<&str> {
@@ -179,7 +182,7 @@ impl<'a> Section<'a> {
     pub fn missing(&self, key: &str) -> Fault {
         let path = [self.tables[0].clone(), split(key)].concat();
         let problem = if self.find(key).1.is_some() { "is empty" } else { "is not set" };
-        let flag = self.config.flags.iter().find(|flag| split(flag.key) == path);
+        let flag = self.config.flag_of(&path);
         let pass = flag.map(|flag| format!("pass {}, ", flag.name)).unwrap_or_default();
         let fix = match self.config.variable_of(&path) {
             Some(variable) => {

@@ -8,10 +8,10 @@ use std::process::Command;
 use bson::{Document, doc};
 use mongodb::{Collection, Database};
 use serde_json::Value;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
-use crate::{Mongo, Process, Rabbit, Scratch, commits_collection, eventually, free_port, unique};
+use crate::{
+    Mongo, Process, Rabbit, Scratch, commits_collection, eventually, free_port, http_get, unique,
+};
 
 const COLLECTION: &str = "tw_master_commits";
 
@@ -197,13 +197,7 @@ impl Daemon {
     /// The status and the body of a page.
     pub async fn get(&self, path: &str) -> std::io::Result<(u16, String)> {
         self.assert_running();
-        let mut socket = TcpStream::connect(&self.http).await?;
-        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        let mut reply = String::new();
-        socket.read_to_string(&mut reply).await?;
-        let status = reply.split(' ').nth(1).and_then(|status| status.parse().ok());
-        let body = reply.split_once("\r\n\r\n").map(|(_, body)| body.to_owned());
-        status.zip(body).ok_or_else(|| std::io::Error::other("not an HTTP reply"))
+        http_get(&self.http, path).await
     }
 }
 

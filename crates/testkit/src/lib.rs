@@ -25,6 +25,7 @@
 mod background;
 mod commit;
 mod feed;
+mod http;
 mod ledger;
 mod magicbus;
 mod memory_store;
@@ -50,6 +51,7 @@ mod watchdog;
 
 pub use commit::{Commit, commits_collection};
 pub use feed::{Daemon, Feed};
+pub use http::http_get;
 pub use ledger::{Audit, Ledger, Load};
 pub use magicbus::magicbus;
 pub use memory_store::MemoryStore;
@@ -57,7 +59,7 @@ pub use mongo::{MONGODB_URI_VARIABLE, Mongo, MongoOptions};
 pub use mutate::Mutator;
 pub use names::{free_port, unique};
 pub use node::{Node, node, tapeworm};
-pub use process::{Process, Signal};
+pub use process::{Process, Signal, remove_package_variables};
 pub use programs::tool;
 pub use proxy::{Proxy, ProxyCounts};
 pub use publisher_contract::{check_publisher, outcomes_of};

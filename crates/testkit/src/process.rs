@@ -13,6 +13,17 @@ use nix::unistd::Pid;
 use crate::eventually;
 use crate::watchdog::Watchdog;
 
+/// Prepares a command that runs cargo. Cargo describes the running package in these variables, and
+/// build scripts that watch them would run again.
+pub fn remove_package_variables(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        let has_prefix = |prefix| name.to_string_lossy().starts_with(prefix);
+        if has_prefix("CARGO_PKG_") || has_prefix("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+}
+
 /// A running program. It is killed, with its descendants, when this is dropped or the test process
 /// ends. A failing test prints the end of its output.
 #[derive(Debug)]

@@ -6,7 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use dispatcher_testkit::{Process, Scratch, TEST_TIMEOUT, eventually_within, tapeworm};
+use dispatcher_testkit::{
+    Process, Scratch, TEST_TIMEOUT, eventually_within, remove_package_variables, tapeworm,
+};
 
 use crate::root;
 
@@ -62,13 +64,7 @@ impl Shell {
 
         let mut bash = Command::new("bash");
         bash.args(["-c", SESSION]).arg(folder.path()).current_dir(home);
-        // Cargo describes this package in these. Build scripts watch them, and would run again.
-        for (name, _) in env::vars_os() {
-            let is_of = |prefix| name.to_string_lossy().starts_with(prefix);
-            if is_of("CARGO_PKG_") || is_of("CARGO_MANIFEST_") {
-                bash.env_remove(name);
-            }
-        }
+        remove_package_variables(&mut bash);
         bash.envs(variables.iter().cloned())
             .env("CHECKOUT", root())
             .env("PATH", env::join_paths([bin].into_iter().chain(path_with_node().await)).unwrap())

@@ -9,7 +9,6 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use self::contents::{Program, VERSION, add_manual};
@@ -54,16 +53,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 /// Names the packages, so that the programs get no feature that only a test asks for.
 fn build(profile: &str) -> Result<Vec<Program>> {
     let mut build = cargo::command(&["build", "--locked", "--profile", profile]);
-    build.arg("--message-format=json-render-diagnostics");
-    let output = cargo::read(build.args(PROGRAMS.iter().flat_map(|name| ["--package", name])))?;
-    let messages: Vec<Value> = output.lines().filter_map(|line| line.parse().ok()).collect();
-    let find = |name: &'static str| {
-        let own = messages.iter().filter(|message| message["target"]["name"] == name);
-        let path = own.filter_map(|message| message["executable"].as_str()).next();
-        let path = path.with_context(|| format!("cargo built no {name}"))?;
-        Ok(Program { name, path: path.into() })
-    };
-    PROGRAMS.into_iter().map(find).collect()
+    build.args(PROGRAMS.iter().flat_map(|name| ["--package", name]));
+    let paths = cargo::executables(&mut build, PROGRAMS)?;
+    Ok(PROGRAMS.into_iter().zip(paths).map(|(name, path)| Program { name, path }).collect())
 }
 
 fn archive(top: &str, programs: &[Program]) -> Result<Vec<u8>> {

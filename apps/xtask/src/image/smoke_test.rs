@@ -1,14 +1,12 @@
 //! Gives each image its main job, configured as the deployment guide shows.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bson::doc;
 use dispatcher_testkit::{
     Ledger, Mongo, MongoOptions, Process, Rabbit, RabbitOptions, commits_collection, eventually,
-    free_port,
+    free_port, http_get,
 };
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -105,15 +103,10 @@ impl Program {
     }
 
     async fn wait_until_ready(&self, address: &str) {
-        let ask = || {
-            let (mut socket, mut reply) = (TcpStream::connect(address)?, String::new());
-            socket.set_read_timeout(Some(Duration::from_secs(5)))?;
-            socket.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
-            socket.read_to_string(&mut reply).map(|_| reply)
-        };
         eventually("/readyz to answer 200", async || {
             self.buildah.assert_running();
-            ask().is_ok_and(|reply| reply.split(' ').nth(1) == Some("200"))
+            let reply = tokio::time::timeout(Duration::from_secs(5), http_get(address, "/readyz"));
+            matches!(reply.await, Ok(Ok((200, _))))
         })
         .await;
     }
