@@ -1,4 +1,4 @@
-//! What a struct's `Deserialize` says of its keys.
+//! Finds the names and types of a struct's keys through its `Deserialize` implementation.
 //!
 //! Each field is read from a deserializer that only reports what it was asked for. The answer is
 //! thus what [`ValueDeserializer`](crate::value) accepts. A derived schema would describe serde's
@@ -13,7 +13,7 @@ use serde_aux::serde_introspection::serde_introspect;
 
 use crate::keys::Keys;
 
-/// A key that a program accepts. Nothing is known of one that is only allowed.
+/// A key that a program accepts. A key from `Layers::allow` has no kind, default or description.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Declared {
     pub(crate) kind: Kind,

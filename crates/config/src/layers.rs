@@ -131,7 +131,8 @@ impl Layers {
         self.config
     }
 
-    /// Of the types that share a key, the one that describes it counts.
+    /// A key can be declared more than once. A declaration with a description replaces an earlier
+    /// declaration, and any declaration replaces one of an unknown kind.
     fn declare(&mut self, path: Path, key: Declared) {
         let declared = &mut self.config.declared;
         declared.retain(|(known, _)| *known != path || key.description.is_none());

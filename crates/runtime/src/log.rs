@@ -83,10 +83,14 @@ impl Log {
             }
             Event::Fallback(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {
+                    let recovery = if self.publishes_changes {
+                        "a resync"
+                    } else {
+                        "a replay of stored commits"
+                    };
                     warn!(
                         repeats,
-                        "the position is lost, so the feed recovers with a replay of stored \
-                         commits (or, if it publishes changes, with a resync): {fault}"
+                        "the position is lost, so the feed recovers with {recovery}: {fault}"
                     );
                 }
             }

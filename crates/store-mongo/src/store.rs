@@ -159,12 +159,12 @@ impl MongoStore {
                 if version < self.durable_in(held) {
                     Err(Fault::deposed(format!(
                         "{} has gone back to an earlier state, as after a restore from a backup; \
-                     the feed loads it again",
+                         the feed loads it again",
                         self.location
                     )))
                 } else if version < saved {
                     Err(Fault::transient(format!(
-                        "{} was written back during a save",
+                        "{} does not hold the state that was just saved",
                         self.location
                     )))
                 } else {

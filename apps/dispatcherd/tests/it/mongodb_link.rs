@@ -57,7 +57,8 @@ async fn a_feed_goes_on_after_standalone_maintenance_and_after_a_restore_of_the_
     assert_eq!(replaced, 2, "{}", daemon.output());
 }
 
-/// The server then takes the running feed's position for one of its own, and has commits before it.
+/// The restored server accepts the running feed's resume token, although it has new commits with
+/// earlier cluster times.
 #[tokio::test]
 async fn commits_are_delivered_that_a_restored_server_dates_before_the_feeds_position() {
     const HOUR: Duration = Duration::from_secs(3600);
