@@ -17,8 +17,8 @@ pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
 
 /// Publishes new data from MongoDB to RabbitMQ
 ///
-/// dispatcherd publishes the commits of a tapeworm event store, or the changes to any collection. A
-/// feed reads one collection, publishes to one exchange, and saves its position in a checkpoint.
+/// dispatcherd publishes an outbox, the commits of a tapeworm event store, or the changes to any
+/// collection. A feed reads one collection, publishes to one exchange, and saves its position in a checkpoint.
 /// With no command, dispatcherd runs its feeds until SIGTERM or SIGINT.
 #[derive(Parser)]
 #[command(name = "dispatcherd", version = VERSION.as_str(), args_override_self = true)]
@@ -137,8 +137,8 @@ pub(crate) enum Command {
 Example:
   dispatcherd init --mongodb-uri mongodb://localhost --rabbitmq-uri amqp://localhost --database shop
 
-Without --collection it looks for the database's event store. It changes nothing on the servers,
-and leaves a URI that has a password out of the file.")]
+Without --collection it looks for the database's event store or outbox. It changes nothing on the
+servers, and leaves a URI that has a password out of the file.")]
     Init {
         /// The file to write, which must not exist
         #[arg(long, value_name = "FILE", default_value = "dispatcher.toml")]
@@ -153,7 +153,7 @@ and leaves a URI that has a password out of the file.")]
     /// Show which instance runs each feed, its position and its lag; works while the daemon is stopped
     #[command(after_help = "Example:\n  dispatcherd status --config dispatcher.toml --json")]
     Status(Format),
-    /// Publish stored commits again, each stream in order, without moving the checkpoint
+    /// Publish stored commits or outbox documents again, each stream in order, without moving the checkpoint
     #[command(after_help = "\
 Examples:
   dispatcherd replay --feed acme --to-queue projections.rebuild
@@ -163,7 +163,7 @@ Examples:
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd checkpoint show --feed acme")]
     Checkpoint(Checkpoint),
-    /// List, publish or drop the commits that a feed set aside because it could not publish them
+    /// List, publish or drop the commits or documents that a feed set aside because it could not publish them
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd quarantine list --feed acme")]
     Quarantine(Quarantine),
@@ -195,7 +195,7 @@ pub(crate) struct Replay {
     /// Only commits made at or before this time, such as 2025-03-01T18:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub(crate) until: Option<DateTime>,
-    /// Only the commits with this streamId
+    /// Only the commits with this streamId, or the outbox documents with this key
     #[arg(long, value_name = "ID")]
     pub(crate) stream: Option<String>,
     /// Publish to this existing exchange instead of the feed's own

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use amqprs::{BasicProperties, FieldTable, FieldValue};
 use dispatcher_amqp_link::{Error, set_header, short};
-use dispatcher_core::{HeaderValue, Message};
+use dispatcher_core::{CorrelationId, HeaderValue, Message};
 use uuid::Uuid;
 
 /// The content type of a message that has no envelope.
@@ -44,11 +44,16 @@ pub(crate) fn of(message: &Message, ids: &mut CorrelationIds) -> Result<BasicPro
     if let Some(message_type) = &message.message_type {
         properties.with_message_type(short("message type", message_type)?);
     }
-    // The Node dispatcher sends a new one with each attempt. An envelope's readers would take it for
-    // the id of a conversation, so such a message has none.
-    if message.content_type == PLAIN_JSON {
-        let mut text = Uuid::encode_buffer();
-        properties.with_correlation_id(ids.next().hyphenated().encode_lower(&mut text));
+    match &message.correlation_id {
+        CorrelationId::Text(id) => {
+            properties.with_correlation_id(short("correlation id", id)?);
+        }
+        // An envelope's readers would take a random id for that of a conversation.
+        CorrelationId::Automatic if message.content_type == PLAIN_JSON => {
+            let mut text = Uuid::encode_buffer();
+            properties.with_correlation_id(ids.next().hyphenated().encode_lower(&mut text));
+        }
+        _ => {}
     }
     Ok(properties)
 }

@@ -19,21 +19,22 @@ mod stream;
 mod token;
 mod watch;
 
-use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
-use dispatcher_mongo_history::CommitSource;
+use dispatcher_core::{Entry, Fault, Gap, OutboxFields, Position, Replay, Source, Survey};
+use dispatcher_mongo_history::{CommitSource, OutboxSource};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use self::changes::ChangeSource;
 use self::stream::Stream;
 use self::watch::Watch;
 
-/// Follows a collection's new commits, or every change to a collection or a database.
+/// Follows the inserts into an event store or an outbox, or every change to a collection or a database.
 #[derive(Debug)]
 pub struct ChangeStreamSource(Content);
 
 #[derive(Debug)]
 enum Content {
     Commits(Box<CommitSource<Stream>>),
+    Outbox(Box<OutboxSource<Stream>>),
     Changes(Box<ChangeSource>),
 }
 
@@ -43,6 +44,21 @@ impl ChangeStreamSource {
         let link = link.into();
         let stream = Stream::new(&link, Watch::commits(database, collection));
         Self(Content::Commits(Box::new(CommitSource::new(stream, &link, database, collection))))
+    }
+
+    /// Gives each document that is inserted into an outbox. `deletes` says whether the feed deletes
+    /// what it has delivered, in which case a replay sends all that is stored.
+    pub fn outbox(
+        link: impl Into<MongoLink>,
+        database: &str,
+        collection: &str,
+        fields: OutboxFields,
+        deletes: bool,
+    ) -> Self {
+        let link = link.into();
+        let stream = Stream::new(&link, Watch::outbox(database, collection));
+        let source = OutboxSource::new(stream, &link, (database, collection), fields, deletes);
+        Self(Content::Outbox(Box::new(source)))
     }
 
     /// Gives the change event of each insert, update, replace, delete, drop and rename in a
@@ -77,6 +93,7 @@ impl ChangeStreamSource {
     pub fn silence(&mut self) {
         match &mut self.0 {
             Content::Commits(source) => source.silence(),
+            Content::Outbox(source) => source.silence(),
             Content::Changes(source) => source.silence(),
         }
     }
@@ -96,6 +113,7 @@ macro_rules! delegate {
     ($source:expr, $($call:tt)+) => {
         match &mut $source.0 {
             Content::Commits(source) => source.$($call)+,
+            Content::Outbox(source) => source.$($call)+,
             Content::Changes(source) => source.$($call)+,
         }
     };

@@ -1,7 +1,7 @@
 //! What a change stream asks for, and what it publishes for each event.
 
 use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
-use dispatcher_core::{CollectionId, Fault, FaultClass, Position};
+use dispatcher_core::{ClusterTime, CollectionId, Fault, FaultClass, Position, RecordKind};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 use tracing::warn;
 
@@ -15,15 +15,21 @@ pub(crate) struct Watch {
     pub(crate) database: String,
     pub(crate) collection: Option<String>,
     pub(crate) excluded: Vec<String>,
-    /// Whether it gives inserted documents, rather than whole events.
-    commits: bool,
+    /// Changes are given as whole events, and the other kinds as the inserted documents.
+    records: RecordKind,
+    /// The time of the last insert, which all the events of its transaction share.
+    inserted_at: Option<ClusterTime>,
     /// If it gives invalidations rather than whole events, the pattern of their collections.
     pub(crate) invalidations: Option<String>,
 }
 
 impl Watch {
     pub(crate) fn commits(database: &str, collection: &str) -> Self {
-        Self { commits: true, ..Self::changes(database, Some(collection)) }
+        Self { records: RecordKind::Commits, ..Self::changes(database, Some(collection)) }
+    }
+
+    pub(crate) fn outbox(database: &str, collection: &str) -> Self {
+        Self { records: RecordKind::Outbox, ..Self::changes(database, Some(collection)) }
     }
 
     pub(crate) fn changes(database: &str, collection: Option<&str>) -> Self {
@@ -31,7 +37,8 @@ impl Watch {
             database: database.to_owned(),
             collection: collection.map(str::to_owned),
             excluded: Vec::new(),
-            commits: false,
+            records: RecordKind::Changes,
+            inserted_at: None,
             invalidations: None,
         }
     }
@@ -73,31 +80,42 @@ impl Watch {
     }
 
     fn pipeline(&self, start: Document) -> Vec<Document> {
+        let gives_inserts = self.records != RecordKind::Changes;
         let writes: &[&str] =
-            if self.commits { &["insert"] } else { &["insert", "update", "replace", "delete"] };
+            if gives_inserts { &["insert"] } else { &["insert", "update", "replace", "delete"] };
         let operations = [writes, &FINAL_EVENTS].concat();
         let mut filter = doc! { "operationType": { "$in": operations } };
+        if self.records == RecordKind::Outbox {
+            let in_transaction =
+                doc! { "operationType": "delete", "txnNumber": { "$exists": true } };
+            filter = doc! { "$or": [filter, in_transaction] };
+        }
         if !self.excluded.is_empty() {
             filter.insert("ns.coll", doc! { "$nin": &self.excluded });
         }
         let mut pipeline = vec![doc! { "$changeStream": start }, doc! { "$match": filter }];
-        if self.commits {
+        if gives_inserts {
             pipeline.push(doc! { "$project": { "operationType": 1, "fullDocument": 1, "to": 1 } });
         }
         pipeline
     }
 
     /// What to publish for an event, if anything. `position` is the event's, and learns what has
-    /// become of a collection of commits.
+    /// become of an event store or an outbox.
     pub(crate) fn document(
-        &self,
+        &mut self,
         event: &RawDocument,
         position: &mut Position,
     ) -> Result<Option<RawDocumentBuf>, Fault> {
         Ok(match event.get_str("operationType").map_err(unreadable)? {
             "invalidate" => None,
-            _ if !self.commits => Some(event.to_owned()),
+            _ if self.records == RecordKind::Changes => Some(event.to_owned()),
+            "delete" => {
+                position.history.deletes_on_insert |= self.inserted_at == Some(position.time);
+                None
+            }
             "insert" => {
+                self.inserted_at = Some(position.time);
                 position.history.collection =
                     token::collection_id(position.as_token().unwrap_or_default());
                 Some(event.get_document("fullDocument").map_err(unreadable)?.to_owned())

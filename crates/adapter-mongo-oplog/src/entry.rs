@@ -166,6 +166,13 @@ impl Target {
         Ok(inserts)
     }
 
+    /// Whether an entry deletes from the collection.
+    pub(crate) fn deletes(&self, entry: &RawDocument) -> bool {
+        oplog_operations(entry).any(|operation| {
+            self.is_ours(operation) && operation.get_str("op").is_ok_and(|kind| kind == "d")
+        })
+    }
+
     /// The collection's id, from an entry that inserts into it.
     pub(crate) fn collection_id(&self, entry: &RawDocument) -> CollectionId {
         let ours = oplog_operations(entry).find(|operation| self.is_ours(operation));

@@ -23,6 +23,9 @@ pub(crate) struct Tail {
     origin: Option<Arc<str>>,
     /// As of the last entry that was expanded.
     collection: CollectionId,
+    /// Whether the transaction that is being given has inserted, and has deleted, documents of an
+    /// outbox. It is `None` for an event store.
+    transaction: Option<(bool, bool)>,
     /// What has been fetched and not yet given.
     steps: VecDeque<Step>,
     /// An entry that was the newest before the cursor's next batch is asked for.
@@ -48,9 +51,15 @@ impl Tail {
             oplog: Oplog::new(link),
             origin: None,
             collection: CollectionId::Unknown,
+            transaction: None,
             steps: VecDeque::new(),
             idle_position: None,
         }
+    }
+
+    /// Marks the position after each transaction that both inserts and deletes documents.
+    pub(crate) fn noting_deletes(self) -> Self {
+        Self { transaction: Some((false, false)), ..self }
     }
 
     async fn reset(&mut self) -> Result<Deployment, Fault> {
@@ -131,6 +140,10 @@ impl Tail {
 
     /// Puts the `documents` that `entry` inserts at the front of the queue.
     fn queue_first(&mut self, entry: &RawDocumentBuf, documents: Vec<RawDocumentBuf>) {
+        if let Some((inserts, deletes)) = &mut self.transaction {
+            *inserts |= !documents.is_empty();
+            *deletes |= self.target.deletes(entry);
+        }
         if !documents.is_empty() && !matches!(self.collection, CollectionId::Known { .. }) {
             self.collection = self.target.collection_id(entry);
         }
@@ -190,7 +203,11 @@ impl Source for Tail {
                 Step::Ready(mut entry) => {
                     match &mut entry {
                         Entry::Document(document) => bytes += document.as_bytes().len(),
-                        Entry::Position(position) => position.history.collection = self.collection,
+                        Entry::Position(position) => {
+                            position.history.collection = self.collection;
+                            let transaction = self.transaction.as_mut().map(std::mem::take);
+                            position.history.deletes_on_insert = transaction == Some((true, true));
+                        }
                         _ => {}
                     }
                     entries.push(entry);

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use dispatcher_core::{Fault, Header, Message, Outcome, Publisher, Tag};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use dispatcher_core::{CorrelationId, Fault, Header, Message, Outcome, Publisher, Tag};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -116,23 +117,37 @@ struct Line<'a> {
     routing_key: &'a str,
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     message_type: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    correlation_id: Option<&'a str>,
     content_type: &'a str,
     headers: Map<String, Value>,
-    body: &'a RawValue,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
 }
 
 impl<'a> Line<'a> {
     fn new(feed: Option<&'a str>, message: &'a Message) -> serde_json::Result<Self> {
         let header = |(name, value): &Header| (name.to_string(), serde_json::json!(value));
+        let body = match serde_json::from_slice(&message.body) {
+            Err(_) if !message.content_type.contains("json") => None,
+            json => Some(json?),
+        };
         Ok(Self {
             feed,
             id: &message.id,
             exchange: message.exchange.as_deref(),
             routing_key: &message.routing_key,
             message_type: message.message_type.as_deref(),
+            correlation_id: match &message.correlation_id {
+                CorrelationId::Text(id) => Some(id),
+                _ => None,
+            },
             content_type: &message.content_type,
             headers: message.headers.iter().map(header).collect(),
-            body: serde_json::from_slice(&message.body)?,
+            body,
+            body_base64: body.is_none().then(|| BASE64_STANDARD.encode(&message.body)),
         })
     }
 }

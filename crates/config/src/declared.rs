@@ -35,6 +35,8 @@ pub(crate) enum Kind {
     Duration,
     Choice(&'static [&'static str]),
     List,
+    /// A table of texts, whose names the user chooses.
+    Map,
 }
 
 /// The keys of `T`, in the order of its fields.

@@ -34,6 +34,14 @@ impl Layers {
         self
     }
 
+    /// Declares a table of texts whose names the user chooses. See [`Section::map`](crate::Section::map).
+    #[must_use]
+    pub fn map(mut self, name: &str, description: &'static str) -> Self {
+        let description = Some(description);
+        self.declare(split(name), Declared { kind: Kind::Map, default: None, description });
+        self
+    }
+
     /// Accepts dotted keys that nothing reads.
     #[must_use]
     pub fn allow(mut self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
@@ -60,6 +68,7 @@ impl Layers {
                         (&mut value.kind, path.parent())
                         && dotted(key).ends_with("_file")
                         && !name.is_empty()
+                        && !self.is_map(&key[..key.len() - 1])
                     {
                         *text = folder.join(name).to_string_lossy().into_owned();
                     }
@@ -166,6 +175,17 @@ impl Layers {
         path
     }
 
+    /// Whether `path` is a [map](Self::map), in its own table or in a named table.
+    fn is_map(&self, path: &[String]) -> bool {
+        let path = match (self.config.named, path) {
+            (Some((parent, defaults)), [first, _, rest @ ..]) if first == parent => {
+                [&split(defaults), rest].concat()
+            }
+            _ => path.to_vec(),
+        };
+        self.config.declared.iter().any(|(known, key)| key.kind == Kind::Map && *known == path)
+    }
+
     fn check_key(&self, path: &[String], value: &Value) -> Result<(), Fault> {
         let keys = || self.config.declared.iter().map(|(key, _)| key);
         let mut known: Vec<Path> = keys().cloned().collect();
@@ -176,7 +196,8 @@ impl Layers {
             let named = keys().filter(|key| key[0] == defaults);
             known.extend(named.map(|key| [&table, &key[1..]].concat()));
         }
-        let is_key = known.iter().any(|key| key == path);
+        let is_entry = path.split_last().is_some_and(|(_, table)| self.is_map(table));
+        let is_key = is_entry || !self.is_map(path) && known.iter().any(|key| key == path);
         let is_section = !is_key && known.iter().any(|key| key.starts_with(path));
         let is_known = if tree::table(value).is_some() { is_section } else { is_key };
         if is_known {
@@ -186,6 +207,10 @@ impl Layers {
         if is_section {
             return Err(Fault::config(format!("{key} ({origin}) is a section, not a value"))
                 .with_fix(format!("write [{key}] on a line of its own, and its keys below")));
+        }
+        if (1..path.len()).any(|length| self.is_map(&path[..length])) {
+            return Err(Fault::config(format!("{key} ({origin}) is nested too deeply"))
+                .with_fix("put a name that has dots in quotes, as in \"app.name\" = \"shop\""));
         }
         let leaf = |path: &[String]| fold(path.last().map_or("", String::as_str));
         let likeness = |known: &Path| {

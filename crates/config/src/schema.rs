@@ -51,6 +51,7 @@ fn of_key(key: &Declared) -> Value {
         Kind::Count => or_unset(json!({ "type": "integer", "minimum": 1 })),
         Kind::Duration => json!({ "type": "string", "pattern": DURATION }),
         Kind::Choice(names) => or_unset(json!({ "enum": names })),
+        Kind::Map => json!({ "type": "object", "additionalProperties": { "type": "string" } }),
         Kind::List => json!({ "type": ["string", "array"], "items": { "type": "string" } }),
     };
     if let Some(description) = key.description {

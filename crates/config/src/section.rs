@@ -1,11 +1,12 @@
 //! The merged config, and typed access to its tables with errors that name the key and its origin.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 
 use config::{Value, ValueKind};
 use dispatcher_core::Fault;
+use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_aux::serde_introspection::serde_introspect;
 
@@ -121,6 +122,35 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// The table of this name within the section.
+    pub fn table(&self, name: &str) -> Self {
+        let tables = self.tables.iter().map(|table| [table.clone(), split(name)].concat());
+        Self { config: self.config, tables: tables.collect() }
+    }
+
+    /// Hands each entry of the [map](crate::Layers::map) `name` to `add`, in the order of their
+    /// names. An error names the entry.
+    pub fn map<T: DeserializeOwned, A, E: Display>(
+        &self,
+        name: &str,
+        empty: A,
+        add: impl Fn(A, &str, T) -> Result<A, E>,
+    ) -> Result<A, Fault> {
+        let mut entries = BTreeMap::new();
+        for path in self.table(name).tables.into_iter().rev() {
+            let members = tree::get(&self.config.root, &path).and_then(tree::table);
+            for (name, value) in members.into_iter().flatten() {
+                entries.insert(name, ([&path, std::slice::from_ref(name)].concat(), value));
+            }
+        }
+        entries.retain(|_, (_, value)| !tree::text(value).is_empty());
+        entries.into_iter().try_fold(empty, |all, (name, (path, value))| {
+            let read = T::deserialize(ValueDeserializer(value));
+            let read = read.map_err(|cause| invalid_value(&path, value, cause))?;
+            add(all, name, read).map_err(|cause| invalid_value(&path, value, cause))
+        })
+    }
+
     /// The whole config, for the keys of other tables.
     pub fn config(&self) -> &'a Config {
         self.config
@@ -136,16 +166,7 @@ impl<'a> Section<'a> {
         let (path, Some(value)) = self.find(key) else {
             return Fault::config(format!("{}: {cause}", self.describe(key)));
         };
-        let shown = match value.kind {
-            ValueKind::String(_) => format!("\"{}\"", tree::masked(value)),
-            ValueKind::Array(_) => format!("[{}]", tree::masked(value)),
-            _ => tree::masked(value),
-        };
-        Fault::config(format!(
-            "{} = {shown} ({}): {cause}",
-            dotted(&path),
-            value.origin().unwrap_or_default()
-        ))
+        invalid_value(&path, value, cause)
     }
 
     /// An error for a value that an adapter refused. It leaves the value out, since a URI that
@@ -218,4 +239,14 @@ impl<'a> Section<'a> {
             _ => !tree::text(value).is_empty(),
         })
     }
+}
+
+fn invalid_value(path: &[String], value: &Value, cause: impl Display) -> Fault {
+    let shown = match value.kind {
+        ValueKind::String(_) => format!("\"{}\"", tree::masked(value)),
+        ValueKind::Array(_) => format!("[{}]", tree::masked(value)),
+        _ => tree::masked(value),
+    };
+    let (key, origin) = (dotted(path), value.origin().unwrap_or_default());
+    Fault::config(format!("{key} = {shown} ({origin}): {cause}"))
 }

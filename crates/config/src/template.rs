@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use toml_writer::ToTomlValue;
+use toml_writer::{ToTomlKey, ToTomlValue};
 
 use crate::declared::{Declared, Kind};
 use crate::mask::mask;
@@ -24,9 +24,17 @@ impl Config {
     /// A file with each value that is not a default, and with the `offered` keys as comments. It has
     /// no secret and no named table.
     pub fn template(&self, offered: &[&str]) -> Template {
-        let (mut tables, mut secrets) = (BTreeMap::<_, [String; 2]>::new(), Vec::new());
+        let (mut tables, mut secrets) = (BTreeMap::<String, [String; 2]>::new(), Vec::new());
         for (path, key) in &self.declared {
             let Some((name, table)) = path.split_last() else { continue };
+            if let Some(entries) = tree::get(&self.root, path).and_then(tree::table) {
+                let [set, _] = tables.entry(dotted(path)).or_default();
+                for (name, value) in BTreeMap::from_iter(entries) {
+                    let value = tree::text(value).to_toml_value();
+                    let _ = writeln!(set, "{} = {value}\n", name.to_toml_key());
+                }
+                continue;
+            }
             let value = tree::get(&self.root, path).filter(|_| self.layers.contains_key(path));
             let line = match value.map(tree::text).filter(|text| !text.is_empty()) {
                 Some(text) if (name == "uri" || text.contains("://")) && mask(&text) != text => {

@@ -141,7 +141,8 @@ impl<'a> Commit<'a> {
             None => "the document has no `events`, so it is not a commit",
         };
         Err(Fault::poison(problem).with_fix(
-            "check the feed's collection, or set publish = \"commits\" to send whole documents",
+            "check the feed's collection, or set publish = \"outbox\" for an outbox, or publish = \
+             \"commits\" to send whole documents",
         ))
     }
 

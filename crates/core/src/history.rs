@@ -33,6 +33,28 @@ pub struct History {
     pub shards: Option<Arc<[Shard]>>,
     /// The collections whose consumers a feed of a whole database has to tell of a resync.
     pub collections: Option<Arc<BTreeSet<String>>>,
+    /// For an outbox, what is known of the order in which its undelivered documents are stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage_order: Option<StorageOrder>,
+    /// Whether one transaction has both inserted and deleted documents of an outbox. Such a writer
+    /// leaves nothing for a replay to find.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub deletes_on_insert: bool,
+}
+
+/// A primary stores documents in the order of their insertion. A secondary does not, and neither
+/// does a restore from a dump.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum StorageOrder {
+    /// The undelivered documents were inserted in this election term or a later one.
+    SinceTerm {
+        /// While it is still the present term, one primary has stored them all.
+        term: i64,
+    },
+    /// The documents were restored from a dump.
+    Restored,
 }
 
 impl History {
@@ -116,8 +138,12 @@ pub struct DocumentId(Arc<[u8]>);
 impl DocumentId {
     /// The `_id` of `document`, if it has a readable one.
     pub fn of(document: &RawDocument) -> Option<Self> {
-        let id = RawBson::from(document.get("_id").ok()??);
-        Some(Self(rawdoc! { "_id": id }.as_bytes().into()))
+        Some(Self::new(document.get("_id").ok()??))
+    }
+
+    /// Any value, kept as an `_id` is.
+    pub fn new(value: RawBsonRef<'_>) -> Self {
+        Self(rawdoc! { "_id": RawBson::from(value) }.as_bytes().into())
     }
 
     /// The value.

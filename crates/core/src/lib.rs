@@ -14,7 +14,8 @@
 //! `examples/exporter.rs` exports commits to files with nothing but this crate.
 //!
 //! The four ports are [`Source`], [`Encoder`], [`Publisher`] and [`Store`]. The crate `dispatcher`
-//! runs a feed from one of each. A store can be this small:
+//! runs a feed from one of each, and takes a [`Deleter`] for an outbox that cleans itself. A store
+//! can be this small:
 //!
 //! ```
 //! use dispatcher_core::{Fault, ResumeState, Store};
@@ -44,6 +45,8 @@ pub mod json;
 mod lease;
 pub mod machine;
 mod message;
+mod outbox;
+mod pointer;
 mod ports;
 mod position;
 pub mod publishing;
@@ -62,14 +65,16 @@ pub use bytes;
 pub use commit::{Commit, CommitEvent, StreamId, StreamKey, token_floor, token_time};
 pub use fault::{Fault, FaultClass};
 pub use halt::Halt;
-pub use history::{CollectionId, DocumentId, History, LastCommit, Shard};
+pub use history::{CollectionId, DocumentId, History, LastCommit, Shard, StorageOrder};
 pub use lease::{LeaseKeeper, LeaseRequest, Ownership};
-pub use message::{Header, HeaderValue, Message, Record, RecordRef};
-pub use ports::{Encoder, Entry, Outcome, Publisher, Source, Store, Tag};
+pub use message::{CorrelationId, Header, HeaderValue, Message, Record, RecordRef};
+pub use outbox::OutboxFields;
+pub use pointer::{Pointer, PointerError};
+pub use ports::{Deleter, Encoder, Entry, Outcome, Publisher, Source, Store, Tag};
 pub use position::{Point, Position};
 pub use recovery::Beginning;
 pub use resume::{Progress, Replay, ResumeState, Scan, Version};
-pub use settings::{OnPoison, OnUnroutable, Ordering, Settings, Start};
+pub use settings::{OnPoison, OnUnroutable, Ordering, RecordKind, Settings, Start};
 pub use status::{Event, Histogram, Phase, Status};
 pub use survey::{Coverage, Gap, RECENT, Stored, Survey};
 pub use time::{ClusterTime, Uptime};

@@ -22,6 +22,8 @@ pub struct Message {
     pub content_type: Cow<'static, str>,
     /// The message's type, for the envelopes that name one.
     pub message_type: Option<String>,
+    /// What ties the message to others of its conversation.
+    pub correlation_id: CorrelationId,
     /// May be empty.
     pub routing_key: String,
     /// A durable fanout exchange that takes this message in place of the publisher's own.
@@ -38,11 +40,25 @@ impl Message {
             body: body.into(),
             content_type: "application/json".into(),
             message_type: None,
+            correlation_id: CorrelationId::Automatic,
             routing_key: String::new(),
             exchange: None,
             headers: Vec::new(),
         }
     }
+}
+
+/// A message's correlation id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CorrelationId {
+    /// A new random id with each attempt if the content type is `application/json`, as the Node
+    /// dispatcher sends, and otherwise none.
+    Automatic,
+    /// It has none.
+    None,
+    /// The writer's own.
+    Text(String),
 }
 
 /// A header's name and value.
@@ -86,7 +102,7 @@ impl fmt::Display for HeaderValue {
     }
 }
 
-/// A source document after encoding: a commit, or a change.
+/// A source document after encoding: a commit, an outbox document or a change.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Record {

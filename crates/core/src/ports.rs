@@ -1,11 +1,11 @@
-//! The four traits that adapters implement.
+//! The traits that adapters implement.
 //!
 //! Each port is driven by one task, a call at a time. An adapter times its own calls: one that
 //! never returns holds that port up until the feed stops.
 
 use std::time::Duration;
 
-use bson::{RawDocument, RawDocumentBuf};
+use bson::{Bson, RawDocument, RawDocumentBuf};
 
 use crate::{
     Fault, Gap, Message, Ownership, Position, Record, RecordRef, Replay, ResumeState, Scan, Survey,
@@ -173,6 +173,13 @@ pub enum Outcome {
     Refused,
     /// It was taken, and matched no queue.
     Unroutable,
+}
+
+/// Removes delivered documents from an outbox.
+pub trait Deleter: Send + 'static {
+    /// Deletes the documents with these values of `_id`. `Ok` means that they stay deleted after a
+    /// failover. An id that names no document is no error, so a call is safe to repeat.
+    fn delete(&mut self, ids: &[Bson]) -> impl Future<Output = Result<(), Fault>> + Send;
 }
 
 /// Where a feed's checkpoint is kept.

@@ -67,11 +67,12 @@ impl Beginning {
     /// Where the feed begins, or the halt that gives the operator the choices.
     pub fn decide(&self, survey: Survey, settings: &Settings) -> Result<Progress, Fault> {
         let Survey { mut now, stored, coverage } = survey;
+        let noun = settings.records.noun();
         let (gap, since, since_unproven) = match (self, stored) {
             (Self::Chosen(start), _) => return Ok(Progress::starting(*start, now)),
             (Self::New, Stored::Nothing) => return Ok(Progress::Live(now)),
             (Self::New, Stored::Recent) => return Ok(Progress::Replay(Replay::new(now, None))),
-            (Self::New, Stored::Older) => return Err(start_needed()),
+            (Self::New, Stored::Older) => return Err(start_needed(noun)),
             (Self::Lost { gap, since, since_unproven }, _) => (gap, *since, *since_unproven),
         };
         now.history.skipped_through.clone_from(&gap.position.history.skipped_through);
@@ -83,7 +84,7 @@ impl Beginning {
             _ if settings.accept_replay_window => {}
             Coverage::Unordered(_) if stored != Stored::Older => replay.since = None,
             Coverage::Unordered(why) | Coverage::Unidentified(why) => {
-                return Err(replay_unproven(gap, &why));
+                return Err(replay_unproven(gap, &why, noun));
             }
         }
         Ok(Progress::Replay(replay))
@@ -96,16 +97,16 @@ impl Beginning {
         let mut position = replay.boundary.clone();
         position.time = crate::ClusterTime::of_datetime(since);
         position.history.commits = None;
-        position.history.note_commit(after, position.time);
+        position.history.note_commit(after, crate::ClusterTime::default());
         Self::Lost { gap: Box::new(Gap::new(position, None)), since, since_unproven: since }
     }
 }
 
-fn start_needed() -> Fault {
-    Fault::fatal(
-        "the feed has no checkpoint, and its collection holds commits that are over an hour old \
-         or have no time",
-    )
+fn start_needed(noun: &str) -> Fault {
+    Fault::fatal(format!(
+        "the feed has no checkpoint, and its collection holds {noun}s that are over an hour old \
+         or have no time"
+    ))
     .with_fix(
         "set start = \"beginning\" to send them all, start = \"now\" to skip them, or start = \
          \"2025-03-01T12:00:00Z\" to send those from that time on; the flag is --start",
@@ -113,16 +114,16 @@ fn start_needed() -> Fault {
     .with_summary("it has no checkpoint, and needs the setting start")
 }
 
-fn replay_unproven(gap: &Gap, why: &str) -> Fault {
+fn replay_unproven(gap: &Gap, why: &str, noun: &str) -> Fault {
     let time = gap.position.time.to_datetime().try_to_rfc3339_string().unwrap_or_default();
     Fault::fatal(format!(
         "the position at {time} is lost, and a replay from there cannot be shown to be complete: \
          {why}"
     ))
-    .with_fix(
+    .with_fix(format!(
         "to send everything, run `dispatcherd checkpoint reset --to beginning`; to send only the \
-         commits dated from shortly before that time, set replay_lookback, such as \"5m\", which \
-         misses a commit if its writer's clock was further behind than that",
-    )
+         {noun}s dated from shortly before that time, set replay_lookback, such as \"5m\", which \
+         misses a {noun} if its writer's clock was further behind than that"
+    ))
     .with_summary("its position is lost, and a replay cannot be shown to be complete")
 }

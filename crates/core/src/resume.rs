@@ -82,6 +82,15 @@ impl Progress {
         }
     }
 
+    /// The place in the live history from which the feed goes on, now or after its replay.
+    pub fn position(&self) -> Option<&Position> {
+        match self {
+            Self::Live(position) => Some(position),
+            Self::Replay(replay) => Some(&replay.boundary),
+            Self::Lost { .. } => None,
+        }
+    }
+
     /// The time up to which the feed is known to have delivered, if any.
     pub fn time(&self) -> Option<DateTime> {
         match self {

@@ -35,9 +35,8 @@ pub struct Settings {
     /// The largest body in bytes. A record with a larger one is handled as `on_poison` says. The
     /// publisher's own limit applies as well.
     pub max_message_size: Option<usize>,
-    /// Whether the records are changes to documents, and not commits. A restore of the source undoes
-    /// changes that consumers have applied, so the feed then treats its position as lost.
-    pub publishes_changes: bool,
+    /// What the source's records are.
+    pub records: RecordKind,
 }
 
 impl Default for Settings {
@@ -54,7 +53,32 @@ impl Default for Settings {
             on_unroutable: OnUnroutable::default(),
             on_poison: OnPoison::default(),
             max_message_size: None,
-            publishes_changes: false,
+            records: RecordKind::default(),
+        }
+    }
+}
+
+/// What a feed's records are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RecordKind {
+    /// The commits of an event store.
+    #[default]
+    Commits,
+    /// The documents of an outbox.
+    Outbox,
+    /// Changes to documents. A restore of the source undoes changes that consumers have applied, so
+    /// the feed then treats its position as lost.
+    Changes,
+}
+
+impl RecordKind {
+    /// What a message to an operator calls one record.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Commits => "commit",
+            Self::Outbox => "document",
+            Self::Changes => "change",
         }
     }
 }

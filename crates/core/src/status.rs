@@ -106,6 +106,8 @@ pub struct Status {
     pub nacked: u64,
     /// Records quarantined.
     pub quarantined: u64,
+    /// Documents deleted after their delivery.
+    pub deleted: u64,
     /// Records that had nothing to publish.
     pub skipped: u64,
     /// Replays begun after a lost position.

@@ -12,13 +12,14 @@ pub struct FeedMetrics<F>(pub F);
 
 type Metric<T> = (&'static str, &'static str, fn(&Status) -> T);
 
-const COUNTERS: [Metric<u64>; 7] = [
+const COUNTERS: [Metric<u64>; 8] = [
     ("dispatcher_published", "Messages that the broker confirmed.", |s| s.published),
     ("dispatcher_unroutable", "Times that a message matched no queue.", |s| s.unroutable),
     ("dispatcher_nacked", "Times that the broker refused a message.", |s| s.nacked),
     ("dispatcher_quarantined", "Records set aside because they can never be published.", |s| {
         s.quarantined
     }),
+    ("dispatcher_deleted", "Outbox documents deleted after their delivery.", |s| s.deleted),
     ("dispatcher_skipped", "Records that had nothing to publish.", |s| s.skipped),
     ("dispatcher_replays", "Replays begun after a lost position.", |s| s.replays),
     ("dispatcher_reconnects", "Times that a working connection was lost.", |s| s.reconnects),

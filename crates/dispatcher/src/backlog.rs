@@ -51,7 +51,12 @@ pub(crate) async fn plan(
     feed: &Feed,
     source: &mut impl Source,
 ) -> Result<Progress, Fault> {
-    beginning.decide(beginning.survey(source).await?, &feed.settings)
+    let progress = beginning.decide(beginning.survey(source).await?, &feed.settings)?;
+    // Only the scan itself finds out whether it can keep the order of an outbox.
+    if let (Progress::Replay(replay), Some(_)) = (&progress, &feed.outbox) {
+        source.open_replay(replay).await?;
+    }
+    Ok(progress)
 }
 
 /// Zero if `earlier` is not.

@@ -1,7 +1,7 @@
 //! Reads and moves a feed's checkpoint.
 
 use dispatcher_config::format_time;
-use dispatcher_core::{Fault, Progress, Source, Start};
+use dispatcher_core::{Fault, Progress, Source, Start, StorageOrder};
 
 use crate::adapters::StoredCheckpoint;
 use crate::feed::Feed;
@@ -30,7 +30,7 @@ impl Feed {
         if self.publishes_changes() && to != Start::Now {
             return Err(Fault::config("past changes cannot be replayed").with_fix("pass --to now"));
         }
-        let now = self.new_source().now().await.map_err(|fault| self.named(fault))?;
+        let mut now = self.new_source().now().await.map_err(|fault| self.named(fault))?;
         if matches!(to, Start::Time(time) if time.timestamp_millis() / 1000 > now.time.seconds.into())
         {
             let now = format_time(now.time.to_datetime());
@@ -39,10 +39,23 @@ impl Feed {
             ))
             .with_fix("check the time and its zone, or pass --to now"));
         }
+        if self.outbox.is_some() && self.is_restored().await? {
+            now.history.storage_order = Some(StorageOrder::Restored);
+        }
         let (new, content) = (Progress::starting(to, now), self.store.content(&self.mongo).await);
         let old =
             self.new_store().reset(new.clone(), force).await.map_err(|fault| self.named(fault))?;
         Ok(Reset { old_content: content.filter(|_| old.state.is_err()), old, new })
+    }
+
+    /// Whether the checkpoint shows that the data was restored from a dump.
+    async fn is_restored(&self) -> Result<bool, Fault> {
+        let state = self.checkpoint().await?.state.ok().flatten();
+        let Some(position) = state.as_ref().and_then(|state| state.progress.position()) else {
+            return Ok(false);
+        };
+        Ok(position.history.storage_order == Some(StorageOrder::Restored)
+            || !self.mongo.deployment().await?.has_origin_of(position))
     }
 }
 

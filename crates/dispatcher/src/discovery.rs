@@ -2,13 +2,13 @@
 
 use dispatcher_config::{Config, Keys};
 use dispatcher_core::Fault;
-use dispatcher_core::bson::{Document, doc};
+use dispatcher_mongo_history::Shape;
 use dispatcher_mongo_link::{LinkError, MongoLink, NamespaceKind};
 use serde::Deserialize;
 
 use crate::keys::{Content, check_database_name};
 
-/// The most collections that are searched for commits.
+/// The most collections that are searched for an event store or an outbox.
 const MAX_SEARCHED: usize = 200;
 /// The most names that a message lists.
 const MAX_LISTED: usize = 20;
@@ -42,6 +42,7 @@ enum Holds {
     Missing,
     Nothing,
     Commits,
+    Outbox,
     Documents,
     Collections,
 }
@@ -63,7 +64,7 @@ impl Proposal {
         let collection = match collection {
             Some(collection) => collection,
             None => {
-                let found = only_event_store(&link, &database).await?;
+                let found = only_source(&link, &database).await?;
                 values.push(("feed.collection", found.clone()));
                 found
             }
@@ -79,6 +80,7 @@ impl Proposal {
         };
         let found = match holds {
             Holds::Commits => "is an event store",
+            Holds::Outbox => "is an outbox",
             Holds::Documents => "is not an event store",
             Holds::Collections => "is the whole database",
             Holds::Nothing => "is empty",
@@ -87,6 +89,21 @@ impl Proposal {
         let found = format!("{database}.{collection} {found}");
         if section.origin("publish") == Some("default") {
             match holds {
+                Holds::Outbox => {
+                    publish = Content::Outbox;
+                    values.push(("feed.publish", "outbox".to_owned()));
+                }
+                Holds::Nothing | Holds::Missing if is_named_as_outbox(&collection) => {
+                    publish = Content::Outbox;
+                    values.push(("feed.publish", "outbox".to_owned()));
+                }
+                Holds::Documents if is_named_as_outbox(&collection) => {
+                    return Err(Fault::config(format!("{database}.{collection} is named as an outbox, but its documents have an unknown shape")).with_fix(
+                        "set the variable DISPATCHERD_FEED__PUBLISH to outbox, and name its fields \
+                         with variables such as DISPATCHERD_FEED__OUTBOX__BODY=/data and \
+                         DISPATCHERD_FEED__OUTBOX__KEY=/orderId",
+                    ));
+                }
                 Holds::Documents | Holds::Collections => {
                     publish = Content::Changes;
                     values.push(("feed.publish", "changes".to_owned()));
@@ -95,7 +112,7 @@ impl Proposal {
                 Holds::Nothing | Holds::Missing if !is_named_by_tapeworm(&collection) => {
                     return Err(Fault::config(format!("{found}, so its purpose is unknown")).with_fix(
                         "set the variable DISPATCHERD_FEED__PUBLISH to commits for an event store, \
-                         or to changes for any other collection",
+                         to outbox for an outbox, or to changes for any other collection",
                     ));
                 }
                 _ => {}
@@ -104,14 +121,14 @@ impl Proposal {
         if exchange.is_none() {
             let name = match publish {
                 Content::Commits => COMMITS_EXCHANGE.to_owned(),
-                Content::Events => format!("{database}.events"),
+                Content::Events | Content::Outbox => format!("{database}.events"),
                 Content::Changes => format!("{database}.changes"),
             };
             values.push(("feed.exchange", name));
         }
         let each = match publish {
             Content::Commits => "commit",
-            Content::Events => "event",
+            Content::Events | Content::Outbox => "event",
             Content::Changes => "insert, update and delete",
         };
         let summary = format!("{found}. The feed publishes each {each}.");
@@ -119,7 +136,7 @@ impl Proposal {
     }
 }
 
-async fn only_event_store(link: &MongoLink, database: &str) -> Result<String, Fault> {
+async fn only_source(link: &MongoLink, database: &str) -> Result<String, Fault> {
     let mut names = link.collection_names(database).await?;
     names.retain(|name| !name.starts_with("system."));
     names.sort();
@@ -140,41 +157,40 @@ async fn only_event_store(link: &MongoLink, database: &str) -> Result<String, Fa
     let mut stores = Vec::new();
     for name in &names {
         match sample(link, database, name).await {
-            Ok(Holds::Commits) => stores.push(name.clone()),
-            Ok(Holds::Nothing) if is_named_by_tapeworm(name) => stores.push(name.clone()),
+            Ok(Holds::Commits | Holds::Outbox) => stores.push(name.clone()),
+            Ok(Holds::Nothing) if is_named_by_tapeworm(name) || is_named_as_outbox(name) => {
+                stores.push(name.clone())
+            }
             Err(error) if !error.is_refusal() => return Err(error.into()),
             _ => {}
         }
     }
     match &*stores {
         [store] => Ok(store.clone()),
-        [] => Err(choose(format!("no collection of {database:?} holds commits"), &names)),
-        _ => Err(choose(format!("several collections of {database:?} hold commits"), &stores)),
+        [] => Err(choose(
+            format!("no collection of {database:?} holds commits or is an outbox"),
+            &names,
+        )),
+        _ => Err(choose(
+            format!("several collections of {database:?} hold commits or are outboxes"),
+            &stores,
+        )),
     }
 }
 
-/// Judges by the first and the last document, which needs no index and no scan.
 async fn sample(link: &MongoLink, database: &str, collection: &str) -> Result<Holds, LinkError> {
-    let (action, mut holds) = (format!("read {database}.{collection}"), Holds::Nothing);
-    let fields = doc! { "streamId": 1, "commitSequence": 1, "events": { "$slice": 0 } };
-    for direction in [1, -1] {
-        let find =
-            doc! { "find": collection, "sort": { "$natural": direction }, "projection": &fields };
-        match link.find_one(&action, database, find).await? {
-            Some(document) if is_commit(&document) => return Ok(Holds::Commits),
-            Some(_) => holds = Holds::Documents,
-            None => {}
-        }
-    }
-    Ok(holds)
+    Ok(match Shape::read(link, database, collection).await? {
+        Shape::Empty => Holds::Nothing,
+        Shape::Commits => Holds::Commits,
+        Shape::Outbox => Holds::Outbox,
+        _ => Holds::Documents,
+    })
 }
 
 fn is_named_by_tapeworm(collection: &str) -> bool {
     collection.starts_with("tw_") && collection.ends_with("_commits")
 }
 
-fn is_commit(document: &Document) -> bool {
-    document.contains_key("streamId")
-        && document.contains_key("commitSequence")
-        && document.get_array("events").is_ok()
+fn is_named_as_outbox(collection: &str) -> bool {
+    collection.to_lowercase().contains("outbox")
 }

@@ -5,20 +5,27 @@ use std::fmt;
 use std::time::Duration;
 
 use dispatcher_config::{Finding, Section, Target};
-use dispatcher_core::{Fault, OnPoison, Settings, Start};
+use dispatcher_core::{Encoder, Fault, OnPoison, OutboxFields, Settings, Start};
+use dispatcher_mongo_history::MongoDeleter;
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_runtime::Dispatcher;
+use dispatcher_runtime::encode::Headers;
 
 use crate::adapters::{
     AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck,
-    PublisherName, WatchMode,
+    PublisherName, Records, WatchMode,
 };
-use crate::keys::{Content, FeedKeys, check_database_name};
+use crate::encoder::Encoding;
+use crate::keys::{AfterDelivery, Content, FeedKeys, check_database_name};
+use crate::outbox_keys::OutboxKeys;
 
 /// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
 pub struct Feed {
     pub(crate) name: String,
     pub(crate) keys: FeedKeys,
+    headers: Headers,
+    /// `None` unless it publishes an outbox.
+    pub(crate) outbox: Option<OutboxFields>,
     pub(crate) settings: Settings,
     pub(crate) mongo: MongoLink,
     pub(crate) source: AnySourceConfig,
@@ -46,9 +53,12 @@ impl Feed {
 
     /// The feed, ready to run by itself. It fails if the publisher's config is incomplete.
     pub fn dispatcher(&self) -> Result<Dispatcher, Fault> {
-        let (to, encoder) = ((&*self.name, &Target::Feed), self.keys.encoder(None));
+        let (to, encoder) = ((&*self.name, &Target::Feed), self.new_encoder(None));
         let dispatcher =
             self.publisher.dispatcher(to, self.new_source(), self.new_store(), encoder)?;
+        let FeedKeys { database, collection, .. } = &self.keys;
+        let deleter = self.deletes().then(|| MongoDeleter::new(&self.mongo, database, collection));
+        let dispatcher = deleter.into_iter().fold(dispatcher, Dispatcher::deleter);
         Ok(dispatcher.name(&*self.name).settings(self.settings.clone()))
     }
 
@@ -77,6 +87,10 @@ impl Feed {
             publisher: AnyPublisherConfig::read(publisher, section, earlier)?,
             store: AnyStoreConfig::read(section)?,
             settings: keys.settings(section, lease_ttl)?,
+            headers: section.map("headers", Headers::new(), Headers::template)?,
+            outbox: (keys.publish == Content::Outbox)
+                .then(|| OutboxKeys::read(section))
+                .transpose()?,
             excluded: BTreeSet::new(),
             keys,
         };
@@ -87,8 +101,19 @@ impl Feed {
     }
 
     pub(crate) fn new_source(&self) -> AnySource {
-        let excluded = self.publishes_changes().then_some(&self.excluded);
-        self.source.build(&self.mongo, &self.keys.database, self.one_collection(), excluded)
+        let records = match &self.outbox {
+            Some(fields) => Records::Outbox { fields, deletes: self.deletes() },
+            None if self.publishes_changes() => Records::Changes { excluded: &self.excluded },
+            None => Records::Commits,
+        };
+        self.source.build(&self.mongo, &self.keys.database, self.one_collection(), records)
+    }
+
+    /// `flag` names a header that is `true` on every message.
+    pub(crate) fn new_encoder(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
+        let Self { keys, headers, outbox, settings, .. } = self;
+        let (outbox, max_message_size) = (outbox.as_ref(), settings.max_message_size);
+        Encoding { keys, headers, outbox, max_message_size }.build(flag)
     }
 
     pub(crate) fn new_store(&self) -> AnyStore {
@@ -100,7 +125,7 @@ impl Feed {
         target: &Target,
         check: PublisherCheck<'_>,
     ) -> Result<Option<Finding>, Fault> {
-        let uses_routing_keys = self.keys.encoder(None).uses_routing_keys();
+        let uses_routing_keys = self.new_encoder(None).uses_routing_keys();
         self.publisher.check((&self.name, target), uses_routing_keys, check).await
     }
 
@@ -113,6 +138,10 @@ impl Feed {
         self.keys.publish == Content::Changes
     }
 
+    pub(crate) fn deletes(&self) -> bool {
+        self.keys.after_delivery == AfterDelivery::Delete
+    }
+
     /// Puts the feed's name before a fault's cause.
     pub(crate) fn named(&self, fault: Fault) -> Fault {
         fault.with_context(format_args!("feed {:?}", self.name))
@@ -121,17 +150,21 @@ impl Feed {
     /// The key, cause and fix of a value that is valid alone, but not beside another.
     fn conflict(&self) -> Option<(&'static str, &'static str, &'static str)> {
         let (keys, changes) = (&self.keys, self.publishes_changes());
-        let events = keys.publish == Content::Events;
+        let events = matches!(keys.publish, Content::Events | Content::Outbox);
         let quarantines = self.settings.on_poison == OnPoison::Quarantine;
         Some(if keys.collection == "*" && !changes {
-            let fix = "name the collection of commits, or set publish = \"changes\"";
+            let fix = "name the collection, or set publish = \"changes\"";
             ("collection", "only a feed of changes can watch a whole database", fix)
         } else if keys.envelope.is_some() && !events {
-            let fix = "set publish = \"events\", or envelope = \"\" for this feed";
-            ("envelope", "it applies to events only", fix)
+            let fix = "set publish = \"events\" or \"outbox\", or envelope = \"\" for this feed";
+            ("envelope", "it applies to events only, from an event store or an outbox", fix)
         } else if keys.message_type.is_some() && !events {
-            let fix = "set publish = \"events\", or message_type = \"\" for this feed";
-            ("message_type", "it applies to events only", fix)
+            let fix =
+                "set publish = \"events\" or \"outbox\", or message_type = \"\" for this feed";
+            ("message_type", "it applies to events only, from an event store or an outbox", fix)
+        } else if self.deletes() && self.outbox.is_none() {
+            let fix = "set publish = \"outbox\", or after_delivery = \"keep\" for this feed";
+            ("after_delivery", "only an outbox's documents can be deleted", fix)
         } else if self.store.collection() == Some(&keys.collection) {
             let fix = "keep the checkpoint in another collection";
             ("resume_collection", "the feed would publish its own checkpoint", fix)

@@ -10,9 +10,12 @@ use dispatcher_mongo_link::MongoLink;
 use crate::adapters::{AnyPublisherConfig, AnyStoreConfig, KEYS_OF_EVERY_BUILD};
 use crate::feed::Feed;
 use crate::keys::FeedKeys;
+use crate::outbox_keys::OutboxKeys;
 
 /// How many feeds an operation asks the servers about at a time.
 pub(crate) const CONCURRENCY: usize = 32;
+
+const HEADERS: &str = "Headers to add to every message, each as a template. A name that ends in * takes a JSON Pointer to a subdocument, and adds all of its fields.";
 
 /// The feeds of a config, which share one pool of MongoDB connections and one limit on memory.
 #[derive(Debug)]
@@ -45,7 +48,8 @@ impl Feeds {
     /// Every key of feeds, with its default. The daemon's own keys `log.format` and `http.listen`
     /// are accepted and ignored. Add your own tables and layers to it.
     pub fn layers() -> Layers {
-        let layers = MongoLink::declare(Layers::default().table::<FeedKeys>("feed"));
+        let layers = Layers::default().table::<FeedKeys>("feed").map("feed.headers", HEADERS);
+        let layers = MongoLink::declare(layers.table::<OutboxKeys>("feed.outbox"));
         let layers = layers.allow(KEYS_OF_EVERY_BUILD).allow(["log.format", "http.listen"]);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
         layers.table::<Lease>("lease").table::<Limits>("limits").named_tables("feeds", "feed")
@@ -64,6 +68,11 @@ impl Feeds {
             feeds.push(Feed::read(name, section, &mongo, lease_ttl, &feeds)?);
         }
         refuse_shared_checkpoints(&feeds)?;
+        refuse_shared_deletion(&feeds)?;
+        // In `[feed]`, they may be meant for only some of several feeds.
+        if feeds.iter().all(|feed| feed.outbox.is_none()) {
+            sections.iter().try_for_each(|(_, section)| OutboxKeys::refuse(section))?;
+        }
         refuse_leftover_tenant(&feeds, &sections)?;
         hide_checkpoints_from_change_feeds(&mut feeds);
         if let Some(name) = chosen.iter().find(|name| feeds.iter().all(|feed| feed.name != **name))
@@ -136,6 +145,27 @@ fn refuse_shared_checkpoints(feeds: &[Feed]) -> Result<(), Fault> {
                 "the feeds {other:?} and {name:?} would share the checkpoint {checkpoint}"
             ))
             .with_fix(format!("set a different {key} for each of them")));
+        }
+    }
+    Ok(())
+}
+
+/// A replay of the other feed would miss what the deleting feed has already delivered.
+fn refuse_shared_deletion(feeds: &[Feed]) -> Result<(), Fault> {
+    for feed in feeds.iter().filter(|feed| feed.deletes()) {
+        let FeedKeys { database, collection, .. } = &feed.keys;
+        let shares = |other: &&Feed| {
+            (&other.keys.database, &other.keys.collection) == (database, collection)
+                && other.name != feed.name
+                && !other.publishes_changes()
+        };
+        if let Some(other) = feeds.iter().find(shares) {
+            return Err(Fault::config(format!(
+                "the feed {:?} would delete documents of {database}.{collection} that the feed {:?} \
+                 may not have sent",
+                feed.name, other.name
+            ))
+            .with_fix("set after_delivery = \"keep\", or use one feed and bind more queues to its exchange"));
         }
     }
     Ok(())

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use dispatcher_config::{Keys, Section, Size, parse_start};
 use dispatcher_core::json::JsonStyle;
-use dispatcher_core::{Encoder, Fault, HeaderValue, OnPoison, OnUnroutable, Ordering, Settings};
-use dispatcher_runtime::encode::{Changes, Commits, Envelope, Events, Template};
+use dispatcher_core::{Fault, OnPoison, OnUnroutable, Ordering, RecordKind, Settings};
+use dispatcher_runtime::encode::{Envelope, Template};
 use serde::Deserialize;
 
 use crate::adapters::{PublisherName, WatchMode};
@@ -24,8 +24,10 @@ pub(crate) struct FeedKeys {
     pub(crate) publish: Content,
     pub(crate) envelope: Option<Envelope>,
     pub(crate) message_type: Option<Template>,
-    routing_key: Option<Template>,
-    json: Option<JsonStyle>,
+    pub(crate) routing_key: Option<Template>,
+    pub(crate) json: Option<JsonStyle>,
+    #[serde(default)]
+    pub(crate) after_delivery: AfterDelivery,
     start: Option<String>,
     ordering: Option<Ordering>,
     max_in_flight: NonZeroUsize,
@@ -42,8 +44,7 @@ impl Keys for FeedKeys {
         ("watch_mode", "changeStream"),
         ("publisher", "amqp"),
         ("publish", "commits"),
-        ("json", "node"),
-        ("ordering", "stream"),
+        ("after_delivery", "keep"),
         ("max_in_flight", "1024"),
         ("max_in_flight_bytes", "16MiB"),
         ("checkpoint_interval", "250ms"),
@@ -67,17 +68,27 @@ impl Keys for FeedKeys {
         ),
         (
             "publish",
-            "What a message holds. commits is a whole commit of an event store, and events is one event of a commit. changes is any insert, update or delete.",
+            "What a message holds. commits is a whole commit of an event store, and events is one event of a commit. outbox is one document of an outbox. changes is any insert, update or delete.",
         ),
-        ("envelope", "The format of a message, with publish = \"events\". Unset, it is magicbus."),
+        (
+            "envelope",
+            "The format of a message, with publish = \"events\" or \"outbox\". Unset, it is magicbus for events, and an outbox's body has none.",
+        ),
         (
             "message_type",
-            "A template for a message's type, with publish = \"events\". Unset, it is \"{eventType}\".",
+            "A template for a message's type, with publish = \"events\" or \"outbox\". Unset, it is \"{eventType}\".",
         ),
-        ("routing_key", "A template for the routing key, such as \"{aggregateType}.{streamId}\"."),
+        (
+            "routing_key",
+            "A template for the routing key, such as \"{aggregateType}.{streamId}\" or \"orders.{/meta/region}\".",
+        ),
         (
             "json",
-            "node writes BSON values as JSON.stringify does in Node. extended keeps their types.",
+            "node writes BSON values as JSON.stringify does in Node. plain does too, but writes a 64-bit integer of any size as a number. extended keeps the types. Unset, it is plain for an outbox, and otherwise node.",
+        ),
+        (
+            "after_delivery",
+            "What becomes of an outbox's document once its message has reached a queue: keep or delete.",
         ),
         (
             "start",
@@ -85,7 +96,7 @@ impl Keys for FeedKeys {
         ),
         (
             "ordering",
-            "stream keeps the order within each stream, and across streams unless the broker refuses a message. keyed keeps only the order within each stream, and is much faster. pipelined can reorder a stream when the broker refuses a message.",
+            "stream keeps the order within each stream, and across streams unless the broker refuses a message. keyed keeps only the order within each stream, and is much faster. pipelined can reorder a stream when the broker refuses a message. Unset, it is keyed for an outbox, and otherwise stream.",
         ),
         ("max_in_flight", "The most messages that await the broker's confirm."),
         ("max_in_flight_bytes", "The most bytes of messages that this feed holds in memory."),
@@ -119,7 +130,17 @@ pub(crate) enum Content {
     #[default]
     Commits,
     Events,
+    Outbox,
     Changes,
+}
+
+/// What becomes of an outbox's document once it is delivered.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum AfterDelivery {
+    #[default]
+    Keep,
+    Delete,
 }
 
 impl FeedKeys {
@@ -132,7 +153,13 @@ impl FeedKeys {
         let mut settings = Settings::default();
         settings.start =
             start.map_err(|cause| section.invalid("start", cause))?.unwrap_or_default();
-        settings.ordering = self.ordering.unwrap_or_default();
+        let ordering;
+        (settings.records, ordering) = match self.publish {
+            Content::Commits | Content::Events => (RecordKind::Commits, Ordering::Stream),
+            Content::Outbox => (RecordKind::Outbox, Ordering::Keyed),
+            Content::Changes => (RecordKind::Changes, Ordering::Stream),
+        };
+        settings.ordering = self.ordering.unwrap_or(ordering);
         settings.max_in_flight = self.max_in_flight;
         settings.max_in_flight_bytes = self.max_in_flight_bytes.0;
         settings.checkpoint_interval = self.checkpoint_interval;
@@ -142,29 +169,7 @@ impl FeedKeys {
         settings.on_unroutable = self.on_unroutable.unwrap_or_default();
         settings.on_poison = self.on_poison.unwrap_or_default();
         settings.max_message_size = self.max_message_size.map(|Size(size)| size.get());
-        settings.publishes_changes = self.publish == Content::Changes;
         Ok(settings)
-    }
-
-    /// `flag` names a header that is `true` on every message.
-    pub(crate) fn encoder(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
-        let (tenant, key) = (self.tenant.clone().unwrap_or_default(), self.routing_key.clone());
-        if self.publish == Content::Changes {
-            let changes = key.into_iter().fold(Changes::new().tenant(tenant), Changes::routing_key);
-            let limit = self.max_message_size.map(|Size(size)| size.get());
-            return Box::new(limit.into_iter().fold(changes, Changes::max_message_size));
-        }
-        let commits = Commits::new(&self.database, &self.collection).tenant(tenant);
-        let mut commits =
-            key.into_iter().fold(commits.json(self.json.unwrap_or_default()), Commits::routing_key);
-        if let Some(name) = flag {
-            commits = commits.header(name, HeaderValue::Bool(true));
-        }
-        if self.publish == Content::Commits {
-            return Box::new(commits);
-        }
-        let events = Events::new(commits, self.envelope.unwrap_or_default());
-        Box::new(self.message_type.iter().cloned().fold(events, Events::message_type))
     }
 }
 

@@ -26,9 +26,11 @@ mod backlog;
 mod check;
 mod checkpoint;
 mod discovery;
+mod encoder;
 mod feed;
 mod feeds;
 mod keys;
+mod outbox_keys;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
 mod replay;
@@ -49,7 +51,7 @@ pub use dispatcher_adapter_mongo_oplog::OplogSource;
 pub use dispatcher_adapter_stdout::StdoutPublisher;
 pub use dispatcher_config as config;
 pub use dispatcher_core::*;
-pub use dispatcher_mongo_history::HistorySource;
+pub use dispatcher_mongo_history::{HistorySource, MongoDeleter};
 pub use dispatcher_mongo_link::MongoLink;
 pub use dispatcher_runtime::*;
 #[cfg(feature = "store-file")]

@@ -97,7 +97,7 @@ impl Feed {
         let mut settings = self.settings.clone();
         (settings.on_poison, settings.on_unroutable) = (OnPoison::Halt, OnUnroutable::Ignore);
         match self
-            .resend((source, self.keys.encoder(None), &Target::Feed), settings, stop, drop)
+            .resend((source, self.new_encoder(None), &Target::Feed), settings, stop, drop)
             .await?
         {
             (_, Ending::Interrupted(reason)) => Err(reason),

@@ -2,7 +2,7 @@
 
 use dispatcher_config::Target;
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Fault, FaultClass, OnUnroutable, Status};
+use dispatcher_core::{Fault, FaultClass, OnUnroutable, RecordKind, Status};
 use dispatcher_mongo_history::HistorySource;
 use dispatcher_runtime::encode::Envelope;
 
@@ -75,11 +75,11 @@ impl Feed {
         if matches!(request.target, Target::Queue(_)) {
             settings.on_unroutable = OnUnroutable::Warn;
         }
-        let ports = (source, self.keys.encoder(Some("replayed")), &request.target);
+        let ports = (source, self.new_encoder(Some("replayed")), &request.target);
         let (status, ending) = self.resend(ports, settings, std::pin::pin!(stop), progress).await?;
         let finished = matches!(ending, Ending::Finished);
         let error = match ending {
-            Ending::Finished => omissions(&status, &request.target),
+            Ending::Finished => omissions(&status, &request.target, self.settings.records),
             Ending::Halted(fault) => Some(self.named(fault)),
             Ending::Interrupted(reason) => {
                 Some(reason.with_fix("run the replay again; it starts over"))
@@ -89,7 +89,8 @@ impl Feed {
         Ok(ReplayReport { published, unroutable, poison, finished, error })
     }
 
-    /// About how many messages a replay would publish. It is `None` for a feed of events, and if
+    /// About how many messages a replay would publish. It is `None` for a feed of events or an
+    /// outbox, and if
     /// counting fails or takes over 10 s.
     pub async fn replay_length(&self, request: &ReplayRequest) -> Option<u64> {
         if self.keys.publish != Content::Commits || self.validate_replay(request).is_err() {
@@ -110,7 +111,7 @@ impl Feed {
                 "the feed {:?} publishes changes, which are not stored",
                 self.name
             ))
-            .with_fix("replay works only for a feed that publishes commits or events"))
+            .with_fix("replay works only for a feed that publishes commits, events or an outbox"))
         } else if request.since.zip(request.until).is_some_and(|(since, until)| since > until) {
             Err(Fault::config("--since is later than --until")
                 .with_fix("swap the two times, or check their time zones"))
@@ -126,15 +127,23 @@ impl Feed {
 }
 
 /// A script must not take a replay that left something out for a whole one.
-fn omissions(status: &Status, target: &Target) -> Option<Fault> {
+fn omissions(status: &Status, target: &Target, records: RecordKind) -> Option<Fault> {
+    let noun = records.noun();
     let count =
         |number: u64, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
     Some(if status.quarantined > 0 {
-        Fault::fatal(format!("passed over {}", count(status.quarantined, "poison commit")))
-            .with_fix(
-                "the log names each commit that cannot be published, and why; a replay does not \
-                 put them in the quarantine",
-            )
+        Fault::fatal(format!(
+            "passed over {}",
+            count(status.quarantined, &format!("poison {noun}"))
+        ))
+        .with_fix(format!(
+            "the log names each {noun} that cannot be published, and why; a replay does not \
+                 put them in the quarantine"
+        ))
+    } else if status.published == 0 && status.unroutable == 0 && records == RecordKind::Outbox {
+        Fault::fatal("nothing was published: no stored document matches").with_fix(
+            "check --since and --until, and give --stream as the header aggregateId shows it",
+        )
     } else if status.published == 0 && status.unroutable == 0 {
         Fault::fatal("nothing was published: no commit that matches has any events")
             .with_fix("to send commits that have no events, set publish = \"commits\"")

@@ -23,7 +23,12 @@ pub(crate) enum Ending {
 
 impl Feed {
     pub(crate) fn history(&self) -> HistorySource {
-        HistorySource::new(&self.mongo, &self.keys.database, &self.keys.collection)
+        let (link, database, collection) =
+            (&self.mongo, &self.keys.database, &self.keys.collection);
+        match &self.outbox {
+            Some(fields) => HistorySource::outbox(link, database, collection, fields.clone()),
+            None => HistorySource::new(link, database, collection),
+        }
     }
 
     /// A feed would wait for its broker for ever, and an operator should be told instead.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Beginning, Fault, FaultClass, Progress};
+use dispatcher_core::{Beginning, Fault, FaultClass};
 use futures_util::{StreamExt, stream};
 
 use crate::backlog::{Backlog, backlog_of, between, plan};
@@ -73,11 +73,7 @@ impl FeedStatus {
         };
         self.position = state.progress.time();
         self.lag = self.position.map(|time| between(time, saved.now));
-        let needed = match &state.progress {
-            Progress::Live(position) => Some(position),
-            Progress::Replay(replay) => Some(&replay.boundary),
-            _ => None,
-        };
+        let needed = state.progress.position();
         self.oplog_headroom =
             oldest.zip(needed).map(|(oldest, needed)| between(oldest, needed.time.to_datetime()));
         let backlog = backlog_of(feed, &mut source, &state).await;

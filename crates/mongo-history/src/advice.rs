@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use dispatcher_core::Fault;
+use bson::RawDocument;
+use dispatcher_core::{Fault, OutboxFields};
 use tracing::{debug, warn};
 
 use crate::catalog::Catalog;
 use crate::index::Index;
-use crate::{hints, layout};
+use crate::shape::{self, Shape};
+use crate::{hints, layout, outbox_order};
 
 const INTERVAL: Duration = Duration::from_secs(3600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -18,11 +20,28 @@ const NEW_COLLECTION_WAIT: Duration = Duration::from_secs(5);
 pub(crate) struct Advice {
     /// `None` if it logs nothing.
     due: Option<Instant>,
+    /// `None` for an event store.
+    outbox: Option<OutboxFields>,
+    /// Whether a document of an event store has been looked at.
+    has_seen_document: bool,
 }
 
 impl Advice {
-    pub(crate) fn new() -> Self {
-        Self { due: Some(Instant::now()) }
+    pub(crate) fn new(outbox: Option<OutboxFields>) -> Self {
+        Self { due: Some(Instant::now()), outbox, has_seen_document: false }
+    }
+
+    /// A collection that was empty at the start shows only now whether it is an event store.
+    pub(crate) fn note_document(&mut self, catalog: &Catalog, document: &RawDocument) {
+        let is_first = !std::mem::replace(&mut self.has_seen_document, true);
+        if is_first
+            && self.due.is_some()
+            && self.outbox.is_none()
+            && Shape::of(document).is_foreign()
+        {
+            let fault = shape::not_commits(catalog);
+            warn!(fix = fault.fix(), "{fault}");
+        }
     }
 
     pub(crate) fn silence(&mut self) {
@@ -36,7 +55,7 @@ impl Advice {
             *due = now + NEW_COLLECTION_WAIT;
         } else if now >= *due {
             *due = now + RETRY_INTERVAL;
-            match log(catalog).await {
+            match log(catalog, self.outbox.as_ref()).await {
                 Ok(()) => *due = now + INTERVAL,
                 Err(fault) => debug!("{fault}"),
             }
@@ -44,12 +63,18 @@ impl Advice {
     }
 }
 
-async fn log(catalog: &Catalog) -> Result<(), Fault> {
-    if let Err(fault) = hints::choose(catalog, &Index::OF_TAPEWORM).await? {
+async fn log(catalog: &Catalog, outbox: Option<&OutboxFields>) -> Result<(), Fault> {
+    let faults = match outbox {
+        Some(fields) => {
+            let concerns = outbox_order::concerns(catalog, fields).await?;
+            [concerns.index, concerns.order]
+        }
+        None => [hints::choose(catalog, &Index::OF_TAPEWORM).await?.err(), None],
+    };
+    for fault in faults.into_iter().flatten() {
         warn!(fix = fault.fix(), "a replay would halt if the feed lost its position: {fault}");
     }
-    let Catalog { link, database, name } = catalog;
-    for warning in layout::collection_warnings(link, database, name).await? {
+    for warning in layout::warnings(catalog).await? {
         warn!("{warning}");
     }
     Ok(())

@@ -4,7 +4,7 @@
 //! been seen before.
 
 use bson::{Bson, Document, doc};
-use dispatcher_core::{ClusterTime, CollectionId, Fault};
+use dispatcher_core::{ClusterTime, CollectionId, Fault, RecordKind};
 use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use uuid::Uuid;
 
@@ -22,11 +22,18 @@ pub(crate) struct Catalog {
     pub(crate) link: MongoLink,
     pub(crate) database: String,
     pub(crate) name: String,
+    /// What a message calls one of its documents.
+    pub(crate) noun: &'static str,
 }
 
 impl Catalog {
     pub(crate) fn new(link: MongoLink, database: &str, name: &str) -> Self {
-        Self { link, database: database.to_owned(), name: name.to_owned() }
+        let noun = RecordKind::Commits.noun();
+        Self { link, database: database.to_owned(), name: name.to_owned(), noun }
+    }
+
+    pub(crate) fn of_outbox(link: MongoLink, database: &str, name: &str) -> Self {
+        Self { noun: RecordKind::Outbox.noun(), ..Self::new(link, database, name) }
     }
 
     pub(crate) async fn cluster_time(&self) -> Result<ClusterTime, Fault> {
@@ -92,30 +99,40 @@ impl Catalog {
 
     /// The fault that halts a feed whose collection is not the one that it was reading.
     pub(crate) fn replaced(&self, how: &str) -> Fault {
+        let noun = self.noun;
         Fault::fatal(format!("{self} is not the collection that the position belongs to: {how}"))
-            .with_fix(
-                "run `dispatcherd checkpoint reset --to beginning` to send every commit of the \
+            .with_fix(format!(
+                "run `dispatcherd checkpoint reset --to beginning` to send every {noun} of the \
                  new collection, or `--to now` to skip them; `dispatcherd replay --collection \
-                 NAME` sends the commits of another collection",
-            )
+                 NAME` sends the {noun}s of another collection"
+            ))
             .with_summary("its collection was replaced")
     }
 
     /// The same fault, for a collection that no longer has this id.
     pub(crate) async fn replaced_since(&self, uuid: Uuid) -> Result<Fault, Fault> {
+        let noun = self.noun;
         Ok(self.replaced(&match self.name_of(uuid).await? {
             Some(name) => format!(
-                "the original collection was renamed to {name:?}, and may hold unsent commits"
+                "the original collection was renamed to {name:?}, and may hold unsent {noun}s"
             ),
-            None => "the original collection was dropped, renamed or replaced, and may have held \
-                     unsent commits"
-                .to_owned(),
+            None => format!(
+                "the original collection was dropped, renamed or replaced, and may have held \
+                 unsent {noun}s"
+            ),
         }))
     }
 
     pub(crate) async fn is_sharded(&self) -> Result<bool, Fault> {
         let plan = self.explain(Document::new()).await.map_err(|error| self.needing_find(error))?;
         Ok(!plan.stages("SHARDING_FILTER").is_empty())
+    }
+
+    /// Whether it stores its documents in the order of their `_id`.
+    pub(crate) async fn is_clustered(&self) -> Result<bool, Fault> {
+        let plan = self.explain(doc! { "hint": { "_id": 1 } }).await;
+        let plan = plan.map_err(|error| self.needing_find(error))?;
+        Ok(["CLUSTERED_IXSCAN", "COLLSCAN"].iter().any(|stage| !plan.stages(stage).is_empty()))
     }
 
     /// `None` for a user who may not list them.

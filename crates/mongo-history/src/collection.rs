@@ -1,4 +1,4 @@
-//! Queries on the commits, each by a named index and as of one moment.
+//! Queries on a collection, each by a named index and as of one moment.
 
 use std::collections::HashMap;
 
@@ -22,6 +22,8 @@ pub(crate) struct Collection {
     fit_at: HashMap<Index, ClusterTime>,
     /// Whether the last error only meant that the snapshot is gone.
     snapshot_lost: bool,
+    /// Whether the view is a new snapshot that has given nothing yet.
+    is_view_untried: bool,
 }
 
 /// The moment that queries read the collection at.
@@ -43,6 +45,7 @@ impl Collection {
             hints: HashMap::new(),
             fit_at: HashMap::new(),
             snapshot_lost: false,
+            is_view_untried: false,
         }
     }
 
@@ -57,13 +60,31 @@ impl Collection {
         std::mem::take(&mut self.snapshot_lost)
     }
 
+    /// Reads the snapshot at `time`.
+    pub(crate) fn begin_at(&mut self, time: ClusterTime) {
+        (self.view, self.is_view_untried) = (View::Snapshot(time), false);
+    }
+
+    /// Where a snapshot does not last for one step of a scan, it reads the latest data instead.
+    pub(crate) async fn renew_view(&mut self) -> Result<(), Fault> {
+        let now = self.catalog.cluster_time().await?;
+        let has_failed = std::mem::replace(&mut self.is_view_untried, true);
+        self.view = if has_failed { View::After(now) } else { View::Snapshot(now) };
+        Ok(())
+    }
+
+    /// Notes that the view has lasted for a step of a scan.
+    pub(crate) fn note_progress(&mut self) {
+        self.is_view_untried = false;
+    }
+
     pub(crate) fn cursor(&self) -> Cursor {
         self.template.sibling()
     }
 
     /// Verifies the collection and these of tapeworm's indexes, as `check` does.
     pub(crate) async fn verify(&mut self, indexes: &[Index]) -> Result<(), Fault> {
-        let Catalog { link, database, name } = &self.catalog;
+        let Catalog { link, database, name, .. } = &self.catalog;
         link.require_collection(database, name).await?;
         let hints = hints::choose(&self.catalog, indexes).await??;
         self.fit_at.retain(|index, _| !indexes.contains(index));
@@ -71,7 +92,8 @@ impl Collection {
         Ok(())
     }
 
-    /// Opens `cursor` on a new query. `options` are those of the `find` command.
+    /// Opens `cursor` on a new query. `options` are those of the `find` command, and a `hint` among
+    /// them replaces `index`.
     pub(crate) async fn open(
         &mut self,
         cursor: &mut Cursor,
@@ -79,15 +101,7 @@ impl Collection {
         options: Document,
     ) -> Result<Vec<RawDocumentBuf>, Fault> {
         let hint = self.hint(index).await?;
-        let concern = match self.view {
-            View::Latest => doc! { "level": "local" },
-            View::Snapshot(time) => {
-                doc! { "level": "snapshot", "atClusterTime": Timestamp::from(time) }
-            }
-            View::After(time) => {
-                doc! { "level": "majority", "afterClusterTime": Timestamp::from(time) }
-            }
-        };
+        let concern = self.read_concern();
         let mut find = doc! { "find": &self.catalog.name, "readConcern": concern, "batchSize": 1 };
         find.extend(hint.clone());
         find.extend(options);
@@ -115,8 +129,22 @@ impl Collection {
         Ok(self.open(&mut self.cursor(), index, options).await?.pop())
     }
 
+    /// The first result of an aggregation.
+    pub(crate) async fn aggregate_one(
+        &mut self,
+        index: Index,
+        pipeline: Vec<Document>,
+    ) -> Result<Option<RawDocumentBuf>, Fault> {
+        let aggregate = doc! {
+            "aggregate": &self.catalog.name, "pipeline": pipeline, "hint": index.keys(),
+            "readConcern": self.read_concern(), "cursor": {},
+        };
+        let batch = self.cursor().open(aggregate).await;
+        batch.map(|batch| batch.to_vec().into_iter().next()).map_err(|error| self.fault(error))
+    }
+
     pub(crate) async fn count(&self, filter: Document) -> Result<u64, Fault> {
-        let Catalog { link, database, name } = &self.catalog;
+        let Catalog { link, database, name, .. } = &self.catalog;
         let count = async |client: mongodb::Client| {
             let commits = client.database(database).collection::<Document>(name);
             if filter.is_empty() {
@@ -126,6 +154,18 @@ impl Collection {
             }
         };
         Ok(link.call("count the commits", std::time::Duration::from_secs(10), count).await?)
+    }
+
+    fn read_concern(&self) -> Document {
+        match self.view {
+            View::Latest => doc! { "level": "local" },
+            View::Snapshot(time) => {
+                doc! { "level": "snapshot", "atClusterTime": Timestamp::from(time) }
+            }
+            View::After(time) => {
+                doc! { "level": "majority", "afterClusterTime": Timestamp::from(time) }
+            }
+        }
     }
 
     /// A snapshot whose index is unfit counts as lost, so that the scan takes a later one.

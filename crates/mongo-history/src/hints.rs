@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::catalog::Catalog;
 use crate::index::Index;
-use crate::span;
+use crate::{shape, span};
 
 /// The server has no snapshot of that moment, or none at all, or it had other indexes then.
 pub(crate) const NO_SNAPSHOT: [i32; 8] = [2, 27, 72, 239, 246, 250, 272, 286];
@@ -58,6 +58,10 @@ pub(crate) async fn choose(
     }
     if causes.is_empty() {
         return Ok(Ok(hints));
+    }
+    // tapeworm's unique indexes would break the inserts of any other application.
+    if let Err(fault) = shape::require_commits(catalog).await? {
+        return Ok(Err(fault));
     }
     let (class, fix) = match commands.join("; ") {
         none if none.is_empty() => {
@@ -297,7 +301,7 @@ impl<'a> Options<'a> {
 }
 
 /// A JavaScript string. Its quotes are single, since a log escapes double ones.
-fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     let escape = |c: char| match c {
         _ if matches!(c, '\'' | '\\') || c.is_control() => c.escape_unicode().to_string(),
         _ => c.to_string(),
@@ -306,7 +310,7 @@ fn quoted(text: &str) -> String {
 }
 
 /// An old index can have a number for a flag.
-fn is_set(holder: &Document, flag: &str) -> bool {
+pub(crate) fn is_set(holder: &Document, flag: &str) -> bool {
     holder.get(flag).is_some_and(|value| {
         value.as_bool().unwrap_or_else(|| whole_number(value).is_some_and(|number| number != 0))
     })

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use bson::{Document, doc};
-use dispatcher_core::Fault;
+use dispatcher_core::{Fault, RecordKind};
 use dispatcher_mongo_link::{MongoLink, whole_number};
 
 use crate::catalog::Catalog;
 
-/// Warnings about a collection of commits that a feed can follow: that MongoDB deletes commits from
+/// Warnings about a collection that a feed can follow: that MongoDB deletes documents from
 /// it, or that it has encrypted fields. The user needs `listCollections` to see those, and
 /// `listIndexes` to see a TTL index.
 ///
@@ -19,12 +19,17 @@ pub async fn collection_warnings(
     link: &MongoLink,
     database: &str,
     collection: &str,
+    records: RecordKind,
 ) -> Result<Vec<String>, Fault> {
-    let catalog = Catalog::new(link.clone(), database, collection);
-    let layout = Layout::read(&catalog).await?;
+    warnings(&Catalog { noun: records.noun(), ..Catalog::new(link.clone(), database, collection) })
+        .await
+}
+
+pub(crate) async fn warnings(catalog: &Catalog) -> Result<Vec<String>, Fault> {
+    let (layout, noun) = (Layout::read(catalog).await?, catalog.noun);
     let deletion = layout
         .deletion_within(Duration::MAX, true)
-        .map(|why| format!("{catalog} {why}, so MongoDB deletes commits that a replay may need"));
+        .map(|why| format!("{catalog} {why}, so MongoDB deletes {noun}s that a replay may need"));
     let encryption = layout.is_encrypted.then(|| {
         format!("{catalog} has encrypted fields, which are published as they are stored: encrypted")
     });

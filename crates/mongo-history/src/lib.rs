@@ -1,4 +1,4 @@
-//! Indexed scans of a tapeworm collection's stored commits, each stream in order.
+//! Scans of an event store's commits and of an outbox's documents, each stream or key in order.
 //!
 //! Both MongoDB sources use these scans to replay. [`HistorySource`] offers one as a source of its
 //! own, to publish old commits again:
@@ -26,10 +26,15 @@ mod hints;
 mod index;
 mod later_writes;
 mod layout;
+mod live;
 mod no_match;
 mod order;
+mod outbox;
+mod outbox_order;
 mod scan;
 mod scanner;
+mod shape;
+mod since_boundary;
 mod source;
 mod span;
 mod stream_filter;
@@ -38,4 +43,7 @@ mod survey;
 pub use commit_source::CommitSource;
 pub use hints::check_indexes;
 pub use layout::collection_warnings;
+pub use outbox::{MongoDeleter, OutboxSource};
+pub use outbox_order::{OutboxConcerns, check_outbox};
+pub use shape::Shape;
 pub use source::HistorySource;

@@ -1,7 +1,8 @@
 //! Whether any stored commit matches what an operator asked for, and what is stored instead.
 
 use bson::{DateTime, Document, RawDocument, doc};
-use dispatcher_core::{Commit, Fault, token_time};
+use dispatcher_core::raw::Fields;
+use dispatcher_core::{Commit, Fault, OutboxFields, token_time};
 
 use crate::collection::Collection;
 use crate::index::Index;
@@ -40,6 +41,29 @@ pub(crate) async fn require_match(
     });
     Err(Fault::fatal(format!("{catalog} has no stream {id:?}"))
         .with_fix(format!("give the id exactly as a message's header streamId shows it{example}")))
+}
+
+/// Fails with the cause if an outbox is empty, or if its documents have no time that `span` could
+/// select by.
+pub(crate) async fn require_outbox_match(
+    outbox: &mut Collection,
+    span: Span,
+    fields: &OutboxFields,
+) -> Result<(), Fault> {
+    let catalog = outbox.catalog.clone();
+    let Some(newest) = outbox.first(Index::Newest, Document::new()).await? else {
+        return Err(Fault::fatal(format!("{catalog} holds no documents")).with_fix(
+            "check the feed's database and collection; with after_delivery = \"delete\", a \
+             delivered document cannot be replayed",
+        ));
+    };
+    if span.since.or(span.until).is_some() && fields.time_of(Fields::of(&newest)).is_none() {
+        return Err(Fault::fatal(format!("the documents of {catalog} have no time")).with_fix(
+            "leave out --since and --until, or set outbox.order to a field that holds a date or a \
+             timestamp",
+        ));
+    }
+    Ok(())
 }
 
 async fn require_in_span(commits: &mut Collection, span: Span) -> Result<(), Fault> {

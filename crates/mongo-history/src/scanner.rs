@@ -20,13 +20,11 @@ pub(crate) struct Scanner {
     pub(crate) commits: Collection,
     /// `None` unless it is open.
     pub(crate) running: Option<Box<RunningScan>>,
-    /// Whether the view is a new snapshot that has given nothing yet.
-    is_view_untried: bool,
 }
 
 impl Scanner {
     pub(crate) fn new(catalog: Catalog) -> Self {
-        Self { commits: Collection::new(catalog), running: None, is_view_untried: false }
+        Self { commits: Collection::new(catalog), running: None }
     }
 
     pub(crate) async fn open_replay(
@@ -52,7 +50,7 @@ impl Scanner {
     ) -> Result<(), Fault> {
         self.close();
         self.commits.verify(&Index::OF_TAPEWORM).await?;
-        (self.commits.view, self.is_view_untried) = (View::Snapshot(as_of), false);
+        self.commits.begin_at(as_of);
         let start =
             if scope.backdated.is_some() { ScanCursor::Backdated } else { scope.span.start() };
         let scan = match scan {
@@ -74,23 +72,17 @@ impl Scanner {
         let state = running.state;
         let entries = match running.read(&mut self.commits, max_bytes).await {
             Err(_) if self.commits.take_snapshot_loss() => {
-                self.renew_view().await?;
+                self.commits.renew_view().await?;
                 *running = running.restart(&self.commits, state);
                 Vec::new()
             }
             entries => entries?,
         };
-        self.is_view_untried &= running.state == state || entries.is_empty();
+        if running.state != state && !entries.is_empty() {
+            self.commits.note_progress();
+        }
         self.running = (entries.last() != Some(&Entry::End)).then_some(running);
         Ok(entries)
-    }
-
-    /// Where a snapshot does not last for one step of the scan, it reads the latest data instead.
-    async fn renew_view(&mut self) -> Result<(), Fault> {
-        let now = self.commits.catalog.cluster_time().await?;
-        let has_failed = std::mem::replace(&mut self.is_view_untried, true);
-        self.commits.view = if has_failed { View::After(now) } else { View::Snapshot(now) };
-        Ok(())
     }
 
     async fn ceiling(&mut self, span: Span) -> Result<Option<Uuid>, Fault> {
@@ -98,7 +90,7 @@ impl Scanner {
         let find = doc! { "filter": filter, "sort": { "token": -1 }, "projection": { "token": 1 } };
         let highest = loop {
             match self.commits.first(Index::Token, find.clone()).await {
-                Err(_) if self.commits.take_snapshot_loss() => self.renew_view().await?,
+                Err(_) if self.commits.take_snapshot_loss() => self.commits.renew_view().await?,
                 highest => break highest?,
             }
         };

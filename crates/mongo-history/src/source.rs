@@ -1,14 +1,15 @@
 //! Stored commits as a source of their own.
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
-use dispatcher_core::{Entry, Fault, Point, Position, Source};
+use dispatcher_core::{Entry, Fault, OutboxFields, Point, Position, Scan, Source};
 use dispatcher_mongo_link::{Cursor, MongoLink};
+use serde::de::DeserializeOwned;
 
 use crate::catalog::Catalog;
 use crate::collection::View;
-use crate::cursor::ScanState;
 use crate::index::Index;
 use crate::order::Scope;
+use crate::outbox::{OutboxScan, Selection};
 use crate::scanner::Scanner;
 use crate::span::{self, Span};
 use crate::{no_match, stream_filter};
@@ -20,6 +21,8 @@ use crate::{no_match, stream_filter};
 #[derive(Debug)]
 pub struct HistorySource {
     scanner: Scanner,
+    /// For an outbox, this scans in place of `scanner`.
+    outbox: Option<Box<OutboxScan>>,
     span: Span,
     stream: Option<String>,
     documents: Option<Vec<Bson>>,
@@ -37,7 +40,21 @@ impl HistorySource {
     /// Every commit of a collection.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let scanner = Scanner::new(Catalog::new(link.into(), database, collection));
-        Self { scanner, span: Span::default(), stream: None, documents: None, reading: None }
+        let span = Span::default();
+        Self { scanner, outbox: None, span, stream: None, documents: None, reading: None }
+    }
+
+    /// Every document of an outbox. A stream is then an ordering key, and a document's time is
+    /// [that of its fields](OutboxFields::time_of). One that has no time is never left out.
+    pub fn outbox(
+        link: impl Into<MongoLink>,
+        database: &str,
+        collection: &str,
+        fields: OutboxFields,
+    ) -> Self {
+        let link = link.into();
+        let scan = OutboxScan::new(Catalog::of_outbox(link.clone(), database, collection), fields);
+        Self { outbox: Some(Box::new(scan)), ..Self::new(link, database, collection) }
     }
 
     /// Leaves out commits made before `time`, by their token or else their `createDateTime`.
@@ -88,6 +105,10 @@ impl HistorySource {
     ///
     /// A fatal fault that says what is stored instead, or the failure to ask.
     pub async fn require_match(&self) -> Result<(), Fault> {
+        if let Some(scan) = &self.outbox {
+            let outbox = &mut scan.outbox.at(View::Latest);
+            return no_match::require_outbox_match(outbox, self.span, &scan.fields).await;
+        }
         let mut commits = self.scanner.commits.at(View::Latest);
         commits
             .verify(if self.stream.is_some() { &[Index::Stream] } else { &Index::OF_TAPEWORM })
@@ -99,7 +120,7 @@ impl HistorySource {
     fn selection(&self) -> Option<(Index, Document)> {
         let mut filter = self.span.filter();
         let mut index = None;
-        if let Some(id) = &self.stream {
+        if let Some(id) = self.stream.as_ref().filter(|_| self.outbox.is_none()) {
             filter.extend(stream_filter::of(id));
             index = Some(Index::Stream);
         }
@@ -118,6 +139,12 @@ impl Source for HistorySource {
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reading = Some(match self.selection() {
+            None if let Some(scan) = &mut self.outbox => {
+                let (span, key) = (self.span, self.stream.clone());
+                let selection = Selection { span, key, ..Selection::default() };
+                scan.open(selection, from.time, scan_at::<Scan>(from).as_ref()).await?;
+                Reading::Scan(from.clone())
+            }
             None => {
                 let scope = Scope { span: self.span, backdated: None };
                 self.scanner.open(scope, from.time, scan_at(from)).await?;
@@ -150,7 +177,10 @@ impl Source for HistorySource {
                     .collect())
             }
             Some(Reading::Scan(start)) => {
-                let mut entries = self.scanner.read(max_bytes).await?;
+                let mut entries = match &mut self.outbox {
+                    Some(scan) => scan.read(max_bytes).await?,
+                    None => self.scanner.read(max_bytes).await?,
+                };
                 let last_scan =
                     entries.iter_mut().rfind(|entry| matches!(entry, Entry::Scanned(_)));
                 if let Some(entry) = last_scan
@@ -168,6 +198,6 @@ impl Source for HistorySource {
 }
 
 /// To the dispatcher this source is live, so a scan's progress travels as a position's token.
-fn scan_at(position: &Position) -> Option<ScanState> {
+fn scan_at<T: DeserializeOwned>(position: &Position) -> Option<T> {
     serde_json::from_str(position.as_token()?).ok()
 }

@@ -2,15 +2,19 @@
 
 use std::time::Duration;
 
-use bson::{Document, doc};
+use bson::{DateTime, Document, doc};
+use dispatcher_core::raw::Fields;
 use dispatcher_core::{
-    CollectionId, Coverage, DocumentId, Fault, Gap, History, Position, RECENT, Stored, Survey,
+    CollectionId, Coverage, DocumentId, Fault, Gap, History, OutboxFields, Position, RECENT,
+    Stored, Survey,
 };
 
 use crate::collection::{Collection, View};
 use crate::index::Index;
 use crate::layout::Layout;
 use crate::{commit, span};
+
+const SEARCH_BYTES: usize = 256 << 10;
 
 /// The collection's id and its newest commit. They are read before the position is taken, so any
 /// change in between causes a longer replay or a halt, and never a loss.
@@ -28,11 +32,12 @@ pub(crate) async fn history(commits: &Collection) -> Result<History, Fault> {
     Ok(history)
 }
 
-/// See [`Source::survey`](dispatcher_core::Source::survey).
+/// See [`Source::survey`](dispatcher_core::Source::survey). `outbox` is `None` for an event store.
 pub(crate) async fn survey(
     commits: &Collection,
     now: Position,
     gap: Option<&Gap>,
+    outbox: Option<&OutboxFields>,
 ) -> Result<Survey, Fault> {
     let deployment = commits.catalog.link.deployment().await?;
     let mut commits = commits.at(View::After(now.time.min(deployment.time)));
@@ -46,8 +51,8 @@ pub(crate) async fn survey(
         if let Some(why) = layout.deletion_within(Duration::from_secs(age.into()), may_have_rolled)
         {
             survey.coverage = Coverage::Unidentified(format!(
-                "{} {why}, so MongoDB may have deleted commits that were not sent",
-                commits.catalog
+                "{} {why}, so MongoDB may have deleted {}s that were not sent",
+                commits.catalog, commits.catalog.noun
             ));
         }
         // A user who may not list the collections knows the id only from the feed's own events.
@@ -63,7 +68,7 @@ pub(crate) async fn survey(
             deployment.time.to_datetime().saturating_add_millis(-(RECENT.as_millis() as i64));
         survey.stored = if !has_any(&mut commits, Document::new()).await? {
             Stored::Nothing
-        } else if has_any(&mut commits, span::older_than(recent)).await? {
+        } else if has_older(&mut commits, recent, outbox).await? {
             Stored::Older
         } else {
             Stored::Recent
@@ -72,7 +77,24 @@ pub(crate) async fn survey(
     Ok(survey)
 }
 
-/// An old commit, if there is any, is nearly always the first.
+/// Whether a document is from before `time`, or has no time. If any is, it is nearly always the first.
+async fn has_older(
+    commits: &mut Collection,
+    time: DateTime,
+    outbox: Option<&OutboxFields>,
+) -> Result<bool, Fault> {
+    let Some(fields) = outbox else { return has_any(commits, span::older_than(time)).await };
+    let mut cursor = commits.cursor();
+    let mut page = commits.open(&mut cursor, Index::Oldest, Document::new()).await?;
+    loop {
+        let is_older = page.iter().any(|it| fields.time_of(Fields::of(it)) < Some(time));
+        if is_older || !cursor.is_open() {
+            return Ok(is_older);
+        }
+        page = commits.more(&mut cursor, SEARCH_BYTES).await?;
+    }
+}
+
 async fn has_any(commits: &mut Collection, filter: Document) -> Result<bool, Fault> {
     let find = doc! { "filter": filter, "projection": { "_id": 1 } };
     Ok(commits.first(Index::Oldest, find).await?.is_some())
@@ -98,7 +120,8 @@ async fn coverage(
         CollectionId::Known { uuid } if !is_restored => Err(catalog.replaced_since(uuid).await?),
         _ if is_restored && was_empty => Ok(Coverage::Everything),
         CollectionId::Known { .. } => Ok(Coverage::Unordered(format!(
-            "{catalog} was restored from a dump, which does not keep the order of its commits"
+            "{catalog} was restored from a dump, which does not keep the order of its {}s",
+            catalog.noun
         ))),
         _ if history.commits.is_some() => Ok(Coverage::Unidentified(format!(
             "the id of {catalog} was not known, so it may have been replaced (to avoid this in \
@@ -117,9 +140,10 @@ async fn coverage(
 
 async fn by_storage_order(commits: &mut Collection, gap: &Gap) -> Result<Coverage, Fault> {
     let catalog = commits.catalog.clone();
-    let unordered = |why| Ok(Coverage::Unordered(format!("{catalog} {why}")));
+    let noun = catalog.noun;
+    let unordered = |why: String| Ok(Coverage::Unordered(format!("{catalog} {why}")));
     if catalog.is_sharded().await? {
-        return unordered("is sharded, so its commits are not stored in one order");
+        return unordered(format!("is sharded, so its {noun}s are not stored in one order"));
     }
     let lookups: Vec<_> = match &gap.position.history.commits {
         Some(known) => (known.iter().filter_map(|commit| commit::queryable(&commit.id)))
@@ -130,18 +154,20 @@ async fn by_storage_order(commits: &mut Collection, gap: &Gap) -> Result<Coverag
         ),
     };
     if lookups.is_empty() {
-        return unordered("has no commit that the checkpoint names as delivered");
+        return unordered(format!("has no {noun} that the checkpoint names as delivered"));
     }
     for (index, filter) in lookups {
         let find = doc! { "filter": filter, "projection": { "_id": 1 }, "showRecordId": true };
         let Some(found) = commits.first(index, find).await? else { continue };
         // Only an ordinary collection numbers its records as they come.
         if found.get_i64("$recordId").is_err() {
-            return unordered("is clustered, so its commits are stored in the order of their _id");
+            return unordered(format!(
+                "is clustered, so its {noun}s are stored in the order of their _id"
+            ));
         }
         if let Some(id) = DocumentId::of(&found) {
             return Ok(Coverage::After(id));
         }
     }
-    unordered("no longer holds the last commit that was delivered")
+    unordered(format!("no longer holds the last {noun} that was delivered"))
 }

@@ -28,6 +28,10 @@ pub struct Deployment {
     pub time: ClusterTime,
     /// Its name, then `/` and its unique id if the server tells that.
     pub origin: Arc<str>,
+    /// The replica set's election term, which rises with each election. `mongos` does not tell it.
+    pub term: Option<i64>,
+    /// Whether it is a replica set with only one member that clients can see.
+    pub has_one_member: bool,
     /// The replica set's id, which `rs.initiate()` makes, and which holds that moment's time.
     set_id: Option<ObjectId>,
 }
@@ -39,11 +43,14 @@ impl Deployment {
         !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(hello)
     }
 
+    /// Whether `position` names this deployment, or none.
+    pub fn has_origin_of(&self, position: &Position) -> bool {
+        position.origin.as_deref().is_none_or(|origin| same_origin(origin, &self.origin))
+    }
+
     /// Proves, where it can, that `position` is not of this deployment's history.
     pub fn recognize(&self, position: &Position) -> Result<(), Fault> {
-        if let Some(origin) =
-            position.origin.as_deref().filter(|origin| !same_origin(origin, &self.origin))
-        {
+        if let Some(origin) = position.origin.as_deref().filter(|_| !self.has_origin_of(position)) {
             return Err(Fault::position_lost(format!(
                 "the position is from {origin}, and this is {}",
                 self.origin
@@ -64,6 +71,11 @@ impl Deployment {
 
 fn is_router(hello: &Document) -> bool {
     hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
+}
+
+/// A primary's `electionId` ends with its term.
+fn term(hello: &Document) -> Option<i64> {
+    Some(i64::from_be_bytes(*hello.get_object_id("electionId").ok()?.bytes().last_chunk()?))
 }
 
 fn clock(hello: &Document) -> bson::error::Result<bson::Timestamp> {
@@ -101,7 +113,10 @@ impl MongoLink {
         } else {
             self.replica_set_id(action).await.map_err(LinkError::into_read_fault)?
         };
+        let members = |list: &str| hello.get_array(list).map_or(0, Vec::len);
         Ok(Deployment {
+            term: term(&hello),
+            has_one_member: members("hosts") + members("passives") == 1,
             set_id: id.filter(|_| !sharded),
             sharded,
             is_outdated: hello.get_i32("maxWireVersion").is_ok_and(|wire| wire < WIRE_VERSION_6),

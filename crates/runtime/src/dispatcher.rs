@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dispatcher_core::machine::{Action, Fact, Machine};
-use dispatcher_core::{Encoder, Event, Fault, Publisher, Settings, Source, Store};
+use dispatcher_core::{Deleter, Encoder, Event, Fault, Publisher, Settings, Source, Store};
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
@@ -56,6 +56,13 @@ impl Dispatcher {
         self
     }
 
+    /// Deletes each document once all of its messages have reached a queue. The checkpoint passes a
+    /// document only after that.
+    pub fn deleter(mut self, deleter: impl Deleter) -> Self {
+        self.ports.set_deleter(deleter);
+        self
+    }
+
     /// Shares a limit on memory with other feeds.
     pub fn budget(mut self, budget: Budget) -> Self {
         self.budget = budget;
@@ -82,10 +89,12 @@ impl Dispatcher {
 
     async fn drive(self) -> Result<(), Fault> {
         let handle = &self.handle.0;
+        let deletes = self.ports.has_deleter();
         let mut workers = self.ports.start(handle.started_at(), self.settings.max_in_flight.get());
         let mut share = self.budget.share();
         let mut log = Log::new(&self.settings);
-        *handle.machine() = Machine::new(self.settings, fastrand::u64(..));
+        let machine = Machine::new(self.settings, fastrand::u64(..));
+        *handle.machine() = if deletes { machine.deleting() } else { machine };
         let timer = sleep_until(Instant::now());
         tokio::pin!(timer);
         loop {
@@ -135,6 +144,7 @@ fn act(
         match action {
             Action::Source(call, request) => workers.ask_source(call, request),
             Action::Store(call, request) => workers.ask_store(call, request),
+            Action::Delete(call, ids) => workers.ask_deleter(call, ids),
             Action::Connect(call) => workers.connect(call),
             Action::Publish(publish) => workers.publish(publish),
             Action::Report(event) => events.push(event),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dispatcher_core::{Event, OnUnroutable, Phase, Progress, Settings, Status, Uptime};
+use dispatcher_core::{Event, OnUnroutable, Phase, Progress, RecordKind, Settings, Status, Uptime};
 use tracing::{debug, error, info, warn};
 
 use crate::key_wait::KeyWait;
@@ -23,7 +23,7 @@ pub(crate) struct Log {
     /// Whether an error was logged since the feed was last seen to work.
     has_logged_error: bool,
     ignores_unroutable: bool,
-    publishes_changes: bool,
+    records: RecordKind,
     /// How many ignored messages the log has told of, and when it may next tell of more.
     ignored: (u64, Uptime),
     key_wait: KeyWait,
@@ -39,7 +39,7 @@ impl Log {
     pub(crate) fn new(settings: &Settings) -> Self {
         Self {
             ignores_unroutable: settings.on_unroutable == OnUnroutable::Ignore,
-            publishes_changes: settings.publishes_changes,
+            records: settings.records,
             key_wait: KeyWait::new(settings.ordering),
             ..Self::default()
         }
@@ -51,8 +51,10 @@ impl Log {
                 info!("started {}, as there was no checkpoint", describe(progress))
             }
             Event::Started(progress) => {
-                let first =
-                    if self.publishes_changes { "a resync is" } else { "stored commits are" };
+                let first = match self.records {
+                    RecordKind::Changes => "a resync is".to_owned(),
+                    records => format!("stored {}s are", records.noun()),
+                };
                 info!(
                     "started {}: there was no checkpoint, so {first} sent first",
                     describe(progress)
@@ -83,10 +85,9 @@ impl Log {
             }
             Event::Fallback(fault) => {
                 if let Some(repeats) = self.admit(fault.message(), now) {
-                    let recovery = if self.publishes_changes {
-                        "a resync"
-                    } else {
-                        "a replay of stored commits"
+                    let recovery = match self.records {
+                        RecordKind::Changes => "a resync".to_owned(),
+                        records => format!("a replay of stored {}s", records.noun()),
                     };
                     warn!(
                         repeats,
@@ -94,7 +95,7 @@ impl Log {
                     );
                 }
             }
-            Event::Replayed => info!("the replay has read its last commit"),
+            Event::Replayed => info!("the replay has read its last {}", self.records.noun()),
             Event::Quarantined { record, reason, .. } => {
                 let id: String = record.id.chars().take(80).collect();
                 error!(id, "passed over a poison record, which can never be published: {reason}");

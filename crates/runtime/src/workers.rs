@@ -3,10 +3,11 @@
 use std::pin::Pin;
 use std::time::Duration;
 
+use bson::Bson;
 use dispatcher_core::machine::{
     Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply, StoreRequest,
 };
-use dispatcher_core::{Encoder, Entry, Fault, FaultClass, Publisher, Source, Store};
+use dispatcher_core::{Deleter, Encoder, Entry, Fault, FaultClass, Publisher, Source, Store};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -24,7 +25,12 @@ type Facts = mpsc::Sender<Fact>;
 type Requests<T> = watch::Receiver<Option<(Call, T)>>;
 
 /// The ports, with their types erased, before their tasks start.
-pub(crate) struct Ports(Box<dyn FnOnce(Channels) -> [Task; 3] + Send>);
+pub(crate) struct Ports {
+    required: Box<dyn FnOnce(Channels) -> [Task; 3] + Send>,
+    deleter: Option<DeleterTask>,
+}
+
+type DeleterTask = Box<dyn FnOnce(Requests<Vec<Bson>>, Facts) -> Task + Send>;
 
 struct Channels {
     started_at: Instant,
@@ -43,6 +49,7 @@ pub(crate) struct Workers {
     facts: mpsc::Receiver<Fact>,
     source: watch::Sender<Option<(Call, SourceRequest)>>,
     store: watch::Sender<Option<(Call, StoreRequest)>>,
+    deleter: watch::Sender<Option<(Call, Vec<Bson>)>>,
     links: watch::Sender<Option<(Call, SendQueue)>>,
     queue: Option<mpsc::Sender<Publish>>,
     queue_size: usize,
@@ -55,7 +62,7 @@ impl Ports {
         store: impl Store,
         encoder: impl Encoder,
     ) -> Self {
-        Self(Box::new(|channels| {
+        let required = Box::new(|channels: Channels| -> [Task; 3] {
             [
                 Box::pin(serve(
                     SourceWorker(source, encoder),
@@ -73,13 +80,26 @@ impl Ports {
                     channels.facts,
                 )),
             ]
-        }))
+        });
+        Self { required, deleter: None }
+    }
+
+    pub(crate) fn set_deleter(&mut self, deleter: impl Deleter) {
+        self.deleter = Some(Box::new(|requests, facts| {
+            Box::pin(serve(DeleterWorker(deleter), requests, facts))
+        }));
+    }
+
+    pub(crate) fn has_deleter(&self) -> bool {
+        self.deleter.is_some()
     }
 
     pub(crate) fn start(self, started_at: Instant, max_in_flight: usize) -> Workers {
         let (fact_sender, facts) = mpsc::channel(16);
         let (source, store, links) =
             (watch::Sender::new(None), watch::Sender::new(None), watch::Sender::new(None));
+        let deleter = watch::Sender::new(None);
+        let deleting = self.deleter.map(|task| task(deleter.subscribe(), fact_sender.clone()));
         let channels = Channels {
             started_at,
             facts: fact_sender,
@@ -88,11 +108,11 @@ impl Ports {
             links: links.subscribe(),
         };
         let mut tasks = JoinSet::new();
-        for task in self.0(channels) {
+        for task in (self.required)(channels).into_iter().chain(deleting) {
             tasks.spawn(task.in_current_span());
         }
         let queue_size = max_in_flight.min(Semaphore::MAX_PERMITS);
-        Workers { tasks, facts, source, store, links, queue: None, queue_size }
+        Workers { tasks, facts, source, store, deleter, links, queue: None, queue_size }
     }
 }
 
@@ -103,6 +123,10 @@ impl Workers {
 
     pub(crate) fn ask_store(&self, call: Call, request: StoreRequest) {
         self.store.send_replace(Some((call, request)));
+    }
+
+    pub(crate) fn ask_deleter(&self, call: Call, ids: Vec<Bson>) {
+        self.deleter.send_replace(Some((call, ids)));
     }
 
     pub(crate) fn connect(&mut self, call: Call) {
@@ -130,8 +154,8 @@ impl Workers {
     }
 
     pub(crate) async fn close(self) {
-        let Self { mut tasks, source, store, links, .. } = self;
-        drop((source, store, links));
+        let Self { mut tasks, source, store, deleter, links, .. } = self;
+        drop((source, store, deleter, links));
         let _ = timeout(CLOSE_TIME, async { while tasks.join_next().await.is_some() {} }).await;
     }
 }
@@ -229,6 +253,16 @@ impl<S: Store> Worker for StoreWorker<S> {
             StoreRequest::Release => self.0.release().await.map(done),
         };
         Fact::Store(call, reply)
+    }
+}
+
+struct DeleterWorker<D>(D);
+
+impl<D: Deleter> Worker for DeleterWorker<D> {
+    type Request = Vec<Bson>;
+
+    async fn answer(&mut self, call: Call, ids: Vec<Bson>) -> Fact {
+        Fact::Deleted(call, self.0.delete(&ids).await)
     }
 }
 

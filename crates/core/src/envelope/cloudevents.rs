@@ -29,7 +29,24 @@ pub struct Head<'a> {
 impl Head<'_> {
     /// The whole body. `data` must be JSON.
     pub fn wrap(&self, data: &[u8]) -> Vec<u8> {
-        let mut out = Vec::with_capacity(data.len() + 256);
+        self.wrap_as("application/json", data)
+    }
+
+    /// The whole body, for data of another media type that is written as JSON, such as a string.
+    pub fn wrap_as(&self, content_type: &str, data: &[u8]) -> Vec<u8> {
+        close_with(self.open(content_type, data.len()), "data", data)
+    }
+
+    /// The whole body, with `data` in the member `data_base64`.
+    pub fn wrap_bytes(&self, content_type: &str, data: &[u8]) -> Vec<u8> {
+        let mut out = self.open(content_type, data.len() / 3 * 4);
+        member(&mut out, "data_base64").base64(data);
+        out.push(b'}');
+        out
+    }
+
+    fn open(&self, content_type: &str, data_bytes: usize) -> Vec<u8> {
+        let mut out = Vec::with_capacity(data_bytes + 256);
         out.raw(r#"{"specversion":"1.0""#);
         member(&mut out, "id").string(&*attribute(self.id));
         member(&mut out, "source").string(self.source);
@@ -38,8 +55,8 @@ impl Head<'_> {
             member(&mut out, "subject").string(&*attribute(self.subject));
         }
         time_member(&mut out, "time", self.time);
-        member(&mut out, "datacontenttype").string("application/json");
-        close_with(out, "data", data)
+        member(&mut out, "datacontenttype").string(&*attribute(content_type));
+        out
     }
 }
 

@@ -59,7 +59,7 @@ impl Search {
             }
             Value::CodeWithScope { scope, .. } => {
                 let parent = self.path.len();
-                self.path.raw(if self.style == JsonStyle::Node { "/scope" } else { "/$scope" });
+                self.path.raw(if self.style == JsonStyle::Extended { "/$scope" } else { "/scope" });
                 self.visit(Value::Document(scope), depth);
                 self.path.truncate(parent);
             }
@@ -67,7 +67,7 @@ impl Search {
             Value::Text(bytes) if str::from_utf8(bytes).is_err() => {
                 self.note(Value::Binary { subtype: 0, bytes });
             }
-            _ if self.style == JsonStyle::Node && node::loses(value) => self.note(value),
+            _ if self.style != JsonStyle::Extended && node::loses(value) => self.note(value),
             _ => {}
         }
     }

@@ -15,6 +15,8 @@ pub enum JsonStyle {
     /// As `JSON.stringify` writes what Node's MongoDB driver has read. Dates and ids are strings.
     #[default]
     Node,
+    /// The same, but a 64-bit integer of any size is a number.
+    Plain,
     /// Relaxed Extended JSON, which keeps the types.
     Extended,
 }
@@ -77,7 +79,8 @@ impl<'a> Writer<'a> {
             }
             (Value::Code(code), _) => self.code(code, None)?,
             (Value::CodeWithScope { code, scope }, _) => self.code(code, Some(scope))?,
-            (_, JsonStyle::Node) => {
+            (Value::Int64(number), JsonStyle::Plain) => self.out.integer(number),
+            (_, JsonStyle::Node | JsonStyle::Plain) => {
                 self.is_lossy |= node::loses(value);
                 node::write(self.out, value);
             }
@@ -95,7 +98,7 @@ impl<'a> Writer<'a> {
         let start = self.out.len();
         for field in fields {
             let (key, value) = field?;
-            if KEYED && matches!((value, self.style), (Value::Undefined, JsonStyle::Node)) {
+            if KEYED && matches!(value, Value::Undefined) && self.style != JsonStyle::Extended {
                 self.is_lossy = true;
                 continue;
             }
@@ -116,7 +119,7 @@ impl<'a> Writer<'a> {
     /// JavaScript code, under the style's names for its two parts.
     fn code(&mut self, code: &[u8], scope: Option<Fields<'_>>) -> Result<(), Error> {
         let [code_key, scope_key] = match self.style {
-            JsonStyle::Node => ["code", "scope"],
+            JsonStyle::Node | JsonStyle::Plain => ["code", "scope"],
             JsonStyle::Extended => ["$code", "$scope"],
         };
         self.out.wrapped("{", |out| out.string(code_key), ":");

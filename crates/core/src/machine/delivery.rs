@@ -7,7 +7,8 @@ use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
 use crate::{
-    Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, Settings, Tag,
+    Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, RecordKind,
+    Settings, Tag,
 };
 
 impl Machine {
@@ -162,13 +163,18 @@ impl Machine {
             }
         }
         let ends_refusals = session.scheduler.ends_refusals(tag);
-        if let Some(settled) = session.scheduler.settle(tag, self.now) {
+        if let Some(settled) = session.scheduler.settle(tag, outcome, self.now) {
             self.link.confirmed(ends_refusals);
             self.counters.published += 1;
             self.counters.delivery.observe(self.now - settled.read_at);
             // In a keyed feed, this may be a repeat of a record from before the refused one.
             session.has_freed_memory &= self.settings.ordering == Ordering::Keyed;
             session.checkpoint.message_settled(settled.record.is_some());
+            if let Some(record) =
+                settled.record.as_ref().filter(|_| self.deletes && settled.is_routed)
+            {
+                session.deletions.push(record, self.now);
+            }
             self.events.extend(settled.record.map(Event::Dispatched));
         }
     }
@@ -182,8 +188,9 @@ impl Machine {
     /// Draws the conclusions that follow from any fact, or from time alone.
     pub(super) fn review_delivery(&mut self) {
         let Role::Owner(session) = &mut self.role else { return };
-        if let Some(state) = session.scheduler.tracker.take_safe_position() {
-            session.has_freed_memory &= !session.checkpoint.advance(state);
+        let safe = session.scheduler.tracker.take_safe_position();
+        if let Some(state) = safe.and_then(|state| session.deletions.pass(state)) {
+            session.advance(state);
         }
         // A lost link has been reported already.
         let stall = Stall::find(&session.scheduler, &self.link, self.now)
@@ -217,7 +224,7 @@ impl Machine {
 }
 
 fn halt_before(Poison { reference: record, fault, .. }: &Poison, settings: &Settings) -> Fault {
-    let fix = if settings.publishes_changes {
+    let fix = if settings.records == RecordKind::Changes {
         "to send a resync message in place of a change that is too large, set max_message_size to \
          the broker's limit"
     } else {

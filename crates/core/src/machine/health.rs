@@ -10,7 +10,8 @@ use super::state::{LeaderSession, Machine, Role, RunState};
 use super::turn::Turn;
 use crate::{Fault, Phase, Status, Uptime};
 
-/// A feed whose store is failing has stalled once its checkpoint is this old.
+/// A feed has stalled once a failing store or an unfinished deletion has held its checkpoint back
+/// for this long.
 const UNSAVED_TIME: Duration = Duration::from_secs(10);
 /// A feed has stalled once it has waited this long for other feeds to free memory.
 const MEMORY_WAIT_TIME: Duration = Duration::from_secs(15);
@@ -57,6 +58,9 @@ impl Machine {
             (Phase::Stalled, store_fault.or_else(|| Some(lease_lapsed())))
         } else if store_fault.is_some() && now >= saved_at + UNSAVED_TIME {
             (Phase::Stalled, store_fault)
+        } else if session.deletions.waiting_since().is_some_and(|at| now >= at + UNSAVED_TIME) {
+            let fault = summarized(session.deletions.fault(), "cannot delete delivered documents");
+            (Phase::Stalled, fault.or_else(|| Some(slow_deletion())))
         } else if let Some(stall) = Stall::find(&session.scheduler, &self.link, now) {
             (Phase::Stalled, Some(stall.into_fault()))
         } else if let Some(refusal) = refusal {
@@ -90,6 +94,8 @@ impl LeaderSession {
                 let settled = self.checkpoint.settled().and_then(|state| state.progress.time());
                 since(self.turn.waiting_since()).max(age(settled))
             }
+            // A feed that cannot delete stops reading.
+            None if self.deletions.is_full() => since(self.deletions.waiting_since()),
             None => since(self.reader.unhealthy_since(now)),
         }
     }
@@ -111,6 +117,12 @@ fn lease_lapsed() -> Fault {
              of its members are up",
         )
         .with_summary("the lease could not be renewed in time")
+}
+
+fn slow_deletion() -> Fault {
+    Fault::transient("MongoDB is slow to delete the delivered documents")
+        .with_fix("check MongoDB's load, and that most members of the replica set are up")
+        .with_summary("MongoDB is slow to delete the delivered documents")
 }
 
 fn no_memory() -> Fault {

@@ -53,7 +53,7 @@ impl Machine {
                         && scheduler.tracker.len() < most.saturating_mul(SLOTS_PER_MESSAGE)
                 }
             };
-        let waits = session.turn.waiting_since().is_some();
+        let waits = session.turn.waiting_since().is_some() || session.deletions.is_full();
         (!waits && (has_room || scheduler.tracker.is_empty())).then_some(bytes)
     }
 
@@ -117,7 +117,8 @@ impl Machine {
             && self.link.refusal().is_some()
             && scheduler.waiting_since().is_some_and(|at| self.now >= at + hold_time)
         {
-            let settled = session.checkpoint.settled().cloned();
+            let settled = session.deletions.newest_position().or(session.checkpoint.settled());
+            let settled = settled.cloned();
             session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
             session.reader.paused_until = self.now + REFUSED_PAUSE;
             session.scheduler = Scheduler::new(&self.settings, scheduler.partial_record());

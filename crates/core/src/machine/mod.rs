@@ -17,6 +17,8 @@
 //! ```
 
 mod checkpoint;
+mod cleanup;
+mod deletions;
 mod delivery;
 mod health;
 mod link;

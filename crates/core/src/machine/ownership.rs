@@ -1,12 +1,13 @@
 //! The machine's calls to the store: acquiring the lease, renewing it, saving and releasing.
 
 use super::checkpoint::Checkpoint;
+use super::deletions::Deletions;
 use super::protocol::{Action, Call, StoreReply, StoreRequest};
 use super::reader::Reader;
 use super::scheduler::Scheduler;
 use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, LeaderSession, Machine, Role, RunState};
 use super::turn::Turn;
-use crate::{Event, Fault, FaultClass, Ownership, ResumeState, Uptime};
+use crate::{Event, Fault, FaultClass, Ownership, RecordKind, ResumeState, Uptime};
 
 impl Machine {
     pub(super) fn poll_store(&mut self) -> Option<Action> {
@@ -61,7 +62,11 @@ impl Machine {
             Role::Owner(session) => {
                 let scheduler = &session.scheduler;
                 let has_gap = scheduler.oldest_id().is_some_and(|id| scheduler.is_overtaken(id));
-                let has_work = scheduler.in_flight().messages > 0 || can_publish && has_gap;
+                let is_deleting = session.deletions.waiting_since().is_some()
+                    && session.deletions.fault().is_none()
+                    && self.lease.is_held(now);
+                let has_work =
+                    scheduler.in_flight().messages > 0 || can_publish && has_gap || is_deleting;
                 let leaving = !running && (drain_is_over || !has_work);
                 let save_is_due =
                     session.checkpoint.due_at().is_some_and(|at| leaving || now >= at);
@@ -117,12 +122,13 @@ impl Machine {
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
         let mut reader = Reader::new(state.clone(), &self.settings, self.seed, self.now);
         let is_restored = self.last_saved.take() > state.as_ref().map(|state| state.version);
-        if is_restored && self.settings.publishes_changes {
+        if is_restored && self.settings.records == RecordKind::Changes {
             reader.fall_back(Fault::position_lost("the checkpoint was restored from a backup"));
         }
         self.role = Role::Owner(Box::new(LeaderSession {
             reader,
             scheduler: Scheduler::new(&self.settings, partial_record),
+            deletions: Deletions::new(self.seed.rotate_left(48)),
             checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
             poison: None,
             reported_stall: None,

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bson::Bson;
+
 use crate::{
     Beginning, Encoder, Entry, Event, Fault, Message, Outcome, Ownership, Position, Record,
     RecordRef, Replay, ResumeState, Scan, Survey, Tag, Uptime,
@@ -28,6 +30,8 @@ pub enum Fact {
     Source(Call, Result<SourceReply, Fault>),
     /// The store answered.
     Store(Call, Result<StoreReply, Fault>),
+    /// The deleter answered.
+    Deleted(Call, Result<(), Fault>),
     /// The link is up; or it failed, at any later time.
     Link(Call, Result<Receiver, Fault>),
     /// The receiver answered for these messages.
@@ -36,7 +40,7 @@ pub enum Fact {
     Rejected(Tag, Fault),
     /// What the feed may use of a memory budget that it shares.
     Memory(Allowance),
-    /// The task of the source, the publisher or the store has failed and cannot be restarted.
+    /// The task of a port has failed and cannot be restarted.
     Broken(Fault),
     /// The feed is asked to stop.
     Stop,
@@ -77,6 +81,9 @@ pub enum Action {
     Source(Call, SourceRequest),
     /// Call the store, cancelling any earlier call.
     Store(Call, StoreRequest),
+    /// Delete the documents with these values of `_id`, cancelling any earlier call. Only a
+    /// [`deleting`](super::Machine::deleting) machine asks for this.
+    Delete(Call, Vec<Bson>),
     /// Make a new link, dropping any earlier one.
     Connect(Call),
     /// Publish on the present link.

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::checkpoint::Checkpoint;
+use super::deletions::Deletions;
 use super::link::Link;
 use super::protocol::{Allowance, Call, StoreRequest};
 use super::reader::Reader;
 use super::retry::Retry;
 use super::scheduler::{Poison, Scheduler};
 use super::turn::Turn;
-use crate::{Event, Fault, LeaseKeeper, Settings, Status, Tag, Uptime, Version};
+use crate::{Event, Fault, LeaseKeeper, ResumeState, Settings, Status, Tag, Uptime, Version};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
 pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
@@ -26,6 +27,8 @@ pub(super) const STOP_TIME: Duration = Duration::from_secs(8);
 #[derive(Debug)]
 pub struct Machine {
     pub(super) settings: Settings,
+    /// Whether delivered documents are deleted.
+    pub(super) deletes: bool,
     pub(super) seed: u64,
     pub(super) now: Uptime,
     pub(super) calls: Call,
@@ -63,6 +66,7 @@ pub(super) enum Role {
 pub(super) struct LeaderSession {
     pub(super) reader: Reader,
     pub(super) scheduler: Scheduler,
+    pub(super) deletions: Deletions,
     pub(super) checkpoint: Checkpoint,
     /// The record that waits to be quarantined.
     pub(super) poison: Option<Box<Poison>>,
@@ -72,6 +76,13 @@ pub(super) struct LeaderSession {
     pub(super) turn: Turn,
     /// Whether it has dropped refused messages to free memory, and has made no progress since.
     pub(super) has_freed_memory: bool,
+}
+
+impl LeaderSession {
+    /// Moves the checkpoint to a position that is safe to save.
+    pub(super) fn advance(&mut self, state: ResumeState) {
+        self.has_freed_memory &= !self.checkpoint.advance(state);
+    }
 }
 
 #[derive(Debug)]
@@ -87,6 +98,7 @@ impl Machine {
         Self {
             lease: LeaseKeeper::new(settings.lease_ttl),
             settings,
+            deletes: false,
             seed,
             now: Uptime::ZERO,
             calls: Call::default(),

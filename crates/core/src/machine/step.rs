@@ -19,6 +19,7 @@ impl Machine {
             Fact::Tick => {}
             Fact::Source(call, reply) => self.on_source(call, reply),
             Fact::Store(call, reply) => self.on_store(call, reply),
+            Fact::Deleted(call, result) => self.on_deleted(call, result),
             Fact::Link(call, result) => self.on_link(call, result),
             Fact::Outcomes(outcomes) => {
                 outcomes.into_iter().for_each(|(tag, outcome)| self.on_outcome(tag, outcome))
@@ -40,6 +41,7 @@ impl Machine {
             .map(Action::Report)
             .or_else(|| self.poll_publish())
             .or_else(|| self.poll_source())
+            .or_else(|| self.poll_delete())
             .or_else(|| self.poll_store())
             .or_else(|| self.poll_connect())
             .or_else(|| self.poll_end())
@@ -59,7 +61,7 @@ impl Machine {
             let [late, silent] = Stall::deadlines(&session.scheduler);
             let [retry, last_retry] = session.scheduler.retry_deadlines();
             let (read, save) = (session.reader.due_at(), session.checkpoint.due_at());
-            [Some(read), save, late, silent, retry, last_retry]
+            [Some(read), session.deletions.due_at(), save, late, silent, retry, last_retry]
         });
         let link = self.link.deadlines(scheduler.and_then(|scheduler| scheduler.oldest_sent_at()));
         let times = stop.into_iter().chain(session).chain(link);

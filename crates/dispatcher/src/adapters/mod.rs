@@ -8,6 +8,6 @@ mod store;
 pub(crate) use features::KEYS_OF_EVERY_BUILD;
 pub use publisher::features;
 pub(crate) use publisher::{AnyPublisherConfig, PublisherCheck, PublisherName};
-pub(crate) use source::{AnySource, AnySourceConfig, WatchMode};
+pub(crate) use source::{AnySource, AnySourceConfig, Records, WatchMode};
 pub use store::StoredCheckpoint;
 pub(crate) use store::{AnyStore, AnyStoreConfig};

@@ -7,7 +7,7 @@ use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 #[cfg(feature = "oplog")]
 use dispatcher_adapter_mongo_oplog::OplogSource;
 use dispatcher_config::Section;
-use dispatcher_core::{Entry, Fault, Gap, Position, Replay, Source, Survey};
+use dispatcher_core::{Entry, Fault, Gap, OutboxFields, Position, Replay, Source, Survey};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use super::features::missing_feature;
@@ -30,6 +30,14 @@ pub(crate) enum AnySourceConfig {
     Oplog,
 }
 
+/// What a source gives.
+#[derive(Clone, Copy)]
+pub(crate) enum Records<'a> {
+    Commits,
+    Outbox { fields: &'a OutboxFields, deletes: bool },
+    Changes { excluded: &'a BTreeSet<String> },
+}
+
 pub(crate) enum AnySource {
     #[cfg(feature = "changestream")]
     ChangeStream(Box<ChangeStreamSource>),
@@ -50,26 +58,33 @@ impl AnySourceConfig {
         }
     }
 
-    /// A source of commits or, given the collections to leave out, of changes.
     pub(crate) fn build(
         self,
         link: &MongoLink,
         database: &str,
         collection: Option<&str>,
-        changes_except: Option<&BTreeSet<String>>,
+        records: Records<'_>,
     ) -> AnySource {
-        let commits = collection.unwrap_or_default();
+        let name = collection.unwrap_or_default();
         match self {
             #[cfg(feature = "changestream")]
-            Self::ChangeStream => AnySource::ChangeStream(Box::new(match changes_except {
-                Some(excluded) => excluded.iter().fold(
+            Self::ChangeStream => AnySource::ChangeStream(Box::new(match records {
+                Records::Commits => ChangeStreamSource::new(link, database, name),
+                Records::Outbox { fields, deletes } => {
+                    ChangeStreamSource::outbox(link, database, name, fields.clone(), deletes)
+                }
+                Records::Changes { excluded } => excluded.iter().fold(
                     ChangeStreamSource::changes(link, database, collection),
                     |source, name| source.exclude(name),
                 ),
-                None => ChangeStreamSource::new(link, database, commits),
             })),
             #[cfg(feature = "oplog")]
-            Self::Oplog => AnySource::Oplog(Box::new(OplogSource::new(link, database, commits))),
+            Self::Oplog => AnySource::Oplog(Box::new(match records {
+                Records::Outbox { fields, deletes } => {
+                    OplogSource::outbox(link, database, name, fields.clone(), deletes)
+                }
+                _ => OplogSource::new(link, database, name),
+            })),
         }
     }
 

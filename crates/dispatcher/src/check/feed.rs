@@ -2,9 +2,9 @@
 
 use dispatcher_config::{Finding, Target, Verdict};
 use dispatcher_core::{
-    Beginning, CollectionId, Fault, OnPoison, Progress, ResumeState, Source, Start,
+    Beginning, CollectionId, Fault, OnPoison, OutboxFields, Progress, ResumeState, Source, Start,
 };
-use dispatcher_mongo_history::{check_indexes, collection_warnings};
+use dispatcher_mongo_history::{MongoDeleter, check_indexes, check_outbox, collection_warnings};
 use dispatcher_mongo_link::{NamespaceKind, Privilege, Privileges};
 
 use crate::adapters::{AnySource, PublisherCheck};
@@ -17,6 +17,9 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
     let (database, mut source) = (&feed.keys.database, feed.new_source());
     let (source_name, mut needed) = feed.source.needs(database, feed.one_collection());
     needed.extend(feed.store.privileges(feed.settings.on_poison == OnPoison::Quarantine));
+    if feed.deletes() {
+        needed.extend(MongoDeleter::privileges(database, &feed.keys.collection));
+    }
     let mut findings = vec![check_privileges(&needed, granted)];
     source.silence();
     match check_collection(feed, granted).await {
@@ -83,15 +86,11 @@ async fn check_collection(
     } else if feed.publishes_changes() {
         return Ok(Vec::new());
     }
-    let mut findings = vec![match check_indexes(link, database, collection).await {
-        Ok(()) => Finding::new(
-            Verdict::Ok,
-            "indexes",
-            "the collection has the indexes that a replay needs",
-        ),
-        Err(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
-    }];
-    match collection_warnings(link, database, collection).await {
+    let mut findings = match &feed.outbox {
+        Some(fields) => check_order(feed, fields).await,
+        None => vec![index_finding(check_indexes(link, database, collection).await.err())],
+    };
+    match collection_warnings(link, database, collection, feed.settings.records).await {
         Ok(warnings) => findings.extend(warnings.into_iter().map(warn)),
         Err(fault) => findings.push(Finding::of_fault(Verdict::Fail, "collection", &fault)),
     }
@@ -101,6 +100,28 @@ async fn check_collection(
         findings.push(Finding::new(Verdict::Skip, "expiry", detail));
     }
     Ok(findings)
+}
+
+async fn check_order(feed: &Feed, fields: &OutboxFields) -> Vec<Finding> {
+    match check_outbox(&feed.mongo, &feed.keys.database, &feed.keys.collection, fields).await {
+        Ok(concerns) => {
+            let order =
+                concerns.order.map(|fault| Finding::of_fault(Verdict::Warn, "order", &fault));
+            [index_finding(concerns.index)].into_iter().chain(order).collect()
+        }
+        Err(fault) => vec![index_finding(Some(fault))],
+    }
+}
+
+fn index_finding(fault: Option<Fault>) -> Finding {
+    match fault {
+        Some(fault) => Finding::of_fault(Verdict::Fail, "indexes", &fault),
+        None => Finding::new(
+            Verdict::Ok,
+            "indexes",
+            "the collection has the indexes that a replay needs",
+        ),
+    }
 }
 
 async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) -> Vec<Finding> {
@@ -117,8 +138,11 @@ async fn check_source(feed: &Feed, source: &mut AnySource, source_name: &str) ->
             Finding::new(
                 Verdict::Warn,
                 "collection id",
-                "the user may not read the collection's id, so the feed halts if it loses its \
-                 oplog position before it has seen a commit",
+                format!(
+                    "the user may not read the collection's id, so the feed halts if it loses its \
+                     oplog position before it has seen a {}",
+                    feed.settings.records.noun()
+                ),
             )
             .with_fix(format!(
                 "grant the MongoDB user the action listCollections on {}",
@@ -145,7 +169,9 @@ async fn check_checkpoint(
             (Start::Auto, _) if feed.publishes_changes() => {
                 "with a resync, since documents are stored already".to_owned()
             }
-            (Start::Auto, _) => "with all stored commits, since all are recent".to_owned(),
+            (Start::Auto, _) => {
+                format!("with all stored {}s, since all are recent", feed.settings.records.noun())
+            }
             _ => format!("{}, as `start` says", describe(&progress)),
         };
         return Ok(finding(

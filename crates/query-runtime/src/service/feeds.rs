@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
-use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, Settings, Source, Start};
+use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, RecordKind, Settings, Source, Start};
 use dispatcher_io::Reconnect;
 use dispatcher_runtime::Dispatcher;
 use dispatcher_store_mongo::MongoStore;
@@ -169,7 +169,7 @@ impl Feed {
         // A query reads its first result itself, and binds only what it watches.
         settings.start = Start::Now;
         settings.on_unroutable = OnUnroutable::Ignore;
-        settings.publishes_changes = true;
+        settings.records = RecordKind::Changes;
         settings.lease_ttl = self.setup.lease_ttl;
         let encoder = Invalidations { database: self.database.clone() };
         Dispatcher::new(self.source(), publisher, self.store(), encoder)

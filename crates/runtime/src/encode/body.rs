@@ -17,7 +17,7 @@ pub(super) struct BodyWriter {
 }
 
 impl BodyWriter {
-    /// `root` is the JSON Pointer at which an envelope will put the JSON, and `id` is its commit's.
+    /// `root` is the JSON Pointer at which an envelope will put the JSON, and `id` names its record.
     pub(super) fn write(
         &self,
         value: Value<'_>,
@@ -44,7 +44,7 @@ impl BodyWriter {
         tracing::warn!(
             id = id.chars().take(80).collect::<String>(),
             fix = match self.style {
-                JsonStyle::Node =>
+                JsonStyle::Node | JsonStyle::Plain =>
                     "set json = \"extended\", which keeps every BSON type in the body",
                 _ => "correct the program that stores text which is not UTF-8",
             },

@@ -6,11 +6,11 @@ use bson::{Bson, RawDocument};
 use dispatcher_core::bytes::Bytes;
 use dispatcher_core::json::{JsonStyle, write_json};
 use dispatcher_core::raw::{self, Fields, Value};
-use dispatcher_core::{Encoder, Fault, HeaderValue, Message, Record, RecordRef, id};
+use dispatcher_core::{Encoder, Fault, Message, Record, RecordRef, id};
 use tracing::error;
 
 use super::template::Values;
-use super::{Template, poison};
+use super::{Headers, Template, headers, poison};
 
 const WRITES: [&str; 4] = ["insert", "update", "replace", "delete"];
 const BARRIERS: [&str; 4] = ["drop", "rename", "dropDatabase", "resync"];
@@ -24,6 +24,7 @@ const BARRIERS: [&str; 4] = ["drop", "rename", "dropDatabase", "resync"];
 pub struct Changes {
     routing_key: Option<Template>,
     tenant: String,
+    headers: Headers,
     max_message_size: Option<usize>,
 }
 
@@ -33,8 +34,9 @@ impl Changes {
         Self::default()
     }
 
-    /// Replaces the default routing key. Only `{database}`, `{collection}` and `{tenant}` have
-    /// values. For a change with no collection, dots at the end of the key are dropped.
+    /// Replaces the default routing key. Only `{database}`, `{collection}`, `{tenant}` and JSON
+    /// Pointers have values. A pointer looks in the change's whole document, which an update and a
+    /// delete lack, and then in the document's key. For a change with no collection, dots at the end of the key are dropped.
     #[must_use]
     pub fn routing_key(mut self, template: Template) -> Self {
         self.routing_key = Some(template);
@@ -45,6 +47,13 @@ impl Changes {
     #[must_use]
     pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
         self.tenant = tenant.into();
+        self
+    }
+
+    /// Adds headers to every message.
+    #[must_use]
+    pub fn headers(mut self, headers: Headers) -> Self {
+        self.headers = self.headers.merge(headers);
         self
     }
 
@@ -69,10 +78,10 @@ impl Changes {
             _ if op == "resync" || op == "dropDatabase" => {
                 return Ok((self.copies(change, body(namespace, None)?.into())?, true));
             }
-            None => vec![self.message(op, id.clone(), namespace, body(namespace, None)?)?],
+            None => vec![self.message(change, id.clone(), namespace, body(namespace, None)?)?],
             Some(to) => vec![
-                self.message(op, id.clone(), namespace, body(namespace, Some(("to", to)))?)?,
-                self.message(op, format!("{id}:to"), to, body(to, Some(("from", namespace)))?)?,
+                self.message(change, id.clone(), namespace, body(namespace, Some(("to", to)))?)?,
+                self.message(change, format!("{id}:to"), to, body(to, Some(("from", namespace)))?)?,
             ],
         };
         let bytes = messages.iter().map(|message| message.body.len()).max().unwrap_or_default();
@@ -86,7 +95,7 @@ impl Changes {
 
     /// One message for the database's key, and the same for each collection's.
     fn copies(&self, change: &Change<'_>, body: Bytes) -> Result<Vec<Message>, Fault> {
-        let Change { id, op, namespace, .. } = change;
+        let Change { id, namespace, .. } = change;
         let listed = match change.collections {
             Some(Value::Array(names)) => Some(names.flatten().map(|(_, name)| id::text(name))),
             _ => None,
@@ -94,7 +103,7 @@ impl Changes {
         let named = listed.into_iter().flatten().chain([namespace.collection.clone()]);
         let copy = |collection| {
             let namespace = Namespace { database: namespace.database.clone(), collection };
-            self.message(op, id.clone(), &namespace, body.clone())
+            self.message(change, id.clone(), &namespace, body.clone())
         };
         // No queue can be bound to a key that is too long to send.
         let others = named.filter(|name| !name.is_empty()).filter_map(|name| copy(name).ok());
@@ -103,33 +112,34 @@ impl Changes {
 
     fn message(
         &self,
-        op: &str,
+        change: &Change<'_>,
         id: String,
         Namespace { database, collection }: &Namespace<'_>,
         body: impl Into<Bytes>,
     ) -> Result<Message, Fault> {
+        let values = Values {
+            database,
+            collection,
+            tenant: &self.tenant,
+            documents: [change.document, change.key],
+            ..Values::default()
+        };
         let mut message = Message::new(id, body);
         message.routing_key = match &self.routing_key {
-            Some(template) => template.render(&Values {
-                database,
-                collection,
-                tenant: &self.tenant,
-                ..Values::default()
-            }),
+            Some(template) => template.render(&values),
             None => format!("{database}.{collection}"),
         };
         if collection.is_empty() {
             message.routing_key.truncate(message.routing_key.trim_end_matches('.').len());
         }
-        let headers: [(_, &str); 4] = [
-            ("op", op),
-            ("database", database),
-            ("collection", collection),
-            ("tenant", &self.tenant),
+        let standard = [
+            headers::text("op", &change.op),
+            headers::text("database", database),
+            headers::text("collection", collection),
+            headers::text("tenant", &self.tenant),
         ];
-        message.headers = (headers.into_iter().filter(|(_, text)| !text.is_empty()))
-            .map(|(name, text)| (name.into(), HeaderValue::Text(text.into())))
-            .collect();
+        message.headers = standard.into_iter().flatten().collect();
+        self.headers.apply(&mut message.headers, &values)?;
         poison::check_names(message)
     }
 }
@@ -163,6 +173,7 @@ struct Change<'a> {
     op: Cow<'a, str>,
     namespace: Namespace<'a>,
     to: Option<Namespace<'a>>,
+    key: Option<Value<'a>>,
     document_id: Option<Value<'a>>,
     document: Option<Value<'a>>,
     description: Option<Value<'a>>,
@@ -199,6 +210,7 @@ impl<'a> Change<'a> {
             op,
             namespace: Namespace::read(namespace),
             to: to.is_some().then(|| Namespace::read(to)),
+            key,
             // Null is a legal `_id`.
             document_id: key.map(|_| pick(key, ["_id"])[0].unwrap_or(Value::Null)),
             document,
@@ -215,6 +227,7 @@ impl<'a> Change<'a> {
             op: "resync".into(),
             namespace: self.namespace.clone(),
             to: None,
+            key: None,
             document_id: None,
             document: None,
             description: None,

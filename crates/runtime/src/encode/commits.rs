@@ -9,7 +9,7 @@ use dispatcher_core::{Commit, Encoder, Fault, Header, HeaderValue, Message, Reco
 
 use super::body::BodyWriter;
 use super::template::Values;
-use super::{Template, poison};
+use super::{Headers, Template, headers, poison};
 
 /// Publishes each tapeworm commit whole, ordered by its stream.
 ///
@@ -23,7 +23,7 @@ pub struct Commits {
     tenant: String,
     pub(super) routing_key: Option<Template>,
     pub(super) body: BodyWriter,
-    extra_headers: Vec<Header>,
+    pub(super) headers: Headers,
 }
 
 impl Commits {
@@ -35,7 +35,7 @@ impl Commits {
             tenant: String::new(),
             routing_key: None,
             body: BodyWriter::default(),
-            extra_headers: Vec::new(),
+            headers: Headers::new(),
         }
     }
 
@@ -62,60 +62,58 @@ impl Commits {
 
     /// Puts a header on every message, in place of any other of that name.
     #[must_use]
-    pub fn header(mut self, name: impl Into<Cow<'static, str>>, value: HeaderValue) -> Self {
-        let name = name.into();
-        self.extra_headers.retain(|(other, _)| *other != name);
-        self.extra_headers.push((name, value));
+    pub fn header(self, name: impl Into<Cow<'static, str>>, value: HeaderValue) -> Self {
+        self.headers(Headers::new().value(name, value))
+    }
+
+    /// Adds headers to every message.
+    #[must_use]
+    pub fn headers(mut self, headers: Headers) -> Self {
+        self.headers = self.headers.merge(headers);
         self
     }
 
-    /// The commit's headers, then `more`, then the caller's own.
-    pub(super) fn headers(
-        &self,
-        commit: &Commit<'_>,
-        more: impl IntoIterator<Item = Header>,
-    ) -> Vec<Header> {
-        let text = |text: &str| (!text.is_empty()).then(|| HeaderValue::Text(text.into()));
+    /// The headers that every message of this commit has.
+    pub(super) fn standard_headers(&self, commit: &Commit<'_>) -> Vec<Header> {
         let standard = [
-            ("collection", text(&self.collection)),
-            ("partitionId", commit.partition_id().map(HeaderValue::from)),
-            ("streamId", commit.stream_id().map(|stream| stream.value().into())),
-            ("tenant", text(&self.tenant)),
-            ("aggregateType", text(commit.aggregate_type())),
+            headers::text("collection", &self.collection),
+            commit.partition_id().map(|id| ("partitionId".into(), id.into())),
+            commit.stream_id().map(|stream| ("streamId".into(), stream.value().into())),
+            headers::text("tenant", &self.tenant),
+            headers::text("aggregateType", commit.aggregate_type()),
         ];
-        let mut headers = Vec::with_capacity(standard.len() + self.extra_headers.len());
-        let standard = standard.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
-        let is_free =
-            |(name, _): &Header| self.extra_headers.iter().all(|(other, _)| other != name);
-        headers.extend(standard.chain(more).filter(is_free));
-        headers.extend_from_slice(&self.extra_headers);
+        let mut headers = Vec::with_capacity(standard.len());
+        headers.extend(standard.into_iter().flatten());
         headers
     }
 
-    pub(super) fn render(
+    /// Calls `use_values` with what the placeholders stand for in this commit.
+    pub(super) fn with_values<T>(
         &self,
-        template: &Template,
         commit: &Commit<'_>,
-        event_type: &str,
-    ) -> String {
-        template.render(&Values {
+        use_values: impl FnOnce(Values<'_>) -> T,
+    ) -> T {
+        use_values(Values {
             database: &self.database,
             collection: &self.collection,
             partition_id: &commit.partition_id().map(id::text).unwrap_or_default(),
             stream_id: &commit.stream_id().map(StreamId::text).unwrap_or_default(),
             aggregate_type: commit.aggregate_type(),
-            event_type,
+            event_type: commit.first_event_type(),
             tenant: &self.tenant,
+            documents: [None, Some(Value::Document(Fields::of(commit.document())))],
         })
     }
 
-    fn message(&self, commit: &Commit<'_>) -> Result<Message, Fault> {
+    fn message(&self, commit: &Commit<'_>, values: &Values<'_>) -> Result<Message, Fault> {
         let document = Value::Document(Fields::of(commit.document()));
         let (body, exact_values) = self.body.write(document, "", commit.id())?;
         let mut message = Message::new(commit.id(), body);
-        message.headers = self.headers(commit, exact_values);
+        message.headers = self.standard_headers(commit);
+        message.headers.extend(exact_values);
+        self.headers.apply(&mut message.headers, values)?;
         if let Some(template) = &self.routing_key {
-            message.routing_key = self.render(template, commit, commit.first_event_type());
+            message.routing_key = template.render(values);
         }
         poison::check_names(message)
     }
@@ -124,7 +122,8 @@ impl Commits {
 impl Encoder for Commits {
     fn encode(&mut self, document: &RawDocument) -> Record {
         let commit = Commit::read(document);
-        commit.to_record(self.message(&commit).map(|message| vec![message]))
+        let message = self.with_values(&commit, |values| self.message(&commit, &values));
+        commit.to_record(message.map(|message| vec![message]))
     }
 
     fn uses_routing_keys(&self) -> bool {

@@ -16,7 +16,10 @@
 mod body;
 mod changes;
 mod commits;
+mod envelope;
 mod events;
+mod headers;
+mod outbox;
 mod poison;
 mod template;
 
@@ -24,5 +27,8 @@ pub use dispatcher_core::Encoder;
 
 pub use self::changes::Changes;
 pub use self::commits::Commits;
-pub use self::events::{Envelope, Events};
+pub use self::envelope::Envelope;
+pub use self::events::Events;
+pub use self::headers::{HeaderError, Headers};
+pub use self::outbox::Outbox;
 pub use self::template::{Template, TemplateError};

@@ -1,12 +1,17 @@
-//! Text with placeholders, for routing keys and message types.
+//! Text with placeholders, for routing keys, message types and headers.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
+
+use dispatcher_core::raw::Value;
+use dispatcher_core::{HeaderValue, Pointer, PointerError, id};
 
 use super::poison::MAX_NAME_BYTES;
 
 /// Text in which `{database}`, `{collection}`, `{partitionId}`, `{streamId}`, `{aggregateType}`,
-/// `{eventType}` and `{tenant}` stand for a record's values.
+/// `{eventType}` and `{tenant}` stand for a record's values, and a JSON Pointer such as
+/// `{/meta/tenant}` stands for a field of its document.
 ///
 /// A value that the record lacks is empty. `{{` and `}}` are literal braces.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
@@ -20,8 +25,11 @@ pub struct Template {
 #[non_exhaustive]
 pub enum TemplateError {
     /// The name between the braces is not a placeholder.
-    #[error("{{{0}}} is not a placeholder; use one of {{{all}}}", all = NAMES.join("}, {"))]
+    #[error("{{{0}}} is not a placeholder; use one of {{{all}}}, or a JSON Pointer such as {{/meta/tenant}}", all = NAMES.join("}, {"))]
     UnknownPlaceholder(String),
+    /// The text between the braces starts with `/`, and is not a JSON Pointer.
+    #[error("{{{0}}} names no field: {1}")]
+    BadPointer(String, PointerError),
     /// A `{` has no `}`. The number is its place, in characters from 1.
     #[error("the {{ at character {0} is never closed; add a }}, or write {{{{ for a literal brace")]
     Unclosed(usize),
@@ -38,6 +46,7 @@ enum Part {
     Text(String),
     /// An index into `NAMES`.
     Placeholder(usize),
+    Field(Pointer),
 }
 
 const NAMES: [&str; 7] =
@@ -53,11 +62,33 @@ pub(super) struct Values<'a> {
     pub(super) aggregate_type: &'a str,
     pub(super) event_type: &'a str,
     pub(super) tenant: &'a str,
+    /// Where a JSON Pointer looks, in order.
+    pub(super) documents: [Option<Value<'a>>; 2],
+}
+
+impl<'a> Values<'a> {
+    pub(super) fn get(&self, field: &Pointer) -> Option<Value<'a>> {
+        self.documents.into_iter().flatten().find_map(|document| field.get(document))
+    }
 }
 
 impl Template {
+    /// The pointer, if the template is nothing else.
+    pub(super) fn as_pointer(&self) -> Option<&Pointer> {
+        if let [Part::Field(pointer)] = &*self.parts { Some(pointer) } else { None }
+    }
+
+    /// `None` if the value is empty.
+    pub(super) fn header_value(&self, values: &Values<'_>) -> Option<HeaderValue> {
+        let value = match self.as_pointer() {
+            Some(pointer) => values.get(pointer)?.into(),
+            None => HeaderValue::Text(self.render(values)),
+        };
+        (value != HeaderValue::Text(String::new())).then_some(value)
+    }
+
     pub(super) fn render(&self, values: &Values<'_>) -> String {
-        let values: [&str; NAMES.len()] = [
+        let named: [&str; NAMES.len()] = [
             values.database,
             values.collection,
             values.partition_id,
@@ -67,8 +98,9 @@ impl Template {
             values.tenant,
         ];
         let parts = self.parts.iter().map(|part| match part {
-            Part::Text(text) => text,
-            Part::Placeholder(index) => values[*index],
+            Part::Text(text) => Cow::from(text),
+            Part::Placeholder(index) => named[*index].into(),
+            Part::Field(field) => values.get(field).map(id::text).unwrap_or_default(),
         });
         parts.collect()
     }
@@ -78,6 +110,19 @@ impl Template {
             Some(Part::Text(text)) => text.push(literal),
             _ => self.parts.push(Part::Text(literal.into())),
         }
+    }
+}
+
+impl Part {
+    fn placeholder(name: String) -> Result<Self, TemplateError> {
+        if name.starts_with('/') {
+            return name
+                .parse()
+                .map(Self::Field)
+                .map_err(|why| TemplateError::BadPointer(name, why));
+        }
+        let index = NAMES.iter().position(|known| *known == name);
+        index.map(Self::Placeholder).ok_or(TemplateError::UnknownPlaceholder(name))
     }
 }
 
@@ -97,9 +142,7 @@ impl FromStr for Template {
                         name.push(c);
                     }
                     chars.next_if(|&(c, _)| c == '}').ok_or(TemplateError::Unclosed(place))?;
-                    let index = NAMES.iter().position(|known| *known == name);
-                    let index = index.ok_or(TemplateError::UnknownPlaceholder(name))?;
-                    template.parts.push(Part::Placeholder(index));
+                    template.parts.push(Part::placeholder(name)?);
                 }
                 _ => template.push(next),
             }
@@ -124,6 +167,7 @@ impl fmt::Display for Template {
         self.parts.iter().try_for_each(|part| match part {
             Part::Text(text) => f.write_str(&text.replace('{', "{{").replace('}', "}}")),
             Part::Placeholder(index) => write!(f, "{{{}}}", NAMES[*index]),
+            Part::Field(field) => write!(f, "{{{field}}}"),
         })
     }
 }

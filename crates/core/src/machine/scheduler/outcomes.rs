@@ -9,6 +9,8 @@ pub(in crate::machine) struct Settled {
     pub(in crate::machine) read_at: Uptime,
     /// Its record, if all of that record's messages have now settled.
     pub(in crate::machine) record: Option<RecordRef>,
+    /// Whether each of that record's settled messages has reached a queue.
+    pub(in crate::machine) is_routed: bool,
 }
 
 impl Scheduler {
@@ -40,7 +42,12 @@ impl Scheduler {
         None
     }
 
-    pub(in crate::machine) fn settle(&mut self, tag: Tag, now: Uptime) -> Option<Settled> {
+    pub(in crate::machine) fn settle(
+        &mut self,
+        tag: Tag,
+        outcome: Outcome,
+        now: Uptime,
+    ) -> Option<Settled> {
         let id = self.end_attempt(tag)?;
         for index in self.first_copy(id).index..=id.index {
             self.drop_message(MessageId { index, ..id });
@@ -52,9 +59,10 @@ impl Scheduler {
         if pending.is_sequential() {
             self.ready.extend(pending.after(id));
         }
-        let read_at = pending.read_at;
+        pending.has_unroutable |= outcome == Outcome::Unroutable;
+        let (read_at, is_routed) = (pending.read_at, !pending.has_unroutable);
         let record = if pending.has_settled() { self.remove_record(id.record) } else { None };
-        Some(Settled { read_at, record: record.map(|record| record.reference) })
+        Some(Settled { read_at, record: record.map(|record| record.reference), is_routed })
     }
 
     /// Queues a message that the broker has refused to be sent again.

@@ -35,6 +35,8 @@ pub(in crate::machine) struct PendingRecord {
     pub(super) is_barrier: bool,
     /// Whether one of the barrier's messages has reached a queue.
     pub(super) is_routed: bool,
+    /// Whether a message was given up because it matched no queue.
+    pub(super) has_unroutable: bool,
 }
 
 #[derive(Debug)]
@@ -88,6 +90,7 @@ impl PendingRecord {
             waiting_since: None,
             is_barrier: record.is_barrier,
             is_routed: false,
+            has_unroutable: false,
         }
     }
 

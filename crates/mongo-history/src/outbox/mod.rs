@@ -1,0 +1,10 @@
+//! An outbox: its live source, the scan of its stored documents, and their deletion.
+
+mod bounds;
+mod deleter;
+mod scan;
+mod source;
+
+pub use deleter::MongoDeleter;
+pub(crate) use scan::{OutboxScan, Selection};
+pub use source::OutboxSource;
