@@ -47,7 +47,9 @@
 //! | Answer a health probe | [`Subscription::outage`] |
 //! | Test handlers with no broker | [`testing`] |
 //!
-//! The feature `tls`, on by default, adds `amqps://`.
+//! The feature `tls`, on by default, adds `amqps://`. The feature `opentelemetry`, off by default,
+//! carries the current trace from a publisher to the handlers of its message. Each subscription
+//! reports its counts and its handlers' time through the crate [`metrics`].
 
 mod binder;
 mod broker;
@@ -67,6 +69,8 @@ mod signal;
 mod slot;
 mod state;
 pub mod testing;
+#[cfg(feature = "opentelemetry")]
+mod trace;
 
 pub use binder::Binder;
 pub use broker::{Broker, BrokerBuilder};

@@ -111,7 +111,7 @@ impl Offline {
         loop {
             let verdict = match undecodable.take() {
                 Some(failure) => Verdict::Fail(failure),
-                None => self.0.attempt(&message).await,
+                None => self.0.attempt("", &message).await,
             };
             let attempts = message.attempt;
             match verdict {

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
 use super::{crashes::Count, pipeline::Verdict, session::Session};
@@ -100,21 +100,24 @@ pub(super) async fn within_limit(
     slot: &Slot,
 ) -> Option<Attempt> {
     let (pipeline, limit) = (&session.pipeline, session.handler_timeout);
-    tokio::select! {
+    let (queue, started) = (&session.copier.queue, Instant::now());
+    let attempt = tokio::select! {
         biased;
-        verdict = pipeline.attempt(message) => Some(Attempt::Returned(verdict)),
+        verdict = pipeline.attempt(queue, message) => Some(Attempt::Returned(verdict)),
         // The message is delivered again, and this run must neither overlap that one nor keep a slot.
         _ = session.liveness.ended(), if !session.topology.no_ack => {
             let text = "a handler is cancelled because its connection has ended; \
                 the broker will deliver its message again";
-            pipeline.warn(&session.copier.queue, message, text);
+            pipeline.warn(queue, message, text);
             None
         }
         () = slot.expired(limit) => {
             let failure = Failure::retryable(format!("the handler did not finish in {limit:?}"));
             Some(Attempt::TimedOut(failure.reported_as(EventKind::UnhandledError)))
         }
-    }
+    };
+    session.metrics.handler_time.record(started.elapsed());
+    attempt
 }
 
 impl Culprit {

@@ -240,6 +240,10 @@ impl Job {
     }
 
     fn report(&self, kind: EventKind, failure: &Failure) {
+        match kind {
+            EventKind::Retry => self.session.metrics.retried.increment(1),
+            _ => self.session.metrics.failed.increment(1),
+        }
         self.session.pipeline.report(&self.session.copier.queue, &self.message, kind, failure);
     }
 
@@ -255,6 +259,7 @@ impl Job {
     }
 
     fn finish(&self) {
+        self.session.metrics.handled.increment(1);
         self.pending.note_finished();
         if let Origin::Held(position) = self.origin {
             self.session.change_held(|held| held.finish(position));

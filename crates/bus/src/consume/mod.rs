@@ -10,6 +10,7 @@ mod handlers;
 mod held;
 mod held_reader;
 mod job;
+mod metrics;
 mod middleware;
 mod monitor;
 mod options;

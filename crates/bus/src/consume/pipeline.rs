@@ -96,9 +96,13 @@ impl Pipeline {
     }
 
     /// Runs the middleware and the handler once.
-    pub(crate) async fn attempt(&self, message: &Message) -> Verdict {
+    #[cfg_attr(not(feature = "opentelemetry"), expect(unused_variables))]
+    pub(crate) async fn attempt(&self, queue: &str, message: &Message) -> Verdict {
         let next = Next { chain: self.chain.clone(), index: 0 };
-        let Err(failure) = catch_panic(next.run(message.clone())).await else {
+        let attempt = catch_panic(next.run(message.clone()));
+        #[cfg(feature = "opentelemetry")]
+        let attempt = crate::trace::in_consumer_span(queue, message, attempt);
+        let Err(failure) = attempt.await else {
             return Verdict::Done;
         };
         match (failure.action, self.stages.retry.after(message.attempt)) {

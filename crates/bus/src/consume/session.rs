@@ -16,6 +16,7 @@ use super::{
     copy::{Copier, Marker},
     crashes::CrashCounter,
     held::HeldKeys,
+    metrics::Metrics,
     pipeline::Pipeline,
     prefetch::Window,
     progress::Progress,
@@ -31,6 +32,7 @@ pub(super) struct Session {
     pub(super) handler_timeout: Duration,
     pub(super) crashes: Option<Arc<CrashCounter>>,
     pub(super) progress: Arc<Progress>,
+    pub(super) metrics: Metrics,
     /// Cancelled by a stop, or when the prefetch has to change. Running handlers then have the
     /// drain timeout to finish.
     pub(super) stopping: CancellationToken,

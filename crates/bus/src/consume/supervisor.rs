@@ -17,6 +17,7 @@ use super::{
     copy::Copier,
     crashes::CrashCounter,
     held_reader::HeldReader,
+    metrics::Metrics,
     monitor::{CHECK_INTERVAL, Monitor},
     options::ConsumeOptions,
     pipeline::Pipeline,
@@ -48,6 +49,7 @@ pub(super) struct Supervisor {
     reconnect: Reconnect,
     prefetch: Arc<Prefetch>,
     progress: Arc<Progress>,
+    metrics: Metrics,
     crashes: Option<Arc<CrashCounter>>,
 }
 
@@ -93,6 +95,7 @@ impl Supervisor {
         let mut this = Self {
             prefetch: Prefetch::new(consuming.prefetch, bytes),
             progress: Progress::new(consuming.stall_timeout()),
+            metrics: Metrics::register(route, &topology, &queue),
             crashes: CrashCounter::new(state, topology, consuming.prefetch),
             slots: Arc::new(Semaphore::new(consuming.concurrency.into())),
             state: state.clone(),
@@ -202,6 +205,7 @@ impl Supervisor {
             handler_timeout: self.consuming.handler_timeout,
             crashes: self.crashes.clone(),
             progress: self.progress.clone(),
+            metrics: self.metrics.clone(),
             window: self.prefetch.window(stopping.clone()),
             stopping,
             liveness: link.liveness().clone(),

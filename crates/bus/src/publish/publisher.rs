@@ -91,6 +91,8 @@ impl Publisher {
 
     async fn prepare(&self, mut message: Outgoing) -> Result<Outgoing, Error> {
         let PublisherBuilder { envelope, serializer, middleware, .. } = &self.0.options;
+        #[cfg(feature = "opentelemetry")]
+        crate::trace::add_headers(&mut message.properties);
         message.apply_envelope(&**envelope, &**serializer)?;
         for middleware in middleware {
             message = middleware(message).await.map_err(Error::middleware)?;

@@ -74,7 +74,11 @@ impl Route {
     }
 
     pub(crate) fn topology(&self) -> Topology {
-        self.pattern.topology(&format!("{}.{}", self.app, self.name))
+        self.pattern.topology(&self.full_name())
+    }
+
+    pub(crate) fn full_name(&self) -> String {
+        format!("{}.{}", self.app, self.name)
     }
 }
 

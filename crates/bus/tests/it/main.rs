@@ -9,6 +9,7 @@ mod held;
 mod interop;
 mod limits;
 mod matching;
+mod metrics;
 mod middleware;
 mod ordering;
 mod outcomes;
