@@ -25,7 +25,11 @@
 //! # }
 //! ```
 //!
-//! The feature `bus`, on by default, adds `Receipts::middleware` for `dispatcher-bus`.
+//! An effect can run several times, so it must not publish a message itself. To send one, pass
+//! `transaction.session()` to `Outbox::emit` of the crate `dispatcher-outbox`.
+//!
+//! The feature `bus`, on by default, adds `Receipts::middleware` for `dispatcher-bus`. The feature
+//! `opentelemetry`, off by default, continues a message's trace in its effect.
 
 mod access;
 mod attempts;

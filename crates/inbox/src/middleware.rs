@@ -32,18 +32,26 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// A write that MongoDB can never accept fails for good, whatever the subscriber's `Retry`. A write
 /// conflict, an outage or a fault of the deployment uses up none of the bus's attempts.
 ///
+/// Do not use a `Publisher` in the handler. The handler runs again after each write conflict, and
+/// every run would send a message. Call [`Outbox::emit`](dispatcher_outbox::Outbox::emit) instead,
+/// whose event is committed once, with the handler's other writes.
+///
 /// ```no_run
 /// use dispatcher_bus::{Message, Subscriber};
 /// use dispatcher_inbox::{Receipts, Transaction};
+/// use dispatcher_outbox::{Event, Outbox};
 /// use mongodb::bson::{Document, doc};
 ///
 /// # fn example(receipts: Receipts) -> Result<Subscriber, dispatcher_inbox::Error> {
+/// let outbox = Outbox::named("billing", "outbox");
 /// let subscriber = Subscriber::new().middleware(receipts.middleware("billing")?).on(
 ///     "order.paid",
-///     async |order: Document, message: Message| {
+///     async move |order: Document, message: Message| {
 ///         let mut transaction = Transaction::of(&message)?;
 ///         let invoices = transaction.collection("invoices");
-///         invoices.insert_one(doc! { "order": order }).session(transaction.session()).await?;
+///         invoices.insert_one(doc! { "order": &order }).session(transaction.session()).await?;
+///         let event = Event::new("invoice", order.get_str("id")?, "invoice.created", &order);
+///         outbox.emit(transaction.session(), event).await?;
 ///         Ok(())
 ///     },
 /// );
@@ -201,6 +209,10 @@ enum Rollback {
 }
 
 fn to_effect_error(failure: Failure, attempt: u32) -> EffectError {
+    let emit_error = failure.downcast_ref().map(dispatcher_outbox::Error::kind);
+    if emit_error == Some(dispatcher_outbox::ErrorKind::InvalidEvent) && failure.is_retryable() {
+        return Rollback::Failed(failure.into_permanent()).into();
+    }
     let refusal = match failure.downcast_ref::<DriverError>() {
         Some(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
             return error.clone().into();

@@ -73,14 +73,21 @@ impl MessageStore {
 fn new_fields(event: &str, data: &[u8]) -> Result<Document, Error> {
     check_event(event)?;
     check_payload(data.len())?;
-    Ok(doc! {
+    let fields = doc! {
         "event_name": { "$literal": event },
         "data": Binary { subtype: BinarySubtype::Generic, bytes: data.to_vec() },
         "status": PENDING,
         "timestamp": "$$NOW",
         "retry_count": 0,
         "format": FORMAT,
-    })
+    };
+    #[cfg(feature = "opentelemetry")]
+    let fields = {
+        let trace = dispatcher_trace::TraceContext::current().into_fields();
+        let trace = trace.map(|(name, value)| (name.into(), doc! { "$literal": value }.into()));
+        fields.into_iter().chain(trace).collect()
+    };
+    Ok(fields)
 }
 
 /// A clash on an index of the user's own would never go away.

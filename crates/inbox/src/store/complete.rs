@@ -31,7 +31,10 @@ impl MessageStore {
     where
         F: Future<Output = Result<T, EffectError>>,
     {
-        self.complete_batch(std::slice::from_ref(claim), effect).await
+        let completed = self.complete_batch(std::slice::from_ref(claim), effect);
+        #[cfg(feature = "opentelemetry")]
+        let completed = claim.in_trace(completed);
+        completed.await
     }
 
     /// Like [`Self::complete`], for one effect of several messages. If any claim is stale nothing

@@ -33,6 +33,8 @@ pub struct StoredMessage {
 pub struct Claim {
     message: StoredMessage,
     pub(super) fence: Fence,
+    #[cfg(feature = "opentelemetry")]
+    pub(super) trace: dispatcher_trace::TraceContext,
 }
 
 /// A worker of the Go package takes a message over without touching the token, so the time of the
@@ -77,7 +79,12 @@ impl Claim {
         let inflight_at = stored.get_datetime("inflight_at").map_err(|_| "it is malformed")?;
         payload(stored).ok_or("its data is not binary")?;
         let message = StoredMessage::read(stored).ok_or("its _id is not an ObjectId")?;
-        Ok(Self { message, fence: Fence { token, inflight_at } })
+        Ok(Self {
+            message,
+            fence: Fence { token, inflight_at },
+            #[cfg(feature = "opentelemetry")]
+            trace: dispatcher_trace::TraceContext::read(|name| stored.get_str(name).ok()),
+        })
     }
 
     /// Matches the message while this claim holds.

@@ -8,6 +8,8 @@ mod handle;
 mod message;
 mod schema;
 mod settle;
+#[cfg(feature = "opentelemetry")]
+mod trace;
 mod wait;
 mod watcher;
 

@@ -33,6 +33,8 @@ pub(super) fn layout() -> Layout {
             "due_at",
             "dedup_key",
             "dead_reason",
+            "traceparent",
+            "tracestate",
         ],
         distinct_fields: &["data"],
         allows_collation: false,

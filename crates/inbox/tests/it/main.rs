@@ -6,6 +6,8 @@ mod checkpoints;
 mod collections;
 mod complete;
 mod cost;
+#[cfg(feature = "bus")]
+mod emit;
 mod failover;
 #[cfg(feature = "bus")]
 mod failures;
@@ -23,5 +25,7 @@ mod refusals;
 #[cfg(feature = "bus")]
 mod repeats;
 mod store;
+#[cfg(all(feature = "bus", feature = "opentelemetry"))]
+mod traces;
 mod wait;
 mod workers;
