@@ -10,6 +10,8 @@ mod embedding;
 #[rustfmt::skip]
 mod inbox;
 #[rustfmt::skip]
+mod outbox;
+#[rustfmt::skip]
 mod queries;
 #[rustfmt::skip]
 mod testing;
