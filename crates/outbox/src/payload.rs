@@ -6,8 +6,6 @@ use serde::Serialize;
 
 use crate::Error;
 
-/// dispatcherd writes a larger integer as an object of two halves, as Node's driver does.
-const MAX_JSON_INTEGER: u64 = 1 << 53;
 /// The range of a JavaScript date, on either side of 1970.
 const MAX_DATE_MILLIS: u64 = 8_640_000_000_000_000;
 const OWN_JSON: &str = "serialize that value as a string, or pass your own JSON to `Event::text`";
@@ -65,7 +63,6 @@ fn check(value: RawBsonRef<'_>, path: &mut Vec<String>) -> Result<(), Error> {
                 check_child(index.to_string(), child.map_err(unserializable)?)
             });
         }
-        RawBsonRef::Int64(n) if n.unsigned_abs() > MAX_JSON_INTEGER => "an integer beyond ±2^53",
         RawBsonRef::Double(n) if !n.is_finite() => "NaN or an infinity",
         RawBsonRef::DateTime(at) if at.timestamp_millis().unsigned_abs() > MAX_DATE_MILLIS => {
             "a date beyond JavaScript's range"
@@ -83,7 +80,7 @@ fn unserializable(error: bson::error::Error) -> Error {
     let cause = match error.kind {
         // The driver's text quotes the number.
         bson::error::ErrorKind::TooLargeUnsignedInteger { .. } => {
-            "the payload has an integer beyond ±2^53, which the JSON body would not keep".to_owned()
+            "the payload has an integer above i64::MAX, which BSON cannot store".to_owned()
         }
         _ => format!("the payload cannot be stored as BSON ({error})"),
     };

@@ -10,7 +10,8 @@ use mongodb::{Collection, Database};
 use serde_json::Value;
 
 use crate::{
-    Mongo, Process, Rabbit, Scratch, commits_collection, eventually, free_port, http_get, unique,
+    Audit, Consumer, Ledger, Mongo, Process, Rabbit, Scratch, commits_collection, eventually,
+    free_port, http_get, unique,
 };
 
 const COLLECTION: &str = "tw_master_commits";
@@ -89,7 +90,34 @@ impl Feed {
         let amqp = rabbit.client().await;
         amqp.delete_queue(&self.queue).await;
         amqp.declare_queue_with(&self.queue, arguments).await;
-        amqp.bind(&self.queue, &self.exchange, "").await;
+        amqp.bind(&self.queue, &self.exchange, "#").await;
+    }
+
+    /// Makes it the feed of an outbox, on a topic exchange. `after_delivery` is the key's value.
+    pub async fn make_outbox(&mut self, rabbit: &Rabbit, after_delivery: &str) {
+        let amqp = rabbit.client().await;
+        amqp.delete_exchange(&self.exchange).await;
+        amqp.declare_exchange(&self.exchange, "topic").await;
+        amqp.bind(&self.queue, &self.exchange, "#").await;
+        self.set("feed.publish", "outbox").set("feed.after_delivery", after_delivery);
+    }
+
+    /// As [`Ledger::assert_delivered`]. For a feed that deletes, it also waits until none of the
+    /// ledger's documents is stored.
+    pub async fn assert_delivered(&self, ledger: &Ledger, consumer: &Consumer) -> Audit {
+        ledger.assert_delivered(consumer).await;
+        if self.keys.get("feed.after_delivery").is_some_and(|value| value == "delete") {
+            let ids = doc! { "$in": consumer.ids() };
+            let delivered = doc! { "$or": [{ "id": &ids }, { "_id": ids }] };
+            eventually("the delivered documents to be deleted", async || {
+                match self.commits.count_documents(delivered.clone()).await {
+                    Ok(0) => Ok(()),
+                    left => Err(left),
+                }
+            })
+            .await;
+        }
+        ledger.assert_delivered(consumer).await
     }
 
     /// The config, as TOML.

@@ -41,7 +41,7 @@ async fn the_schema_gives_each_kind_of_key_its_type_and_default() {
     let key = |name: &str| &feed["properties"][name];
     assert_eq!(feed["additionalProperties"], false);
     assert_eq!(key("ordering")["anyOf"][0]["enum"], json!(["stream", "keyed", "pipelined"]));
-    assert_eq!(key("ordering")["default"], "stream");
+    assert_eq!(key("on_poison")["default"], "halt");
     assert_eq!(key("max_in_flight")["anyOf"][0], json!({ "type": "integer", "minimum": 1 }));
     assert_eq!(key("max_in_flight")["default"], 1024);
     assert_eq!(key("declare_exchange")["default"], true);

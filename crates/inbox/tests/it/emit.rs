@@ -89,16 +89,16 @@ async fn an_invalid_event_fails_its_message_at_once_and_undoes_the_handlers_writ
     let outbox = Outbox::new(&inbox.database);
     let handler = async move |n: i64, message: Message| {
         let mut transaction = Transaction::of(&message)?;
-        outbox.emit(transaction.session(), event(0)).await?;
         outbox.emit(transaction.session(), event(n)).await?;
+        outbox.emit(transaction.session(), event(n).id("")).await?;
         Ok(())
     };
     let subscriber = Subscriber::new().middleware(inbox.receipts.middleware("c").unwrap());
     let subscriber = subscriber.on("n", handler).offline().unwrap();
-    let outcome = subscriber.deliver("n", &i64::MAX).await.unwrap();
+    let outcome = subscriber.deliver("n", &1).await.unwrap();
     let Outcome::Failed { attempts: 1, reason } = outcome else { panic!("{outcome:?}") };
     assert!(
-        reason.contains("`payload.n` is an integer") && reason.contains("as a string"),
+        reason.contains("the id is empty") && reason.contains("between 1 and 255 bytes"),
         "{reason}"
     );
     assert_eq!(emitted(&inbox).await, []);

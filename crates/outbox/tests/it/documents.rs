@@ -59,7 +59,7 @@ async fn bytes_are_stored_as_binary_data() {
 #[tokio::test]
 async fn a_payload_keeps_the_form_that_it_has_in_json() {
     let shop = Shop::new().await;
-    let (uuid, limit) = (uuid::Uuid::now_v7(), 1_i64 << 53);
+    let (uuid, limit) = (uuid::Uuid::now_v7(), i64::MAX);
     let payload = (uuid, Ipv4Addr::LOCALHOST, limit as u64, -limit, json!({ "$numberLong": "5" }));
     shop.emit(with_payload(&payload)).await.unwrap();
 

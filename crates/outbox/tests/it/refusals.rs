@@ -51,18 +51,12 @@ async fn names_at_the_limit_are_accepted() {
 
 #[tokio::test]
 async fn a_payload_that_the_body_would_not_keep_is_refused() {
-    let over = (1_i64 << 53) + 1;
     assert_refused([
         (with_payload(&()), "the payload is null"),
         (with_payload(&"text"), "use `Event::text`"),
         (with_payload(&7), "put it in a struct"),
-        (
-            with_payload(&json!({ "a": [{}, { "n": over }] })),
-            "`payload.a.1.n` is an integer beyond",
-        ),
-        (with_payload(&[-over]), "`payload.0` is an integer beyond"),
-        (with_payload(&[i64::MIN]), "`payload.0` is an integer beyond"),
-        (with_payload(&[u64::MAX]), "has an integer beyond"),
+        (with_payload(&doc! { "a": [{}, { "n": f64::INFINITY }] }), "`payload.a.1.n` is NaN or"),
+        (with_payload(&[u64::MAX]), "has an integer above"),
         (with_payload(&[f64::NAN]), "NaN"),
         (with_payload(&doc! { "at": DateTime::MAX }), "`payload.at` is a date beyond"),
         (with_payload(&doc! { "key": Bson::MinKey }), "a min key"),

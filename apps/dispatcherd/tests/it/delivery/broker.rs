@@ -8,7 +8,7 @@ use dispatcher_testkit::{
 
 use super::{Mode, SHORT_LEASE, insert_many, limit_queue, stop};
 
-in_both_modes!(
+in_every_mode!(
     a_broker_restart_under_load_loses_nothing,
     a_link_that_swallows_messages_loses_nothing,
     a_link_that_swallows_confirms_repeats_and_loses_nothing,
@@ -33,7 +33,7 @@ async fn a_broker_restart_under_load_loses_nothing(mode: Mode) {
     daemon.wait_for_metric("reconnects_total", 1.0).await;
     load.stop().await;
     // With no consumer until now, the first hundred had to survive on the broker's disk.
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
 }
 
 async fn a_link_that_swallows_messages_loses_nothing(mode: Mode) {
@@ -62,7 +62,7 @@ async fn swallow_and_cut(mode: Mode, swallow: fn(&Proxy)) -> usize {
     proxy.heal();
     proxy.cut();
 
-    let audit = ledger.assert_delivered(&consumer).await;
+    let audit = feed.assert_delivered(&ledger, &consumer).await;
     assert_eq!(daemon.metric("quarantined_total").await, 0.0);
     audit.duplicated
 }
@@ -77,7 +77,7 @@ async fn a_full_queue_keeps_each_stream_in_order(mode: Mode) {
 
     let consumer = Consumer::paced(rabbit.uris(), &feed.queue, Duration::from_millis(10));
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     assert_eq!(daemon.metric("quarantined_total").await, 0.0);
 }
 
@@ -108,7 +108,7 @@ async fn an_outage_on_the_first_run_skips_nothing(mode: Mode) {
     assert!(proxy.counts().refused > 1 && consumer.count() == 0);
     proxy.heal();
 
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 }
 
 async fn a_uri_list_fails_over(mode: Mode) {
@@ -130,7 +130,7 @@ async fn a_uri_list_fails_over(mode: Mode) {
     }
     load.stop().await;
 
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 }
 
 async fn a_memory_alarm_is_reported_and_outlasted(mode: Mode) {
@@ -158,7 +158,7 @@ async fn outlast(mode: Mode, rabbit: &Rabbit, fault: impl Future, cure: impl Fut
     let _daemon = feed.spawn();
     cure.await;
 
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
     feed.database.drop().await.unwrap();
 }
 

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::Mode;
 
-in_both_modes!(
+in_every_mode!(
     a_stepdown_and_a_killed_primary_lose_nothing,
     a_rollback_loses_nothing_that_a_majority_had,
     a_frozen_mongod_is_reported_and_outlasted,
@@ -37,17 +37,21 @@ async fn a_stepdown_and_a_killed_primary_lose_nothing(mode: Mode) {
 
     assert_ne!(mongo.primary().await, killed);
     load.stop().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 }
 
 async fn a_rollback_loses_nothing_that_a_majority_had(mode: Mode) {
     let (mongo, rabbit) =
         tokio::join!(Mongo::start(MongoOptions::new().three_nodes()), Rabbit::shared());
-    let feed = mode.feed(&mongo, rabbit).await;
+    let mut feed = mode.feed(&mongo, rabbit).await;
+    if mode == Mode::KeptOutbox {
+        // The rollback loses the position, and the new primary does not know the order of insertion.
+        feed.set("feed.outbox.order", "/createDateTime");
+    }
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     let _daemon = feed.start().await;
     ledger.write(&feed.commits, 20).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     let primary = mongo.primary().await;
     let secondaries = [1, 2].map(|step| (primary + step) % 3);
 
@@ -55,10 +59,10 @@ async fn a_rollback_loses_nothing_that_a_majority_had(mode: Mode) {
     let doomed = Commit::new("rolled-back", 0);
     let alone = WriteConcern::nodes(1);
     feed.commits.insert_one(doomed.clone().build()).write_concern(alone).await.unwrap();
-    if mode == Mode::Oplog {
+    if mode.reads_oplog() {
         // It reads before replication, so its position is now on the branch that will be lost.
         ledger.record(doomed);
-        ledger.assert_delivered(&consumer).await;
+        feed.assert_delivered(&ledger, &consumer).await;
     }
     mongo.kill_node(primary).await;
     tokio::join!(mongo.start_node(secondaries[0]), mongo.start_node(secondaries[1]));
@@ -66,7 +70,7 @@ async fn a_rollback_loses_nothing_that_a_majority_had(mode: Mode) {
         ledger.insert(&feed.commits, ledger.draft()).await;
     }
 
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     assert_eq!(feed.commits.find_one(doc! { "streamId": "rolled-back" }).await.unwrap(), None);
 }
 
@@ -85,7 +89,7 @@ async fn a_frozen_mongod_is_reported_and_outlasted(mode: Mode) {
 
     consumer.wait_for(ledger.written() + 50).await;
     load.stop().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     daemon.wait_until_ready().await;
     assert_eq!(daemon.metric("replays_total").await, 0.0);
 }
@@ -129,7 +133,7 @@ async fn a_quorum_queue_loses_nothing_when_its_leader_is_killed() {
     let (mongo, rabbit) =
         tokio::join!(Mongo::shared(), Rabbit::start(RabbitOptions::new().three_nodes()));
     let mut runs = Vec::new();
-    for mode in [Mode::ChangeStream, Mode::Oplog] {
+    for mode in [Mode::ChangeStream, Mode::Oplog, Mode::KeptOutbox, Mode::DeletedOutbox] {
         let mut feed = mode.feed(mongo, &rabbit).await;
         let quorum = json!({ "x-queue-type": "quorum", "x-queue-leader-locator": "client-local" });
         feed.redeclare_queue(&rabbit, quorum).await;
@@ -141,7 +145,7 @@ async fn a_quorum_queue_loses_nothing_when_its_leader_is_killed() {
     let queues = rabbit.ctl(&["list_queues", "--no-table-headers", "leader", "online"]).await;
     let led_by_the_first =
         |line: &&str| line.starts_with("node0@") && line.matches('@').count() == 4;
-    assert_eq!(queues.lines().filter(led_by_the_first).count(), 2, "{queues}");
+    assert_eq!(queues.lines().filter(led_by_the_first).count(), runs.len(), "{queues}");
     for (_, daemon, ..) in &runs {
         daemon.wait_for_metric("published_total", 100.0).await;
     }
@@ -153,6 +157,6 @@ async fn a_quorum_queue_loses_nothing_when_its_leader_is_killed() {
         eventually("the feed to go on", async || daemon.metric("published_total").await > before)
             .await;
         load.stop().await;
-        ledger.assert_delivered(&Consumer::start(rabbit.uris(), &feed.queue)).await;
+        feed.assert_delivered(&ledger, &Consumer::start(rabbit.uris(), &feed.queue)).await;
     }
 }

@@ -6,13 +6,13 @@ use dispatcher_testkit::{Ledger, Mongo, MongoOptions, Rabbit};
 
 use super::{Mode, SHORT_LEASE, insert_many, stop};
 
-in_both_modes!(
+in_every_mode!(
     repeated_kills_under_load_lose_nothing,
     a_kill_before_the_first_commit_loses_nothing,
     clean_stops_under_load_repeat_nothing,
     changing_the_watch_mode_keeps_the_position,
-    a_standalone_server_is_refused_with_the_fix,
 );
+in_both_modes!(a_standalone_server_is_refused_with_the_fix,);
 
 async fn repeated_kills_under_load_lose_nothing(mode: Mode) {
     let (mut feed, rabbit) = mode.shared_feed().await;
@@ -32,7 +32,7 @@ async fn repeated_kills_under_load_lose_nothing(mode: Mode) {
     assert!(cut_short.duplicated + cut_short.lost.len() > 0, "no kill met unfinished work");
 
     let _daemon = feed.start().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 }
 
 async fn a_kill_before_the_first_commit_loses_nothing(mode: Mode) {
@@ -47,7 +47,7 @@ async fn a_kill_before_the_first_commit_loses_nothing(mode: Mode) {
     ledger.write(&feed.commits, 50).await;
     let _daemon = feed.start().await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
 }
 
 async fn clean_stops_under_load_repeat_nothing(mode: Mode) {
@@ -63,7 +63,7 @@ async fn clean_stops_under_load_repeat_nothing(mode: Mode) {
     }
     load.stop().await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
 }
 
 async fn changing_the_watch_mode_keeps_the_position(mode: Mode) {
@@ -71,14 +71,14 @@ async fn changing_the_watch_mode_keeps_the_position(mode: Mode) {
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     let daemon = feed.start().await;
     ledger.write(&feed.commits, 20).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     stop(&daemon).await;
     ledger.write(&feed.commits, 20).await;
 
     let daemon = feed.set("feed.watch_mode", mode.other().name()).start().await;
 
     // It resumes inclusively.
-    assert!(ledger.assert_delivered(&consumer).await.duplicated <= 1);
+    assert!(feed.assert_delivered(&ledger, &consumer).await.duplicated <= 1);
     assert_eq!(daemon.metric("replays_total").await, 0.0);
 }
 

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use bson::Bson;
 use dispatcher_testkit::{Daemon, Feed, Ledger, Signal};
 
 use super::{Mode, stop, wait_for_save};
 
-in_both_modes!(
+in_every_mode!(
     two_daemons_publish_each_commit_once_and_hand_over_at_once,
     a_killed_owner_is_replaced_within_one_and_a_half_leases,
     a_frozen_owner_is_replaced_and_changes_nothing_when_it_thaws,
@@ -32,7 +33,7 @@ async fn two_daemons_publish_each_commit_once_and_hand_over_at_once(mode: Mode) 
 
     assert_takes_over(&standby, Duration::from_secs(2)).await;
     load.stop().await;
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
 }
 
 async fn a_killed_owner_is_replaced_within_one_and_a_half_leases(mode: Mode) {
@@ -46,7 +47,7 @@ async fn a_killed_owner_is_replaced_within_one_and_a_half_leases(mode: Mode) {
 
     assert_takes_over(&standby, LEASE * 3 / 2).await;
     load.stop().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 }
 
 async fn a_frozen_owner_is_replaced_and_changes_nothing_when_it_thaws(mode: Mode) {
@@ -62,7 +63,7 @@ async fn a_frozen_owner_is_replaced_and_changes_nothing_when_it_thaws(mode: Mode
     let load = ledger.load(&feed.commits, PACE);
     assert_takes_over(&standby, LEASE * 3 / 2).await;
     load.stop().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     wait_for_save(&feed).await;
     let taken = standing(&feed).await;
     owner.signal(Signal::SIGCONT);
@@ -70,7 +71,7 @@ async fn a_frozen_owner_is_replaced_and_changes_nothing_when_it_thaws(mode: Mode
 
     assert_eq!(standing(&feed).await, taken);
     ledger.write(&feed.commits, 10).await;
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     assert_eq!(owner.metric("published_total").await, 50.0);
 }
 
@@ -87,10 +88,18 @@ async fn assert_takes_over(standby: &Daemon, limit: Duration) {
     assert!(since.elapsed() < limit, "it took over after {:?}", since.elapsed());
 }
 
-/// The epoch of the last save, and the last commit that it covers.
-async fn standing(feed: &Feed) -> (i64, String) {
+/// The epoch of the last save, and the last commits that it covers.
+async fn standing(feed: &Feed) -> (i64, Option<Bson>) {
     let checkpoint = feed.checkpoint().await;
-    let path = ["dispatcherd", "state", "version"];
-    let version = path.iter().fold(&checkpoint, |part, name| part.get_document(name).unwrap());
-    (version.get_i64("epoch").unwrap(), checkpoint.get_str("lastCommitToken").unwrap().to_owned())
+    let state = checkpoint.get_document("dispatcherd").unwrap().get_document("state").unwrap();
+    (
+        state.get_document("version").unwrap().get_i64("epoch").unwrap(),
+        state
+            .get_document("progress")
+            .unwrap()
+            .get_document("history")
+            .unwrap()
+            .get("commits")
+            .cloned(),
+    )
 }

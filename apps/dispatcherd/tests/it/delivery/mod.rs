@@ -1,21 +1,32 @@
 //! The delivery guarantees, end to end: the real program between real servers, under real faults.
 
+macro_rules! in_modes {
+    ($promise:ident: $($test:ident = $mode:ident),+) => {
+        mod $promise {$(
+            #[tokio::test]
+            async fn $test() {
+                Box::pin(super::$promise(crate::delivery::Mode::$mode)).await;
+            }
+        )+}
+    };
+}
+
 /// Makes two tests of each `async fn(Mode)`, one for each watch mode.
 macro_rules! in_both_modes {
     ($($promise:ident),+ $(,)?) => {$(
-        mod $promise {
-            use crate::delivery::Mode;
+        in_modes!($promise: change_stream = ChangeStream, oplog = Oplog);
+    )+};
+}
 
-            #[tokio::test]
-            async fn change_stream() {
-                Box::pin(super::$promise(Mode::ChangeStream)).await;
-            }
-
-            #[tokio::test]
-            async fn oplog() {
-                Box::pin(super::$promise(Mode::Oplog)).await;
-            }
-        }
+/// Makes two more tests of each, in which the feed publishes an outbox that it keeps or deletes.
+macro_rules! in_every_mode {
+    ($($promise:ident),+ $(,)?) => {$(
+        in_modes!($promise:
+            change_stream = ChangeStream,
+            oplog = Oplog,
+            kept_outbox = KeptOutbox,
+            deleted_outbox = DeletedOutbox
+        );
     )+};
 }
 
@@ -29,6 +40,7 @@ mod leases;
 mod messages;
 mod namespaces;
 mod node_checkpoint;
+mod outbox;
 mod poison;
 mod replay;
 mod restores;
@@ -50,28 +62,41 @@ use crate::program::run;
 enum Mode {
     ChangeStream,
     Oplog,
+    /// The commits are read as an outbox, from the oplog.
+    KeptOutbox,
+    /// The commits are read as an outbox, from a change stream, and are deleted.
+    DeletedOutbox,
 }
 
 impl Mode {
+    fn reads_oplog(self) -> bool {
+        matches!(self, Self::Oplog | Self::KeptOutbox)
+    }
+
     fn name(self) -> &'static str {
-        match self {
-            Self::ChangeStream => "changeStream",
-            Self::Oplog => "oplog",
-        }
+        if self.reads_oplog() { "oplog" } else { "changeStream" }
     }
 
     fn other(self) -> Self {
-        match self {
-            Self::ChangeStream => Self::Oplog,
-            Self::Oplog => Self::ChangeStream,
-        }
+        if self.reads_oplog() { Self::ChangeStream } else { Self::Oplog }
     }
 
     /// A new feed on these servers.
     async fn feed(self, mongo: &Mongo, rabbit: &Rabbit) -> Feed {
         let mut feed = Feed::create(env!("CARGO_BIN_EXE_dispatcherd"), mongo, rabbit).await;
-        feed.set("feed.watch_mode", self.name());
+        self.configure(&mut feed, rabbit).await;
         feed
+    }
+
+    async fn configure(self, feed: &mut Feed, rabbit: &Rabbit) {
+        feed.set("feed.watch_mode", self.name());
+        match self {
+            Self::ChangeStream | Self::Oplog => return,
+            Self::KeptOutbox => feed.make_outbox(rabbit, "keep").await,
+            Self::DeletedOutbox => feed.make_outbox(rabbit, "delete").await,
+        }
+        feed.set("feed.outbox.id", "/id").set("feed.outbox.key", "/streamId");
+        feed.set("feed.outbox.body", "/");
     }
 
     /// A new feed on the shared servers.

@@ -6,12 +6,12 @@ use dispatcher_testkit::{Feed, Ledger};
 use super::{Mode, assert_halts, stop};
 use crate::program::run;
 
-in_both_modes!(
+in_every_mode!(
     a_drop_is_logged_and_survived,
     a_rename_is_logged_and_survived,
     a_dropped_database_is_logged_and_survived,
-    a_collection_replaced_by_out_halts_the_feed_until_the_operator_chooses,
 );
+in_both_modes!(a_collection_replaced_by_out_halts_the_feed_until_the_operator_chooses,);
 
 async fn a_drop_is_logged_and_survived(mode: Mode) {
     survive(mode, "a drop affected", async |feed| feed.commits.drop().await.unwrap()).await;
@@ -37,14 +37,14 @@ async fn a_dropped_database_is_logged_and_survived(mode: Mode) {
     ledger.write(&feed.commits, 20).await;
     feed.database.drop().await.unwrap();
     ledger.write(&feed.commits, 20).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     daemon.wait_for_output("a drop affected").await;
 
     // The running daemon wrote its checkpoint back.
     stop(&daemon).await;
     ledger.write(&feed.commits, 20).await;
     let daemon = feed.start().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     assert!(daemon.output().contains("resumed"));
 }
 
@@ -86,12 +86,12 @@ async fn survive(mode: Mode, logged: &str, change: impl AsyncFn(&Feed)) {
 
     let daemon = feed.start().await;
     write_around_the_change().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     daemon.wait_for_output(logged).await;
     stop(&daemon).await;
 
     write_around_the_change().await;
     let daemon = feed.start().await;
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     daemon.wait_for_output(logged).await;
 }

@@ -23,7 +23,7 @@ async fn a_node_checkpoint_gives_exactly_the_commits_after_it(mode: Mode) {
     let tenth = in_time("changes", changes.skip(9).try_next()).await.unwrap().unwrap();
     let position = match mode {
         Mode::ChangeStream => bson::serialize_to_document(&tenth.id).unwrap(),
-        Mode::Oplog => doc! { "ts": tenth.cluster_time.unwrap() },
+        _ => doc! { "ts": tenth.cluster_time.unwrap() },
     };
     save_as_node(&feed, Some(position), &tenth.full_document.unwrap()).await;
 
@@ -67,7 +67,7 @@ async fn the_node_tool_can_go_on_from_our_checkpoint(mode: Mode) {
             let mut changes = feed.commits.watch().resume_after(token).await.unwrap();
             in_time("a change", changes.try_next()).await.unwrap().unwrap().full_document.unwrap()
         }
-        Mode::Oplog => {
+        _ => {
             let namespace = feed.commits.namespace().to_string();
             let after = doc! { "ts": { "$gt": position.get("ts") }, "op": "i", "ns": namespace };
             let entry = oplog(&feed).find_one(after).await.unwrap().unwrap();

@@ -5,7 +5,7 @@ use dispatcher_testkit::{Commit, Feed, Ledger, Mongo, Rabbit, RabbitOptions, eve
 
 use super::{Mode, insert_many, stop};
 
-in_both_modes!(
+in_every_mode!(
     a_commit_over_the_brokers_limit_is_singled_out,
     an_id_over_255_bytes_is_singled_out,
     a_commit_of_nearly_16_mib_is_delivered_or_quarantined,
@@ -37,13 +37,13 @@ async fn single_out(mut feed: Feed, rabbit: &Rabbit, poison: Document) {
         assert_eq!(halting.wait().await.code(), Some(1));
         assert!(halting.output().contains(&name) && halting.output().contains("on_poison"));
     }
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 
     for commit in after {
         ledger.record(commit);
     }
     let daemon = feed.set("feed.on_poison", "quarantine").start().await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     assert_quarantined(&feed, &poison).await;
     daemon.wait_for_metric("quarantined_total", 1.0).await;
     stop(&daemon).await;
@@ -63,7 +63,7 @@ async fn a_commit_of_nearly_16_mib_is_delivered_or_quarantined(mode: Mode) {
     insert_many(&feed, vec![poison.clone()]).await;
     ledger.write(&feed.commits, 1).await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     assert_quarantined(&feed, &poison).await;
     stop(&daemon).await;
     feed.database.drop().await.unwrap();

@@ -11,15 +11,17 @@ use super::{
     HOUR, Mode, SHORT_LEASE, insert_many, limit_queue, stop, wait_for_queued, wait_for_save,
 };
 
-in_both_modes!(
+in_every_mode!(
     commits_with_late_and_disordered_tokens_survive_a_rolled_oplog,
-    a_kill_in_mid_replay_continues_the_scan,
     a_boundary_that_expires_during_the_replay_starts_another,
     a_running_reader_that_is_overtaken_replays,
+    a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls,
+);
+in_both_modes!(
+    a_kill_in_mid_replay_continues_the_scan,
     a_checkpoint_restored_into_another_replica_set_replays,
     starting_at_the_beginning_sends_commits_without_tokens_and_logs_progress,
     starting_at_a_time_sends_exactly_the_commits_since,
-    a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls,
 );
 
 async fn commits_with_late_and_disordered_tokens_survive_a_rolled_oplog(mode: Mode) {
@@ -27,7 +29,7 @@ async fn commits_with_late_and_disordered_tokens_survive_a_rolled_oplog(mode: Mo
     let (ledger, consumer) = (Ledger::new(20), rabbit.consume(&feed.queue));
     let daemon = feed.start().await;
     ledger.write(&feed.commits, 20).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     stop(&daemon).await;
 
     let stopped = SystemTime::now();
@@ -43,7 +45,7 @@ async fn commits_with_late_and_disordered_tokens_survive_a_rolled_oplog(mode: Mo
         ledger.insert(&feed.commits, ledger.draft()).await;
     }
 
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     assert_eq!(daemon.metric("replays_total").await, 1.0);
 }
 
@@ -92,7 +94,7 @@ async fn a_boundary_that_expires_during_the_replay_starts_another(mode: Mode) {
     ledger.write(&feed.commits, 100).await;
     mongo.roll_oplog().await;
 
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
     assert_eq!(daemon.metric("replays_total").await, 2.0);
 }
 
@@ -109,7 +111,7 @@ async fn a_running_reader_that_is_overtaken_replays(mode: Mode) {
     mongo.roll_oplog().await;
     assert_eq!(daemon.metric("published_total").await, 10.0);
 
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
     assert_eq!(daemon.metric("replays_total").await, 1.0);
 }
 
@@ -170,7 +172,7 @@ async fn a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls(mode: M
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     let daemon = feed.start().await;
     ledger.write(&feed.commits, 5).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 
     mongo.roll_oplog().await;
     wait_for_save(&feed).await;
@@ -185,6 +187,6 @@ async fn a_quiet_feed_keeps_its_position_and_rests_while_the_oplog_rolls(mode: M
     ledger.write(&feed.commits, 5).await;
     let daemon = feed.start().await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     assert_eq!(daemon.metric("replays_total").await, 0.0);
 }

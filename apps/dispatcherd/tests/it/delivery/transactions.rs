@@ -6,7 +6,7 @@ use mongodb::ClientSession;
 
 use super::{Mode, SHORT_LEASE, insert_many, limit_queue, oplog, stop};
 
-in_both_modes!(
+in_every_mode!(
     transactions_of_every_shape_arrive_once_they_commit,
     a_batched_insert_arrives_whole,
     a_kill_inside_one_oplog_entry_loses_none_of_it,
@@ -35,7 +35,7 @@ async fn transactions_of_every_shape_arrive_once_they_commit(mode: Mode) {
     admin(&mut aborted, doc! { "prepareTransaction": 1 }).await;
     admin(&mut aborted, doc! { "abortTransaction": 1 }).await;
     ledger.write(&feed.commits, 1).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
 
     // The checkpoint passes its entries while it is prepared, and it commits after a restart.
     let waiting = Ledger::new(1);
@@ -45,14 +45,14 @@ async fn transactions_of_every_shape_arrive_once_they_commit(mode: Mode) {
     let time =
         admin(&mut prepared, doc! { "prepareTransaction": 1 }).await.remove("prepareTimestamp");
     ledger.write(&feed.commits, 1).await;
-    ledger.assert_delivered(&consumer).await;
+    feed.assert_delivered(&ledger, &consumer).await;
     stop(&daemon).await;
     let _daemon = feed.start().await;
     late.into_iter().for_each(|commit| drop(ledger.record(commit)));
     admin(&mut prepared, doc! { "commitTransaction": 1, "commitTimestamp": time }).await;
     ledger.write(&feed.commits, 1).await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     for shape in ["o.partialTxn", "o.prepare", "o.commitTransaction", "o.abortTransaction"] {
         let found = oplog(&feed).find_one(doc! { shape: { "$exists": true } }).await.unwrap();
         assert!(found.is_some(), "the oplog has no {shape}");
@@ -66,7 +66,7 @@ async fn a_batched_insert_arrives_whole(mode: Mode) {
 
     insert_many(&feed, ledger.batch(1015)).await;
 
-    assert_eq!(ledger.assert_delivered(&consumer).await.duplicated, 0);
+    assert_eq!(feed.assert_delivered(&ledger, &consumer).await.duplicated, 0);
     let build = Mongo::shared().await.admin(doc! { "buildInfo": 1 }).await;
     if build.get_array("versionArray").unwrap()[0].as_i32().unwrap() >= 8 {
         let batched = doc! { "o.applyOps.ns": feed.commits.namespace().to_string() };
@@ -89,7 +89,7 @@ async fn a_kill_inside_one_oplog_entry_loses_none_of_it(mode: Mode) {
     daemon.kill().await;
     let _daemon = feed.spawn();
 
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
 }
 
 /// An open transaction that has inserted `commits`.
