@@ -25,6 +25,9 @@ const HEADER: &str = "\
 const OFFERED: [&str; 5] =
     ["feed.tenant", "feed.publish", "feed.ordering", "feed.on_unroutable", "http.listen"];
 
+/// The same, for an outbox alone.
+const OFFERED_FOR_OUTBOX: [&str; 2] = ["feed.after_delivery", "feed.outbox.order"];
+
 pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     if !flags.config.is_empty() || !flags.feed.is_empty() {
         return Err(Fault::config(
@@ -51,7 +54,7 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     }
     start_logs(&given, Level::WARN)?;
 
-    let Proposal { summary, mut values, .. } = Proposal::discover(&given).await?;
+    let Proposal { summary, mut values, is_outbox, .. } = Proposal::discover(&given).await?;
     report::print(&format!("{}\n\n", one_line(&summary)))?;
     values.extend(overridden_uris(&given).map(|key| (key, String::new())));
     let config = config::layers(flags)?.values("chosen by init", &values)?.finish();
@@ -69,7 +72,8 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         ));
     }
 
-    let Template { text, secrets, .. } = config.template(&OFFERED);
+    let more: &[&str] = if is_outbox { &OFFERED_FOR_OUTBOX } else { &[] };
+    let Template { text, secrets, .. } = config.template(&[&OFFERED, more].concat());
     write(output, &format!("{HEADER}{text}"))?;
     let name = one_line(&output.display().to_string());
     let mut next = format!("Wrote {name}.\n");

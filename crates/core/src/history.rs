@@ -43,7 +43,7 @@ pub struct History {
 }
 
 /// A primary stores documents in the order of their insertion. A secondary does not, and neither
-/// does a restore from a dump.
+/// does the recovery from a crash or a restore from a dump.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
 #[non_exhaustive]

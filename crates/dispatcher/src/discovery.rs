@@ -23,6 +23,8 @@ pub struct Proposal {
     pub summary: String,
     /// Dotted keys and their values.
     pub values: Vec<(&'static str, String)>,
+    /// Whether the feed publishes an outbox.
+    pub is_outbox: bool,
 }
 
 /// The keys of `[feed]` that a proposal depends on.
@@ -132,7 +134,7 @@ impl Proposal {
             Content::Changes => "insert, update and delete",
         };
         let summary = format!("{found}. The feed publishes each {each}.");
-        Ok(Self { summary, values })
+        Ok(Self { summary, values, is_outbox: publish == Content::Outbox })
     }
 }
 

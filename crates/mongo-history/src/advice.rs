@@ -64,14 +64,15 @@ impl Advice {
 }
 
 async fn log(catalog: &Catalog, outbox: Option<&OutboxFields>) -> Result<(), Fault> {
-    let faults = match outbox {
+    let index = match outbox {
         Some(fields) => {
             let concerns = outbox_order::concerns(catalog, fields).await?;
-            [concerns.index, concerns.order]
+            concerns.order.inspect(|fault| warn!(fix = fault.fix(), "{fault}"));
+            concerns.index
         }
-        None => [hints::choose(catalog, &Index::OF_TAPEWORM).await?.err(), None],
+        None => hints::choose(catalog, &Index::OF_TAPEWORM).await?.err(),
     };
-    for fault in faults.into_iter().flatten() {
+    if let Some(fault) = index {
         warn!(fix = fault.fix(), "a replay would halt if the feed lost its position: {fault}");
     }
     for warning in layout::warnings(catalog).await? {

@@ -1,4 +1,4 @@
-//! The indexes of a tapeworm collection that queries are hinted to use.
+//! The indexes that queries are hinted to use.
 
 use bson::{Document, doc};
 
@@ -56,4 +56,9 @@ impl Index {
             _ => "",
         }
     }
+}
+
+/// The keys of the index on these fields, in one direction.
+pub(crate) fn index_keys(paths: &[String], direction: i32) -> Document {
+    paths.iter().map(|path| (path.clone(), direction.into())).collect()
 }

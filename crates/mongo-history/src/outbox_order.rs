@@ -6,6 +6,7 @@ use dispatcher_mongo_link::{Deployment, MongoLink};
 
 use crate::catalog::Catalog;
 use crate::hints::{is_bad_hint, is_set, quoted};
+use crate::index::index_keys;
 
 /// What would halt a replay of an outbox.
 #[derive(Debug)]
@@ -35,44 +36,43 @@ pub(crate) async fn concerns(
     catalog: &Catalog,
     fields: &OutboxFields,
 ) -> Result<OutboxConcerns, Fault> {
-    if let Some(order) = &fields.order {
-        return Ok(OutboxConcerns {
-            index: require_index(catalog, order).await?.err(),
-            order: None,
-        });
-    }
-    let deployment = catalog.link.deployment().await?;
-    let why = if fields.key.is_none() || fields.accept_unordered_replay {
-        None
-    } else if deployment.sharded {
-        Some(BEHIND_MONGOS)
+    let doubt = if catalog.link.deployment().await?.sharded {
+        Doubt::Sharded
     } else if catalog.is_clustered().await? {
-        Some(CLUSTERED)
+        Doubt::Clustered
     } else {
-        (!deployment.has_one_member)
-            .then_some("after a failover, the new primary has stored them in another order")
+        Doubt::FutureElection
     };
-    Ok(OutboxConcerns { index: None, order: why.map(|why| no_order(catalog, None, why)) })
+    if let Some(order) = &fields.order {
+        let index = choose_index(catalog, order, matches!(doubt, Doubt::FutureElection)).await?;
+        return Ok(OutboxConcerns { index: index.err(), order: None });
+    }
+    let doubt = (fields.key.is_some() && !fields.accept_unordered_replay).then_some(doubt);
+    Ok(OutboxConcerns { index: None, order: doubt.map(|doubt| doubt.into_fault(catalog, None)) })
 }
 
-const BEHIND_MONGOS: &str = "a sharded cluster does not tell in which order they were inserted";
-const CLUSTERED: &str = "a clustered collection stores them in the order of their _id";
+/// Why a scan may not give the documents of a key in the order of their insertion.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Doubt {
+    Sharded,
+    Clustered,
+    Restored,
+    Election,
+    FutureElection,
+    MissingField,
+}
 
-/// Why the order of storage may not be that of insertion, or `None` if it is.
-pub(crate) fn storage_order_doubt(
+/// `None` if the undelivered documents are stored in the order of their insertion.
+pub(crate) fn doubt(
     deployment: &Deployment,
     has_record_ids: bool,
     known: Option<StorageOrder>,
-) -> Option<&'static str> {
+) -> Option<Doubt> {
     match known {
-        _ if deployment.sharded => Some(BEHIND_MONGOS),
-        _ if !has_record_ids => Some(CLUSTERED),
-        Some(StorageOrder::Restored) => Some("they were restored from a dump, which reorders them"),
-        _ if deployment.has_one_member || is_one_term(deployment, known) => None,
-        _ => Some(
-            "there may have been a failover since they were inserted, and the new primary stores \
-             them in another order",
-        ),
+        _ if deployment.sharded => Some(Doubt::Sharded),
+        _ if !has_record_ids => Some(Doubt::Clustered),
+        Some(StorageOrder::Restored) => Some(Doubt::Restored),
+        _ => (!is_one_term(deployment, known)).then_some(Doubt::Election),
     }
 }
 
@@ -85,65 +85,94 @@ pub(crate) fn is_one_term(deployment: &Deployment, known: Option<StorageOrder>) 
     }
 }
 
-pub(crate) fn no_order(catalog: &Catalog, field: Option<&Pointer>, why: &str) -> Fault {
-    let (which, first_fix) = match field {
-        Some(field) => {
-            (format!(" that lack {field}"), format!("give each document the field {field}"))
-        }
-        None => (
-            String::new(),
-            "set outbox.order to a field whose value rises with each document of a key".to_owned(),
-        ),
-    };
-    Fault::fatal(format!(
-        "a replay cannot keep each key's order among the documents of {catalog}{which}: {why}"
-    ))
-    .with_fix(format!(
-        "{first_fix}, or set outbox.accept_unordered_replay = true if consumers can take them \
-             out of order"
-    ))
-    .with_summary("a replay cannot keep each key's order, and needs the setting outbox.order")
+impl Doubt {
+    /// `order` is the order field, which the documents in question lack.
+    pub(crate) fn into_fault(self, catalog: &Catalog, order: Option<&Pointer>) -> Fault {
+        let why = match self {
+            Self::Sharded => "a sharded cluster does not keep the order of insertion",
+            Self::Clustered => "a clustered collection is stored in the order of _id",
+            Self::Restored => "they were restored from a dump, which can reorder them",
+            Self::Election => {
+                "MongoDB has had a failover or a restart, which can change the order in which they \
+                 are stored"
+            }
+            Self::MissingField => {
+                "a replay would send them before the earlier documents that have it"
+            }
+            Self::FutureElection => {
+                "no order field is set, so a replay halts if MongoDB has had a failover or a \
+                 restart while the feed was behind"
+            }
+        };
+        let (which, fix) = match order {
+            Some(field) => {
+                (format!(" that lack {field}"), format!("give each document the field {field}"))
+            }
+            None => (
+                String::new(),
+                "set outbox.order to a field whose value rises with each document of a key"
+                    .to_owned(),
+            ),
+        };
+        let cause = match self {
+            Self::FutureElection => why.to_owned(),
+            _ => format!(
+                "a replay cannot keep each key's order among the documents of {catalog}{which}: {why}"
+            ),
+        };
+        Fault::fatal(cause)
+            .with_fix(format!(
+                "{fix}, or set outbox.accept_unordered_replay = true if consumers can take a key's \
+                 documents out of order"
+            ))
+            .with_summary(
+                "a replay cannot keep each key's order, and needs the setting outbox.order",
+            )
+    }
 }
 
-/// The path of the `order` field. The inner fault says why its index cannot serve a scan, and the
-/// outer one why that is not known.
-pub(crate) async fn require_index(
+/// The fields of the index that a scan by `order` follows. The inner fault says why there is none,
+/// and the outer one why that is not known.
+///
+/// Equal values are in the order of their record ids. Where a scan cannot use those, an index that
+/// also has `_id` lets it resume among equal values.
+pub(crate) async fn choose_index(
     catalog: &Catalog,
     order: &Pointer,
-) -> Result<Result<String, Fault>, Fault> {
+    uses_record_ids: bool,
+) -> Result<Result<Vec<String>, Fault>, Fault> {
     let Some(path) = order.query_path() else {
         return Ok(Err(Fault::fatal(format!("MongoDB cannot sort by the field {order}"))
             .with_fix("set outbox.order to a field whose name has no dot and no leading $")));
     };
-    let collection = format!(
-        "db.getSiblingDB({}).getCollection({})",
-        quoted(&catalog.database),
-        quoted(&catalog.name)
+    let mut candidates = vec![vec![path.clone()]];
+    if path != "_id" {
+        candidates.insert(usize::from(uses_record_ids), vec![path, "_id".to_owned()]);
+    }
+    let keys = Vec::from_iter(candidates[0].iter().map(|path| format!("{}: 1", quoted(path))));
+    let (database, name) = (quoted(&catalog.database), quoted(&catalog.name));
+    let create = format!(
+        "run db.getSiblingDB({database}).getCollection({name}).createIndex({{ {} }}) in mongosh",
+        keys.join(", ")
     );
-    let create = format!("run {collection}.createIndex({{ {}: 1 }}) in mongosh", quoted(&path));
-    let (problem, fix) = match catalog.explain(doc! { "hint": { &path: 1 } }).await {
-        Err(error) if is_bad_hint(&error) => {
-            ("is missing, hidden, still being built, or there twice", create)
-        }
-        plan => {
-            let plan = plan.map_err(|error| catalog.needing_find(error))?;
-            let scans = plan.stages("IXSCAN");
-            let has = |flag| scans.iter().any(|scan| is_set(scan, flag));
-            if has("isPartial") || has("isSparse") {
-                (
-                    "is partial or sparse, so a replay would leave documents out",
-                    format!("drop that index, and {create}"),
-                )
-            } else if has("isMultiKey") {
-                (
-                    "lists arrays, which have no single order",
-                    "set outbox.order to a field that holds one value".to_owned(),
-                )
-            } else {
-                return Ok(Ok(path));
-            }
-        }
-    };
+    let (mut problem, mut fix) =
+        ("is missing, hidden, still being built, or there twice", create.clone());
+    for paths in candidates {
+        let plan = match catalog.explain(doc! { "hint": index_keys(&paths, 1) }).await {
+            Err(error) if is_bad_hint(&error) => continue,
+            plan => plan.map_err(|error| catalog.needing_find(error))?,
+        };
+        let has = |flag| plan.stages("IXSCAN").iter().any(|scan| is_set(scan, flag));
+        (problem, fix) = if has("isPartial") || has("isSparse") {
+            let problem = "is partial or sparse, so a replay would leave documents out";
+            (problem, format!("drop that index, and {create}"))
+        } else if has("isMultiKey") {
+            let fix = "set outbox.order to a field that holds one value";
+            ("lists arrays, which have no single order", fix.to_owned())
+        } else {
+            return Ok(Ok(paths));
+        };
+    }
     Ok(Err(Fault::fatal(format!("cannot scan {catalog}: its index on {order} {problem}"))
         .with_fix(fix)
         .with_summary("its collection lacks an index that a replay needs")))

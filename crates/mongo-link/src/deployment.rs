@@ -28,10 +28,9 @@ pub struct Deployment {
     pub time: ClusterTime,
     /// Its name, then `/` and its unique id if the server tells that.
     pub origin: Arc<str>,
-    /// The replica set's election term, which rises with each election. `mongos` does not tell it.
+    /// The replica set's election term, which rises with each election and each restart of the
+    /// primary. `mongos` does not tell it.
     pub term: Option<i64>,
-    /// Whether it is a replica set with only one member that clients can see.
-    pub has_one_member: bool,
     /// The replica set's id, which `rs.initiate()` makes, and which holds that moment's time.
     set_id: Option<ObjectId>,
 }
@@ -113,10 +112,8 @@ impl MongoLink {
         } else {
             self.replica_set_id(action).await.map_err(LinkError::into_read_fault)?
         };
-        let members = |list: &str| hello.get_array(list).map_or(0, Vec::len);
         Ok(Deployment {
             term: term(&hello),
-            has_one_member: members("hosts") + members("passives") == 1,
             set_id: id.filter(|_| !sharded),
             sharded,
             is_outdated: hello.get_i32("maxWireVersion").is_ok_and(|wire| wire < WIRE_VERSION_6),

@@ -1,7 +1,10 @@
 //! An outbox: its live source, the scan of its stored documents, and their deletion.
 
-mod bounds;
 mod deleter;
+mod election;
+mod election;
+mod query;
+mod records;
 mod scan;
 mod source;
 

@@ -1,22 +1,27 @@
 //! Reads an outbox's stored documents, each key's in order.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use bson::{DateTime, Document, RawDocument, RawDocumentBuf, doc};
+use bson::{RawBsonRef, RawDocument, doc};
 use dispatcher_core::raw::Fields;
 use dispatcher_core::{
     ClusterTime, DocumentId, Entry, Fault, OutboxFields, Scan, StorageOrder, id,
 };
-use dispatcher_mongo_link::Cursor;
+use dispatcher_mongo_link::Deployment;
 
-use super::bounds::{self, MARGIN, Place, Progress, split_record_id, value_at};
+use super::election::has_inserted_all;
+use super::query::{Place, Progress, Query};
+use super::records;
 use crate::catalog::Catalog;
-use crate::collection::{Collection, View};
-use crate::index::Index;
-use crate::outbox_order;
+use crate::collection::Collection;
+use crate::index::{Index, index_keys};
+use crate::outbox_order::{self, Doubt};
 use crate::span::Span;
 
+/// How far a secondary can store a document from its place in the order of commits. It applies up
+/// to this many operations in parallel.
+const MARGIN: i64 = 5000;
 /// The search for two documents of one key gives up after this many keys, as if it had found them.
 const MAX_KEYS: usize = 200_000;
 const SEARCH_BYTES: usize = 256 << 10;
@@ -46,18 +51,14 @@ pub(crate) struct OutboxScan {
     query: Option<Query>,
 }
 
-/// One query, and the record ids by which its results are filtered.
-#[derive(Debug)]
-struct Query {
-    options: Document,
-    cursor: Cursor,
-    has_begun: bool,
-    /// The documents up to this record were delivered before the scan.
-    floor: i64,
-    /// The documents after this record were inserted after the scan began.
-    ceiling: i64,
-    /// Among the documents with this value, those up to this record have been given.
-    given: Option<(Option<DocumentId>, i64)>,
+/// What decides the order of the documents of each key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OrderedBy {
+    /// The order field, or no key has two documents.
+    Field,
+    Storage,
+    /// A document that lacks the order field follows one of its key that has it.
+    Nothing,
 }
 
 impl OutboxScan {
@@ -83,35 +84,44 @@ impl OutboxScan {
     /// See [`Source::read`](dispatcher_core::Source::read).
     pub(crate) async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let Some(mut query) = self.query.take() else { return Ok(vec![Entry::End]) };
-        let page = match self.next_page(&mut query, max_bytes).await {
+        let page = match query.next_page(&mut self.outbox, max_bytes).await {
             Err(_) if self.outbox.take_snapshot_loss() => {
                 self.outbox.renew_view().await?;
                 return self.start().await.map(|()| Vec::new());
             }
             page => page?,
         };
-        let order_by = self.progress.order_by.clone();
-        let value = |document| value_at(document, order_by.as_deref()?);
         let mut reached = None;
-        if let Some(last) = page.last() {
-            self.outbox.note_progress();
-            self.progress.last = Place::new(last, value(last)).or(self.progress.last.take());
-            reached = self.fields.time_of(Fields::of(last));
+        if let Some((last, record)) = page.last() {
+            let record = record.filter(|_| self.progress.term.is_some());
+            let place = Place::of(last, &self.progress.order_by, record);
+            // A new query would start with the first document that has the same values.
+            if place.values != self.progress.last.values || self.resumes_exactly(&place) {
+                self.outbox.note_progress();
+            }
+            (self.progress.last, reached) = (place, self.fields.time_of(Fields::of(last)));
         }
-        let selected = page.into_iter().filter(|document| self.selects(document));
-        let mut entries = Vec::from_iter(selected.map(Entry::Document));
+        let selected = page.into_iter().filter(|(document, _)| self.selects(document));
+        let mut entries = Vec::from_iter(selected.map(|(document, _)| Entry::Document(document)));
         entries.push(Entry::Scanned(Scan::new(&self.progress, reached)?));
-        self.query = query.cursor.is_open().then_some(query);
+        self.query = (!query.has_ended()).then_some(query);
         Ok(entries)
     }
 
-    /// Whether the view is a later one than the snapshot at `time`, and if so its own time.
-    pub(crate) fn view_after(&self, time: ClusterTime) -> Option<ClusterTime> {
-        match self.outbox.view {
-            View::Snapshot(view) => Some(view).filter(|view| *view > time),
-            View::After(view) => Some(view),
-            View::Latest => None,
-        }
+    /// Whether the scan's end keeps out what is inserted after it began, apart from the documents
+    /// of transactions that were open then. A version for each key does not rise with time.
+    pub(crate) fn excludes_new_documents(&self) -> bool {
+        let highest = self.progress.end.values.first().and_then(DocumentId::value);
+        self.progress.end.record.is_some()
+            || self.fields.order.is_none()
+            || matches!(
+                highest,
+                Some(RawBsonRef::Timestamp(_) | RawBsonRef::DateTime(_) | RawBsonRef::ObjectId(_))
+            )
+    }
+
+    fn resumes_exactly(&self, place: &Place) -> bool {
+        place.record.is_some() && place.values.len() == self.progress.order_by.len()
     }
 
     async fn start(&mut self) -> Result<(), Fault> {
@@ -127,147 +137,122 @@ impl OutboxScan {
     async fn plan(&mut self) -> Result<Option<Query>, Fault> {
         let catalog = self.outbox.catalog.clone();
         let deployment = catalog.link.deployment().await?;
-        let Some((newest, newest_id)) = bounds::from_the_end(&mut self.outbox, 0).await? else {
+        let Some((_, newest)) = records::from_the_end(&mut self.outbox, 0).await? else {
             return Ok(None);
         };
         let is_sharded = deployment.sharded && catalog.is_sharded().await?;
-        let newest_id = newest_id.filter(|_| !is_sharded);
+        let newest = newest.filter(|_| !is_sharded);
+        // Without the term, a record id cannot be used again.
+        let lasting = newest.filter(|_| deployment.term.is_some());
         let order_by = match &self.fields.order {
-            Some(field) => Some(outbox_order::require_index(&catalog, field).await??),
-            // A query in storage order cannot be resumed there.
-            None if deployment.sharded || newest_id.is_none() => Some("_id".to_owned()),
-            None => None,
+            Some(field) => outbox_order::choose_index(&catalog, field, lasting.is_some()).await??,
+            None if lasting.is_none() => vec!["_id".to_owned()],
+            None => Vec::new(),
         };
-        if self.progress.order_by != order_by || self.progress.end.is_none() {
-            let end = self.end(&newest, order_by.as_deref()).await?;
-            let last = self.progress.last.take().filter(|_| self.progress.order_by == order_by);
-            let term = if last.is_some() { self.progress.term } else { deployment.term };
-            self.progress = Progress { order_by, term, last, end };
+        self.revise_progress(order_by, deployment.term, lasting).await?;
+
+        let (mut floor, selection) = (0, &self.selection);
+        if newest.is_some() {
+            let is_exact = outbox_order::is_one_term(&deployment, selection.storage_order);
+            let after = records::record_id(&mut self.outbox, selection.after.as_ref()).await?;
+            let skipped = records::record_id(&mut self.outbox, selection.skipped_through.as_ref());
+            let after = after.map(|id| if is_exact { id } else { id - MARGIN });
+            floor = after.max(skipped.await?).unwrap_or(0);
         }
-        let known = self.selection.storage_order;
-        let is_same_term = self.progress.term.is_some() && self.progress.term == deployment.term;
-        let margins = [outbox_order::is_one_term(&deployment, known), is_same_term]
-            .map(|is_exact| if is_exact { 0 } else { MARGIN });
-        let query = self.query(newest_id, margins).await?;
-        if let Some(why) =
-            outbox_order::storage_order_doubt(&deployment, newest_id.is_some(), known)
-            && self.fields.key.is_some()
-            && !self.fields.accept_unordered_replay
-            && self.repeats_a_key(query.again(&self.outbox)).await?
-        {
-            return Err(outbox_order::no_order(&catalog, self.fields.order.as_ref(), why));
+        let query = Query::new(&mut self.outbox, self.progress.clone(), floor, newest).await?;
+        if self.fields.key.is_some() && !self.fields.accept_unordered_replay {
+            self.require_order(&query, &deployment, newest.is_some()).await?;
+        }
+        // The record ids must all be those of the primary whose term was read.
+        if catalog.link.deployment().await?.term != deployment.term {
+            return Err(Fault::transient(format!(
+                "cannot scan {catalog}: its primary has changed"
+            )));
         }
         Ok(Some(query))
     }
 
-    async fn end(
+    /// Begins the progress, or drops what a new index or a new term has made meaningless.
+    async fn revise_progress(
         &mut self,
-        newest: &RawDocument,
-        path: Option<&str>,
-    ) -> Result<Option<Place>, Fault> {
-        let Some(path) = path else { return Ok(Place::new(newest, None)) };
-        let find = doc! { "hint": { path: 1 }, "sort": { path: -1 } };
-        let highest = self.outbox.first(Index::Id, find).await?;
-        Ok(Place::new(newest, highest.as_deref().and_then(|highest| value_at(highest, path))))
+        order_by: Vec<String>,
+        term: Option<i64>,
+        newest: Option<i64>,
+    ) -> Result<(), Fault> {
+        if self.progress.order_by != order_by || self.progress == Progress::default() {
+            let mut end = Place { record: newest, ..Place::default() };
+            if let Some(first) = order_by.get(..1) {
+                let find =
+                    doc! { "hint": index_keys(&order_by, 1), "sort": index_keys(&order_by, -1) };
+                let highest = self.outbox.first(Index::Id, find).await?;
+                end = highest.map_or(end, |highest| Place::of(&highest, first, newest));
+            }
+            self.progress = Progress { order_by, term, end, ..Progress::default() };
+        } else if self.progress.term != term {
+            let progress = &mut self.progress;
+            (progress.term, progress.last.record, progress.end.record) = (term, None, None);
+        }
+        Ok(())
     }
 
-    /// `newest` is `None` if the collection has no record ids. The margins are those of the
-    /// selection's documents and of the progress's.
-    async fn query(&mut self, newest: Option<i64>, margins: [i64; 2]) -> Result<Query, Fault> {
-        let Self { outbox, selection, progress, .. } = self;
-        let Progress { order_by, last, end, .. } = &*progress;
-        let mut ids = [None; 4];
-        let [last_id, end_id] = [last, end].map(|place| place.as_ref().map(|place| &place.id));
-        let wanted =
-            [selection.after.as_ref(), selection.skipped_through.as_ref(), last_id, end_id];
-        for (found, id) in ids.iter_mut().zip(wanted).filter(|_| newest.is_some()) {
-            *found = bounds::record_id(outbox, id).await?;
+    /// Halts unless `query` gives each key's documents in order.
+    async fn require_order(
+        &mut self,
+        query: &Query,
+        deployment: &Deployment,
+        has_record_ids: bool,
+    ) -> Result<(), Fault> {
+        let known = self.progress.storage_order.or(self.selection.storage_order);
+        let doubt = outbox_order::doubt(deployment, has_record_ids, known);
+        if doubt.is_none() && self.fields.order.is_none() {
+            return Ok(());
         }
-        let [after, skipped, last_id, end_id] = ids;
-        let floor = after.map(|id| id - margins[0]).max(skipped).unwrap_or(0);
-        let given = last_id.map(|id| id - margins[1]);
-        let mut options = match (order_by, newest) {
-            (Some(path), _) => {
-                let lowest = match (last, newest) {
-                    (Some(last), _) => last.queryable_value(),
-                    (None, Some(newest)) if floor > 0 => {
-                        bounds::lowest_of_newest(outbox, path, newest - floor).await?
-                    }
-                    _ => None,
-                };
-                let mut options = doc! { "hint": { path: 1 }, "sort": { path: 1 } };
-                // Unlike `$gte` and `$lte`, these two compare values of different types.
-                options
-                    .extend(lowest.map(|lowest| ("min".to_owned(), doc! { path: lowest }.into())));
-                if let Some(highest) = end.as_ref().and_then(Place::queryable_value) {
-                    let is_within = doc! { "$lte": [format!("${path}"), { "$literal": highest }] };
-                    options.insert("filter", doc! { "$expr": is_within });
+        let doubt =
+            match (self.search_keys(query.again(&self.outbox)).await?, doubt, deployment.term) {
+                (OrderedBy::Nothing, ..) => Doubt::MissingField,
+                (OrderedBy::Field, ..) | (_, None, _) => return Ok(()),
+                (_, Some(Doubt::Election), Some(term))
+                    if has_inserted_all(&mut self.outbox, deployment.time).await? =>
+                {
+                    self.progress.storage_order = Some(StorageOrder::SinceTerm { term });
+                    return Ok(());
                 }
-                options
-            }
-            (None, newest) => {
-                let start = floor.max(given.unwrap_or(0));
-                let start = (start, ids.contains(&Some(start)));
-                bounds::storage_query(outbox, start, newest.unwrap_or(0)).await?
-            }
-        };
-        options.insert("showRecordId", newest.is_some());
-        Ok(Query {
-            options,
-            cursor: outbox.cursor(),
-            has_begun: false,
-            floor,
-            ceiling: end_id.map_or(i64::MAX, |id| id + margins[1]),
-            given: last.as_ref().map(|last| last.value.clone()).zip(given),
-        })
+                (_, Some(doubt), _) => doubt,
+            };
+        Err(doubt.into_fault(&self.outbox.catalog, self.fields.order.as_ref()))
     }
 
-    /// The next documents that are within the query's bounds.
-    async fn next_page(
-        &mut self,
-        query: &mut Query,
-        max_bytes: usize,
-    ) -> Result<Vec<RawDocumentBuf>, Fault> {
-        let batch = if std::mem::replace(&mut query.has_begun, true) {
-            self.outbox.more(&mut query.cursor, max_bytes).await?
-        } else {
-            self.outbox.open(&mut query.cursor, Index::Oldest, query.options.clone()).await?
-        };
-        let (order_by, mut page) = (self.progress.order_by.as_deref(), Vec::new());
-        let has_record_ids = query.options.get_bool("showRecordId").unwrap_or(false);
-        for document in batch {
-            let (document, id) =
-                if has_record_ids { split_record_id(document) } else { (document, None) };
-            match id {
-                Some(id) if id > query.ceiling && order_by.is_none() => query.cursor.close(),
-                Some(id) if id <= query.floor || id > query.ceiling => {}
-                Some(id) if query.has_given(id, &document, order_by) => {}
-                _ => page.push(document),
-            }
-        }
-        Ok(page)
-    }
-
-    /// Whether two of the documents that only storage would order have the same key.
-    async fn repeats_a_key(&mut self, mut query: Query) -> Result<bool, Fault> {
-        let (hasher, mut keys) = (RandomState::new(), HashSet::new());
-        while !query.has_begun || query.cursor.is_open() {
-            for document in self.next_page(&mut query, SEARCH_BYTES).await? {
+    /// Looks for the keys that have two documents, of which one has no value to order it by.
+    async fn search_keys(&mut self, mut query: Query) -> Result<OrderedBy, Fault> {
+        // For each key of such a document, the last one's record id.
+        let (hasher, mut unordered) = (RandomState::new(), HashMap::new());
+        let (order, mut found) = (self.fields.order.clone(), OrderedBy::Field);
+        while !query.has_ended() {
+            for (document, record) in query.next_page(&mut self.outbox, SEARCH_BYTES).await? {
                 let fields = Fields::of(&document);
+                let has_value = order.as_ref().is_some_and(|order| order.get_in(fields).is_some());
                 // An index lists the documents that lack its field first.
-                if self.fields.order.as_ref().is_some_and(|order| order.get_in(fields).is_some()) {
-                    return Ok(false);
+                if has_value && unordered.is_empty() {
+                    return Ok(found);
                 }
-                let Some(key) = self.fields.key_of(fields).filter(|_| self.selects(&document))
-                else {
-                    continue;
+                let key = self.fields.key_of(fields).filter(|_| self.selects(&document));
+                let Some(key) = key.map(|key| hasher.hash_one(id::text(key))) else { continue };
+                let earlier = if has_value {
+                    unordered.get(&key).copied()
+                } else {
+                    unordered.insert(key, record)
                 };
-                if !keys.insert(hasher.hash_one(id::text(key))) || keys.len() > MAX_KEYS {
-                    return Ok(true);
+                let is_too_many = unordered.len() > MAX_KEYS;
+                if order.is_none() && (earlier.is_some() || is_too_many) {
+                    return Ok(OrderedBy::Storage);
+                } else if is_too_many || earlier.is_some_and(|earlier| earlier > record) {
+                    return Ok(OrderedBy::Nothing);
+                } else if earlier.is_some() {
+                    found = OrderedBy::Storage;
                 }
             }
         }
-        Ok(false)
+        Ok(found)
     }
 
     fn selects(&self, document: &RawDocument) -> bool {
@@ -276,23 +261,9 @@ impl OutboxScan {
             |key: &str| self.fields.key_of(fields).is_some_and(|own| id::text(own) == key);
         let time = || self.fields.time_of(fields);
         // An ObjectId and a timestamp hold whole seconds.
-        let second = |time: DateTime| ClusterTime::of_datetime(time).to_datetime();
+        let since = span.since.map(|since| ClusterTime::of_datetime(since).to_datetime());
         key.as_deref().is_none_or(has_key)
-            && span.since.is_none_or(|since| time().is_none_or(|time| time >= second(since)))
+            && since.is_none_or(|since| time().is_none_or(|time| time >= since))
             && span.until.is_none_or(|until| time().is_none_or(|time| time <= until))
-    }
-}
-
-impl Query {
-    fn again(&self, outbox: &Collection) -> Self {
-        let (options, given) = (self.options.clone(), self.given.clone());
-        Self { options, cursor: outbox.cursor(), has_begun: false, given, ..*self }
-    }
-
-    fn has_given(&self, id: i64, document: &RawDocument, order_by: Option<&str>) -> bool {
-        self.given.as_ref().is_some_and(|(value, through)| {
-            let own = || value_at(document, order_by?);
-            id <= *through && value.as_ref().and_then(DocumentId::value) == own()
-        })
     }
 }

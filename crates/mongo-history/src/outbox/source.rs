@@ -12,9 +12,11 @@ use dispatcher_core::{
 };
 use dispatcher_mongo_link::MongoLink;
 
+use super::records;
 use super::scan::{OutboxScan, Selection};
 use crate::advice::Advice;
 use crate::catalog::Catalog;
+use crate::collection::View;
 use crate::live::Live;
 use crate::since_boundary::SinceBoundary;
 use crate::span::Span;
@@ -37,6 +39,8 @@ pub struct OutboxSource<L> {
     /// Whether the feed deletes what it has delivered, so that all that is stored may be missed.
     deletes: bool,
     replay: Option<LaterInserts>,
+    /// Whether the position that a replay is for shows a restore from a dump.
+    is_restored: bool,
     /// As of the last position that was given.
     storage_order: Option<StorageOrder>,
     /// The election term when the live history was opened, and the time then.
@@ -69,6 +73,7 @@ impl<L: Source> OutboxSource<L> {
             scan: OutboxScan::new(catalog, fields),
             deletes,
             replay: None,
+            is_restored: false,
             storage_order: None,
             term: None,
         }
@@ -96,6 +101,21 @@ impl<L: Source> OutboxSource<L> {
         gap
     }
 
+    /// The document that was the newest at `time`, if the server still has that snapshot.
+    async fn newest_at(&mut self, time: ClusterTime) -> Result<Option<DocumentId>, Fault> {
+        let mut outbox = self.scan.outbox.at(View::Snapshot(time));
+        match records::from_the_end(&mut outbox, 0).await {
+            Err(_) if outbox.take_snapshot_loss() => Ok(None),
+            newest => Ok(newest?.and_then(|(newest, _)| DocumentId::of(&newest))),
+        }
+    }
+
+    async fn note_origin(&mut self, position: &Position) -> Result<(), Fault> {
+        self.is_restored = position.history.storage_order == Some(StorageOrder::Restored)
+            || !self.live.catalog.link.deployment().await?.has_origin_of(position);
+        Ok(())
+    }
+
     async fn read_live(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let mut entries = self.live.read(max_bytes).await?;
         for entry in &mut entries {
@@ -118,8 +138,18 @@ impl<L: Source> OutboxSource<L> {
         if entries.last() == Some(&Entry::End) {
             return later.history.require_same_collection(catalog, live).await.map(|()| entries);
         }
-        if let Some(time) = self.scan.view_after(later.history.boundary.time) {
-            later.catch_up(live, time).await?;
+        let is_bounded = self.scan.excludes_new_documents();
+        match self.scan.outbox.view {
+            View::Snapshot(time) if time > later.history.boundary.time => {
+                later.catch_up(live, time).await?
+            }
+            // Catching up takes about a second, so it is repeated only where it has to be.
+            View::After(time) if is_bounded => later.catch_up(live, time).await?,
+            View::After(_) => later.catch_up(live, catalog.cluster_time().await?).await?,
+            _ => {}
+        }
+        if later.ids.len() >= MAX_LATER_INSERTS && !is_bounded {
+            return Err(Fault::position_lost("too many documents were inserted during the replay"));
         }
         entries.retain(|entry| !matches!(entry, Entry::Document(document) if later.has(document)));
         self.replay = Some(later);
@@ -132,14 +162,19 @@ impl<L: Source> Source for OutboxSource<L> {
         self.replay = None;
         let term = self.live.catalog.link.deployment().await?.term;
         let mut now = self.live.now().await?;
-        match now.history.last_commit().cloned() {
-            // An open transaction may have stored a document before this one.
-            Some(newest) => {
-                now.history.commits = None;
-                now.history.note_commit(newest, now.time);
-            }
-            None => now.history.storage_order = term.map(|term| StorageOrder::SinceTerm { term }),
+        let Some(newest) = now.history.last_commit().cloned() else {
+            now.history.storage_order = term.map(|term| StorageOrder::SinceTerm { term });
+            return Ok(now);
+        };
+        // An open transaction may have stored a document before the newest, so an older one is needed too.
+        let seconds = now.time.seconds.saturating_sub(60 * TRANSACTION_MINUTES);
+        let earlier = ClusterTime { seconds, increment: 0 };
+        now.history.commits = None;
+        if let Some(settled) = self.newest_at(earlier).await? {
+            now.history.note_commit(settled, earlier);
         }
+        now.history.note_commit(newest, now.time);
+        now.history.storage_order = self.is_restored.then_some(StorageOrder::Restored);
         Ok(now)
     }
 
@@ -147,14 +182,13 @@ impl<L: Source> Source for OutboxSource<L> {
         if let Some(Gap { position, .. }) = gap {
             self.live.refuse_replaced(&position.history)?;
             refuse_deleting_writer(&self.live.catalog, position)?;
+            self.note_origin(position).await?;
         }
         let (mut now, gap) = (self.now().await?, gap.map(|gap| self.narrow(gap)));
         if let Some(Gap { position: lost, .. }) = &gap {
-            let is_restored = !self.live.catalog.link.deployment().await?.has_origin_of(lost);
             let History { commits, storage_order, .. } = &mut now.history;
-            *storage_order =
-                if is_restored { Some(StorageOrder::Restored) } else { lost.history.storage_order };
-            // If the position is lost again at once, the newest document is too new to go by.
+            *storage_order = storage_order.or(lost.history.storage_order);
+            // For a server that keeps its snapshots for too short a time to give an older document.
             let earlier = lost.history.commits.iter().flat_map(|all| all.first());
             if let Some(own) = commits.as_mut().filter(|own| !own.is_empty()) {
                 *own = own.iter().chain(earlier).cloned().collect();
@@ -174,6 +208,7 @@ impl<L: Source> Source for OutboxSource<L> {
 
     async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
         self.replay = None;
+        self.note_origin(&replay.boundary).await?;
         let as_of = self.live.verify_boundary(replay).await?;
         let history = &replay.boundary.history;
         let mut selection =

@@ -5,6 +5,7 @@ mod commands;
 mod messages;
 mod order;
 mod recovery;
+mod resuming;
 
 use bson::{Document, Timestamp, doc};
 use dispatcher_testkit::{Feed, Ledger, Mongo, MongoOptions, Rabbit};

@@ -31,11 +31,30 @@ async fn a_replay_follows_the_order_field_and_needs_its_index() {
 }
 
 #[tokio::test]
+async fn documents_that_lack_the_order_field_may_only_come_first_in_their_key() {
+    let (mut feed, rabbit) = shared_outbox("keep").await;
+    order_by(&mut feed, "version").await;
+    let ledger = Ledger::new(1);
+    write(&feed, &ledger, 4).await;
+    let unset = async |version: i32| {
+        let update = doc! { "$unset": { "version": 1 } };
+        feed.commits.update_one(doc! { "version": version }, update).await.unwrap();
+    };
+
+    unset(1).await;
+    run(&feed, &["replay"]).await.assert(1, &["that lack /version", SETTINGS[1]]);
+
+    unset(0).await;
+    run(&feed, &["replay"]).await.assert(0, &[]);
+    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+}
+
+#[tokio::test]
 async fn the_order_of_insertion_holds_until_a_failover_and_an_order_field_after_it() {
     let mongo = Mongo::start(MongoOptions::new().three_nodes().small_oplog()).await;
     let (mut feed, rabbit) = outbox(&mongo, "delete").await;
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
-    run(&feed, &["check"]).await.assert(0, &["after a failover", SETTINGS[0]]);
+    run(&feed, &["check"]).await.assert(0, &["no order field is set", SETTINGS[0]]);
 
     // A failover that the feed has followed does not count.
     let daemon = feed.start().await;
@@ -55,12 +74,29 @@ async fn the_order_of_insertion_holds_until_a_failover_and_an_order_field_after_
     mongo.step_down().await;
     mongo.roll_oplog().await;
     assert!(stored_out_of_order(&feed, &ledger).await > 0, "the new primary has the same order");
-    assert_halts(&feed, &[&["may have been a failover"], &SETTINGS[..]].concat()).await;
+    assert_halts(&feed, &[&["has had a failover"], &SETTINGS[..]].concat()).await;
 
     order_by(&mut feed, "insertedAt").await;
     let _daemon = feed.start().await;
     feed.assert_delivered(&ledger, &consumer).await;
     assert_eq!(stored(&feed).await, 0);
+}
+
+#[tokio::test]
+async fn a_crash_of_mongodb_loses_the_order_of_only_what_was_stored_before_it() {
+    let mongo = Mongo::start(MongoOptions::new()).await;
+    let (mut before, rabbit) = outbox(&mongo, "keep").await;
+    let ledger = Ledger::new(5);
+    write(&before, &ledger, 1000).await;
+
+    mongo.restart().await;
+
+    assert!(stored_out_of_order(&before, &ledger).await > 0, "the recovery has kept the order");
+    assert_halts(before.set("feed.start", "beginning"), &["or a restart", SETTINGS[0]]).await;
+    let ((mut after, _), ledger) = (outbox(&mongo, "keep").await, Ledger::new(5));
+    write(&after, &ledger, 1000).await;
+    let _daemon = after.set("feed.start", "beginning").start().await;
+    ledger.assert_delivered(&rabbit.consume(&after.queue)).await;
 }
 
 #[tokio::test]

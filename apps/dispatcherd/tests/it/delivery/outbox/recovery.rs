@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Timestamp, doc};
-use dispatcher_testkit::{Commit, Feed, Ledger, Mongo, MongoOptions, Rabbit, eventually};
+use dispatcher_testkit::{Feed, Ledger, Mongo, Rabbit, eventually};
 
-use super::{events, order_by, outbox, shared_outbox, small_oplog, stored, write};
-use crate::delivery::{
-    Mode, SHORT_LEASE, assert_halts, insert_many, limit_queue, stop, wait_for_queued, wait_for_save,
-};
+use super::{events, order_by, outbox, small_oplog, stored, write};
+use crate::delivery::{Mode, assert_halts, insert_many, stop, wait_for_save};
 use crate::program::run;
 
 in_both_modes!(
@@ -125,68 +123,23 @@ async fn a_kept_outbox_never_sends_what_start_skipped() {
 }
 
 #[tokio::test]
-async fn a_kill_in_mid_replay_continues_the_scan() {
-    for (after_delivery, order) in [("keep", None), ("keep", Some("version")), ("delete", None)] {
-        let (mut feed, rabbit) = shared_outbox(after_delivery).await;
-        if let Some(field) = order {
-            order_by(&mut feed, field).await;
-        }
-        // Each version is then shared by about a thousand documents.
-        let ledger = Ledger::new(1500);
-        write(&feed, &ledger, 6000).await;
-        limit_queue(&feed, rabbit, 4500).await;
-        feed.set("feed.start", "beginning").set("feed.ordering", "stream");
-        let daemon = feed.set("lease.ttl", SHORT_LEASE).spawn();
-        wait_for_queued(&rabbit.client().await, &feed, 4500).await;
-        daemon.wait_until_unready("stalled").await;
-
-        daemon.kill().await;
-        let daemon = feed.spawn();
-
-        let audit = feed.assert_delivered(&ledger, &rabbit.consume(&feed.queue)).await;
-        assert!(daemon.output().contains("resumed with a replay"));
-        assert!(audit.duplicated < 2500, "it began again: {audit}");
-    }
-}
-
-#[tokio::test]
-async fn a_scan_that_outlasts_its_snapshot_leaves_later_inserts_to_the_live_history() {
-    let options = MongoOptions::new().arg("--setParameter=minSnapshotHistoryWindowInSeconds=1");
-    let mongo = Mongo::start(options).await;
+async fn a_long_kept_outbox_is_not_sent_again_when_its_history_is_lost_right_after_the_start() {
+    let mongo = small_oplog().await;
     let (mut feed, rabbit) = outbox(&mongo, "keep").await;
-    order_by(&mut feed, "version").await;
-    let ledger = Ledger::new(5);
-    write(&feed, &ledger, 5000).await;
-    limit_queue(&feed, rabbit, 1000).await;
-    feed.set("feed.start", "beginning").set("feed.max_in_flight_bytes", "64KiB");
-    let daemon = feed.spawn();
-    wait_for_queued(&rabbit.client().await, &feed, 1000).await;
-    let saved = feed.checkpoint().await;
-    let path = ["dispatcherd", "state", "progress", "boundary", "time"];
-    let time = path.iter().fold(&saved, |part, name| part.get_document(name).unwrap());
-    let at = Timestamp { time: time.get_i64("seconds").unwrap() as u32 + 1, increment: 0 };
-
-    // The scan has passed the first versions of this new key, and has yet to reach the later ones.
-    for version in 0..800 {
-        let id = format!("new-{version}");
-        ledger.record(Commit::new("new", version).set("id", &id));
-        let event = doc! { "_id": id, "aggregateid": "new", "version": version, "payload": 1 };
-        feed.commits.insert_one(event).await.unwrap();
-    }
+    let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
+    write(&feed, &ledger, 500).await;
+    mongo.advance_clock(Duration::from_secs(200)).await;
+    write(&feed, &ledger, 10).await;
+    let daemon = feed.set("feed.start", "beginning").start().await;
+    ledger.assert_delivered(&consumer).await;
     stop(&daemon).await;
-    eventually("the snapshot to be discarded", async || {
-        feed.database.collection("elsewhere").insert_one(doc! {}).await.unwrap();
-        let find =
-            doc! { "find": "outbox", "readConcern": { "level": "snapshot", "atClusterTime": at } };
-        feed.database
-            .run_command(find)
-            .await
-            .is_err_and(|error| error.to_string().contains("SnapshotTooOld"))
-    })
-    .await;
-    let _daemon = feed.spawn();
+    write(&feed, &ledger, 10).await;
+    mongo.roll_oplog().await;
 
-    ledger.assert_delivered(&rabbit.consume(&feed.queue)).await;
+    let daemon = feed.start().await;
+
+    assert!(ledger.assert_delivered(&consumer).await.duplicated <= 10);
+    assert_eq!(daemon.metric("replays_total").await, 1.0);
 }
 
 async fn a_writer_that_deletes_what_it_inserts_works_live_and_halts_after_lost_history(mode: Mode) {

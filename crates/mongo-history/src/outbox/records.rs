@@ -1,58 +1,20 @@
-//! Where a scan of an outbox begins and ends.
+//! Finds an outbox's documents by their record ids.
 //!
-//! An ordinary collection numbers its records as they are inserted. The numbers differ between the
-//! members of a replica set, so a checkpoint names documents, and their numbers are looked up anew.
+//! An ordinary collection numbers its records as it stores them. The numbers differ between the
+//! members of a replica set, and a restart can reuse them, so they hold for one election term only.
 
 use bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc};
 use dispatcher_core::{DocumentId, Fault};
-use serde::{Deserialize, Serialize};
 
 use crate::collection::{Collection, View};
 use crate::commit::queryable;
 use crate::index::Index;
 
-/// How far a secondary can store a document from its place in the order of insertion. It applies up
-/// to this many operations in parallel.
-pub(super) const MARGIN: i64 = 5000;
-/// A longer value is not kept, since every save would repeat it.
-const MAX_VALUE_BYTES: usize = 4096;
-/// What `showRecordId` appends to a document: the field's type and name, a number and the
-/// document's closing byte.
+/// The type and the name of the field that `showRecordId` appends to a document.
 const RECORD_ID_HEAD: &[u8] = b"\x12$recordId\0";
 
-/// A scan's progress, as a checkpoint stores it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Progress {
-    /// The field that the scan follows; `None` is storage order.
-    pub(super) order_by: Option<String>,
-    /// The election term in which `last` was read.
-    pub(super) term: Option<i64>,
-    /// The last document that was read.
-    pub(super) last: Option<Place>,
-    /// The newest document and the highest value of the field, when the scan began.
-    pub(super) end: Option<Place>,
-}
-
-/// A document, and a value of the field that a scan follows.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Place {
-    pub(super) id: DocumentId,
-    pub(super) value: Option<DocumentId>,
-}
-
-impl Place {
-    /// `None` if it is unreadable or too large to keep.
-    pub(super) fn new(document: &RawDocument, value: Option<RawBsonRef<'_>>) -> Option<Self> {
-        let place = Self { id: DocumentId::of(document)?, value: value.map(DocumentId::new) };
-        let bytes = place.id.size() + place.value.as_ref().map_or(0, DocumentId::size);
-        (bytes <= MAX_VALUE_BYTES).then_some(place)
-    }
-
-    pub(super) fn queryable_value(&self) -> Option<Bson> {
-        queryable(self.value.as_ref()?)
-    }
-}
+/// A document, and its record id if it has one.
+pub(super) type Stored = (RawDocumentBuf, Option<i64>);
 
 /// The value at a dotted path. Null counts as missing.
 pub(super) fn value_at<'a>(document: &'a RawDocument, path: &str) -> Option<RawBsonRef<'a>> {
@@ -63,7 +25,7 @@ pub(super) fn value_at<'a>(document: &'a RawDocument, path: &str) -> Option<RawB
 }
 
 /// Takes the record id off a document that was read with `showRecordId`.
-pub(super) fn split_record_id(document: RawDocumentBuf) -> (RawDocumentBuf, Option<i64>) {
+pub(super) fn split_record_id(document: RawDocumentBuf) -> Stored {
     let split = || {
         let (rest, number) = document.as_bytes().strip_suffix(&[0])?.split_last_chunk()?;
         let fields = rest.strip_suffix(RECORD_ID_HEAD)?.get(4..)?;
@@ -78,7 +40,7 @@ pub(super) fn split_record_id(document: RawDocumentBuf) -> (RawDocumentBuf, Opti
 pub(super) async fn from_the_end(
     outbox: &mut Collection,
     skip: i64,
-) -> Result<Option<(RawDocumentBuf, Option<i64>)>, Fault> {
+) -> Result<Option<Stored>, Fault> {
     let find = doc! { "skip": skip, "projection": { "_id": 1 }, "showRecordId": true };
     Ok(outbox.first(Index::Newest, find).await?.map(split_record_id))
 }
@@ -95,21 +57,23 @@ pub(super) async fn record_id(
     Ok(outbox.first(Index::Id, find).await?.and_then(|found| split_record_id(found).1))
 }
 
-/// The options of a query in storage order that begins at or shortly before the record after `start`.
-pub(super) async fn storage_query(
+/// The options of a query in storage order that leaves out no record after `start`.
+pub(super) async fn resume_options(
     outbox: &mut Collection,
-    (start, is_stored): (i64, bool),
+    start: i64,
     newest: i64,
 ) -> Result<Document, Fault> {
+    let after =
+        |id: i64| doc! { "$_requestResumeToken": true, "$_resumeAfter": { "$recordId": id } };
+    if start <= 0 {
+        return Ok(Document::new());
+    }
     // The server resumes only after a record that exists.
-    let after = match start {
-        ..=0 => None,
-        _ if is_stored => Some(start),
-        _ => from_the_end(outbox, (newest - start).max(0)).await?.and_then(|(_, id)| id),
-    };
-    Ok(after.filter(|after| *after <= start).map_or_else(Document::new, |after| {
-        doc! { "$_requestResumeToken": true, "$_resumeAfter": { "$recordId": after } }
-    }))
+    if outbox.first(Index::Oldest, after(start)).await.is_ok() {
+        return Ok(after(start));
+    }
+    let earlier = from_the_end(outbox, (newest - start).max(0)).await?.and_then(|(_, id)| id);
+    Ok(earlier.filter(|id| *id < start).map(after).unwrap_or_default())
 }
 
 /// The lowest value of a field among the `count` newest documents. It is `None` without a snapshot,
