@@ -4,9 +4,9 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use crate::resume::PartialRecord;
-use crate::{Fault, Message, Record, RecordId, RecordRef, Uptime, id};
+use crate::{Fault, HeaderValue, Message, Record, RecordId, RecordRef, Uptime, id};
 
-/// What a message costs beyond its body: ids, headers and bookkeeping.
+/// What a message costs beyond its body: ids, bookkeeping and the usual headers.
 const MESSAGE_OVERHEAD: usize = 512;
 
 /// A hasher with no random seed, so that a simulation can be repeated.
@@ -145,7 +145,12 @@ impl PendingRecord {
 
 impl Load {
     pub(super) fn cost(message: &Message) -> usize {
-        message.body.len() + MESSAGE_OVERHEAD
+        // Headers that come from a document can be far larger than the body.
+        let headers = message.headers.iter().map(|(name, value)| match value {
+            HeaderValue::Text(text) => name.len() + text.len(),
+            _ => name.len() + size_of::<i64>(),
+        });
+        message.body.len() + MESSAGE_OVERHEAD.max(headers.sum())
     }
 
     pub(super) fn add(&mut self, message: &Message) {
@@ -178,4 +183,19 @@ pub(super) fn settled_earlier(
 fn digest(reference: &RecordRef, count: usize, next: &Message) -> String {
     let RecordRef { id, document_id, .. } = reference;
     id::digest(format!("{id}\0{document_id}\0{count}\0{}", next.id).as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_headers_count_against_the_limits_on_memory() {
+        let cost = |bytes: usize| {
+            let mut message = Message::new("m", "body");
+            message.headers.push(("name".into(), HeaderValue::Text("x".repeat(bytes))));
+            Load::cost(&message)
+        };
+        assert_eq!([cost(10), cost(50_000)], [4 + MESSAGE_OVERHEAD, 50_008]);
+    }
 }
