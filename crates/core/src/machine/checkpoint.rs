@@ -57,17 +57,15 @@ impl Checkpoint {
         self.settled.as_ref()
     }
 
-    /// Says whether the position has moved.
-    pub(super) fn advance(&mut self, state: ResumeState) -> bool {
+    pub(super) fn advance(&mut self, state: ResumeState) {
         let need = match (self.settled.as_ref().map(|last| &last.progress), &state.progress) {
-            (Some(last), next) if last == next => return false,
+            (Some(last), next) if last == next => return,
             (Some(Progress::Live(_)), Progress::Live(_)) if !self.uncovered => Need::Idle,
             _ => Need::Soon,
         };
         self.need = self.need.max(need);
         self.uncovered = false;
         self.settled = Some(state);
-        true
     }
 
     /// When the next save is due, if there is anything to save.

@@ -32,7 +32,7 @@ impl Machine {
             let (count, position) = session.deletions.succeeded();
             self.counters.deleted += count as u64;
             session.checkpoint.message_settled(true);
-            position.into_iter().for_each(|state| session.advance(state));
+            position.into_iter().for_each(|state| session.checkpoint.advance(state));
             return;
         };
         session.deletions.failed(fault.clone(), self.now);

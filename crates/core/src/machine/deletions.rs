@@ -7,7 +7,7 @@ use bson::Bson;
 
 use super::protocol::Call;
 use super::retry::Retry;
-use crate::{Fault, RecordRef, ResumeState, Uptime};
+use crate::{Fault, FaultClass, RecordRef, ResumeState, Uptime};
 
 const BATCH_IDS: usize = 1000;
 const BATCH_BYTES: usize = 1 << 20;
@@ -120,6 +120,12 @@ impl Deletions {
     /// When the oldest document that is still stored was delivered.
     pub(super) fn waiting_since(&self) -> Option<Uptime> {
         self.batches.front().map(|first| first.opened_at)
+    }
+
+    /// Whether a batch waits, and no lasting failure stands in its way.
+    pub(super) fn can_succeed(&self) -> bool {
+        !self.batches.is_empty()
+            && self.fault().is_none_or(|fault| fault.class() == FaultClass::Transient)
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -188,8 +188,7 @@ impl Machine {
     /// Draws the conclusions that follow from any fact, or from time alone.
     pub(super) fn review_delivery(&mut self) {
         let Role::Owner(session) = &mut self.role else { return };
-        let safe = session.scheduler.tracker.take_safe_position();
-        if let Some(state) = safe.and_then(|state| session.deletions.pass(state)) {
+        if let Some(state) = session.scheduler.tracker.take_safe_position() {
             session.advance(state);
         }
         // A lost link has been reported already.

@@ -31,9 +31,8 @@ impl Machine {
     /// Whether the feed has dropped a read, and needs a higher
     /// [`largest_read`](super::Allowance::largest_read) to repeat it.
     pub fn waits_for_memory(&self) -> bool {
-        let waits = |session: &LeaderSession| {
-            session.turn.waiting_since().is_some() && session.reader.is_open()
-        };
+        let waits =
+            |session: &LeaderSession| session.turn.waiting_since().is_some() && session.can_read();
         self.is_running() && self.session().is_some_and(waits)
     }
 
@@ -103,8 +102,8 @@ impl Machine {
             {
                 session.turn = Turn::Granted { reserved: *bytes, from: Box::new(from.clone()) };
             }
-            // A source that fails must not keep memory from the others.
-            (Turn::Granted { .. }, _) if !session.reader.is_open() => session.turn = Turn::Unneeded,
+            // A feed that cannot read must not keep memory from the others.
+            (Turn::Granted { .. }, _) if !session.can_read() => session.turn = Turn::Unneeded,
             _ => {}
         }
         // A message in flight stays in the connection's buffer, so dropping it would free nothing.
@@ -117,11 +116,11 @@ impl Machine {
             && self.link.refusal().is_some()
             && scheduler.waiting_since().is_some_and(|at| self.now >= at + hold_time)
         {
-            let settled = session.deletions.newest_position().or(session.checkpoint.settled());
-            let settled = settled.cloned();
+            let settled = session.settled().cloned();
             session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
             session.reader.paused_until = self.now + REFUSED_PAUSE;
-            session.scheduler = Scheduler::new(&self.settings, scheduler.partial_record());
+            session.scheduler =
+                Scheduler::new(&self.settings, scheduler.partial_record(self.deletes));
             (session.turn, session.has_freed_memory) = (Turn::Unneeded, true);
         }
     }

@@ -62,9 +62,7 @@ impl Machine {
             Role::Owner(session) => {
                 let scheduler = &session.scheduler;
                 let has_gap = scheduler.oldest_id().is_some_and(|id| scheduler.is_overtaken(id));
-                let is_deleting = session.deletions.waiting_since().is_some()
-                    && session.deletions.fault().is_none()
-                    && self.lease.is_held(now);
+                let is_deleting = session.deletions.can_succeed() && self.lease.is_held(now);
                 let has_work =
                     scheduler.in_flight().messages > 0 || can_publish && has_gap || is_deleting;
                 let leaving = !running && (drain_is_over || !has_work);
@@ -79,7 +77,8 @@ impl Machine {
                 }
                 if save_is_due {
                     let mut state = session.checkpoint.begin_save(now)?;
-                    state.extensions.partial_record = session.scheduler.partial_record();
+                    state.extensions.partial_record =
+                        session.scheduler.partial_record(self.deletes);
                     return Some(StoreRequest::Save(state));
                 }
                 if !leaving {

@@ -15,7 +15,7 @@ use crate::{Event, Fault, LeaseKeeper, ResumeState, Settings, Status, Tag, Uptim
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
 pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
-/// How long a stop waits for confirms.
+/// How long a stop waits for confirms and deletions.
 pub(super) const DRAIN_TIME: Duration = Duration::from_secs(4);
 /// How long a stop takes at most.
 pub(super) const STOP_TIME: Duration = Duration::from_secs(8);
@@ -79,9 +79,23 @@ pub(super) struct LeaderSession {
 }
 
 impl LeaderSession {
-    /// Moves the checkpoint to a position that is safe to save.
+    /// Takes a position before which every record has settled. The checkpoint moves there once
+    /// the documents before it are deleted.
     pub(super) fn advance(&mut self, state: ResumeState) {
-        self.has_freed_memory &= !self.checkpoint.advance(state);
+        self.has_freed_memory &= self.settled().is_some_and(|last| last.progress == state.progress);
+        if let Some(state) = self.deletions.pass(state) {
+            self.checkpoint.advance(state);
+        }
+    }
+
+    /// The newest position before which every record has settled, whether deleted or not.
+    pub(super) fn settled(&self) -> Option<&ResumeState> {
+        self.deletions.newest_position().or(self.checkpoint.settled())
+    }
+
+    /// Whether the source is open, and few enough documents wait to be deleted.
+    pub(super) fn can_read(&self) -> bool {
+        self.reader.is_open() && !self.deletions.is_full()
     }
 }
 

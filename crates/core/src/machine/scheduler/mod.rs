@@ -146,8 +146,10 @@ impl Scheduler {
     }
 
     /// How far the first record after the safe position has come, if only a part of it has settled.
-    pub(super) fn partial_record(&self) -> Option<PartialRecord> {
-        let oldest = self.tracker.oldest().and_then(|(_, record)| record.partial());
+    pub(super) fn partial_record(&self, deletes: bool) -> Option<PartialRecord> {
+        // A feed that resumed after an unroutable message would delete that message's document.
+        let oldest = self.tracker.oldest().filter(|(_, it)| !(deletes && it.has_unroutable));
+        let oldest = oldest.and_then(|(_, record)| record.partial());
         oldest.or_else(|| self.expected_partial.clone())
     }
 
