@@ -2,6 +2,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod commit;
+mod deletion;
 mod encoding;
 mod keyed;
 mod large_records;

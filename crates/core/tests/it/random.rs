@@ -1,14 +1,30 @@
 //! Random faults from many seeds.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::catch_unwind;
 
 use dispatcher_core::Ordering;
 
-use crate::sim::{Mishap, Sim};
+use crate::sim::{Feed, Mishap, Sim};
 
 fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().expect("a whole number"))
+}
+
+fn can_happen(mishap: Mishap, feed: Feed) -> bool {
+    match mishap {
+        Mishap::DeletionError
+        | Mishap::LostDeletionReply
+        | Mishap::LateDeletion
+        | Mishap::SlowDeletion
+        | Mishap::KeylessDeletion
+        | Mishap::DeletionAfterLease
+        | Mishap::KeptQuarantined
+        | Mishap::KeptUnroutable => feed == Feed::OutboxWithDelete,
+        Mishap::BackdatedReplay => feed == Feed::Commits,
+        Mishap::HaltForReplay => feed != Feed::OutboxWithDelete,
+        _ => true,
+    }
 }
 
 #[test]
@@ -17,16 +33,17 @@ fn no_mix_of_faults_loses_or_reorders_a_commit() {
         Sim::random(seed).traced().storm();
         return;
     }
-    let mut fired = BTreeSet::new();
+    let mut fired = BTreeMap::<Feed, BTreeSet<Mishap>>::new();
     for seed in 0..number("DISPATCHER_SIM_SEEDS").unwrap_or(10_000) {
         let sim = catch_unwind(|| Sim::random(seed).storm());
-        fired.extend(
-            sim.unwrap_or_else(|_| panic!("to see each step, set DISPATCHER_SIM_SEED={seed}"))
-                .dice
-                .fired,
-        );
+        let sim =
+            sim.unwrap_or_else(|_| panic!("to see each step, set DISPATCHER_SIM_SEED={seed}"));
+        fired.entry(sim.history.feed).or_default().extend(sim.dice.fired);
     }
-    assert_eq!(fired, BTreeSet::from(Mishap::ALL), "a kind of fault never fired");
+    for feed in [Feed::Commits, Feed::OutboxWithKeep, Feed::OutboxWithDelete] {
+        let possible = Mishap::ALL.into_iter().filter(|mishap| can_happen(*mishap, feed));
+        assert_eq!(fired[&feed], possible.collect(), "a kind of fault never fired for {feed:?}");
+    }
 }
 
 #[test]

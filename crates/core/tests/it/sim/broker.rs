@@ -18,6 +18,10 @@ pub(crate) struct Broker {
     pub(crate) received: Vec<Id>,
     /// What the queue has taken, and what matched no queue if the feed does not hold those.
     pub(crate) taken: BTreeSet<Id>,
+    /// What the queue has taken.
+    pub(crate) queued: BTreeSet<Id>,
+    /// The commits with a message that matched no queue, if the feed does not hold those.
+    pub(crate) given_up: BTreeSet<usize>,
     pub(crate) links: Vec<Link>,
     /// It answers nothing, as under a resource alarm.
     pub(crate) blocked: bool,

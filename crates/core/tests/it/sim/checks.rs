@@ -4,7 +4,7 @@ use dispatcher_core::machine::{Publish, StoreRequest};
 use dispatcher_core::{Fault, OnPoison, Ordering, Phase, Progress, RecordRef, Start};
 
 use super::broker::{self, Id};
-use super::{Flaw, Mishap, NO_KEY, Sim};
+use super::{Feed, Flaw, Mishap, NO_KEY, Sim};
 
 impl Sim {
     /// Whether everything has settled, and the saved checkpoint says so.
@@ -138,8 +138,46 @@ impl Sim {
         );
     }
 
-    pub(super) fn check_dispatched(&self, record: &RecordRef) {
+    /// Any deletion may land, so each must be safe when it is sent.
+    pub(super) fn check_deletion(&self, seat: usize, documents: &[usize]) {
+        assert_eq!(self.history.feed, Feed::OutboxWithDelete, "deleted without being asked to");
+        let process = self.instance(seat).process;
+        assert!(self.store.is_held_by(process, self.now), "deleted without the lease");
+        assert!(!documents.is_empty(), "deleted an empty batch");
+        for &index in documents {
+            let document = &self.history.commits[index];
+            let is_queued = |part| self.broker.queued.contains(&(index, part));
+            assert!(
+                document.parts > 0 && (0..document.parts).all(is_queued),
+                "deleted document {index}, which has not reached the queue"
+            );
+            assert!(
+                self.instance(seat).dispatched.contains(&index),
+                "deleted document {index} before its confirm"
+            );
+        }
+    }
+
+    /// Once all is delivered, a feed that deletes has left only what it must keep.
+    pub(super) fn check_end(&mut self) {
+        for index in self.first.expect("a checkpoint")..self.history.commits.len() {
+            assert!(self.has_settled(index), "commit {index} is lost");
+            assert!(!self.awaits_deletion(index), "document {index} is left behind");
+            let is_kept = !self.history.commits[index].is_deleted;
+            if is_kept && self.history.feed == Feed::OutboxWithDelete {
+                let is_quarantined = self.store.quarantined.contains(&index);
+                let kind =
+                    if is_quarantined { Mishap::KeptQuarantined } else { Mishap::KeptUnroutable };
+                self.dice.fired.insert(kind);
+            }
+        }
+    }
+
+    pub(super) fn check_dispatched(&mut self, seat: usize, record: &RecordRef) {
         assert!(self.has_arrived(index(record)), "reported {} as dispatched too early", record.id);
+        if self.history.feed == Feed::OutboxWithDelete {
+            self.seats[seat].as_mut().unwrap().dispatched.insert(index(record));
+        }
     }
 
     pub(super) fn check_poison(&self, fault: &Fault) {
@@ -153,11 +191,25 @@ impl Sim {
 
     fn check_cover(&self, progress: &Progress) {
         for commit in self.first.unwrap_or(usize::MAX)..self.history.commits.len() {
+            if self.history.is_owed(commit, progress) {
+                continue;
+            }
             assert!(
-                self.history.is_owed(commit, progress) || self.has_settled(commit),
+                self.has_settled(commit),
                 "the checkpoint passes commit {commit}, which has not settled"
             );
+            assert!(
+                !self.awaits_deletion(commit),
+                "the checkpoint passes document {commit}, which is not deleted"
+            );
         }
+    }
+
+    fn awaits_deletion(&self, index: usize) -> bool {
+        self.history.feed == Feed::OutboxWithDelete
+            && !self.history.commits[index].is_deleted
+            && !self.store.quarantined.contains(&index)
+            && !self.broker.given_up.contains(&index)
     }
 
     /// An owner that was deposed before its first save has a start of its own, which cannot land.

@@ -33,6 +33,10 @@ mishaps![
     LostStoreReply,
     LateStoreWrite,
     SlowStore,
+    DeletionError,
+    LostDeletionReply,
+    LateDeletion,
+    SlowDeletion,
     // These follow from the others, and must be seen as well.
     DeliveryAfterCut,
     Deposed,
@@ -45,6 +49,11 @@ mishaps![
     HaltForReplay,
     Quarantine,
     MemoryTurn,
+    KeylessDelivery,
+    KeylessDeletion,
+    DeletionAfterLease,
+    KeptQuarantined,
+    KeptUnroutable,
 ];
 
 pub(crate) struct Dice {

@@ -24,6 +24,15 @@ pub(crate) const CLOCK_LAG_MS: u64 = 2 * RECENT.as_millis() as u64;
 /// The stream of the commits that have no ordering key.
 pub(crate) const NO_KEY: usize = usize::MAX - 1;
 
+/// What a feed publishes. An outbox's documents are held as commits too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Feed {
+    #[default]
+    Commits,
+    OutboxWithKeep,
+    OutboxWithDelete,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
     Unencodable,
@@ -47,10 +56,13 @@ pub(crate) struct Commit {
     pub(crate) joined: bool,
     /// Whether its messages are copies of one announcement.
     pub(crate) is_barrier: bool,
+    /// Whether it is no longer stored. The live history still has its insert.
+    pub(crate) is_deleted: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct History {
+    pub(crate) feed: Feed,
     pub(crate) commits: Vec<Commit>,
     /// Earlier positions have fallen off.
     pub(crate) oldest: ClusterTime,
@@ -101,7 +113,7 @@ pub(crate) fn position(time: Duration, commits: usize) -> Position {
     position
 }
 
-fn index_of(id: &DocumentId) -> usize {
+pub(super) fn index_of(id: &DocumentId) -> usize {
     id.value().unwrap().as_i64().unwrap() as usize
 }
 
@@ -128,6 +140,9 @@ impl History {
     pub(crate) fn is_owed(&self, index: usize, progress: &Progress) -> bool {
         match progress {
             Progress::Live(position) => index >= position.time.increment as usize,
+            Progress::Replay(replay) if self.feed != Feed::Commits => {
+                index >= replay.boundary.time.increment as usize || self.is_unscanned(index, replay)
+            }
             Progress::Replay(replay) => {
                 index >= replay.boundary.time.increment as usize
                     || self.commits[index].token >= cursor_token(replay)
@@ -166,7 +181,10 @@ impl History {
                 } else {
                     Mishap::Replay
                 });
-                *cursor = Cursor::Replay(self.scan(&replay, dice));
+                *cursor = Cursor::Replay(match self.feed {
+                    Feed::Commits => self.scan(&replay, dice),
+                    _ => self.scan_outbox(&replay),
+                });
             }
             (SourceRequest::Read(_), Cursor::Closed) => {
                 panic!("read from a source that is not open")
@@ -232,6 +250,7 @@ impl History {
         if let Beginning::Lost { gap, .. } = beginning {
             survey.coverage = match gap.position.history.last_commit() {
                 _ if self.replaced_at.is_some() => return Err(replaced()),
+                _ if self.feed == Feed::OutboxWithDelete => Coverage::Everything,
                 None => Coverage::Everything,
                 Some(_) if self.is_unordered => Coverage::Unordered("it is sharded".into()),
                 Some(last) => Coverage::After(last.clone()),
@@ -274,7 +293,7 @@ impl History {
         items
     }
 
-    fn record(&self, index: usize) -> Item {
+    pub(super) fn record(&self, index: usize) -> Item {
         let commit = &self.commits[index];
         let message = |part: usize| {
             let flaw = commit.flaw.filter(|_| part + 1 == commit.parts);
@@ -302,7 +321,7 @@ impl History {
         } else if self.misfiles_every.is_some_and(|nth| index.is_multiple_of(nth)) {
             record.reference.ordering_key = Some(format!("misfiled-{index}"));
         }
-        record.token = Some(commit.token);
+        record.token = (self.feed == Feed::Commits).then_some(commit.token);
         record.is_barrier = commit.is_barrier;
         Item::Record(record)
     }

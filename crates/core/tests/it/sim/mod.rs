@@ -1,4 +1,4 @@
-//! Two instances of the real machine, with a source, a store and a broker that misbehave.
+//! Two instances of the real machine, with ports that misbehave.
 //!
 //! One seed decides everything. An instance is woken only by an answer or at its own deadline, so
 //! a forgotten deadline shows as a run that never ends.
@@ -8,11 +8,12 @@ mod checks;
 mod dice;
 mod history;
 mod operator;
+mod outbox;
 mod ports;
 mod store;
 mod storm;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bson::DateTime;
@@ -24,8 +25,9 @@ use dispatcher_core::{Event, Fault, Settings, Status};
 use self::broker::Broker;
 use self::dice::Dice;
 pub(crate) use self::dice::Mishap;
-pub(crate) use self::history::{Ailment, Flaw, NO_KEY};
+pub(crate) use self::history::{Ailment, Feed, Flaw, NO_KEY};
 use self::history::{CLOCK_LAG_MS, Commit, Cursor, DAWN, History, TOKEN_AGE_MS};
+use self::outbox::Deleter;
 use self::store::{Caller, Store};
 
 const MOST_STEPS: usize = 300_000;
@@ -37,6 +39,7 @@ pub(crate) struct Sim {
     pub(crate) history: History,
     pub(crate) store: Store,
     pub(crate) broker: Broker,
+    pub(crate) deleter: Deleter,
     /// What the instances have reported, but for each delivery.
     pub(crate) events: Vec<Event>,
     pub(crate) settings: Settings,
@@ -63,6 +66,8 @@ struct Instance {
     source_call: Option<Call>,
     link: Option<usize>,
     knows_size_limit: bool,
+    /// What it has reported as delivered, in a feed that deletes.
+    dispatched: BTreeSet<usize>,
     paused_until: Duration,
     must_end_by: Option<Duration>,
     tick_at: Option<Duration>,
@@ -81,6 +86,8 @@ enum Step {
     },
     AtStore(Caller, Option<Call>, StoreRequest),
     AtBroker(usize, Publish),
+    /// A process, its call if that gets the answer, and the documents to delete.
+    AtDeleter(usize, Option<Call>, Vec<usize>),
 }
 
 impl Sim {
@@ -95,6 +102,7 @@ impl Sim {
             history: History::default(),
             store: Store::default(),
             broker: Broker::default(),
+            deleter: Deleter::default(),
             events: Vec::new(),
             settings,
             halts: Vec::new(),
@@ -145,6 +153,7 @@ impl Sim {
             written: self.now,
             joined: false,
             is_barrier: false,
+            is_deleted: false,
         });
         // A waiting read returns at once.
         let waiting: Vec<_> = self
@@ -158,15 +167,18 @@ impl Sim {
 
     pub(crate) fn start(&mut self, seat: usize) {
         self.processes += 1;
+        let machine = Machine::new(self.settings.clone(), self.dice.rng.u64(..));
+        let deletes = self.history.feed == Feed::OutboxWithDelete;
         self.seats[seat] = Some(Instance {
             process: self.processes,
-            machine: Machine::new(self.settings.clone(), self.dice.rng.u64(..)),
+            machine: if deletes { machine.deleting() } else { machine },
             rate: if self.dice.odds.is_empty() { 100 } else { self.dice.rng.u32(95..=105) },
             epoch: 0,
             cursor: Cursor::Closed,
             source_call: None,
             link: None,
             knows_size_limit: false,
+            dispatched: BTreeSet::new(),
             paused_until: Duration::ZERO,
             must_end_by: None,
             tick_at: None,
@@ -259,6 +271,7 @@ impl Sim {
             }
             Step::AtStore(caller, call, request) => self.at_store(caller, call, &request),
             Step::AtBroker(link, publish) => self.at_broker(link, &publish),
+            Step::AtDeleter(process, call, documents) => self.at_deleter(process, call, &documents),
         }
     }
 
@@ -304,9 +317,10 @@ impl Sim {
         match action {
             Action::Source(call, request) => self.ask_source(seat, call, request),
             Action::Store(call, request) => self.ask_store(seat, call, request),
+            Action::Delete(call, ids) => self.ask_deleter(seat, call, &ids),
             Action::Connect(call) => self.connect(seat, call),
             Action::Publish(publish) => self.publish(seat, publish),
-            Action::Report(Event::Dispatched(record)) => self.check_dispatched(&record),
+            Action::Report(Event::Dispatched(record)) => self.check_dispatched(seat, &record),
             Action::Report(event) => self.events.push(event),
             Action::Exit(result) => {
                 self.crash(seat);

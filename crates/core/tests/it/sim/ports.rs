@@ -10,7 +10,7 @@ use dispatcher_core::{Fault, OnUnroutable, Outcome, Ownership};
 use super::broker::{self, SIZE_LIMIT};
 use super::history::{Ailment, Cursor};
 use super::store::Caller;
-use super::{Mishap, Sim, Step};
+use super::{Mishap, NO_KEY, Sim, Step};
 
 impl Sim {
     pub(super) fn ask_source(&mut self, seat: usize, call: Call, request: SourceRequest) {
@@ -138,11 +138,16 @@ impl Sim {
         if outcome == Outcome::Confirmed {
             self.check_order(id);
             self.broker.received.push(id);
+            self.broker.queued.insert(id);
+            if self.history.commits[id.0].stream == NO_KEY {
+                self.dice.fired.insert(Mishap::KeylessDelivery);
+            }
         }
         if outcome == Outcome::Confirmed
             || outcome == Outcome::Unroutable && self.settings.on_unroutable != OnUnroutable::Hold
         {
             self.broker.taken.insert(id);
+            self.broker.given_up.extend((outcome == Outcome::Unroutable).then_some(id.0));
         } else {
             self.broker.has_refused = true;
         }
@@ -184,7 +189,7 @@ impl Sim {
         self.store.delay + self.dice.millis(most)
     }
 
-    fn send(&mut self, step: Step) {
+    pub(super) fn send(&mut self, step: Step) {
         let wait = self.dice.millis(3);
         self.plan(wait, step);
     }

@@ -33,6 +33,10 @@ pub(crate) struct Caller {
 }
 
 impl Store {
+    pub(crate) fn is_held_by(&self, process: usize, now: Duration) -> bool {
+        self.plain || self.owner == Some(process) && now < self.expires
+    }
+
     pub(crate) fn answer(
         &mut self,
         caller: Caller,

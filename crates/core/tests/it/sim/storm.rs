@@ -7,10 +7,17 @@ use dispatcher_core::{OnPoison, OnUnroutable, Ordering, Start};
 
 use super::dice::Dice;
 use super::history::TOKEN_AGE_MS;
-use super::{Flaw, Mishap, NO_KEY, Sim};
+use super::{Feed, Flaw, Mishap, NO_KEY, Sim};
 
 const ORDERINGS: [Ordering; 5] =
     [Ordering::Stream, Ordering::Stream, Ordering::Keyed, Ordering::Keyed, Ordering::Pipelined];
+const FEEDS: [Feed; 5] = [
+    Feed::Commits,
+    Feed::Commits,
+    Feed::OutboxWithKeep,
+    Feed::OutboxWithDelete,
+    Feed::OutboxWithDelete,
+];
 const ROUNDS: usize = 60;
 /// Long enough for confirm timeouts that have doubled several times.
 const RECOVERY_TIME: Duration = Duration::from_secs(2000);
@@ -32,8 +39,9 @@ impl Sim {
         });
         sim.store.plain = dice.rng.u8(..8) == 0;
         sim.history.is_unordered = dice.rng.u8(..4) == 0;
+        let feed = dice.pick(&FEEDS);
         (sim.dice, sim.has_operator) = (dice, true);
-        sim
+        sim.publishing(feed)
     }
 
     /// Panics if a rule breaks on the way, or if anything is missing at the end.
@@ -59,20 +67,24 @@ impl Sim {
             (0..seats).for_each(|seat| self.disturb(seat));
             self.run_for(Duration::from_secs(1));
         }
+        self.check_end();
         self
     }
 
     fn write_some(&mut self, streams: usize, is_skewed: bool) {
+        let is_outbox = self.history.feed != Feed::Commits;
         for n in 0..self.dice.pick(&[0, 0, 1, 1, 2, 6]) {
             if let Some(last) = self.history.commits.last_mut().filter(|_| n > 0) {
                 last.joined = self.dice.rng.bool();
             }
-            if self.dice.rng.u8(..20) == 0 {
+            if !is_outbox && self.dice.rng.u8(..20) == 0 {
                 self.announce(3);
                 continue;
             }
             let flaw = (self.dice.rng.u8(..60) == 0).then(|| self.dice.pick(&Flaw::ALL));
-            let parts = self.dice.pick(&[0, 1, 1, 1, 1, 3]).max(usize::from(flaw.is_some()));
+            // An outbox's own encoder makes one message, but a deleter works with any encoder.
+            let fewest = usize::from(is_outbox || flaw.is_some());
+            let parts = self.dice.pick(&[0, 1, 1, 1, 1, 3]).max(fewest);
             let stream = self.pick_stream(streams, is_skewed);
             self.write(stream, parts, flaw);
         }
