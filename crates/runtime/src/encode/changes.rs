@@ -36,7 +36,8 @@ impl Changes {
 
     /// Replaces the default routing key. Only `{database}`, `{collection}`, `{tenant}` and JSON
     /// Pointers have values. A pointer looks in the change's whole document, which an update and a
-    /// delete lack, and then in the document's key. For a change with no collection, dots at the end of the key are dropped.
+    /// delete lack, and then in the document's key. For a change with no collection, dots at the
+    /// end of the key are dropped.
     #[must_use]
     pub fn routing_key(mut self, template: Template) -> Self {
         self.routing_key = Some(template);

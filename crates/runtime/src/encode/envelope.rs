@@ -3,6 +3,7 @@
 use bson::DateTime;
 use dispatcher_core::envelope::{MAGICBUS_CONTENT_TYPE, cloudevents, masstransit};
 use dispatcher_core::{CorrelationId, Fault, Message};
+use serde::de::IgnoredAny;
 
 /// What surrounds an event in its message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
@@ -61,6 +62,17 @@ impl Envelope {
     }
 }
 
+pub(super) fn is_valid_json(text: &[u8]) -> bool {
+    str::from_utf8(text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+}
+
+/// Whether the subtype is `json` or ends in `+json`.
+fn is_json_media_type(content_type: &str) -> bool {
+    let without_parameters = content_type.split(';').next().unwrap_or_default();
+    let suffix = without_parameters.rsplit(['/', '+']).next().unwrap_or_default();
+    suffix.trim().eq_ignore_ascii_case("json")
+}
+
 fn wrap_cloudevent(message: &mut Message, about: &Attributes<'_>) -> Result<(), Fault> {
     let head = cloudevents::Head {
         id: &message.id,
@@ -70,12 +82,16 @@ fn wrap_cloudevent(message: &mut Message, about: &Attributes<'_>) -> Result<(), 
         time: about.time,
     };
     let (content_type, data) = (&message.content_type, &message.body);
-    let body = match (about.payload, str::from_utf8(data)) {
-        (Payload::Json, _) => head.wrap_as(content_type, data),
-        (Payload::Text, Ok(text)) => {
-            head.wrap_as(content_type, serde_json::json!(text).to_string().as_bytes())
-        }
-        _ => head.wrap_bytes(content_type, data),
+    // A reader takes `data` for JSON under a JSON media type, and otherwise for a string.
+    let is_json = is_json_media_type(content_type);
+    let body = match about.payload {
+        Payload::Json if is_json => head.wrap_as(content_type, data),
+        Payload::Text if is_json && is_valid_json(data) => head.wrap_as(content_type, data),
+        Payload::Bytes => head.wrap_bytes(content_type, data),
+        Payload::Json | Payload::Text => match str::from_utf8(data) {
+            Ok(text) => head.wrap_as(content_type, serde_json::json!(text).to_string().as_bytes()),
+            Err(_) => head.wrap_bytes(content_type, data),
+        },
     };
     message.body = body.into();
     message.content_type = cloudevents::CONTENT_TYPE.into();

@@ -115,5 +115,7 @@ impl Encoder for Events {
 }
 
 fn header_bytes(header: &Header) -> usize {
-    size_of_val(header) + if let HeaderValue::Text(text) = &header.1 { text.len() } else { 0 }
+    let (name, value) = header;
+    let text = if let HeaderValue::Text(text) = value { text.len() } else { 0 };
+    size_of_val(header) + name.len() + text
 }

@@ -71,8 +71,8 @@ impl Headers {
     /// A name that ends in `*` adds each field of a subdocument, with the rest of the name as a
     /// prefix. Those fields replace no other header.
     pub fn template(mut self, name: &str, template: Template) -> Result<Self, HeaderError> {
+        check_name(name)?;
         let Some(prefix) = name.strip_suffix('*') else {
-            check_name(name)?;
             return Ok(self.with(name.to_owned().into(), Source::Template(template)));
         };
         template.as_pointer().ok_or(HeaderError::NotAPointer)?;

@@ -9,10 +9,9 @@ use dispatcher_core::raw::{Fields, Value};
 use dispatcher_core::{
     CorrelationId, Encoder, Fault, Message, OutboxFields, Pointer, Record, RecordRef, id,
 };
-use serde::de::IgnoredAny;
 
 use super::body::BodyWriter;
-use super::envelope::{Attributes, Payload};
+use super::envelope::{Attributes, Payload, is_valid_json};
 use super::template::Values;
 use super::{Envelope, Headers, Template, headers, poison};
 
@@ -218,8 +217,7 @@ fn text_of<'a>(field: Option<&Pointer>, document: Fields<'a>) -> Cow<'a, str> {
 
 /// Whether the text is a JSON object or array, as many writers store their payloads.
 fn is_json(text: &[u8]) -> bool {
-    matches!(text.trim_ascii_start(), [b'{' | b'[', ..])
-        && str::from_utf8(text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+    matches!(text.trim_ascii_start(), [b'{' | b'[', ..]) && is_valid_json(text)
 }
 
 fn missing(key: &str, field: &Pointer) -> Fault {

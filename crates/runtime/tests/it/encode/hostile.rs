@@ -1,9 +1,10 @@
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 use dispatcher_core::FaultClass;
-use dispatcher_runtime::encode::{Changes, Encoder, Envelope, Events};
+use dispatcher_runtime::encode::{Changes, Encoder, Envelope, Events, Headers};
 use dispatcher_testkit::Mutator;
 
 use super::changes::change;
+use super::outbox::{event, outbox};
 use super::{body, commits, tapeworm_commits};
 
 /// Damages both the bytes and the structure of `original`.
@@ -21,7 +22,10 @@ fn assert_publishable_or_poison(mut encoder: impl Encoder, original: &RawDocumen
         match record.messages {
             Ok(messages) => messages.iter().for_each(|message| {
                 assert!((1..=255).contains(&message.id.len()) && message.routing_key.len() <= 255);
-                body(message);
+                assert!(message.headers.iter().all(|(name, _)| (1..=255).contains(&name.len())));
+                if message.content_type.contains("json") {
+                    body(message);
+                }
                 published += 1;
             }),
             Err(fault) => {
@@ -53,4 +57,18 @@ fn a_damaged_change_is_publishable_or_poison() {
     };
     let event = RawDocumentBuf::try_from(&change("update", rest)).unwrap();
     assert_publishable_or_poison(Changes::new(), &event);
+}
+
+#[test]
+fn a_damaged_outbox_document_is_publishable_or_poison() {
+    let headers = Headers::new().template("*", "{/headers}".parse().unwrap()).unwrap();
+    let plain = outbox().headers(headers).routing_key("{/headers/region}".parse().unwrap());
+    for payload in [Bson::from(doc! { "n": [1, i64::MAX] }), r#"{"n":[1,"two"]}"#.into()] {
+        let fields = doc! { "payload": payload, "headers": { "region": "eu" }, "tracestate": "a" };
+        let document = RawDocumentBuf::try_from(&event(fields)).unwrap();
+        assert_publishable_or_poison(plain.clone(), &document);
+        for envelope in [Envelope::Magicbus, Envelope::MassTransit, Envelope::CloudEvents] {
+            assert_publishable_or_poison(plain.clone().envelope(envelope), &document);
+        }
+    }
 }

@@ -5,7 +5,9 @@ mod changes;
 mod commits;
 mod events;
 mod exact_values;
+mod headers;
 mod hostile;
+mod outbox;
 mod templates;
 
 use bson::{Document, RawDocumentBuf};

@@ -20,6 +20,7 @@ fn each_placeholder_is_filled_and_a_missing_value_is_empty() {
 fn a_bad_template_names_the_place_and_the_fix() {
     for (template, message) in [
         ("{streamid}", "{streamid} is not a placeholder; use one of {database}, {collection}"),
+        ("{/meta/}", "{/meta/} names no field: a field's name is empty"),
         ("å{tenant", "the { at character 2 is never closed; add a }, or write {{ for"),
         ("{a{tenant}", "the { at character 1 is never closed"),
         ("{tenant}}", "the } at character 9 closes nothing; remove it, or write }} for"),
@@ -33,9 +34,9 @@ fn a_bad_template_names_the_place_and_the_fix() {
 #[test]
 fn a_damaged_template_is_refused_or_prints_as_it_was_written() {
     let mut mutator = Mutator::new(1);
-    let mut accepted = 0;
+    let (original, mut accepted) = (format!("{ALL}.{{/a~1b/0}}"), 0);
     for _ in 0..10_000 {
-        let source = String::from_utf8_lossy(&mutator.bytes(ALL.as_bytes())).into_owned();
+        let source = String::from_utf8_lossy(&mutator.bytes(original.as_bytes())).into_owned();
         if let Ok(template) = source.parse::<Template>() {
             assert_eq!(template.to_string(), source);
             accepted += 1;
