@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bson::rawdoc;
+use bson::{Bson, rawdoc};
 use dispatcher_core::{
-    ClusterTime, Entry, Event, Fault, Message, Outcome, Phase, Point, Position, Progress,
+    ClusterTime, Deleter, Entry, Event, Fault, Message, Outcome, Phase, Point, Position, Progress,
     Publisher, ResumeState, Source, Store, Tag,
 };
 use dispatcher_runtime::encode::Commits;
@@ -35,8 +35,9 @@ impl Source for Numbers {
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let mut entries = Vec::new();
         for n in (self.next..self.count).take(max_bytes / 1000) {
-            let commit =
-                rawdoc! { "id": n.to_string(), "streamId": n as i32, "text": "x".repeat(950) };
+            let commit = rawdoc! {
+                "_id": n as i32, "id": n.to_string(), "streamId": n as i32, "text": "x".repeat(950),
+            };
             entries.extend([Entry::Document(commit), Entry::Position(after(n + 1))]);
             self.next = n + 1;
         }
@@ -108,6 +109,23 @@ impl Store for Plain {
     }
 }
 
+/// Fails its first call, and notes the ids of the others.
+#[derive(Clone, Default)]
+struct FlakyDeleter {
+    has_failed: bool,
+    deleted: Arc<Mutex<Vec<Bson>>>,
+}
+
+impl Deleter for FlakyDeleter {
+    async fn delete(&mut self, ids: &[Bson]) -> Result<(), Fault> {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            return Err(Fault::transient("there is no primary"));
+        }
+        self.deleted.lock().unwrap().extend_from_slice(ids);
+        Ok(())
+    }
+}
+
 fn feed(count: u32, mood: Mood, store: &Plain) -> Dispatcher {
     Dispatcher::new(
         Numbers { next: 0, count },
@@ -142,6 +160,15 @@ async fn a_feed_reports_its_start_each_delivery_and_its_end_and_then_resumes() {
         };
         assert_eq!((first, &commit.id), (&opening, &(count - 1).to_string()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_feed_with_a_deleter_deletes_each_document_before_it_ends() {
+    let (store, deleter) = (Plain::default(), FlakyDeleter::default());
+    feed(2500, Mood::Confirms, &store).deleter(deleter.clone()).run().await.unwrap();
+
+    assert_eq!(*deleter.deleted.lock().unwrap(), Vec::from_iter((0..2500).map(Bson::Int32)));
+    assert_eq!(store.progress(), Progress::Live(after(2500)));
 }
 
 #[tokio::test(start_paused = true)]
