@@ -2,6 +2,8 @@
 #![allow(clippy::panic, clippy::unwrap_used)]
 
 mod abandoned;
+#[cfg(feature = "bus")]
+mod chain;
 mod checkpoints;
 mod collections;
 mod complete;

@@ -15,7 +15,7 @@ use futures_util::TryStreamExt;
 use crate::fixture::{WELL_WITHIN_LOCK_LIFETIME, open_transactions};
 
 /// A program that `cargo test --workspace` has built.
-fn built(path: &str) -> PathBuf {
+pub(crate) fn built(path: &str) -> PathBuf {
     let program = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(path);
     let fix = "run `cargo xtask test`, or first `cargo build --bins --examples`";
     assert!(program.exists(), "{} is missing; {fix}", program.display());
