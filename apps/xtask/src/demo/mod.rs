@@ -1,6 +1,7 @@
 //! `cargo xtask demo`: real servers, and a scene for each part of the product.
 
 mod commits;
+mod outbox;
 mod projector;
 mod queries;
 mod stage;
@@ -25,6 +26,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let stage = Stage::prepare().await?;
 
         let feed = commits::play(&stage).await?;
+        outbox::play(&stage).await?;
         projector::play(&stage).await?;
         queries::play(&stage).await?;
 
