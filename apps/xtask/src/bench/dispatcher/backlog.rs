@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bson::{Document, doc};
-use dispatcher_testkit::{Commit, Daemon, Delivery, Feed, TEST_TIMEOUT};
+use dispatcher_testkit::{Commit, Daemon, Delivery, Feed};
 use mongodb::options::WriteConcern;
 use serde_json::json;
 
 use super::baseline;
+use super::progress::follow;
 use super::rig::{Build, MODES, Rig, Sample, megabytes};
 use super::workload::Workload;
 
@@ -163,7 +164,7 @@ impl<'a> Backlog<'a> {
     /// The same, but it stops dispatcherd if the backlog takes longer than `most`.
     pub(super) async fn drain_for(&self, build: Build, way: Way, most: Duration) -> Result<Sample> {
         let daemon = self.spawn(build, way).await?;
-        let (first, last) = self.follow(&daemon, most).await?;
+        let (first, last) = follow(&daemon, self.count, most).await?;
         let peak_megabytes = megabytes(daemon.peak_memory());
         let replays = daemon.metric("replays_total").await;
         ensure!(replays == 0.0, "the backlog has left the oplog:\n{}", daemon.output());
@@ -179,50 +180,6 @@ impl<'a> Backlog<'a> {
 
     pub(super) async fn discard(self) -> Result<()> {
         self.rig.discard(self.feed).await
-    }
-
-    async fn follow(&self, daemon: &Daemon, most: Duration) -> Result<(Reading, Reading)> {
-        let started = Instant::now();
-        let mut first = Reading::of(daemon).await;
-        while first.published == 0.0 {
-            ensure!(started.elapsed() < TEST_TIMEOUT, "nothing is published:\n{}", daemon.output());
-            tokio::time::sleep(Duration::from_millis(5)).await;
-            first = Reading::of(daemon).await;
-        }
-        let (mut last, mut moved_at) = (first, first.at);
-        while last.published < self.count as f64 && last.at - first.at < most {
-            // Each reading costs dispatcherd time, so they are rare until the end is near.
-            let pace =
-                (last.at - first.at).as_secs_f64() / (last.published - first.published + 1.0);
-            let left = pace * (self.count as f64 - last.published);
-            tokio::time::sleep(Duration::from_secs_f64((left / 4.0).clamp(0.003, 0.1))).await;
-            let reading = Reading::of(daemon).await;
-            if reading.published > last.published {
-                moved_at = reading.at;
-            }
-            ensure!(
-                moved_at.elapsed() < TEST_TIMEOUT,
-                "dispatcherd is stuck:\n{}",
-                daemon.output()
-            );
-            last = reading;
-        }
-        Ok((first, last))
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Reading {
-    published: f64,
-    at: Instant,
-    cpu_seconds: f64,
-}
-
-impl Reading {
-    async fn of(daemon: &Daemon) -> Self {
-        let published = daemon.metric("published_total").await;
-        let cpu_seconds = daemon.cpu_time().map_or(f64::NAN, |time| time.as_secs_f64());
-        Self { published, at: Instant::now(), cpu_seconds }
     }
 }
 

@@ -8,6 +8,8 @@ mod feeds;
 mod latency;
 mod matrix;
 mod memory;
+mod outbox;
+mod progress;
 mod relay;
 mod rig;
 mod workload;
@@ -20,7 +22,7 @@ use self::workload::Workload;
 use super::Args;
 use crate::cargo;
 
-const USUAL: [&str; 6] = ["drain", "uniform", "bursts", "zipf", "hot", "latency"];
+const USUAL: [&str; 7] = ["drain", "uniform", "bursts", "zipf", "hot", "outbox", "latency"];
 const FURTHER: [&str; 7] =
     ["large", "tls", "busy", "feeds", "memory", "replay-memory", "stuck-key"];
 
@@ -41,6 +43,7 @@ pub(super) async fn run(args: &Args) -> Result<()> {
             "bursts" => matrix::run(&rig, Workload::Bursts).await?,
             "zipf" => matrix::run(&rig, Workload::Zipf).await?,
             "hot" => matrix::run(&rig, Workload::OneStream).await?,
+            "outbox" => outbox::run(&rig).await?,
             "latency" => latency::calm(&rig).await?,
             "large" => drain::large_commits(&rig).await?,
             "tls" => over_tls(&rig).await?,
