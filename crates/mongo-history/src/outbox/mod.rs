@@ -2,7 +2,6 @@
 
 mod deleter;
 mod election;
-mod election;
 mod query;
 mod records;
 mod scan;

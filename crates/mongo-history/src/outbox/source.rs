@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bson::RawDocument;
 use dispatcher_core::raw::Fields;
 use dispatcher_core::{
-    ClusterTime, Entry, Fault, Gap, History, OutboxFields, Position, Replay, Source, StorageOrder,
-    Survey, id,
+    ClusterTime, DocumentId, Entry, Fault, Gap, History, OutboxFields, Position, Replay, Source,
+    StorageOrder, Survey, id,
 };
 use dispatcher_mongo_link::MongoLink;
 

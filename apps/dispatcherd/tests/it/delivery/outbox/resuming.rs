@@ -1,5 +1,7 @@
 //! A replay of an outbox is interrupted, and goes on.
 
+use std::collections::HashSet;
+
 use bson::{Document, doc};
 use dispatcher_testkit::{Commit, Daemon, Feed, Ledger, Mongo, MongoOptions, Rabbit, eventually};
 use mongodb::IndexModel;
@@ -122,7 +124,10 @@ async fn ids_that_are_inserted_again_do_not_move_the_scan() {
     feed.commits.insert_many(&all).await.unwrap();
     stop(&replay_until(&mut feed, rabbit, 1000).await).await;
 
-    feed.commits.insert_many(&all[..4000 - stored(&feed).await as usize]).await.unwrap();
+    assert!(stored(&feed).await < 3500);
+    // This fails for the documents that are still stored.
+    feed.commits.insert_many(&all).ordered(false).await.unwrap_err();
+    assert_eq!(stored(&feed).await, 4000);
     discard_snapshots(&feed).await;
     let _daemon = feed.spawn();
 
@@ -149,13 +154,16 @@ async fn a_clustered_outbox_gets_past_many_equal_values_with_either_index() {
         let _daemon = replay_until(feed.set("feed.outbox.order", "/version"), rabbit, 500).await;
 
         // No snapshot lasts for more than a quarter of the documents.
-        while received.last().is_none_or(|id| id != "1999") {
-            assert!(received.len() <= 2000 + most_repeated, "the scan makes no progress");
+        for _ in 0..12 {
             discard_snapshots(&feed).await;
             for _ in 0..500 {
                 received.extend(amqp.get(&feed.queue).await.map(|message| message.id().to_owned()));
             }
+            if HashSet::<&String>::from_iter(&received).len() == 2000 {
+                break;
+            }
         }
-        assert_eq!(received.into_iter().collect::<std::collections::HashSet<_>>().len(), 2000);
+        assert_eq!(HashSet::<&String>::from_iter(&received).len(), 2000);
+        assert!(received.len() <= 2000 + most_repeated, "{} messages", received.len());
     }
 }
