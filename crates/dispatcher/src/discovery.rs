@@ -91,11 +91,9 @@ impl Proposal {
         let found = format!("{database}.{collection} {found}");
         if section.origin("publish") == Some("default") {
             match holds {
-                Holds::Outbox => {
-                    publish = Content::Outbox;
-                    values.push(("feed.publish", "outbox".to_owned()));
-                }
-                Holds::Nothing | Holds::Missing if is_named_as_outbox(&collection) => {
+                Holds::Outbox | Holds::Nothing | Holds::Missing
+                    if holds == Holds::Outbox || is_named_as_outbox(&collection) =>
+                {
                     publish = Content::Outbox;
                     values.push(("feed.publish", "outbox".to_owned()));
                 }

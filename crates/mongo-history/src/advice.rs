@@ -44,6 +44,16 @@ impl Advice {
         }
     }
 
+    pub(crate) fn note_deleting_writer(&self, catalog: &Catalog) {
+        if self.due.is_some() {
+            warn!(
+                fix = "make the writer leave its documents, and set after_delivery = \"delete\"",
+                "a writer of {catalog} inserts and deletes documents in one transaction, so its \
+                 events cannot be recovered if the feed loses its position"
+            );
+        }
+    }
+
     pub(crate) fn silence(&mut self) {
         self.due = None;
     }

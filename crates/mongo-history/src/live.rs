@@ -120,7 +120,10 @@ impl<L: Source> Live<L> {
     fn note_position(&mut self, position: &mut Position) {
         let history = &mut self.history;
         history.collection = position.history.collection;
-        history.deletes_on_insert |= position.history.deletes_on_insert;
+        if position.history.deletes_on_insert && !history.deletes_on_insert {
+            history.deletes_on_insert = true;
+            self.advice.note_deleting_writer(&self.catalog);
+        }
         if history.collection == CollectionId::Missing {
             (history.commits, history.skipped_through) = (Some([].into()), None);
         } else if let Some(id) = self.last_document.take() {

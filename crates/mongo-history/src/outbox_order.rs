@@ -57,8 +57,11 @@ pub(crate) enum Doubt {
     Sharded,
     Clustered,
     Restored,
+    /// There has been an election since some of the documents were inserted.
     Election,
+    /// Nothing is wrong yet, and an election would make it so.
     FutureElection,
+    /// A document lacks the order field, and an earlier one of its key has it.
     MissingField,
 }
 

@@ -159,6 +159,7 @@ async fn a_writer_that_deletes_what_it_inserts_works_live_and_halts_after_lost_h
         session.commit_transaction().await.unwrap();
     }
     ledger.assert_delivered(&consumer).await;
+    daemon.wait_for_output("cannot be recovered if the feed loses its position").await;
     stop(&daemon).await;
     // What the feed has seen outlasts a restart.
     stop(&feed.start().await).await;
