@@ -189,10 +189,10 @@ pub(crate) struct Format {
 
 #[derive(Args)]
 pub(crate) struct Replay {
-    /// Only commits made at or after this time, such as 2025-03-01T12:00:00Z
+    /// Only commits or documents made at or after this time, such as 2025-03-01T12:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub(crate) since: Option<DateTime>,
-    /// Only commits made at or before this time, such as 2025-03-01T18:00:00Z
+    /// Only commits or documents made at or before this time, such as 2025-03-01T18:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub(crate) until: Option<DateTime>,
     /// Only the commits with this streamId, or the outbox documents with this key
@@ -201,7 +201,7 @@ pub(crate) struct Replay {
     /// Publish to this existing exchange instead of the feed's own
     #[arg(long, value_name = "NAME", value_parser = amqp_name, conflicts_with = "to_queue")]
     pub(crate) to_exchange: Option<String>,
-    /// Publish straight to this existing queue, so that no other consumer sees the commits
+    /// Publish straight to this existing queue, so that no other consumer sees the messages
     #[arg(long, value_name = "NAME", value_parser = amqp_name)]
     pub(crate) to_queue: Option<String>,
     #[command(flatten)]
@@ -219,7 +219,7 @@ Examples:
   dispatcherd checkpoint reset --feed acme --to beginning
   dispatcherd checkpoint reset --to 2025-03-01T00:00:00Z")]
     Reset {
-        /// Where the feed resumes: now (skips undelivered commits), beginning, or a time such as 2025-03-01T12:00:00Z
+        /// Where the feed resumes: now (skips what is undelivered), beginning, or a time such as 2025-03-01T12:00:00Z
         #[arg(long, value_name = "WHERE", value_parser = parse_start)]
         to: Start,
         /// Replace the checkpoint even if it belongs to a feed of another collection
@@ -232,31 +232,31 @@ Examples:
 
 #[derive(Subcommand)]
 pub(crate) enum Quarantine {
-    /// List the quarantined commits, oldest first
+    /// List the quarantined commits or documents, oldest first
     #[command(after_help = "Example:\n  dispatcherd quarantine list --limit 20")]
     List {
-        /// List at most this many commits for each feed
+        /// List at most this many for each feed
         #[arg(long, default_value_t = 1000, value_name = "N")]
         limit: u32,
         #[command(flatten)]
         format: Format,
     },
-    /// Try again to publish quarantined commits; they arrive after later commits of their streams
+    /// Try again to publish what is quarantined; it arrives after later messages of its stream or key
     #[command(after_help = "Example:\n  dispatcherd quarantine redrive --feed acme --all")]
     Redrive {
-        /// A commit id, or a key from `quarantine list`
+        /// An id or a key from `quarantine list`
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         id: Option<String>,
-        /// Publish every quarantined commit of the feed
+        /// Publish all that is in the feed's quarantine
         #[arg(long)]
         all: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Take a commit out of quarantine without publishing it
+    /// Take a commit or a document out of quarantine without publishing it
     #[command(after_help = "Example:\n  dispatcherd quarantine drop --feed acme commit-17")]
     Drop {
-        /// A commit id, or a key from `quarantine list`
+        /// An id or a key from `quarantine list`
         id: String,
         #[command(flatten)]
         format: Format,

@@ -191,9 +191,11 @@ impl Layers {
         let mut known: Vec<Path> = keys().cloned().collect();
         known.sort();
         if let Some((parent, defaults)) = self.config.named {
+            // A table that is known, such as `[feed.outbox]`, is no attempt at a named one.
+            let is_known_table = path.len() > 2 && keys().any(|key| key.starts_with(&path[..2]));
             let name = path.get(1).filter(|_| path.len() > 2 || path[0] == parent);
             let table = [parent.to_owned(), name.map_or("NAME", String::as_str).to_owned()];
-            let named = keys().filter(|key| key[0] == defaults);
+            let named = keys().filter(|key| key[0] == defaults && !is_known_table);
             known.extend(named.map(|key| [&table, &key[1..]].concat()));
         }
         let is_entry = path.split_last().is_some_and(|(_, table)| self.is_map(table));
@@ -211,6 +213,13 @@ impl Layers {
         if (1..path.len()).any(|length| self.is_map(&path[..length])) {
             return Err(Fault::config(format!("{key} ({origin}) is nested too deeply"))
                 .with_fix("put a name that has dots in quotes, as in \"app.name\" = \"shop\""));
+        }
+        let maps = self.config.declared.iter().filter(|(_, key)| key.kind == Kind::Map);
+        for (map, name) in maps.filter_map(|(map, _)| Some((map, map.last()?))) {
+            if path.iter().any(|part| strsim::damerau_levenshtein(&fold(part), name) <= 1) {
+                return Err(Fault::config(format!("unknown key {key} ({origin})"))
+                    .with_fix(format!("the nearest known table is [{}]", dotted(map))));
+            }
         }
         let leaf = |path: &[String]| fold(path.last().map_or("", String::as_str));
         let likeness = |known: &Path| {

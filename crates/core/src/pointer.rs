@@ -59,9 +59,11 @@ impl Pointer {
     }
 
     /// The field's path for a MongoDB query. It is `None` if a query would read the path as another
-    /// field or as an operator.
+    /// field or as an operator, or if it may name an array's element.
     pub fn query_path(&self) -> Option<String> {
-        let is_plain = |name: &String| !name.contains(['.', '\0']) && !name.starts_with('$');
+        let is_plain = |name: &String| {
+            !name.contains(['.', '\0']) && !name.starts_with('$') && name.parse::<usize>().is_err()
+        };
         (!self.0.is_empty() && self.0.iter().all(is_plain)).then(|| self.0.join("."))
     }
 }
@@ -132,6 +134,6 @@ mod tests {
     fn only_plain_names_make_a_query_path() {
         let path = |text: &str| text.parse::<Pointer>().unwrap().query_path();
         assert_eq!(path("/meta/at").as_deref(), Some("meta.at"));
-        assert_eq!([path("/"), path("/a.b"), path("/$where")], [None, None, None]);
+        assert_eq!(["/", "/a.b", "/$where", "/a/0"].map(path), [None, None, None, None]);
     }
 }

@@ -83,6 +83,7 @@ impl Proposal {
         let found = match holds {
             Holds::Commits => "is an event store",
             Holds::Outbox => "is an outbox",
+            Holds::Documents if publish == Content::Outbox => "has documents of its own shape",
             Holds::Documents => "is not an event store",
             Holds::Collections => "is the whole database",
             Holds::Nothing => "is empty",

@@ -55,9 +55,9 @@ impl OutboxKeys {
         let section = feed.table("outbox");
         let keys: Self = section.read()?;
         if keys.order.as_ref().is_some_and(|order| order.query_path().is_none()) {
-            return Err(section
-                .invalid("order", "MongoDB cannot sort by this field")
-                .with_fix("choose a field whose name has no dot and no leading $"));
+            return Err(section.invalid("order", "MongoDB cannot sort by this field").with_fix(
+                "choose a field outside any array, whose name has no dot and no leading $",
+            ));
         }
         let mut fields = OutboxFields::default();
         (fields.id, fields.key, fields.message_type) = (keys.id, keys.key, keys.message_type);

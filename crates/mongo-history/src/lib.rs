@@ -45,5 +45,5 @@ pub use hints::check_indexes;
 pub use layout::collection_warnings;
 pub use outbox::{MongoDeleter, OutboxSource};
 pub use outbox_order::{OutboxConcerns, check_outbox};
-pub use shape::Shape;
+pub use shape::{Shape, newest_document};
 pub use source::HistorySource;

@@ -146,7 +146,7 @@ pub(crate) async fn choose_index(
 ) -> Result<Result<Vec<String>, Fault>, Fault> {
     let Some(path) = order.query_path() else {
         return Ok(Err(Fault::fatal(format!("MongoDB cannot sort by the field {order}"))
-            .with_fix("set outbox.order to a field whose name has no dot and no leading $")));
+            .with_fix("set outbox.order to a field outside any array, whose name has no dot and no leading $")));
     };
     let mut candidates = vec![vec![path.clone()]];
     if path != "_id" {
@@ -161,7 +161,8 @@ pub(crate) async fn choose_index(
     let (mut problem, mut fix) =
         ("is missing, hidden, still being built, or there twice", create.clone());
     for paths in candidates {
-        let plan = match catalog.explain(doc! { "hint": index_keys(&paths, 1) }).await {
+        let keys = index_keys(&paths, 1);
+        let plan = match catalog.explain(doc! { "hint": &keys, "sort": &keys }).await {
             Err(error) if is_bad_hint(&error) => continue,
             plan => plan.map_err(|error| catalog.needing_find(error))?,
         };
@@ -172,6 +173,8 @@ pub(crate) async fn choose_index(
         } else if has("isMultiKey") {
             let fix = "set outbox.order to a field that holds one value";
             ("lists arrays, which have no single order", fix.to_owned())
+        } else if !plan.stages("SORT").is_empty() {
+            ("has another collation than the collection", format!("drop that index, and {create}"))
         } else {
             return Ok(Ok(paths));
         };

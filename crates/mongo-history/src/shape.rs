@@ -1,6 +1,6 @@
 //! Tells an event store from an outbox by its documents.
 
-use bson::{RawDocument, doc};
+use bson::{RawDocument, RawDocumentBuf, doc};
 use dispatcher_core::raw::Fields;
 use dispatcher_core::{Fault, OutboxFields};
 use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
@@ -28,14 +28,10 @@ impl Shape {
         database: &str,
         collection: &str,
     ) -> Result<Self, LinkError> {
-        let mut cursor = Cursor::new(link, database, format!("read {database}.{collection}"));
         let mut shape = Self::Empty;
         for direction in [1, -1] {
-            let find = doc! {
-                "find": collection, "sort": { "$natural": direction },
-                "limit": 1, "singleBatch": true,
-            };
-            shape = cursor.open(find).await?.documents().map(Self::of).fold(shape, Self::max);
+            let document = first_stored(link, (database, collection), direction).await?;
+            shape = document.as_deref().map_or(shape, Self::of).max(shape);
         }
         Ok(shape)
     }
@@ -57,6 +53,27 @@ impl Shape {
     pub(crate) fn is_foreign(self) -> bool {
         matches!(self, Self::Other | Self::Outbox)
     }
+}
+
+/// The document that a collection has stored last.
+pub async fn newest_document(
+    link: &MongoLink,
+    database: &str,
+    collection: &str,
+) -> Result<Option<RawDocumentBuf>, LinkError> {
+    first_stored(link, (database, collection), -1).await
+}
+
+async fn first_stored(
+    link: &MongoLink,
+    (database, collection): (&str, &str),
+    direction: i32,
+) -> Result<Option<RawDocumentBuf>, LinkError> {
+    let find = doc! {
+        "find": collection, "sort": { "$natural": direction }, "limit": 1, "singleBatch": true,
+    };
+    let mut cursor = Cursor::new(link, database, format!("read {database}.{collection}"));
+    Ok(cursor.open(find).await?.to_vec().pop())
 }
 
 /// The inner fault says that the collection is no event store, and the outer one why that is not

@@ -315,6 +315,7 @@ mod tests {
             is_outdated: false,
             time,
             origin: "rs0/aa".into(),
+            term: None,
             set_id,
         };
         deployment.recognize(&position).is_ok()

@@ -1,5 +1,7 @@
 //! The machine's calls to the source and the publisher.
 
+use bson::Bson;
+
 use super::link::refusal;
 use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
 use super::scheduler::{Next, Poison, Scheduler};
@@ -232,7 +234,10 @@ fn halt_before(Poison { reference: record, fault, .. }: &Poison, settings: &Sett
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();
     let stream: String = record.stream().chars().take(80).collect();
-    let document: String = record.document_id.to_string().chars().take(80).collect();
+    let document = match &record.document_id {
+        Bson::Binary(id) if let Ok(uuid) = id.to_uuid() => format!("UUID(\"{uuid}\")"),
+        id => id.to_string().chars().take(80).collect(),
+    };
     Fault::poison(format!("cannot publish {id:?} (stream {stream:?}, _id {document}): {fault}"))
         .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}; {fix}")))
 }

@@ -7,10 +7,12 @@ use dispatcher_core::{
 use dispatcher_mongo_history::{MongoDeleter, check_indexes, check_outbox, collection_warnings};
 use dispatcher_mongo_link::{NamespaceKind, Privilege, Privileges};
 
+use super::outbox::check_sample;
 use crate::adapters::{AnySource, PublisherCheck};
 use crate::backlog::{Backlog, backlog_of, plan};
 use crate::checkpoint::describe;
 use crate::feed::Feed;
+use crate::keys::FeedKeys;
 
 /// All that the feed needs of MongoDB.
 pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> Vec<Finding> {
@@ -87,7 +89,7 @@ async fn check_collection(
         return Ok(Vec::new());
     }
     let mut findings = match &feed.outbox {
-        Some(fields) => check_order(feed, fields).await,
+        Some(fields) => check_outbox_feed(feed, fields).await?,
         None => vec![index_finding(check_indexes(link, database, collection).await.err())],
     };
     match collection_warnings(link, database, collection, feed.settings.records).await {
@@ -102,15 +104,12 @@ async fn check_collection(
     Ok(findings)
 }
 
-async fn check_order(feed: &Feed, fields: &OutboxFields) -> Vec<Finding> {
-    match check_outbox(&feed.mongo, &feed.keys.database, &feed.keys.collection, fields).await {
-        Ok(concerns) => {
-            let order =
-                concerns.order.map(|fault| Finding::of_fault(Verdict::Warn, "order", &fault));
-            [index_finding(concerns.index)].into_iter().chain(order).collect()
-        }
-        Err(fault) => vec![index_finding(Some(fault))],
-    }
+async fn check_outbox_feed(feed: &Feed, fields: &OutboxFields) -> Result<Vec<Finding>, Fault> {
+    let FeedKeys { database, collection, .. } = &feed.keys;
+    let concerns = check_outbox(&feed.mongo, database, collection, fields).await?;
+    let order = concerns.order.map(|fault| Finding::of_fault(Verdict::Warn, "order", &fault));
+    let findings = [index_finding(concerns.index), check_sample(feed, fields).await?];
+    Ok(findings.into_iter().chain(order).collect())
 }
 
 fn index_finding(fault: Option<Fault>) -> Finding {

@@ -1,6 +1,7 @@
 //! Tries what the feeds need, with the code that they run, and changes nothing.
 
 mod feed;
+mod outbox;
 
 use dispatcher_config::{Finding, Target, Verdict, format_duration};
 use dispatcher_core::Fault;

@@ -25,6 +25,8 @@ pub(super) struct Progress {
     pub(super) last: Place,
     /// The highest value of the first field and the highest record id, when the scan began.
     pub(super) end: Place,
+    /// It is `false` if that snapshot had been discarded by then.
+    pub(super) is_end_of_first_snapshot: bool,
     /// What the scan has found out itself. The evidence can leave the oplog before the scan ends.
     pub(super) storage_order: Option<StorageOrder>,
 }
@@ -91,6 +93,10 @@ impl Query {
         Self { options, cursor: outbox.cursor(), has_begun: false, floor: self.floor, from }
     }
 
+    pub(super) fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         self.has_begun && !self.cursor.is_open()
     }
@@ -143,4 +149,29 @@ fn index_options(paths: &[String], lowest: Vec<Bson>, highest: Option<Bson>) -> 
         options.insert("filter", doc! { "$expr": is_within });
     }
     options
+}
+
+#[cfg(test)]
+mod tests {
+    use dispatcher_core::{History, Scan};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_stored_form_of_an_outboxs_progress_opens_whole() {
+        let order = json!({ "kind": "sinceTerm", "term": 3 });
+        let place = json!({ "values": ["0e000000105f6964000300000000"], "record": 7 });
+        let stored = json!({
+            "orderBy": ["version"], "term": 3, "last": place, "end": place,
+            "isEndOfFirstSnapshot": true, "storageOrder": order,
+        });
+        let scan: Scan = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(json!(scan.state::<Progress>().unwrap()), stored);
+
+        let stored = json!({ "storageOrder": { "kind": "restored" }, "deletesOnInsert": true });
+        let history: History = serde_json::from_value(stored).unwrap();
+        assert_eq!(history.storage_order, Some(StorageOrder::Restored));
+        assert!(history.deletes_on_insert);
+    }
 }

@@ -14,7 +14,7 @@ use super::election::has_inserted_all;
 use super::query::{Place, Progress, Query};
 use super::records;
 use crate::catalog::Catalog;
-use crate::collection::Collection;
+use crate::collection::{Collection, View};
 use crate::index::{Index, index_keys};
 use crate::outbox_order::{self, Doubt};
 use crate::span::Span;
@@ -46,6 +46,7 @@ pub(crate) struct OutboxScan {
     pub(crate) outbox: Collection,
     pub(crate) fields: OutboxFields,
     selection: Selection,
+    first_view: View,
     progress: Progress,
     /// `None` at the end.
     query: Option<Query>,
@@ -64,7 +65,14 @@ enum OrderedBy {
 impl OutboxScan {
     pub(crate) fn new(catalog: Catalog, fields: OutboxFields) -> Self {
         let (selection, progress) = Default::default();
-        Self { outbox: Collection::new(catalog), fields, selection, progress, query: None }
+        Self {
+            outbox: Collection::new(catalog),
+            fields,
+            selection,
+            first_view: View::Latest,
+            progress,
+            query: None,
+        }
     }
 
     pub(crate) async fn open(
@@ -78,12 +86,14 @@ impl OutboxScan {
         self.progress = scan.map(Scan::state).transpose()?.unwrap_or_default();
         self.outbox.verify(&[]).await?;
         self.outbox.begin_at(as_of);
+        self.first_view = self.outbox.view;
         self.start().await
     }
 
     /// See [`Source::read`](dispatcher_core::Source::read).
     pub(crate) async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let Some(mut query) = self.query.take() else { return Ok(vec![Entry::End]) };
+        let is_first_page = !query.has_begun();
         let page = match query.next_page(&mut self.outbox, max_bytes).await {
             Err(_) if self.outbox.take_snapshot_loss() => {
                 self.outbox.renew_view().await?;
@@ -91,6 +101,13 @@ impl OutboxScan {
             }
             page => page?,
         };
+        // The query's record ids are those of one primary, and its cursor stays on one server.
+        let catalog = &self.outbox.catalog;
+        if is_first_page && catalog.link.deployment().await?.term != self.progress.term {
+            return Err(Fault::transient(format!(
+                "cannot scan {catalog}: its primary has changed"
+            )));
+        }
         let mut reached = None;
         if let Some((last, record)) = page.last() {
             let record = record.filter(|_| self.progress.term.is_some());
@@ -118,6 +135,11 @@ impl OutboxScan {
                 highest,
                 Some(RawBsonRef::Timestamp(_) | RawBsonRef::DateTime(_) | RawBsonRef::ObjectId(_))
             )
+    }
+
+    /// Whether the scan also keeps out what was inserted between its first snapshot and its start.
+    pub(crate) fn ends_at_first_snapshot(&self) -> bool {
+        self.progress.is_end_of_first_snapshot && self.excludes_new_documents()
     }
 
     fn resumes_exactly(&self, place: &Place) -> bool {
@@ -163,12 +185,6 @@ impl OutboxScan {
         if self.fields.key.is_some() && !self.fields.accept_unordered_replay {
             self.require_order(&query, &deployment, newest.is_some()).await?;
         }
-        // The record ids must all be those of the primary whose term was read.
-        if catalog.link.deployment().await?.term != deployment.term {
-            return Err(Fault::transient(format!(
-                "cannot scan {catalog}: its primary has changed"
-            )));
-        }
         Ok(Some(query))
     }
 
@@ -187,7 +203,9 @@ impl OutboxScan {
                 let highest = self.outbox.first(Index::Id, find).await?;
                 end = highest.map_or(end, |highest| Place::of(&highest, first, newest));
             }
-            self.progress = Progress { order_by, term, end, ..Progress::default() };
+            let is_end_of_first_snapshot = self.outbox.view == self.first_view;
+            self.progress =
+                Progress { order_by, term, end, is_end_of_first_snapshot, ..Progress::default() };
         } else if self.progress.term != term {
             let progress = &mut self.progress;
             (progress.term, progress.last.record, progress.end.record) = (term, None, None);

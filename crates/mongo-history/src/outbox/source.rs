@@ -138,17 +138,19 @@ impl<L: Source> OutboxSource<L> {
         if entries.last() == Some(&Entry::End) {
             return later.history.require_same_collection(catalog, live).await.map(|()| entries);
         }
-        let is_bounded = self.scan.excludes_new_documents();
         match self.scan.outbox.view {
             View::Snapshot(time) if time > later.history.boundary.time => {
                 later.catch_up(live, time).await?
             }
             // Catching up takes about a second, so it is repeated only where it has to be.
-            View::After(time) if is_bounded => later.catch_up(live, time).await?,
+            View::After(time) if self.scan.excludes_new_documents() => {
+                later.catch_up(live, time).await?
+            }
             View::After(_) => later.catch_up(live, catalog.cluster_time().await?).await?,
             _ => {}
         }
-        if later.ids.len() >= MAX_LATER_INSERTS && !is_bounded {
+        // The scan would then send a document whose predecessor it has left to the live history.
+        if later.ids.len() >= MAX_LATER_INSERTS && !self.scan.ends_at_first_snapshot() {
             return Err(Fault::position_lost("too many documents were inserted during the replay"));
         }
         entries.retain(|entry| !matches!(entry, Entry::Document(document) if later.has(document)));

@@ -1,6 +1,7 @@
 //! Scans of stored commits on a real server.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod outbox;
 mod recovery;
 
 use std::collections::{BTreeMap, BTreeSet};

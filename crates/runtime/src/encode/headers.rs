@@ -105,7 +105,7 @@ impl Headers {
         for (prefix, template) in &self.subdocuments {
             let unfit = |why: &dyn std::fmt::Display| {
                 Fault::poison(format!("{template} cannot be sent as headers: {why}"))
-                    .with_fix("correct the program that wrote it")
+                    .with_fix("correct the pointer in feed.headers, or the program that wrote it")
             };
             let fields = match template.as_pointer().and_then(|pointer| values.get(pointer)) {
                 None => continue,

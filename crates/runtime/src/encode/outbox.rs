@@ -44,6 +44,7 @@ pub struct Outbox {
     envelope: Option<Envelope>,
     headers: Headers,
     body: BodyWriter,
+    has_warned_of_key: bool,
 }
 
 impl Outbox {
@@ -61,6 +62,7 @@ impl Outbox {
             envelope: None,
             headers: Headers::new(),
             body: BodyWriter::default(),
+            has_warned_of_key: false,
         };
         encoder.json(JsonStyle::Plain)
     }
@@ -79,7 +81,7 @@ impl Outbox {
         self
     }
 
-    /// Replaces the default routing key. `{streamId}` is the ordering key.
+    /// Replaces the default routing key. `{aggregateId}` is the ordering key.
     #[must_use]
     pub fn routing_key(mut self, template: Template) -> Self {
         self.routing_key = Some(template);
@@ -202,6 +204,15 @@ impl Encoder for Outbox {
         let name = name.map_or_else(|| id::digest(document.as_bytes()), Cow::into_owned);
         let mut reference = RecordRef::unordered(name, id::document_id(document, stored_id));
         reference.ordering_key = key.map(Cow::into_owned);
+        if let (None, Some(field), Ok(_)) = (&reference.ordering_key, &self.fields.key, &message)
+            && !std::mem::replace(&mut self.has_warned_of_key, true)
+        {
+            tracing::warn!(
+                id = reference.id.chars().take(80).collect::<String>(),
+                fix = "if the documents have their key in another field, set outbox.key",
+                "documents that lack {field}, such as this one, are sent in no particular order"
+            );
+        }
         Record::new(reference, message.map(|message| vec![message]))
     }
 
@@ -222,5 +233,8 @@ fn is_json(text: &[u8]) -> bool {
 
 fn missing(key: &str, field: &Pointer) -> Fault {
     Fault::poison(format!("the document has no {key}: its field {field} is missing, null or empty"))
-        .with_fix(format!("correct the writer, or name the right field with outbox.{key}"))
+        .with_fix(format!(
+            "if the documents have it in another field, set outbox.{key}; otherwise correct the \
+             writer (the feed reads this document as it was inserted, so changing it does not help)"
+        ))
 }

@@ -10,7 +10,7 @@ use dispatcher_core::{HeaderValue, Pointer, PointerError, id};
 use super::poison::MAX_NAME_BYTES;
 
 /// Text in which `{database}`, `{collection}`, `{partitionId}`, `{streamId}`, `{aggregateType}`,
-/// `{eventType}` and `{tenant}` stand for a record's values, and a JSON Pointer such as
+/// `{eventType}`, `{tenant}` and `{aggregateId}` stand for a record's values, and a JSON Pointer such as
 /// `{/meta/tenant}` stands for a field of its document.
 ///
 /// A value that the record lacks is empty. `{{` and `}}` are literal braces.
@@ -49,8 +49,16 @@ enum Part {
     Field(Pointer),
 }
 
-const NAMES: [&str; 7] =
-    ["database", "collection", "partitionId", "streamId", "aggregateType", "eventType", "tenant"];
+const NAMES: [&str; 8] = [
+    "database",
+    "collection",
+    "partitionId",
+    "streamId",
+    "aggregateType",
+    "eventType",
+    "tenant",
+    "aggregateId",
+];
 
 /// What the placeholders stand for in one message.
 #[derive(Clone, Copy, Default)]
@@ -96,6 +104,7 @@ impl Template {
             values.aggregate_type,
             values.event_type,
             values.tenant,
+            values.stream_id,
         ];
         let parts = self.parts.iter().map(|part| match part {
             Part::Text(text) => Cow::from(text),

@@ -1,33 +1,37 @@
 //! The delivery guarantees, end to end: the real program between real servers, under real faults.
 
-macro_rules! in_modes {
-    ($promise:ident: $($test:ident = $mode:ident),+) => {
-        mod $promise {$(
-            #[tokio::test]
-            async fn $test() {
-                Box::pin(super::$promise(crate::delivery::Mode::$mode)).await;
-            }
-        )+}
-    };
-}
-
-/// Makes two tests of each `async fn(Mode)`, one for each watch mode.
+/// Makes two tests of each `async fn(Mode)`, one for each watch mode, and any further tests.
 macro_rules! in_both_modes {
-    ($($promise:ident),+ $(,)?) => {$(
-        in_modes!($promise: change_stream = ChangeStream, oplog = Oplog);
+    ($($promise:ident $({ $further:item })?),+ $(,)?) => {$(
+        mod $promise {
+            use crate::delivery::Mode;
+
+            #[tokio::test]
+            async fn change_stream() {
+                Box::pin(super::$promise(Mode::ChangeStream)).await;
+            }
+
+            #[tokio::test]
+            async fn oplog() {
+                Box::pin(super::$promise(Mode::Oplog)).await;
+            }
+
+            $($further)?
+        }
     )+};
 }
 
-/// Makes two more tests of each, in which the feed publishes an outbox that it keeps or deletes.
+/// Also makes a test of each with an outbox that is kept and one that is deleted. The two run side
+/// by side, since they mostly wait.
 macro_rules! in_every_mode {
-    ($($promise:ident),+ $(,)?) => {$(
-        in_modes!($promise:
-            change_stream = ChangeStream,
-            oplog = Oplog,
-            kept_outbox = KeptOutbox,
-            deleted_outbox = DeletedOutbox
-        );
-    )+};
+    ($($promise:ident),+ $(,)?) => {
+        in_both_modes!($($promise {
+            #[test]
+            fn outboxes() {
+                crate::delivery::with_both_outboxes(super::$promise);
+            }
+        }),+);
+    };
 }
 
 mod broker;
@@ -112,6 +116,20 @@ impl Mode {
         let feed = self.feed(&mongo, rabbit).await;
         (mongo, feed, rabbit)
     }
+}
+
+/// Runs `promise` on two threads, which are named for their modes.
+fn with_both_outboxes(promise: impl AsyncFn(Mode) + Sync) {
+    let run = |mode| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.unwrap().block_on(Box::pin(promise(mode)));
+    };
+    std::thread::scope(|scope| {
+        for mode in [Mode::KeptOutbox, Mode::DeletedOutbox] {
+            let thread = std::thread::Builder::new().name(format!("{mode:?}"));
+            thread.spawn_scoped(scope, move || run(mode)).unwrap();
+        }
+    });
 }
 
 /// Lets a test that kills a daemon wait less for the next one.

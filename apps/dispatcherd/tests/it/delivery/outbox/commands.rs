@@ -39,6 +39,21 @@ async fn init_finds_the_outbox_and_asks_for_no_index() {
 }
 
 #[tokio::test]
+async fn a_misspelt_field_is_shown_by_check_and_in_the_log() {
+    let (mut feed, _) = shared_outbox("keep").await;
+    write(&feed, &Ledger::new(1), 2).await;
+    feed.set("feed.start", "beginning");
+    let checked = run(&feed, &["check"]).await;
+    assert!(!checked.assert(0, &["key \"outbox.event.order\""]).output().contains("lacks"));
+
+    run(feed.set("feed.outbox.key", "/aggregateId"), &["check"])
+        .await
+        .assert(0, &["lacks /aggregateId"]);
+    feed.start().await.wait_for_output("documents that lack /aggregateId").await;
+    run(feed.set("feed.outbox.body", "/data"), &["check"]).await.assert(0, &["/data is missing"]);
+}
+
+#[tokio::test]
 async fn a_feed_of_commits_suggests_the_outbox_and_not_tapeworms_indexes() {
     let (mut feed, rabbit) = shared_outbox("keep").await;
     let (ledger, consumer) = (Ledger::new(2), rabbit.consume(&feed.queue));
@@ -87,6 +102,9 @@ async fn a_mistake_in_the_keys_is_refused_with_its_fix() {
         ("publish = \"outbox\"\noutbox.key = \"{/id}\"", "starts with / and has no braces"),
         ("publish = \"outbox\"\noutbox.order = \"/a.b\"", "cannot sort by this field"),
         ("publish = \"outbox\"\noutbox.bdy = \"/a\"", "nearest known key is feed.outbox.body"),
+        ("outbox.after_delivery = \"keep\"", "nearest known key is feed.after_delivery"),
+        ("header.app = \"a\"", "nearest known table is [feed.headers]"),
+        ("publish = \"outbox\"\noutbox.order = \"/a/0\"", "outside any array"),
         ("routing_key = \"{/a//b}\"", "a field's name is empty"),
         ("headers = \"{/a}\"", "is a section, not a value"),
         ("headers.app.name = \"a\"", "put a name that has dots in quotes"),

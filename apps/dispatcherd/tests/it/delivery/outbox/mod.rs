@@ -1,5 +1,5 @@
 //! An outbox of the default shape, whose ids are random. The faults that it shares with an event
-//! store are in the other files, as the modes `kept_outbox` and `deleted_outbox`.
+//! store are in the other files, as the tests named `outboxes`.
 
 mod commands;
 mod messages;

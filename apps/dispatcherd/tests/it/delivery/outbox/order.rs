@@ -23,6 +23,13 @@ async fn a_replay_follows_the_order_field_and_needs_its_index() {
     insert_many(&feed, events(&ledger, 300).into_iter().rev().collect()).await;
     feed.set("feed.start", "beginning").set("feed.outbox.order", "/version");
     assert_halts(&feed, &["index on /version is missing", "createIndex({ 'version': 1 })"]).await;
+    let index = doc! { "key": { "version": 1 }, "name": "en", "collation": { "locale": "en" } };
+    feed.database
+        .run_command(doc! { "createIndexes": "outbox", "indexes": [index] })
+        .await
+        .unwrap();
+    assert_halts(&feed, &["has another collation", "drop that index"]).await;
+    feed.commits.drop_index("en").await.unwrap();
 
     order_by(&mut feed, "version").await;
     let _daemon = feed.start().await;
