@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::catch_unwind;
+use std::sync::Mutex;
 
 use dispatcher_core::Ordering;
 
@@ -33,13 +34,21 @@ fn no_mix_of_faults_loses_or_reorders_a_commit() {
         Sim::random(seed).traced().storm();
         return;
     }
-    let mut fired = BTreeMap::<Feed, BTreeSet<Mishap>>::new();
-    for seed in 0..number("DISPATCHER_SIM_SEEDS").unwrap_or(10_000) {
-        let sim = catch_unwind(|| Sim::random(seed).storm());
-        let sim =
-            sim.unwrap_or_else(|_| panic!("to see each step, set DISPATCHER_SIM_SEED={seed}"));
-        fired.entry(sim.history.feed).or_default().extend(sim.dice.fired);
-    }
+    let seeds = number("DISPATCHER_SIM_SEEDS").unwrap_or(25_000);
+    let fired = Mutex::new(BTreeMap::<Feed, BTreeSet<Mishap>>::new());
+    let run = |first: u64| {
+        for seed in (first..seeds).step_by(2) {
+            let sim = catch_unwind(|| Sim::random(seed).storm());
+            let sim =
+                sim.unwrap_or_else(|_| panic!("to see each step, set DISPATCHER_SIM_SEED={seed}"));
+            fired.lock().unwrap().entry(sim.history.feed).or_default().extend(sim.dice.fired);
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| run(1));
+        run(0);
+    });
+    let fired = fired.into_inner().unwrap();
     for feed in [Feed::Commits, Feed::OutboxWithKeep, Feed::OutboxWithDelete] {
         let possible = Mishap::ALL.into_iter().filter(|mishap| can_happen(*mishap, feed));
         assert_eq!(fired[&feed], possible.collect(), "a kind of fault never fired for {feed:?}");
