@@ -191,7 +191,7 @@ impl Layers {
         let mut known: Vec<Path> = keys().cloned().collect();
         known.sort();
         if let Some((parent, defaults)) = self.config.named {
-            // A table that is known, such as `[feed.outbox]`, is no attempt at a named one.
+            // `[feed.outbox]` is a known table, so `[feeds.outbox]` must not be suggested for it.
             let is_known_table = path.len() > 2 && keys().any(|key| key.starts_with(&path[..2]));
             let name = path.get(1).filter(|_| path.len() > 2 || path[0] == parent);
             let table = [parent.to_owned(), name.map_or("NAME", String::as_str).to_owned()];

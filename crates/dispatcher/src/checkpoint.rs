@@ -54,8 +54,7 @@ impl Feed {
         let Some(position) = state.as_ref().and_then(|state| state.progress.position()) else {
             return Ok(false);
         };
-        Ok(position.history.storage_order == Some(StorageOrder::Restored)
-            || !self.mongo.deployment().await?.has_origin_of(position))
+        Ok(self.mongo.deployment().await?.is_restored_since(position))
     }
 }
 

@@ -1,28 +1,21 @@
 //! Chooses a feed's encoder.
 
-use dispatcher_core::{Encoder, HeaderValue, OutboxFields};
-use dispatcher_runtime::encode::{Changes, Commits, Events, Headers, Outbox};
+use dispatcher_core::{Encoder, HeaderValue};
+use dispatcher_runtime::encode::{Changes, Commits, Events, Outbox};
 
+use crate::feed::Feed;
 use crate::keys::{Content, FeedKeys};
 
-/// The keys of a feed that shape its messages.
-pub(crate) struct Encoding<'a> {
-    pub(crate) keys: &'a FeedKeys,
-    pub(crate) headers: &'a Headers,
-    pub(crate) outbox: Option<&'a OutboxFields>,
-    pub(crate) max_message_size: Option<usize>,
-}
-
-impl Encoding<'_> {
+impl Feed {
     /// `flag` names a header that is `true` on every message.
-    pub(crate) fn build(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
-        let FeedKeys { database, collection, envelope, json, .. } = self.keys;
+    pub(crate) fn new_encoder(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
+        let FeedKeys { database, collection, envelope, json, .. } = &self.keys;
         let (key, message_type) = (self.keys.routing_key.clone(), self.keys.message_type.clone());
         let tenant = self.keys.tenant.clone().unwrap_or_default();
         let headers = flag.into_iter().fold(self.headers.clone(), |headers, name| {
             headers.value(name, HeaderValue::Bool(true))
         });
-        if let Some(fields) = self.outbox {
+        if let Some(fields) = &self.outbox {
             let outbox = Outbox::new(database, collection).fields(fields.clone());
             let outbox =
                 key.into_iter().fold(outbox.tenant(tenant).headers(headers), Outbox::routing_key);
@@ -34,7 +27,7 @@ impl Encoding<'_> {
             let changes = Changes::new().tenant(tenant).headers(headers);
             let changes = key.into_iter().fold(changes, Changes::routing_key);
             return Box::new(
-                self.max_message_size.into_iter().fold(changes, Changes::max_message_size),
+                self.settings.max_message_size.into_iter().fold(changes, Changes::max_message_size),
             );
         }
         let commits = Commits::new(database, collection).tenant(tenant).headers(headers);

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use dispatcher_config::{Finding, Section, Target};
-use dispatcher_core::{Encoder, Fault, OnPoison, OutboxFields, Settings, Start};
+use dispatcher_core::{Fault, OnPoison, OutboxFields, Settings, Start};
 use dispatcher_mongo_history::MongoDeleter;
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_runtime::Dispatcher;
@@ -15,7 +15,6 @@ use crate::adapters::{
     AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck,
     PublisherName, Records, WatchMode,
 };
-use crate::encoder::Encoding;
 use crate::keys::{AfterDelivery, Content, FeedKeys, check_database_name};
 use crate::outbox_keys::OutboxKeys;
 
@@ -23,7 +22,7 @@ use crate::outbox_keys::OutboxKeys;
 pub struct Feed {
     pub(crate) name: String,
     pub(crate) keys: FeedKeys,
-    headers: Headers,
+    pub(crate) headers: Headers,
     /// `None` unless it publishes an outbox.
     pub(crate) outbox: Option<OutboxFields>,
     pub(crate) settings: Settings,
@@ -107,13 +106,6 @@ impl Feed {
             None => Records::Commits,
         };
         self.source.build(&self.mongo, &self.keys.database, self.one_collection(), records)
-    }
-
-    /// `flag` names a header that is `true` on every message.
-    pub(crate) fn new_encoder(&self, flag: Option<&'static str>) -> Box<dyn Encoder> {
-        let Self { keys, headers, outbox, settings, .. } = self;
-        let (outbox, max_message_size) = (outbox.as_ref(), settings.max_message_size);
-        Encoding { keys, headers, outbox, max_message_size }.build(flag)
     }
 
     pub(crate) fn new_store(&self) -> AnyStore {

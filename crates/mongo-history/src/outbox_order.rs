@@ -36,46 +36,46 @@ pub(crate) async fn concerns(
     catalog: &Catalog,
     fields: &OutboxFields,
 ) -> Result<OutboxConcerns, Fault> {
-    let doubt = if catalog.link.deployment().await?.sharded {
-        Doubt::Sharded
+    let risk = if catalog.link.deployment().await?.sharded {
+        OrderRisk::Sharded
     } else if catalog.is_clustered().await? {
-        Doubt::Clustered
+        OrderRisk::Clustered
     } else {
-        Doubt::FutureElection
+        OrderRisk::FutureElection
     };
     if let Some(order) = &fields.order {
-        let index = choose_index(catalog, order, matches!(doubt, Doubt::FutureElection)).await?;
+        let index = choose_index(catalog, order, matches!(risk, OrderRisk::FutureElection)).await?;
         return Ok(OutboxConcerns { index: index.err(), order: None });
     }
-    let doubt = (fields.key.is_some() && !fields.accept_unordered_replay).then_some(doubt);
-    Ok(OutboxConcerns { index: None, order: doubt.map(|doubt| doubt.into_fault(catalog, None)) })
+    let risk = (fields.key.is_some() && !fields.accept_unordered_replay).then_some(risk);
+    Ok(OutboxConcerns { index: None, order: risk.map(|risk| risk.into_fault(catalog, None)) })
 }
 
 /// Why a scan may not give the documents of a key in the order of their insertion.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Doubt {
+pub(crate) enum OrderRisk {
     Sharded,
     Clustered,
     Restored,
     /// There has been an election since some of the documents were inserted.
     Election,
-    /// Nothing is wrong yet, and an election would make it so.
+    /// The order is known now, and would be unknown after an election.
     FutureElection,
     /// A document lacks the order field, and an earlier one of its key has it.
     MissingField,
 }
 
 /// `None` if the undelivered documents are stored in the order of their insertion.
-pub(crate) fn doubt(
+pub(crate) fn order_risk(
     deployment: &Deployment,
     has_record_ids: bool,
     known: Option<StorageOrder>,
-) -> Option<Doubt> {
+) -> Option<OrderRisk> {
     match known {
-        _ if deployment.sharded => Some(Doubt::Sharded),
-        _ if !has_record_ids => Some(Doubt::Clustered),
-        Some(StorageOrder::Restored) => Some(Doubt::Restored),
-        _ => (!is_one_term(deployment, known)).then_some(Doubt::Election),
+        _ if deployment.sharded => Some(OrderRisk::Sharded),
+        _ if !has_record_ids => Some(OrderRisk::Clustered),
+        Some(StorageOrder::Restored) => Some(OrderRisk::Restored),
+        _ => (!is_one_term(deployment, known)).then_some(OrderRisk::Election),
     }
 }
 
@@ -88,7 +88,7 @@ pub(crate) fn is_one_term(deployment: &Deployment, known: Option<StorageOrder>) 
     }
 }
 
-impl Doubt {
+impl OrderRisk {
     /// `order` is the order field, which the documents in question lack.
     pub(crate) fn into_fault(self, catalog: &Catalog, order: Option<&Pointer>) -> Fault {
         let why = match self {

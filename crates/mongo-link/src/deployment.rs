@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use dispatcher_core::{ClusterTime, Fault, Position};
+use dispatcher_core::{ClusterTime, Fault, Position, StorageOrder};
 use mongodb::Client;
 use mongodb::options::{ReadPreference, SelectionCriteria};
 
@@ -42,8 +42,15 @@ impl Deployment {
         !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(hello)
     }
 
+    /// Whether the data that `position` belongs to has been restored from a dump: either `position`
+    /// names another deployment, or it records an earlier restore.
+    pub fn is_restored_since(&self, position: &Position) -> bool {
+        position.history.storage_order == Some(StorageOrder::Restored)
+            || !self.has_origin_of(position)
+    }
+
     /// Whether `position` names this deployment, or none.
-    pub fn has_origin_of(&self, position: &Position) -> bool {
+    fn has_origin_of(&self, position: &Position) -> bool {
         position.origin.as_deref().is_none_or(|origin| same_origin(origin, &self.origin))
     }
 

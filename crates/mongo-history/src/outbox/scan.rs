@@ -16,11 +16,11 @@ use super::records;
 use crate::catalog::Catalog;
 use crate::collection::{Collection, View};
 use crate::index::{Index, index_keys};
-use crate::outbox_order::{self, Doubt};
+use crate::outbox_order::{self, OrderRisk};
 use crate::span::Span;
 
-/// How far a secondary can store a document from its place in the order of commits. It applies up
-/// to this many operations in parallel.
+/// A secondary applies up to this many operations in parallel, and can store their documents in any
+/// order.
 const MARGIN: i64 = 5000;
 /// The search for two documents of one key gives up after this many keys, as if it had found them.
 const MAX_KEYS: usize = 200_000;
@@ -164,14 +164,16 @@ impl OutboxScan {
         };
         let is_sharded = deployment.sharded && catalog.is_sharded().await?;
         let newest = newest.filter(|_| !is_sharded);
-        // Without the term, a record id cannot be used again.
-        let lasting = newest.filter(|_| deployment.term.is_some());
+        // A saved record id holds for one election term, and `mongos` does not tell the term.
+        let resumable = newest.filter(|_| deployment.term.is_some());
         let order_by = match &self.fields.order {
-            Some(field) => outbox_order::choose_index(&catalog, field, lasting.is_some()).await??,
-            None if lasting.is_none() => vec!["_id".to_owned()],
+            Some(field) => {
+                outbox_order::choose_index(&catalog, field, resumable.is_some()).await??
+            }
+            None if resumable.is_none() => vec!["_id".to_owned()],
             None => Vec::new(),
         };
-        self.revise_progress(order_by, deployment.term, lasting).await?;
+        self.revise_progress(order_by, deployment.term, resumable).await?;
 
         let (mut floor, selection) = (0, &self.selection);
         if newest.is_some() {
@@ -188,7 +190,8 @@ impl OutboxScan {
         Ok(Some(query))
     }
 
-    /// Begins the progress, or drops what a new index or a new term has made meaningless.
+    /// Starts the scan over if it is new or its index has changed. After an election, drops the saved
+    /// record ids.
     async fn revise_progress(
         &mut self,
         order_by: Vec<String>,
@@ -221,23 +224,23 @@ impl OutboxScan {
         has_record_ids: bool,
     ) -> Result<(), Fault> {
         let known = self.progress.storage_order.or(self.selection.storage_order);
-        let doubt = outbox_order::doubt(deployment, has_record_ids, known);
-        if doubt.is_none() && self.fields.order.is_none() {
+        let risk = outbox_order::order_risk(deployment, has_record_ids, known);
+        if risk.is_none() && self.fields.order.is_none() {
             return Ok(());
         }
-        let doubt =
-            match (self.search_keys(query.again(&self.outbox)).await?, doubt, deployment.term) {
-                (OrderedBy::Nothing, ..) => Doubt::MissingField,
-                (OrderedBy::Field, ..) | (_, None, _) => return Ok(()),
-                (_, Some(Doubt::Election), Some(term))
-                    if has_inserted_all(&mut self.outbox, deployment.time).await? =>
-                {
-                    self.progress.storage_order = Some(StorageOrder::SinceTerm { term });
-                    return Ok(());
-                }
-                (_, Some(doubt), _) => doubt,
-            };
-        Err(doubt.into_fault(&self.outbox.catalog, self.fields.order.as_ref()))
+        let risk = match (self.search_keys(query.again(&self.outbox)).await?, risk, deployment.term)
+        {
+            (OrderedBy::Nothing, ..) => OrderRisk::MissingField,
+            (OrderedBy::Field, ..) | (_, None, _) => return Ok(()),
+            (_, Some(OrderRisk::Election), Some(term))
+                if has_inserted_all(&mut self.outbox, deployment.time).await? =>
+            {
+                self.progress.storage_order = Some(StorageOrder::SinceTerm { term });
+                return Ok(());
+            }
+            (_, Some(risk), _) => risk,
+        };
+        Err(risk.into_fault(&self.outbox.catalog, self.fields.order.as_ref()))
     }
 
     /// Looks for the keys that have two documents, of which one has no value to order it by.

@@ -84,8 +84,9 @@ impl<L: Source> OutboxSource<L> {
         self.live.silence();
     }
 
-    /// The same gap, with only those documents as delivered that no missed one is stored before.
-    fn narrow(&self, gap: &Gap) -> Gap {
+    /// The same gap, with only the delivered documents that a replay can safely start after. A feed
+    /// that deletes has none, and so replays everything.
+    fn with_safe_markers(&self, gap: &Gap) -> Gap {
         let mut gap = gap.clone();
         let (minute, history) = (gap.position.time.seconds / 60, &mut gap.position.history);
         let remembered = history.commits.replace(Arc::default());
@@ -111,8 +112,7 @@ impl<L: Source> OutboxSource<L> {
     }
 
     async fn note_origin(&mut self, position: &Position) -> Result<(), Fault> {
-        self.is_restored = position.history.storage_order == Some(StorageOrder::Restored)
-            || !self.live.catalog.link.deployment().await?.has_origin_of(position);
+        self.is_restored = self.live.catalog.link.deployment().await?.is_restored_since(position);
         Ok(())
     }
 
@@ -186,7 +186,7 @@ impl<L: Source> Source for OutboxSource<L> {
             refuse_deleting_writer(&self.live.catalog, position)?;
             self.note_origin(position).await?;
         }
-        let (mut now, gap) = (self.now().await?, gap.map(|gap| self.narrow(gap)));
+        let (mut now, gap) = (self.now().await?, gap.map(|gap| self.with_safe_markers(gap)));
         if let Some(Gap { position: lost, .. }) = &gap {
             let History { commits, storage_order, .. } = &mut now.history;
             *storage_order = storage_order.or(lost.history.storage_order);

@@ -7,7 +7,7 @@ use dispatcher_testkit::{Commit, Consumer, Feed, Ledger, commits_collection, eve
 use mongodb::IndexModel;
 use mongodb::options::IndexOptions;
 
-use super::{HOUR, Mode, assert_halts, insert_many, stop, write_backdated};
+use super::{HOUR, Mode, assert_halts, insert_many, make_clustered, stop, write_backdated};
 use crate::program::run;
 
 in_both_modes!(
@@ -155,10 +155,7 @@ async fn a_checkpoint_of_format_1_finds_its_last_commit_by_token_or_halts(mode: 
 async fn a_clustered_collection_halts_with_the_choices_and_a_written_lookback_is_one() {
     let (mongo, mut feed, rabbit) = Mode::ChangeStream.feed_with_small_oplog().await;
     let (ledger, consumer) = (Ledger::new(2), rabbit.consume(&feed.queue));
-    feed.commits.drop().await.unwrap();
-    let clustered = doc! { "key": { "_id": 1 }, "unique": true };
-    let create = doc! { "create": feed.commits.name(), "clusteredIndex": clustered };
-    feed.database.run_command(create).await.unwrap();
+    make_clustered(&feed).await;
     commits_collection(&feed.database, feed.commits.name()).await;
     deliver_and_stop(&feed, &ledger, &consumer, 3).await;
     ledger.write(&feed.commits, 3).await;

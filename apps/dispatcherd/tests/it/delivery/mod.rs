@@ -174,6 +174,31 @@ async fn wait_for_queued(amqp: &Amqp, feed: &Feed, count: u32) {
     .await;
 }
 
+/// Replaces the feed's collection with an empty, clustered one.
+async fn make_clustered(feed: &Feed) {
+    feed.commits.drop().await.unwrap();
+    let clustered = doc! { "key": { "_id": 1 }, "unique": true };
+    let create = doc! { "create": feed.commits.name(), "clusteredIndex": clustered };
+    feed.database.run_command(create).await.unwrap();
+}
+
+/// These actions on a collection of the feed's database.
+fn privilege(feed: &Feed, collection: &str, actions: &[&str]) -> Document {
+    doc! { "resource": { "db": feed.database.name(), "collection": collection }, "actions": actions }
+}
+
+/// Makes the feed log in with the role `narrow`, which has only `find` and `changeStream` on the
+/// feed's collection, and its checkpoint.
+async fn use_narrow_user(mongo: &Mongo, feed: &mut Feed) {
+    let privileges = vec![
+        privilege(feed, feed.commits.name(), &["find", "changeStream"]),
+        privilege(feed, "tw_dispatcher_state", &["find", "insert", "update"]),
+    ];
+    mongo.admin(doc! { "createRole": "narrow", "privileges": privileges, "roles": [] }).await;
+    mongo.admin(doc! { "createUser": "narrow", "pwd": "secret", "roles": ["narrow"] }).await;
+    feed.set("mongodb.uri", mongo.uri_as("narrow", "secret"));
+}
+
 fn oplog(feed: &Feed) -> Collection<Document> {
     feed.database.client().database("local").collection("oplog.rs")
 }

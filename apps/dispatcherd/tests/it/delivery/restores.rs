@@ -5,25 +5,16 @@ use dispatcher_testkit::{
     Commit, Consumer, Feed, Ledger, Mongo, MongoOptions, Rabbit, commits_collection,
 };
 
-use super::{HOUR, Mode, assert_halts, insert_many, stop, wait_for_save, write_backdated};
+use super::{
+    HOUR, Mode, assert_halts, insert_many, stop, use_narrow_user, wait_for_save, write_backdated,
+};
 use crate::program::run;
 
 /// A feed whose user has only `find` and `changeStream` on the commits, and its checkpoint.
 async fn feed_of_a_narrow_user(options: MongoOptions) -> (Mongo, Feed, Consumer) {
     let (mongo, rabbit) = tokio::join!(Mongo::start(options.auth()), Rabbit::shared());
     let mut feed = Mode::ChangeStream.feed(&mongo, rabbit).await;
-    let privilege = |collection: &str, actions: &[&str]| {
-        doc! { "resource": { "db": feed.database.name(), "collection": collection }, "actions": actions }
-    };
-    let privileges = [
-        privilege(feed.commits.name(), &["find", "changeStream"]),
-        privilege("tw_dispatcher_state", &["find", "insert", "update"]),
-    ];
-    mongo
-        .admin(doc! { "createRole": "narrow", "privileges": privileges.to_vec(), "roles": [] })
-        .await;
-    mongo.admin(doc! { "createUser": "narrow", "pwd": "secret", "roles": ["narrow"] }).await;
-    feed.set("mongodb.uri", mongo.uri_as("narrow", "secret"));
+    use_narrow_user(&mongo, &mut feed).await;
     let consumer = rabbit.consume(&feed.queue);
     (mongo, feed, consumer)
 }

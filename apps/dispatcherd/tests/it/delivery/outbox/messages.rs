@@ -6,7 +6,7 @@ use dispatcher_testkit::{Ledger, Mongo, MongoOptions, eventually};
 use serde_json::json;
 
 use super::{outbox, shared_outbox, stored, write};
-use crate::delivery::{Mode, insert_many, stop};
+use crate::delivery::{Mode, insert_many, privilege, stop, use_narrow_user};
 use crate::program::run;
 
 const TRACE: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
@@ -122,19 +122,8 @@ async fn a_document_that_matches_no_queue_is_deleted_only_once_a_queue_takes_it(
 async fn a_feed_that_may_not_delete_halts_and_leaves_nothing_behind_once_it_may() {
     let mongo = Mongo::start(MongoOptions::new().auth()).await;
     let (mut feed, rabbit) = outbox(&mongo, "delete").await;
-    let privilege = |collection: &str, actions: &[&str]| {
-        doc! { "resource": { "db": feed.database.name(), "collection": collection }, "actions": actions }
-    };
-    let remove = [privilege("outbox", &["remove"])].to_vec();
-    let privileges = [
-        privilege("outbox", &["find", "changeStream"]),
-        privilege("tw_dispatcher_state", &["find", "insert", "update"]),
-    ];
-    mongo
-        .admin(doc! { "createRole": "narrow", "privileges": privileges.to_vec(), "roles": [] })
-        .await;
-    mongo.admin(doc! { "createUser": "narrow", "pwd": "secret", "roles": ["narrow"] }).await;
-    feed.set("mongodb.uri", mongo.uri_as("narrow", "secret"));
+    use_narrow_user(&mongo, &mut feed).await;
+    let remove = vec![privilege(&feed, "outbox", &["remove"])];
     run(&feed, &["check"]).await.assert(1, &["lacks", "remove"]);
     run(feed.clone().set("feed.after_delivery", "keep"), &["check"]).await.assert(0, &[]);
 

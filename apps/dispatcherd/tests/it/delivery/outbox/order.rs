@@ -5,7 +5,7 @@ use dispatcher_testkit::{Feed, Ledger, Mongo, MongoOptions};
 use futures_util::TryStreamExt;
 
 use super::{events, order_by, outbox, shared_outbox, small_oplog, stored, write};
-use crate::delivery::{assert_halts, insert_many, stop, wait_for_save};
+use crate::delivery::{assert_halts, insert_many, make_clustered, stop, wait_for_save};
 use crate::program::run;
 
 const SETTINGS: [&str; 2] = ["set outbox.order", "outbox.accept_unordered_replay"];
@@ -111,12 +111,7 @@ async fn a_clustered_outbox_halts_only_if_a_key_repeats_and_no_order_is_set_or_w
     let mongo = small_oplog().await;
     let (mut feed, rabbit) = outbox(&mongo, "delete").await;
     let consumer = rabbit.consume(&feed.queue);
-    feed.commits.drop().await.unwrap();
-    let clustered = doc! { "key": { "_id": 1 }, "unique": true };
-    feed.database
-        .run_command(doc! { "create": "outbox", "clusteredIndex": clustered })
-        .await
-        .unwrap();
+    make_clustered(&feed).await;
     run(&feed, &["check"]).await.assert(0, &["a clustered collection", SETTINGS[0]]);
     let distinct = (0..20).map(|key| doc! { "aggregateid": key, "payload": 1 });
     insert_many(&feed, distinct.collect()).await;

@@ -7,7 +7,7 @@ use dispatcher_testkit::{Commit, Daemon, Feed, Ledger, Mongo, MongoOptions, Rabb
 use mongodb::IndexModel;
 
 use super::{events, order_by, outbox, shared_outbox, stored, write};
-use crate::delivery::{SHORT_LEASE, limit_queue, stop, wait_for_queued};
+use crate::delivery::{SHORT_LEASE, limit_queue, make_clustered, stop, wait_for_queued};
 
 async fn short_snapshots() -> Mongo {
     Mongo::start(MongoOptions::new().arg("--setParameter=minSnapshotHistoryWindowInSeconds=1"))
@@ -141,12 +141,7 @@ async fn a_clustered_outbox_gets_past_many_equal_values_with_either_index() {
         [(doc! { "version": 1, "_id": 1 }, 10), (doc! { "version": 1 }, 3000)]
     {
         let (mut feed, rabbit) = outbox(&mongo, "keep").await;
-        feed.commits.drop().await.unwrap();
-        let clustered = doc! { "key": { "_id": 1 }, "unique": true };
-        feed.database
-            .run_command(doc! { "create": "outbox", "clusteredIndex": clustered })
-            .await
-            .unwrap();
+        make_clustered(&feed).await;
         feed.commits.create_index(IndexModel::builder().keys(keys).build()).await.unwrap();
         let first = |key: i32| doc! { "_id": key, "aggregateid": key, "version": 1, "payload": 1 };
         feed.commits.insert_many((0..2000).map(first).collect::<Vec<Document>>()).await.unwrap();
