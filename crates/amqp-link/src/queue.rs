@@ -1,5 +1,7 @@
 //! Requests about one queue.
 
+use std::time::Duration;
+
 use amqprs::{
     BasicProperties,
     channel::{
@@ -7,9 +9,12 @@ use amqprs::{
         QueueDeclareArguments,
     },
 };
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::{sync::mpsc::UnboundedReceiver, time::Instant};
 
-use crate::{Error, Link, short};
+use crate::{Error, ErrorKind, Link, short};
+
+/// How long RabbitMQ waits for a quorum queue's counts. It then reports both as zero.
+const COUNT_TIME: Duration = Duration::from_millis(250);
 
 /// A message as the broker hands it out.
 #[derive(Debug)]
@@ -50,6 +55,44 @@ impl Link {
         let found = self.call(action, async |channel| channel.queue_declare(find).await);
         let (_, messages, consumers) = found.await?.unwrap_or_default();
         Ok(QueueCounts { messages, consumers })
+    }
+
+    /// Like [`Link::queue_counts`], but asks again while the counts may be the zeros that RabbitMQ
+    /// reports for a slow quorum queue. Only the time that the answer took tells them from real
+    /// ones, so the zeros for a queue without a leader, which come at once, are returned.
+    pub async fn answered_queue_counts(&self, name: &str) -> Result<QueueCounts, Error> {
+        let (deadline, mut round_trip) = (Instant::now() + self.limit, Duration::MAX);
+        loop {
+            let asked = Instant::now();
+            let counts = self.queue_counts(name).await?;
+            let took = asked.elapsed();
+            if counts.messages > 0 || counts.consumers > 0 || took < COUNT_TIME {
+                return Ok(counts);
+            }
+            // Every answer of a distant broker is late. The margin allows for a varying delay.
+            round_trip = round_trip.min(self.shortest_round_trip().await?);
+            if took < round_trip + COUNT_TIME / 2 {
+                return Ok(counts);
+            }
+            if Instant::now() >= deadline {
+                let cause = format!("the queue {name:?} did not answer in {:?}", self.limit);
+                return Err(Error::new(ErrorKind::Timeout, cause)
+                    .with_fix("check the load on the node that leads the queue, and its disk"));
+            }
+        }
+    }
+
+    /// Times a request that involves no queue. It has no effect, since [`Link::consume`] sets the
+    /// prefetch for each consumer.
+    async fn shortest_round_trip(&self) -> Result<Duration, Error> {
+        let mut shortest = Duration::MAX;
+        for _ in 0..3 {
+            let (asked, unlimited) = (Instant::now(), BasicQosArguments::new(0, 0, false));
+            self.call("reach the broker", async |channel| channel.basic_qos(unlimited).await)
+                .await?;
+            shortest = shortest.min(asked.elapsed());
+        }
+        Ok(shortest)
     }
 
     /// Takes a queue's first message. Unlike a count, this waits for a quorum queue that is slow.
