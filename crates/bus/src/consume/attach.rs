@@ -8,7 +8,10 @@ use super::{
     pipeline::Pipeline,
     prefetch::{Receiver, Reservation, Window},
 };
-use crate::{Error, Route, Topology, route::consumers};
+use crate::{
+    Error, Route, Topology,
+    route::{answered_consumers, consumers},
+};
 
 /// The messages of the route's queue, and its due retries. The prefetch bounds each.
 pub(super) struct Deliveries {
@@ -54,7 +57,17 @@ pub(super) async fn has_consumer(link: &Link, topology: &Topology) -> Result<boo
 /// The broker's own single-active-consumer mode cannot be added to a queue that exists, and quorum
 /// queues ignore an exclusive consumer.
 pub(super) async fn take_lock(link: &Link, topology: &Topology) -> Result<bool, Error> {
-    Ok(topology.declare_lock_queue(link).await? && !has_consumer(link, topology).await?)
+    if !topology.declare_lock_queue(link).await? {
+        return Ok(false);
+    }
+    // The lock can be free before a quorum queue has taken its last owner's messages back, and a
+    // slow queue serves a new consumer before it does that. So the queue itself must answer.
+    for queue in [topology.consumed_queue()?, &topology.held_queue()] {
+        if answered_consumers(link, queue).await? > 0 {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub(super) async fn consume(

@@ -175,9 +175,14 @@ impl Bind {
     }
 }
 
-/// How many consumers a queue has.
+/// How many consumers a queue has. A quorum queue that is slow to answer appears to have none.
 pub(crate) async fn consumers(link: &Link, queue: &str) -> Result<u32, Error> {
     Ok(link.queue_counts(usable("queue name", queue)?).await.map_err(explain)?.consumers)
+}
+
+/// How many consumers a queue has, once it answers.
+pub(crate) async fn answered_consumers(link: &Link, queue: &str) -> Result<u32, Error> {
+    Ok(link.answered_queue_counts(usable("queue name", queue)?).await.map_err(explain)?.consumers)
 }
 
 /// Drops a queue's ready messages, and says how many there were.

@@ -14,7 +14,7 @@ pub(crate) use admin_link::AdminLink;
 pub(crate) use auxiliary::{DUE, FAILED, HELD};
 pub use binding::Binding;
 pub(crate) use binding::{Bind, Target};
-pub(crate) use declare::{consumers, purge};
+pub(crate) use declare::{answered_consumers, consumers, purge};
 pub(crate) use deletion_detector::DeletionDetector;
 pub use patterns::{ExistingPattern, ListenerPattern, PublisherPattern, WorkerPattern};
 pub use topology::{Exchange, Queue, RoutePattern, Topology};

@@ -6,9 +6,13 @@ use std::{
     time::Duration,
 };
 
-use dispatcher_bus::{Broker, Failure, Message, Retry, Subscriber, WorkerPattern};
-use dispatcher_testkit::{Consumer, Rabbit, eventually};
-use tokio::time::sleep;
+use dispatcher_bus::{Broker, ErrorKind, Failure, Message, Retry, Subscriber, WorkerPattern};
+use dispatcher_testkit::{Consumer, Rabbit, RabbitOptions, eventually};
+use tokio::{
+    io::{self, AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
 
 use crate::app::{App, Gate, Log, quickly};
 
@@ -170,4 +174,77 @@ async fn a_new_connection_waits_until_the_broker_has_dropped_the_old_one() {
     drop(ghost);
     assert!(subscription.resumed().await);
     assert_eq!(handled.wait_for(6).await, [0, 1, 2, 3, 4, 5]);
+}
+
+#[tokio::test]
+async fn a_takeover_waits_until_a_slow_quorum_queue_has_taken_its_messages_back() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let (app, proxy) = (App::at(&rabbit, &rabbit.uri(), |it| it).await, rabbit.proxy());
+    let ordered = |subscriber: Subscriber| {
+        subscriber.order_by(|_| Some("one".into())).pattern(WorkerPattern::new().quorum())
+    };
+    let (started, handled) = (Log::new(), Log::new());
+    let log = started.clone();
+    let hanging = Subscriber::new().on("n", async move |n: u32, _| {
+        log.push(n);
+        std::future::pending().await
+    });
+    let remote = Broker::connect(&rabbit.uri_via(&proxy), &app.domain, "app").await.unwrap();
+    let _active = ordered(hanging).prefetch(2).start(&remote).await.unwrap();
+    let standby = app.start(ordered(handled.subscriber())).await;
+    assert!(standby.is_standby());
+    app.publish(1..=4).await;
+    started.wait_for(1).await;
+
+    // The broker reports no consumer for the suspended queue, while 1 and 2 are still handed out.
+    rabbit.suspend_queue(&app.queue, true).await;
+    proxy.refuse();
+    proxy.cut();
+    sleep(Duration::from_secs(3)).await;
+    rabbit.suspend_queue(&app.queue, false).await;
+    assert_eq!(handled.wait_for(4).await, [1, 2, 3, 4]);
+
+    standby.stop().await;
+    rabbit.suspend_queue(&app.queue, true).await;
+    let error = ordered(handled.subscriber()).start(&app.broker).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout, "{error:?}");
+    assert!(
+        error.to_string().contains(&format!("queue {:?} did not answer", app.queue)),
+        "{error}"
+    );
+}
+
+/// Relays a connection, and delays every reply by more than the broker waits for a queue's counts.
+async fn relay_slowly(mut client: TcpStream, broker: String) -> io::Result<u64> {
+    let mut broker = TcpStream::connect(broker).await?;
+    let ((mut from_client, mut to_client), (mut from_broker, mut to_broker)) =
+        (client.split(), broker.split());
+    let replies = async {
+        let mut bytes = vec![0; 64 << 10];
+        while let length @ 1.. = from_broker.read(&mut bytes).await? {
+            sleep(Duration::from_millis(300)).await;
+            to_client.write_all(&bytes[..length]).await?;
+        }
+        Ok(0)
+    };
+    tokio::select! {
+        ended = io::copy(&mut from_client, &mut to_broker) => ended,
+        ended = replies => ended,
+    }
+}
+
+#[tokio::test]
+async fn a_distant_broker_is_not_taken_for_a_slow_queue() {
+    let (rabbit, app, handled) = (Rabbit::shared().await, App::new().await, Log::new());
+    let (listener, address) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), rabbit.address());
+    let relayed = rabbit.uri().replace(&address, &listener.local_addr().unwrap().to_string());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay_slowly(client, address.clone()));
+        }
+    });
+    let distant = Broker::connect(&relayed, &app.domain, "app").await.unwrap();
+    let _subscription = handled.subscriber().order_by(key).start(&distant).await.unwrap();
+    app.inject("1").await;
+    assert_eq!(handled.wait_for(1).await, [1]);
 }

@@ -1,13 +1,14 @@
 //! The rules of RabbitMQ 4.3, on any version.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
-use dispatcher_bus::{Broker, ErrorKind, ListenerPattern, Subscriber, WorkerPattern};
+use dispatcher_bus::{Broker, ErrorKind, ListenerPattern, Subscriber, Subscription, WorkerPattern};
 use dispatcher_testkit::{Process, Rabbit, RabbitOptions};
 use tokio::{
     io::{self, AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, tcp::OwnedReadHalf},
     sync::Mutex,
+    time::sleep,
 };
 
 use crate::app::{App, Gate, Log};
@@ -55,8 +56,9 @@ fn basic_method(like: &[u8], method: u8, arguments: &[&[u8]]) -> Vec<u8> {
 }
 
 /// Relays a connection. Once `timeout` opens, it does what the consumer timeout of RabbitMQ 4.3
-/// does: it returns only the first delivery to the queue, and cancels the consumer.
-async fn relay(client: TcpStream, broker: String, timeout: Gate) -> io::Result<()> {
+/// does: it returns only the first delivery to the queue, and cancels the consumer. The client
+/// learns of that once `notice` is open too.
+async fn relay(client: TcpStream, broker: String, timeout: Gate, notice: Gate) -> io::Result<()> {
     let (mut from_client, to_client) = client.into_split();
     let (mut from_broker, to_broker) = TcpStream::connect(broker).await?.into_split();
     let (to_client, to_broker) = (Mutex::new(to_client), Mutex::new(to_broker));
@@ -85,6 +87,7 @@ async fn relay(client: TcpStream, broker: String, timeout: Gate) -> io::Result<(
         let cancel = basic_method(deliver, 30, &[consumer, &[1]]);
         let requeue = basic_method(deliver, 120, &[&rest[..8], &[2]]);
         to_broker.lock().await.write_all(&[&cancel[..], &requeue].concat()).await?;
+        notice.pass().await;
         to_client.lock().await.write_all(&cancel).await?;
         std::future::pending().await
     };
@@ -95,20 +98,27 @@ async fn relay(client: TcpStream, broker: String, timeout: Gate) -> io::Result<(
     }
 }
 
-#[tokio::test]
-async fn a_consumer_timeout_that_takes_back_one_message_keeps_the_order() {
-    let (rabbit, app, timeout) = (Rabbit::shared().await, App::new().await, Gate::default());
+type Steps = Log<(&'static str, u32)>;
+
+/// Starts two copies of an ordered subscriber. The active one is behind a [`relay`], has the
+/// messages 1 to 3, and hangs in the first.
+async fn hang_behind_relay(
+    rabbit: &Rabbit,
+    app: &App,
+    timeout: &Gate,
+    notice: &Gate,
+) -> (Steps, Vec<Subscription>) {
     let (listener, address) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), rabbit.address());
     let relayed = rabbit.uri().replace(&address, &listener.local_addr().unwrap().to_string());
-    let gate = timeout.clone();
+    let (timeout, notice) = (timeout.clone(), notice.clone());
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(relay(client, address.clone(), gate.clone()));
+            tokio::spawn(relay(client, address.clone(), timeout.clone(), notice.clone()));
         }
     });
 
     /// Logs the end of a handler, also of one that is cancelled.
-    struct Running(Log<(&'static str, u32)>, u32);
+    struct Running(Steps, u32);
     impl Drop for Running {
         fn drop(&mut self) {
             self.0.push(("end", self.1));
@@ -130,9 +140,38 @@ async fn a_consumer_timeout_that_takes_back_one_message_keeps_the_order() {
     app.publish(1..=3).await;
     steps.wait_for(1).await;
     app.wait_for_count(&app.queue, 0).await;
+    (steps, copies)
+}
+
+async fn assert_repeated_in_order(steps: &Steps) {
+    let in_order = [1, 1, 2, 3, 4].map(|n| [("start", n), ("end", n)]).concat();
+    assert_eq!(steps.wait_for(10).await, in_order);
+}
+
+#[tokio::test]
+async fn a_consumer_timeout_that_takes_back_one_message_keeps_the_order() {
+    let (rabbit, app, timeout) = (Rabbit::shared().await, App::new().await, Gate::default());
+    let (steps, _copies) = hang_behind_relay(rabbit, &app, &timeout, &timeout).await;
 
     timeout.open();
     app.publish([4]).await;
-    let in_order = [1, 1, 2, 3, 4].map(|n| [("start", n), ("end", n)]).concat();
-    assert_eq!(steps.wait_for(10).await, in_order);
+    assert_repeated_in_order(&steps).await;
+}
+
+#[tokio::test]
+async fn a_consumer_timeout_keeps_the_order_on_a_queue_that_is_slow_to_answer() {
+    let rabbit = Rabbit::start(RabbitOptions::new()).await;
+    let app = App::at(&rabbit, &rabbit.uri(), |it| it).await;
+    let (timeout, notice) = (Gate::default(), Gate::default());
+    let (steps, _copies) = hang_behind_relay(&rabbit, &app, &timeout, &notice).await;
+    timeout.open();
+    app.wait_for_count(&app.queue, 1).await;
+    app.publish([4]).await;
+
+    // The queue has 1 and 4 ready, and has yet to take 2 and 3 back when the other copy asks.
+    rabbit.suspend_queue(&app.queue, true).await;
+    notice.open();
+    sleep(Duration::from_secs(3)).await;
+    rabbit.suspend_queue(&app.queue, false).await;
+    assert_repeated_in_order(&steps).await;
 }
