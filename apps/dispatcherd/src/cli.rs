@@ -61,7 +61,7 @@ pub(crate) struct Flags {
     database: Option<String>,
     /// The collection to read; for an event store, its collection of commits [env: COLLECTION]
     #[arg(long, global = true, value_name = "NAME")]
-    collection: Option<String>,
+    pub(crate) collection: Option<String>,
     /// The exchange to publish to; it is created if it is missing [env: EXCHANGE]
     #[arg(long, global = true, value_name = "NAME")]
     exchange: Option<String>,
@@ -159,6 +159,14 @@ Examples:
   dispatcherd replay --feed acme --to-queue projections.rebuild
   dispatcherd replay --since 2025-03-01T00:00:00Z --stream order-42")]
     Replay(Replay),
+    /// Ask a feed of changes to send the documents that exist, between its live changes
+    #[command(after_help = "\
+Examples:
+  dispatcherd snapshot --config dispatcher.toml
+  dispatcherd snapshot --feed shop --collection orders
+
+Here --collection chooses among the collections that the feed watches. Without it, all are sent.")]
+    Snapshot(Format),
     /// Show or move a feed's checkpoint, the saved position that it resumes from
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd checkpoint show --feed acme")]

@@ -11,6 +11,7 @@ mod output;
 mod quarantine;
 mod replay;
 mod run;
+mod snapshot;
 mod status;
 
 use dispatcher::Fault;
@@ -40,6 +41,7 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         }
         Some(Command::Status(format)) => status::status(&feeds()?, format).await,
         Some(Command::Replay(arguments)) => replay::replay(feeds()?.only()?, arguments).await,
+        Some(Command::Snapshot(format)) => snapshot::snapshot(flags, format).await,
         Some(Command::Checkpoint(verb)) => checkpoint::execute(&feeds()?, verb).await,
         #[cfg(feature = "store-mongo")]
         Some(Command::Quarantine(verb)) => quarantine::execute(&feeds()?, verb).await,

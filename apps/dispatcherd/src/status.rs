@@ -13,16 +13,24 @@ pub(crate) async fn status(feeds: &Feeds, format: Format) -> Result<(), Fault> {
     report::print(&if format.json {
         report::json(all.iter().map(json).collect::<Vec<_>>())
     } else {
-        let headings =
-            ["FEED", "OWNER", "PHASE", "POSITION", "LAG", "OPLOG HEADROOM", "QUARANTINED"];
-        report::titled(headings, all.iter().map(cells))
+        table(&all)
     })?;
     all.iter()
         .find_map(|status| Some(of_feed(&status.feed, status.error.as_ref()?)))
         .map_or(Ok(()), Err)
 }
 
-fn cells(status: &FeedStatus) -> [String; 7] {
+fn table(all: &[FeedStatus]) -> String {
+    let headings =
+        ["FEED", "OWNER", "PHASE", "POSITION", "LAG", "OPLOG HEADROOM", "QUARANTINED", "SNAPSHOT"];
+    if all.iter().any(|status| status.snapshot.is_some()) {
+        return report::titled(headings, all.iter().map(cells));
+    }
+    let [headings @ .., _] = headings;
+    report::titled(headings, all.iter().map(cells).map(|[cells @ .., _]| cells))
+}
+
+fn cells(status: &FeedStatus) -> [String; 8] {
     [
         Some(status.feed.clone()),
         status.owner.clone(),
@@ -31,6 +39,7 @@ fn cells(status: &FeedStatus) -> [String; 7] {
         status.lag.map(format_duration),
         status.oplog_headroom.map(format_duration),
         status.quarantined.map(|count| count.to_string()),
+        status.snapshot.as_ref().map(ToString::to_string),
     ]
     .map(Option::unwrap_or_default)
 }
@@ -44,6 +53,7 @@ fn json(status: &FeedStatus) -> Value {
         "lag_seconds": status.lag.map(|lag| lag.as_secs()),
         "oplog_headroom_seconds": status.oplog_headroom.map(|headroom| headroom.as_secs()),
         "quarantined": status.quarantined,
+        "snapshot": status.snapshot,
         "error": status.error.as_ref().map(Fault::message),
     })
 }

@@ -5,6 +5,10 @@ use dispatcher_testkit::{MONGODB_URI_VARIABLE, Mongo, RABBITMQ_URI_VARIABLE, Rab
 
 use crate::cargo;
 
+const THREADS_VARIABLE: &str = "RUST_TEST_THREADS";
+/// Most tests wait for servers, so one thread for each core leaves a small machine idle.
+const EXTRA_THREADS: usize = 2;
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// For the test harness: a filter such as `delivery::leases`, or `--test-threads 1`
@@ -21,5 +25,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     eprintln!("starting the servers that the tests share");
     let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
     let servers = [(MONGODB_URI_VARIABLE, mongo.uri()), (RABBITMQ_URI_VARIABLE, rabbit.uri())];
-    cargo::run(test().args(["--no-fail-fast", "--"]).args(args.harness).envs(servers))
+    let mut tests = test();
+    if std::env::var_os(THREADS_VARIABLE).is_none() {
+        let threads = std::thread::available_parallelism()?.get() + EXTRA_THREADS;
+        tests.env(THREADS_VARIABLE, threads.to_string());
+    }
+    cargo::run(tests.args(["--no-fail-fast", "--"]).args(args.harness).envs(servers))
 }

@@ -12,18 +12,27 @@
 //! # Ok::<(), dispatcher_core::Fault>(())
 //! ```
 
+mod builder;
 mod changes;
+mod fragments;
 mod invalidations;
+mod options;
 mod shards;
 mod stream;
 mod token;
 mod watch;
 
-use dispatcher_core::{Entry, Fault, Gap, OutboxFields, Position, Replay, Source, Survey};
+use dispatcher_config::Finding;
+use dispatcher_core::{
+    Entry, Fault, Gap, OutboxFields, Position, Replay, SnapshotRequest, Source, Survey,
+};
 use dispatcher_mongo_history::{CommitSource, OutboxSource};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use self::changes::ChangeSource;
+pub use self::options::{
+    ChangeOptions, FieldList, Filter, FullDocument, OnHistoryLost, Operation, Patterns,
+};
 use self::stream::Stream;
 use self::watch::Watch;
 
@@ -65,8 +74,9 @@ impl ChangeStreamSource {
     /// collection, or with `None` in the whole database.
     ///
     /// Changes cannot be replayed: lost history gives one event whose `operationType` is `resync`.
-    /// So does a new feed that finds documents. For a whole database, `resync` and `dropDatabase`
-    /// list the `collections` that they concern.
+    /// So does a new feed. A snapshot follows it, as events of the types `snapshotStart`, `read` and
+    /// `snapshotEnd` between the changes. An event of a whole database lists the `collections` that
+    /// it concerns.
     pub fn changes(link: impl Into<MongoLink>, database: &str, collection: Option<&str>) -> Self {
         let stream = Stream::new(&link.into(), Watch::changes(database, collection));
         Self(Content::Changes(Box::new(ChangeSource::new(stream))))
@@ -95,6 +105,31 @@ impl ChangeStreamSource {
             Content::Commits(source) => source.silence(),
             Content::Outbox(source) => source.silence(),
             Content::Changes(source) => source.silence(),
+        }
+    }
+
+    /// Chooses what a source of [`changes`](Self::changes) gives.
+    #[must_use]
+    pub fn options(mut self, options: ChangeOptions) -> Self {
+        if let Content::Changes(source) = &mut self.0 {
+            source.stream.watch.options = options;
+        }
+        self
+    }
+
+    /// Hands an open source of changes all the requests for snapshots that are stored. Its next
+    /// position records them, and it starts a snapshot for each that it has not seen before.
+    pub fn accept_snapshot_requests(&mut self, requests: &[SnapshotRequest]) {
+        if let Content::Changes(source) = &mut self.0 {
+            source.accept(requests);
+        }
+    }
+
+    /// Tests the collections of a source of changes against its options.
+    pub async fn check(&self) -> Result<Vec<Finding>, Fault> {
+        match &self.0 {
+            Content::Changes(source) => source.check().await,
+            _ => Ok(Vec::new()),
         }
     }
 

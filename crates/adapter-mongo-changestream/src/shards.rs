@@ -13,7 +13,7 @@ use bson::{Bson, Document, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault, Position, Shard};
 use dispatcher_mongo_link::{Cursor, MongoLink};
 
-use crate::watch::{Watch, unreadable};
+use crate::watch::{Features, Watch, unreadable};
 
 const HISTORY_LOST: i32 = 286;
 /// Earlier than any oplog.
@@ -47,7 +47,10 @@ impl Shards {
     /// The present shards, each with what `known` records of it. Fails with a lost position if a
     /// shard has been removed.
     pub(crate) async fn list(&self, watch: &Watch, known: &[Shard]) -> Result<Vec<Shard>, Fault> {
-        let plan = self.link.explain(ACTION, &watch.database, watch.command(doc! {})).await;
+        let plan = self
+            .link
+            .explain(ACTION, &watch.database, watch.command(doc! {}, Features::Basic))
+            .await;
         let names = plan.map_err(|error| watch.needing_privileges(error))?.shards();
         let mut shards = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(Shard::new));
         if shards.is_empty() {

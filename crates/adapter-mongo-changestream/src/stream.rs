@@ -6,11 +6,13 @@ use bson::{Document, Timestamp, doc};
 use dispatcher_core::{Entry, Fault, Point, Position, Source};
 use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
 
+use crate::fragments::Fragments;
 use crate::shards::Shards;
 use crate::token;
-use crate::watch::{Watch, unreadable};
+use crate::watch::{Features, Watch, unreadable};
 
-const IDLE_WAIT: Duration = Duration::from_secs(1);
+const UNKNOWN_STAGE: i32 = 40324;
+pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);
 /// How often a running feed looks for shards that have been added.
 const SHARDS_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -19,6 +21,8 @@ pub(crate) struct Stream {
     pub(crate) link: MongoLink,
     pub(crate) watch: Watch,
     cursor: Cursor,
+    features: Features,
+    fragments: Fragments,
     shards: Shards,
     shards_seen_at: Instant,
     /// Everything before this position has been returned.
@@ -34,9 +38,65 @@ impl Stream {
             shards: Shards::new(link, cursor.sibling()),
             cursor: cursor.following(watch.namespace()),
             watch,
+            features: Features::Basic,
+            fragments: Fragments::default(),
             shards_seen_at: Instant::now(),
             position: None,
         }
+    }
+
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.position.as_ref().is_some_and(|position| position.history.shards.is_some())
+    }
+
+    /// Whether more changes are likely to be waiting.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.cursor.is_behind()
+    }
+
+    /// Like `read`, but it waits for a change only for about `wait`.
+    pub(crate) async fn read_within(
+        &mut self,
+        max_bytes: usize,
+        wait: Duration,
+    ) -> Result<Vec<Entry>, Fault> {
+        let position = self.position.take();
+        let mut position =
+            position.ok_or_else(|| Fault::transient("the change stream is not open"))?;
+        if let Some(known) = &position.history.shards
+            && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
+        {
+            position.history.shards = Some(self.shards.list(&self.watch, known).await?.into());
+            self.shards_seen_at = Instant::now();
+        }
+        // A drop or a rename ends the stream, and a new one starts after it.
+        if !self.cursor.is_open() {
+            self.start(start_after(&position)).await?;
+        }
+        let batch = self.cursor.follow(max_bytes, wait).await.map_err(|error| self.fault(error))?;
+        let mut entries = Vec::with_capacity(2 * batch.len() + 1);
+        for event in batch.documents() {
+            let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
+            let data = data.map_err(unreadable)?;
+            token::advance(&mut position, data);
+            let Some(event) = self.fragments.join(event) else { continue };
+            entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
+            if !self.fragments.is_at_fragment {
+                entries.push(Entry::Position(position.clone()));
+            }
+        }
+        if let Some(data) = batch.resume_token().filter(|_| self.cursor.is_open()) {
+            let mut idle = position.clone();
+            token::advance(&mut idle, data);
+            // An unchanged position is given too: it is the only sign of a shard without a majority.
+            let is_repeated = entries.is_empty() && !self.fragments.is_at_fragment;
+            if idle.time >= position.time && (is_repeated || idle != position) {
+                (position, self.fragments.is_at_fragment) = (idle, false);
+                entries.push(Entry::Position(position.clone()));
+            }
+        }
+        self.position = Some(position);
+        Ok(entries)
     }
 
     async fn reset(&mut self) -> Result<Deployment, Fault> {
@@ -50,11 +110,18 @@ impl Stream {
             .with_fix("upgrade the cluster to MongoDB 6.0 or later"));
         }
         self.link.require_identity(&deployment).await?;
+        self.features =
+            if deployment.is_outdated { Features::Basic } else { Features::SplitEvents };
         Ok(deployment)
     }
 
     async fn start(&mut self, start: Document) -> Result<Batch, Fault> {
-        let batch = self.cursor.open(self.watch.command(start)).await;
+        self.fragments = Fragments::default();
+        let mut batch = self.cursor.open(self.watch.command(start.clone(), self.features)).await;
+        if batch.as_ref().is_err_and(|error| error.code() == Some(UNKNOWN_STAGE)) {
+            self.features = self.features.min(Features::ExpandedEvents);
+            batch = self.cursor.open(self.watch.command(start, self.features)).await;
+        }
         batch.map_err(|error| self.fault(error))
     }
 
@@ -81,7 +148,7 @@ impl Source for Stream {
             position.history.shards = Some(self.shards.list(&self.watch, &[]).await?.into());
         }
         // The Node tool can resume from a token, and not from a time.
-        let opened = self.cursor.open(self.watch.command(Document::new())).await;
+        let opened = self.cursor.open(self.watch.command(Document::new(), Features::Basic)).await;
         let batch = opened.map_err(|error| self.watch.needing_privileges(error))?;
         self.cursor.close();
         batch.resume_token().into_iter().for_each(|data| token::advance(&mut position, data));
@@ -106,40 +173,7 @@ impl Source for Stream {
     }
 
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
-        let position = self.position.take();
-        let mut position =
-            position.ok_or_else(|| Fault::transient("the change stream is not open"))?;
-        if let Some(known) = &position.history.shards
-            && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
-        {
-            position.history.shards = Some(self.shards.list(&self.watch, known).await?.into());
-            self.shards_seen_at = Instant::now();
-        }
-        // A drop or a rename ends the stream, and a new one starts after it.
-        if !self.cursor.is_open() {
-            self.start(start_after(&position)).await?;
-        }
-        let batch =
-            self.cursor.follow(max_bytes, IDLE_WAIT).await.map_err(|error| self.fault(error))?;
-        let mut entries = Vec::with_capacity(2 * batch.len() + 1);
-        for event in batch.documents() {
-            let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
-            let data = data.map_err(unreadable)?;
-            token::advance(&mut position, data);
-            entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
-            entries.push(Entry::Position(position.clone()));
-        }
-        if let Some(data) = batch.resume_token().filter(|_| self.cursor.is_open()) {
-            let mut idle = position.clone();
-            token::advance(&mut idle, data);
-            // An unchanged position is given too: it is the only sign of a shard without a majority.
-            if idle.time >= position.time && (entries.is_empty() || idle != position) {
-                position = idle;
-                entries.push(Entry::Position(position.clone()));
-            }
-        }
-        self.position = Some(position);
-        Ok(entries)
+        self.read_within(max_bytes, IDLE_WAIT).await
     }
 }
 

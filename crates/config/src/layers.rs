@@ -214,6 +214,15 @@ impl Layers {
             return Err(Fault::config(format!("{key} ({origin}) is nested too deeply"))
                 .with_fix("put a name that has dots in quotes, as in \"app.name\" = \"shop\""));
         }
+        if let Some(parent) =
+            known.iter().find(|key| path.len() > key.len() && path.starts_with(key))
+        {
+            return Err(Fault::config(format!(
+                "{} ({origin}) takes a value, not a table",
+                dotted(parent)
+            ))
+            .with_fix("put the whole value in single quotes"));
+        }
         let maps = self.config.declared.iter().filter(|(_, key)| key.kind == Kind::Map);
         for (map, name) in maps.filter_map(|(map, _)| Some((map, map.last()?))) {
             if path.iter().any(|part| strsim::damerau_levenshtein(&fold(part), name) <= 1) {

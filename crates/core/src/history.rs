@@ -7,7 +7,7 @@ use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::ClusterTime;
+use crate::{ClusterTime, Snapshots};
 
 /// How many delivered commits a position remembers, one for each minute that had any.
 const REMEMBERED_COMMITS: usize = 4;
@@ -33,6 +33,9 @@ pub struct History {
     pub shards: Option<Arc<[Shard]>>,
     /// The collections whose consumers a feed of a whole database has to tell of a resync.
     pub collections: Option<Arc<BTreeSet<String>>>,
+    /// For a feed of changes, how far it has come with the documents that already exist.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Arc<Snapshots>>,
     /// For an outbox, what is known of the order in which its undelivered documents are stored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub storage_order: Option<StorageOrder>,

@@ -54,6 +54,7 @@ pub mod raw;
 mod recovery;
 mod resume;
 mod settings;
+mod snapshot;
 mod status;
 mod survey;
 mod time;
@@ -75,6 +76,9 @@ pub use position::{Point, Position};
 pub use recovery::Beginning;
 pub use resume::{Progress, Replay, ResumeState, Scan, Version};
 pub use settings::{OnPoison, OnUnroutable, Ordering, RecordKind, Settings, Start};
+pub use snapshot::{
+    CollectionSnapshot, DatabaseSnapshot, SnapshotProgress, SnapshotRequest, Snapshots,
+};
 pub use status::{Event, Histogram, Phase, Status};
 pub use survey::{Coverage, Gap, RECENT, Stored, Survey};
 pub use time::{ClusterTime, Uptime};

@@ -116,12 +116,14 @@ pub struct Record {
     /// A barrier, such as a resync, goes after all earlier records and before all later ones. Its
     /// messages are copies for different bindings, so it is delivered once any has reached a queue.
     pub is_barrier: bool,
+    /// A shorter message that replaces the record's only message if that is too large to send.
+    pub substitute: Option<Box<Message>>,
 }
 
 impl Record {
     /// A record with no token.
     pub fn new(reference: RecordRef, messages: Result<Vec<Message>, Fault>) -> Self {
-        Self { reference, token: None, messages, is_barrier: false }
+        Self { reference, token: None, messages, is_barrier: false, substitute: None }
     }
 }
 

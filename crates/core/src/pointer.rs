@@ -45,6 +45,11 @@ impl Pointer {
         Self(vec![name.to_owned()])
     }
 
+    /// The names of its fields, from the outermost.
+    pub fn names(&self) -> &[String] {
+        &self.0
+    }
+
     /// The value that it names within `root`. Null counts as missing.
     pub fn get<'a>(&self, root: Value<'a>) -> Option<Value<'a>> {
         self.0.iter().try_fold(root, |value, name| match value {

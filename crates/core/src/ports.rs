@@ -63,7 +63,8 @@ pub enum Entry {
     /// A document to publish.
     Document(RawDocumentBuf),
     /// A point at which the feed can save a checkpoint. [`Source::open`] at this position must give
-    /// exactly the entries that follow this one.
+    /// exactly the entries that follow this one. In a replay, it replaces the
+    /// [`boundary`](Replay::boundary).
     Position(Position),
     /// A point at which a replay can save a checkpoint. A replay that resumes here must give all
     /// the entries that follow this one, and may repeat earlier ones.

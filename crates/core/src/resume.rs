@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ClusterTime, DocumentId, Fault, Position, Start};
+use crate::{ClusterTime, DocumentId, Fault, Position, Snapshots, Start};
 
 /// A feed's checkpoint.
 ///
@@ -89,6 +89,11 @@ impl Progress {
             Self::Replay(replay) => Some(&replay.boundary),
             Self::Lost { .. } => None,
         }
+    }
+
+    /// The snapshots that are under way or due there, if the feed has ever had one.
+    pub fn snapshots(&self) -> Option<&Snapshots> {
+        self.position()?.history.snapshots.as_deref()
     }
 
     /// The time up to which the feed is known to have delivered, if any.

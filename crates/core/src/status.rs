@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Fault, Progress, RecordRef};
+use crate::{Fault, Progress, RecordRef, SnapshotProgress};
 
 /// Something that happened to a feed.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +24,8 @@ pub enum Event {
     Skipped(RecordRef),
     /// A message of this record matched no queue. One that is held is reported as an `Error` too.
     Unroutable(RecordRef),
+    /// This record's message is too large, so its [substitute](crate::Record::substitute) is sent.
+    TooLarge(RecordRef),
     /// The position is lost for this reason, and a replay begins.
     Fallback(Fault),
     /// A replay has read its last commit, and the feed goes live.
@@ -122,6 +124,8 @@ pub struct Status {
     pub lag: Duration,
     /// Time since this owner last saved, or loaded, the checkpoint.
     pub checkpoint_age: Option<Duration>,
+    /// How much of a snapshot has been delivered, while one is under way or due.
+    pub snapshot: Option<SnapshotProgress>,
     /// Time from reading each message to its confirm.
     pub delivery: Histogram,
 }

@@ -29,6 +29,14 @@ impl ClusterTime {
         Self { seconds, increment: 0 }
     }
 
+    /// The latest reading before this one.
+    pub fn previous(self) -> Self {
+        match self.increment.checked_sub(1) {
+            Some(increment) => Self { increment, ..self },
+            None => Self { seconds: self.seconds.saturating_sub(1), increment: u32::MAX },
+        }
+    }
+
     /// The time in a change stream's token, which is hex and opens with 0x82 and a timestamp.
     pub fn of_resume_token(data: &str) -> Option<Self> {
         let word =

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use dispatcher_core::{Phase, Status};
+use dispatcher_core::{Phase, SnapshotProgress, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
@@ -25,7 +25,7 @@ const COUNTERS: [Metric<u64>; 8] = [
     ("dispatcher_reconnects", "Times that a working connection was lost.", |s| s.reconnects),
 ];
 
-const GAUGES: [Metric<f64>; 6] = [
+const GAUGES: [Metric<f64>; 9] = [
     ("dispatcher_in_flight", "Messages that await a confirm.", |s| s.in_flight as f64),
     ("dispatcher_lag_seconds", "Age of the oldest undelivered work.", |s| s.lag.as_secs_f64()),
     ("dispatcher_checkpoint_age_seconds", "Time since this owner saved the checkpoint.", |s| {
@@ -37,6 +37,17 @@ const GAUGES: [Metric<f64>; 6] = [
     }),
     ("dispatcher_halted", "1 once the feed has ended with a failure.", |s| {
         (s.phase == Phase::Halted).into()
+    }),
+    ("dispatcher_snapshot_collections", "Collections whose snapshot is under way or due.", |s| {
+        let count =
+            |it: &SnapshotProgress| it.collections_waiting + i64::from(it.collection.is_some());
+        s.snapshot.as_ref().map_or(0, count) as f64
+    }),
+    ("dispatcher_snapshot_documents", "Documents read of the collection in a snapshot.", |s| {
+        s.snapshot.as_ref().map_or(0, |it| it.documents) as f64
+    }),
+    ("dispatcher_snapshot_estimated_documents", "About how many that collection has.", |s| {
+        s.snapshot.as_ref().map_or(0, |it| it.estimate) as f64
     }),
 ];
 

@@ -66,7 +66,10 @@ pub(crate) fn between(earlier: DateTime, later: DateTime) -> Duration {
 
 async fn search(source: &mut impl Source, from: &Position) -> Result<Backlog, Fault> {
     let present = source.now().await?.time;
-    source.open(from).await?;
+    // A snapshot's documents say nothing about how far behind the changes are.
+    let mut from = from.clone();
+    from.history.snapshots = None;
+    source.open(&from).await?;
     let deadline = tokio::time::Instant::now() + SEARCH_TIME;
     let mut reached = from.time;
     while let Ok(entries) = tokio::time::timeout_at(deadline, source.read(1)).await {

@@ -27,8 +27,9 @@ impl Feed {
     /// Moves the checkpoint. It fails while any instance runs the feed and, without `force`, if the
     /// checkpoint is another collection's.
     pub async fn reset_checkpoint(&self, to: Start, force: bool) -> Result<Reset, Fault> {
-        if self.publishes_changes() && to != Start::Now {
-            return Err(Fault::config("past changes cannot be replayed").with_fix("pass --to now"));
+        if self.publishes_changes() && matches!(to, Start::Time(_)) {
+            return Err(Fault::config("past changes cannot be replayed")
+                .with_fix("pass --to beginning for a snapshot, or --to now"));
         }
         let mut now = self.new_source().now().await.map_err(|fault| self.named(fault))?;
         if matches!(to, Start::Time(time) if time.timestamp_millis() / 1000 > now.time.seconds.into())

@@ -17,6 +17,7 @@ use crate::adapters::{
 };
 use crate::keys::{AfterDelivery, Content, FeedKeys, check_database_name};
 use crate::outbox_keys::OutboxKeys;
+use crate::requests::WithRequests;
 
 /// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
 pub struct Feed {
@@ -53,8 +54,11 @@ impl Feed {
     /// The feed, ready to run by itself. It fails if the publisher's config is incomplete.
     pub fn dispatcher(&self) -> Result<Dispatcher, Fault> {
         let (to, encoder) = ((&*self.name, &Target::Feed), self.new_encoder(None));
-        let dispatcher =
-            self.publisher.dispatcher(to, self.new_source(), self.new_store(), encoder)?;
+        let source = WithRequests::new(
+            self.new_source(),
+            self.publishes_changes().then(|| self.new_store()),
+        );
+        let dispatcher = self.publisher.dispatcher(to, source, self.new_store(), encoder)?;
         let FeedKeys { database, collection, .. } = &self.keys;
         let deleter = self.deletes().then(|| MongoDeleter::new(&self.mongo, database, collection));
         let dispatcher = deleter.into_iter().fold(dispatcher, Dispatcher::deleter);
@@ -72,7 +76,7 @@ impl Feed {
             return Err(Fault::config("a feed has an empty name")
                 .with_fix("name each one, as in [feeds.acme]"));
         }
-        let keys: FeedKeys = section.read()?;
+        let keys = FeedKeys::read(section)?;
         check_database_name(section, &keys.database)?;
         MongoLink::check_collection_name(section, "collection", &keys.collection)?;
         let (publisher, earlier) = (
@@ -126,6 +130,13 @@ impl Feed {
         Some(&*self.keys.collection).filter(|name| *name != "*")
     }
 
+    pub(crate) fn watches(&self, name: &str) -> bool {
+        match self.one_collection() {
+            Some(collection) => collection == name,
+            None => self.source.selects(name) && !self.excluded.contains(name),
+        }
+    }
+
     pub(crate) fn publishes_changes(&self) -> bool {
         self.keys.publish == Content::Changes
     }
@@ -163,11 +174,11 @@ impl Feed {
         } else if changes && keys.watch_mode == WatchMode::Oplog {
             let fix = "set watch_mode = \"changeStream\" for this feed";
             ("watch_mode", "a feed of changes needs a change stream", fix)
-        } else if changes && !matches!(self.settings.start, Start::Auto | Start::Now) {
-            let fix = "set start = \"\" or \"now\" for this feed";
+        } else if changes && matches!(self.settings.start, Start::Time(_)) {
+            let fix = "set start = \"beginning\" or \"now\" for this feed";
             ("start", "past changes cannot be replayed", fix)
         } else if quarantines && changes {
-            let fix = "set on_poison = \"halt\"; with max_message_size set, a larger change becomes a resync";
+            let fix = "set on_poison = \"halt\"; a change that is too large is sent as its key";
             ("on_poison", "a change cannot be read again later, so it cannot be quarantined", fix)
         } else if quarantines && self.store.collection().is_none() {
             let fix = "set on_poison = \"halt\", or remove checkpoint_file";

@@ -7,7 +7,9 @@ use dispatcher_config::{Config, Keys, Layers, Lease, Section, Size};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::MongoLink;
 
-use crate::adapters::{AnyPublisherConfig, AnyStoreConfig, KEYS_OF_EVERY_BUILD};
+use crate::adapters::{
+    AnyPublisherConfig, AnySourceConfig, AnyStoreConfig, KEYS_OF_CHANGES, KEYS_OF_EVERY_BUILD,
+};
 use crate::feed::Feed;
 use crate::keys::FeedKeys;
 use crate::outbox_keys::OutboxKeys;
@@ -51,6 +53,8 @@ impl Feeds {
         let layers = Layers::default().table::<FeedKeys>("feed").map("feed.headers", HEADERS);
         let layers = MongoLink::declare(layers.table::<OutboxKeys>("feed.outbox"));
         let layers = layers.allow(KEYS_OF_EVERY_BUILD).allow(["log.format", "http.listen"]);
+        let layers = layers.allow(KEYS_OF_CHANGES.map(|key| format!("feed.{key}")));
+        let layers = AnySourceConfig::declare(layers);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
         layers.table::<Lease>("lease").table::<Limits>("limits").named_tables("feeds", "feed")
     }

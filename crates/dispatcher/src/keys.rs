@@ -9,12 +9,13 @@ use dispatcher_core::{Fault, OnPoison, OnUnroutable, Ordering, RecordKind, Setti
 use dispatcher_runtime::encode::{Envelope, Template};
 use serde::Deserialize;
 
-use crate::adapters::{PublisherName, WatchMode};
+use crate::adapters::{KEYS_OF_CHANGES, PublisherName, WatchMode};
 
 #[derive(Deserialize)]
 pub(crate) struct FeedKeys {
     pub(crate) database: String,
     /// `*` is the whole database, for changes only.
+    #[serde(default)]
     pub(crate) collection: String,
     pub(crate) tenant: Option<String>,
     #[serde(default)]
@@ -92,7 +93,7 @@ impl Keys for FeedKeys {
         ),
         (
             "start",
-            "Where a feed with no checkpoint begins: \"beginning\", \"now\" or an RFC 3339 time. Unset, it sends the stored commits if all are of the last hour, and otherwise halts.",
+            "Where a feed with no checkpoint begins: \"beginning\", \"now\" or an RFC 3339 time. Unset, it sends the stored commits if all are of the last hour, and otherwise halts. A feed of changes begins with a snapshot unless this is \"now\".",
         ),
         (
             "ordering",
@@ -144,6 +145,30 @@ pub(crate) enum AfterDelivery {
 }
 
 impl FeedKeys {
+    pub(crate) fn read(section: &Section) -> Result<Self, Fault> {
+        let mut keys: Self = section.read()?;
+        let is_set = |key: &&str| section.origin(key).is_some();
+        // Ignoring one would send what it was meant to hide.
+        if let Some(key) =
+            KEYS_OF_CHANGES.into_iter().find(is_set).filter(|_| keys.publish != Content::Changes)
+        {
+            return Err(section
+                .invalid(key, "it applies to a feed of changes only")
+                .with_fix(format!("set publish = \"changes\", or {key} = \"\" for this feed")));
+        }
+        match (&*keys.collection, ["collections", "exclude_collections"].into_iter().find(is_set)) {
+            ("", None) => return Err(section.missing("collection")),
+            ("", Some(_)) => keys.collection = "*".to_owned(),
+            ("*", _) | (_, None) => {}
+            (_, Some(key)) => {
+                return Err(section
+                    .invalid(key, "the feed is limited to one collection by the key collection")
+                    .with_fix("remove collection, or set collection = \"*\" for this feed"));
+            }
+        }
+        Ok(keys)
+    }
+
     pub(crate) fn settings(
         &self,
         section: &Section,

@@ -34,8 +34,10 @@ mod outbox_keys;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
 mod replay;
+mod requests;
 mod resend;
 mod running;
+mod snapshot;
 mod status;
 
 pub use adapters::{StoredCheckpoint, features};
@@ -44,7 +46,10 @@ pub use discovery::Proposal;
 #[cfg(feature = "amqp")]
 pub use dispatcher_adapter_amqp::{AmqpPublisher, Connector, Tls};
 #[cfg(feature = "changestream")]
-pub use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+pub use dispatcher_adapter_mongo_changestream::{
+    ChangeOptions, ChangeStreamSource, FieldList, Filter, FullDocument, OnHistoryLost, Operation,
+    Patterns,
+};
 #[cfg(feature = "oplog")]
 pub use dispatcher_adapter_mongo_oplog::OplogSource;
 #[cfg(feature = "stdout")]

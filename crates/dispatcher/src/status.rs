@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Beginning, Fault, FaultClass};
+use dispatcher_core::{Beginning, Fault, FaultClass, SnapshotProgress};
 use futures_util::{StreamExt, stream};
 
 use crate::backlog::{Backlog, backlog_of, between, plan};
@@ -29,6 +29,8 @@ pub struct FeedStatus {
     pub oplog_headroom: Option<Duration>,
     /// How many of its records are in quarantine.
     pub quarantined: Option<u64>,
+    /// How far its snapshot has come, if one is under way or requested.
+    pub snapshot: Option<SnapshotProgress>,
     /// Why it has halted or would halt, or why the rest could not be found.
     pub error: Option<Fault>,
 }
@@ -63,7 +65,8 @@ impl FeedStatus {
         oldest: Option<DateTime>,
         halt: &mut Option<Fault>,
     ) -> Result<(), Fault> {
-        let (saved, mut source) = (feed.new_store().inspect().await?, feed.new_source());
+        let (mut store, mut source) = (feed.new_store(), feed.new_source());
+        let saved = store.inspect().await?;
         *halt = saved.halt_fault().filter(|_| saved.state.is_ok());
         (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
         let Some(state) = saved.state? else {
@@ -71,6 +74,13 @@ impl FeedStatus {
             self.phase = "new";
             return begins.map(drop).inspect_err(|fault| self.note_failure(fault));
         };
+        if feed.publishes_changes() {
+            let (saved, requests) = (state.progress.snapshots(), store.snapshot_requests().await?);
+            let mut all = saved.cloned().unwrap_or_default();
+            let waiting = requests.iter().filter(|request| request.is_waiting(saved));
+            waiting.for_each(|request| all.add(request.collection.as_deref()));
+            self.snapshot = all.progress();
+        }
         self.position = state.progress.time();
         self.lag = self.position.map(|time| between(time, saved.now));
         let needed = state.progress.position();

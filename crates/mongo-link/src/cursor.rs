@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{Document, RawDocumentBuf, cstr, doc, rawdoc};
 use mongodb::options::SelectionCriteria;
 use mongodb::{Client, ClientSession, ServerType};
 use tokio::sync::Mutex;
@@ -85,6 +85,11 @@ impl Cursor {
 
     /// Runs a `find` or an `aggregate` in place of any earlier one, and gives its first batch.
     pub async fn open(&mut self, command: Document) -> Result<Batch, LinkError> {
+        let command = RawDocumentBuf::try_from(&command);
+        self.open_raw(command.map_err(|why| LinkError::new(&self.action, &why.into()))?).await
+    }
+
+    async fn open_raw(&mut self, command: RawDocumentBuf) -> Result<Batch, LinkError> {
         self.close();
         let start = async |client: Client| client.start_session().causal_consistency(false).await;
         let session = self.link.call(&self.action, self.timeout.limit(), start).await?;
@@ -98,11 +103,25 @@ impl Cursor {
             is_unanswered: false,
         };
         self.is_behind = true;
-        let brings_documents = command.contains_key("find") && !command.contains_key("projection");
+        let brings_documents =
+            command.get_str("find").is_ok() && command.get_document("projection").is_err();
         if brings_documents {
             return self.link.receive_limit.clone().run(self.run(open, command)).await;
         }
         self.run(open, command).await
+    }
+
+    /// Runs a query whose results are few, and gives them all. The command may quote stored text
+    /// that is not UTF-8.
+    pub async fn read_all(
+        &mut self,
+        command: RawDocumentBuf,
+    ) -> Result<Vec<RawDocumentBuf>, LinkError> {
+        let mut all = self.open_raw(command).await?.to_vec();
+        while self.is_open() {
+            all.extend(self.more(usize::MAX, None).await?.to_vec());
+        }
+        Ok(all)
     }
 
     /// The next batch, of about `max_bytes`. A tailing cursor waits up to `wait` for it. Once the
@@ -129,10 +148,9 @@ impl Cursor {
     ) -> Result<Batch, LinkError> {
         let Some(open) = self.open.take() else { return Ok(Batch::default()) };
         let size = self.batch_size(max_bytes);
-        let mut command =
-            doc! { "getMore": open.id, "collection": &open.collection, "batchSize": size };
+        let mut command = rawdoc! { "getMore": open.id, "collection": open.collection.as_str(), "batchSize": size };
         if let Some(wait) = wait {
-            command.insert("maxTimeMS", wait.as_millis() as i64);
+            command.append(cstr!("maxTimeMS"), wait.as_millis() as i64);
         }
         let batch = self.run(open, command).await?;
         let count = batch.len();
@@ -143,6 +161,11 @@ impl Cursor {
     /// Whether the next [`follow`](Self::follow) waits for the link's shared oplog cursor.
     pub fn is_idle(&self) -> bool {
         self.is_idle
+    }
+
+    /// Whether documents are likely to be waiting, since the last batch was full.
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
     }
 
     /// Whether more can come.
@@ -162,7 +185,11 @@ impl Cursor {
         fitting.clamp(1, (8 * count).min(8192)) as i32
     }
 
-    async fn run(&mut self, mut open: ServerCursor, command: Document) -> Result<Batch, LinkError> {
+    async fn run(
+        &mut self,
+        mut open: ServerCursor,
+        command: RawDocumentBuf,
+    ) -> Result<Batch, LinkError> {
         let (began, limit) = (Instant::now(), self.timeout.limit());
         let reply = self.link.call(&self.action, limit, |_| open.send(command)).await;
         self.timeout.record(began.elapsed(), limit);
@@ -190,10 +217,10 @@ impl std::fmt::Debug for Cursor {
 }
 
 impl ServerCursor {
-    async fn send(&mut self, command: Document) -> mongodb::error::Result<RawDocumentBuf> {
+    async fn send(&mut self, command: RawDocumentBuf) -> mongodb::error::Result<RawDocumentBuf> {
         let (database, mut session) =
             (self.client.database(&self.database), self.session.lock().await);
-        let run = database.run_command(command).selection_criteria(self.server.clone());
+        let run = database.run_raw_command(command).selection_criteria(self.server.clone());
         self.is_unanswered = true;
         let reply = run.session(&mut *session).as_raw().await;
         self.is_unanswered = false;

@@ -2,7 +2,7 @@
 //!
 //! A user with any privilege on a collection may ask all of this.
 
-use bson::{Bson, Document, RawDocumentBuf, doc};
+use bson::{Bson, RawDocumentBuf, doc, rawdoc};
 use dispatcher_core::Fault;
 
 use crate::{Cursor, LinkError, MongoLink};
@@ -45,7 +45,7 @@ impl MongoLink {
         database: &str,
         name: &str,
     ) -> Result<NamespaceKind, LinkError> {
-        match self.list_names(database, doc! { "name": name }).await {
+        match self.list_names(database, rawdoc! { "name": name }).await {
             Err(error) if error.is_refusal() => Ok(NamespaceKind::Unknown),
             listed => Ok(listed?.first().map_or(NamespaceKind::Missing, |(_, kind)| *kind)),
         }
@@ -106,14 +106,14 @@ impl MongoLink {
 
     /// The collections that the user has any privilege on, without the views.
     pub async fn collection_names(&self, database: &str) -> Result<Vec<String>, LinkError> {
-        let mut listed = self.list_names(database, Document::new()).await?;
+        let mut listed = self.list_names(database, RawDocumentBuf::new()).await?;
         listed.retain(|(_, kind)| *kind == NamespaceKind::Collection);
         Ok(listed.into_iter().map(|(name, _)| name).collect())
     }
 
     /// A warning with similar names, if the collection is known not to exist.
     pub async fn missing_collection(&self, database: &str, collection: &str) -> Option<String> {
-        let listed = self.list_names(database, Document::new()).await.ok()?;
+        let listed = self.list_names(database, RawDocumentBuf::new()).await.ok()?;
         let mut names: Vec<String> = listed.into_iter().map(|(name, _)| name).collect();
         if names.iter().any(|name| name == collection) {
             return None;
@@ -140,7 +140,7 @@ impl MongoLink {
         database: &str,
         is_excluded: impl Fn(&str) -> bool,
     ) -> Option<String> {
-        let mut listed = self.list_names(database, Document::new()).await.ok()?;
+        let mut listed = self.list_names(database, RawDocumentBuf::new()).await.ok()?;
         listed.retain(|(name, _)| !name.starts_with("system.") && !is_excluded(name));
         if listed.is_empty() {
             let similar = suggesting(&self.similar_databases(database).await);
@@ -158,17 +158,14 @@ impl MongoLink {
     async fn list_names(
         &self,
         database: &str,
-        filter: Document,
+        filter: RawDocumentBuf,
     ) -> Result<Vec<(String, NamespaceKind)>, LinkError> {
         let mut cursor = Cursor::new(self, database, "list the collections".to_owned());
         // Only in this form does it need no privilege of its own.
-        let list = doc! {
+        let list = rawdoc! {
             "listCollections": 1, "filter": filter, "nameOnly": true, "authorizedCollections": true,
         };
-        let mut listed = cursor.open(list).await?.to_vec();
-        while cursor.is_open() {
-            listed.extend(cursor.more(usize::MAX, None).await?.to_vec());
-        }
+        let listed = cursor.read_all(list).await?;
         let name = |entry: &RawDocumentBuf| entry.get_str("name").ok().map(str::to_owned);
         Ok(listed.iter().filter_map(|one| Some((name(one)?, NamespaceKind::of(one)))).collect())
     }

@@ -52,7 +52,7 @@ impl Log {
             }
             Event::Started(progress) => {
                 let first = match self.records {
-                    RecordKind::Changes => "a resync is".to_owned(),
+                    RecordKind::Changes => "a resync and a snapshot are".to_owned(),
                     records => format!("stored {}s are", records.noun()),
                 };
                 info!(
@@ -80,6 +80,16 @@ impl Log {
                         repeats,
                         fix = "bind a queue to the exchange",
                         "a message matched no queue"
+                    );
+                }
+            }
+            Event::TooLarge(record) => {
+                if let Some(repeats) = self.admit("too large", now) {
+                    warn!(
+                        key = record.stream().chars().take(80).collect::<String>(),
+                        repeats,
+                        fix = "raise the broker's max_message_size, or set exclude_fields",
+                        "a message is too large for the broker, so only its key is sent"
                     );
                 }
             }
@@ -136,6 +146,9 @@ impl Log {
         }
         if let Some(reason) = status.reason.filter(|_| status.phase == Phase::Stalled) {
             self.event(&Event::Error(reason), now);
+        }
+        if let Some(snapshot) = &status.snapshot {
+            info!("snapshot in progress: {snapshot}");
         }
         if status.phase == Phase::Replaying {
             info!(published = status.published, behind_seconds = status.lag.as_secs(), "replaying");

@@ -4,12 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use dispatcher_core::{Fault, Halt, ResumeState, Version};
+use dispatcher_core::{Fault, Halt, ResumeState, SnapshotRequest, Version};
 use serde::{Deserialize, Serialize};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// As in Linux. Opening the file reports a circle of links.
 const MAX_LINKS: usize = 40;
+const REQUESTS: &str = ".snapshots";
 
 #[derive(Debug)]
 pub(crate) struct Disk {
@@ -59,6 +60,9 @@ impl Disk {
     pub(crate) fn load(&mut self) -> Result<Option<ResumeState>, Fault> {
         self.lock()?;
         let state = self.read()?;
+        if state.is_none() {
+            self.forget_requests()?;
+        }
         self.saved = state.as_ref().map(|state| state.version);
         Ok(state)
     }
@@ -82,10 +86,43 @@ impl Disk {
     }
 
     pub(crate) fn forget_halt(&self) -> Result<(), Fault> {
-        match fs::remove_file(self.with_suffix(".halt")) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(self.failed("remove the reason for the last halt from beside", &error))
-            }
+        self.remove(".halt", "remove the reason for the last halt from beside")
+    }
+
+    /// The requests have a file of their own, since only the feed may write the checkpoint.
+    pub(crate) fn requests(&self) -> Result<Vec<SnapshotRequest>, Fault> {
+        let read = || {
+            let bytes = dispatcher_io::read_limited(self.with_suffix(REQUESTS), MAX_BYTES)?;
+            io::Result::Ok(serde_json::from_slice(&bytes)?)
+        };
+        match read() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            read => read.map_err(|error| {
+                let path = self.with_suffix(REQUESTS);
+                Fault::fatal(format!("cannot read the requests in {}: {error}", path.display()))
+                    .with_fix("delete that file, and run `dispatcherd snapshot` as the feed's user")
+            }),
+        }
+    }
+
+    pub(crate) fn add_request(&self, request: &SnapshotRequest) -> Result<(), Fault> {
+        let failed = |error| self.failed("store the request beside", &error);
+        // The folder is locked, since each request replaces the file.
+        let folder = File::open(self.folder()).map_err(failed)?;
+        folder.lock().map_err(failed)?;
+        let (state, mut requests) = (self.read()?, self.requests()?);
+        request.add_to(&mut requests, state.as_ref().and_then(|it| it.progress.snapshots()))?;
+        self.replace(REQUESTS, &requests).map_err(failed)
+    }
+
+    /// Only the checkpoint says which of them have been accepted.
+    fn forget_requests(&self) -> Result<(), Fault> {
+        self.remove(REQUESTS, "remove the requests for snapshots from beside")
+    }
+
+    fn remove(&self, suffix: &str, action: &str) -> Result<(), Fault> {
+        match fs::remove_file(self.with_suffix(suffix)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(self.failed(action, &error)),
             _ => Ok(()),
         }
     }
@@ -140,6 +177,7 @@ impl Disk {
             return Err(self.foreign(&old.feed));
         }
         self.forget_halt()?;
+        self.forget_requests()?;
         let old = old.map(|old| old.state.version).unwrap_or_default();
         state.version = Version { epoch: old.epoch.saturating_add(1), revision: 0 };
         self.write(state)
@@ -149,24 +187,28 @@ impl Disk {
         // A failure may come after the rename, so the next save has to read the file again.
         self.saved = None;
         let content = Content { feed: self.feed.clone(), state };
-        self.replace(&content).map_err(|error| self.failed("write", &error))?;
+        self.replace("", &content).map_err(|error| self.failed("write", &error))?;
         self.saved = Some(content.state.version);
         Ok(())
     }
 
-    fn replace(&self, content: &Content) -> io::Result<()> {
-        let temporary = self.with_suffix(".tmp");
+    fn replace(&self, suffix: &str, content: &impl Serialize) -> io::Result<()> {
+        let temporary = self.with_suffix(&format!("{suffix}.tmp"));
         let mut file = File::create(&temporary)?;
         file.write_all((serde_json::to_string_pretty(content)? + "\n").as_bytes())?;
         file.sync_all()?;
-        let target = self.target();
-        fs::rename(&temporary, &target)?;
+        fs::rename(&temporary, self.with_suffix(suffix))?;
         // Only Unix lets a folder be opened and synced, which makes the rename durable.
         if cfg!(unix) {
-            let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
-            File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
+            File::open(self.folder())?.sync_all()?;
         }
         Ok(())
+    }
+
+    fn folder(&self) -> PathBuf {
+        let target = self.target();
+        let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
+        folder.unwrap_or(Path::new(".")).to_owned()
     }
 
     /// Where a symbolic link leads, even if no file is there yet. A rename would replace the link,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Fault, Halt, Ownership, ResumeState, Store};
+use dispatcher_core::{Fault, Halt, Ownership, ResumeState, SnapshotRequest, Store};
 
 use crate::disk::Disk;
 
@@ -30,6 +30,17 @@ impl FileStore {
     /// Why the feed halted, unless it has started again since.
     pub async fn halt(&self) -> Option<Halt> {
         self.on_disk(|disk| Ok(disk.halt())).await.ok()?
+    }
+
+    /// The stored requests for snapshots, including those that the feed has accepted.
+    pub async fn snapshot_requests(&self) -> Result<Vec<SnapshotRequest>, Fault> {
+        self.on_disk(|disk| disk.requests()).await
+    }
+
+    /// Stores a request beside the checkpoint, also while a feed runs.
+    pub async fn request_snapshot(&self, request: &SnapshotRequest) -> Result<(), Fault> {
+        let request = request.clone();
+        self.on_disk(move |disk| disk.add_request(&request)).await
     }
 
     /// Replaces what the file holds, even a damaged state. It fails while another store has the

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{Fault, Halt, ResumeState};
+use dispatcher_core::{Fault, Halt, ResumeState, SnapshotRequest};
 use dispatcher_mongo_link::whole_number;
 use serde::Deserialize;
 
@@ -72,6 +72,11 @@ impl Stored {
         bson::deserialize_from_bson(self.own("halt")?.clone()).ok()
     }
 
+    pub(crate) fn requests(&self) -> Vec<SnapshotRequest> {
+        let stored = self.own("snapshotRequests").cloned();
+        stored.and_then(|list| bson::deserialize_from_bson(list).ok()).unwrap_or_default()
+    }
+
     /// Like the lease, the epoch is read even from a refused document, which a reset must fence.
     pub(crate) fn epoch(&self) -> i64 {
         self.number("epoch").unwrap_or(0)
@@ -97,7 +102,7 @@ impl Stored {
         whole_number(self.own(field)?)
     }
 
-    fn own(&self, field: &str) -> Option<&Bson> {
+    pub(crate) fn own(&self, field: &str) -> Option<&Bson> {
         self.document.get_document("dispatcherd").ok()?.get(field)
     }
 }

@@ -25,6 +25,7 @@ mod inspect;
 mod location;
 mod node;
 mod quarantine;
+mod requests;
 mod store;
 
 pub use config::MongoStoreConfig;

@@ -72,6 +72,9 @@ impl Machine {
                     && session.reported_stall.is_none();
                 None
             }
+            Next::Poison(poison) if scheduler.substitute(poison.id) => {
+                Some(Action::Report(Event::TooLarge(poison.reference)))
+            }
             Next::Poison(poison) => {
                 match self.settings.on_poison {
                     OnPoison::Quarantine if may_go(scheduler, poison.id) => {
@@ -226,8 +229,8 @@ impl Machine {
 
 fn halt_before(Poison { reference: record, fault, .. }: &Poison, settings: &Settings) -> Fault {
     let fix = if settings.records == RecordKind::Changes {
-        "to send a resync message in place of a change that is too large, set max_message_size to \
-         the broker's limit"
+        "to send only the key of a change that is too large, set max_message_size to the broker's \
+         limit"
     } else {
         "to set this record aside and go on, set on_poison = \"quarantine\""
     };

@@ -25,6 +25,8 @@ impl Machine {
             status.leader = self.lease.is_held(now);
             status.in_flight = session.scheduler.in_flight().messages;
             status.checkpoint_age = session.checkpoint.saved_at().map(|at| now.saturating_sub(at));
+            status.snapshot =
+                session.settled().and_then(|state| state.progress.snapshots()?.progress());
             status.lag = session.lag(now, clock);
         }
         status

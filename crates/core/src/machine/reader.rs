@@ -246,6 +246,7 @@ impl Reader {
                         scheduler.forget_partial_record();
                     }
                 }
+                (Item::Position(position), Progress::Replay(replay)) => replay.boundary = position,
                 (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());

@@ -21,6 +21,20 @@ pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 14] = [
     "rabbitmq.tls.key_file",
 ];
 
+/// The keys of `[feed]` that only a feed of changes takes, which every build accepts too.
+pub(crate) const KEYS_OF_CHANGES: [&str; 10] = [
+    "collections",
+    "exclude_collections",
+    "operations",
+    "filter",
+    "include_fields",
+    "exclude_fields",
+    "full_document",
+    "before",
+    "on_history_lost",
+    "snapshot_rate",
+];
+
 /// The error for a key whose value needs an adapter that this build left out.
 pub(super) fn missing_feature(section: &Section, key: &str, feature: &str) -> Fault {
     section

@@ -5,7 +5,7 @@ mod publisher;
 mod source;
 mod store;
 
-pub(crate) use features::KEYS_OF_EVERY_BUILD;
+pub(crate) use features::{KEYS_OF_CHANGES, KEYS_OF_EVERY_BUILD};
 pub use publisher::features;
 pub(crate) use publisher::{AnyPublisherConfig, PublisherCheck, PublisherName};
 pub(crate) use source::{AnySource, AnySourceConfig, Records, WatchMode};

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 #[cfg(feature = "changestream")]
-use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
+use dispatcher_adapter_mongo_changestream::{ChangeOptions, ChangeStreamSource};
 #[cfg(feature = "oplog")]
 use dispatcher_adapter_mongo_oplog::OplogSource;
-use dispatcher_config::Section;
-use dispatcher_core::{Entry, Fault, Gap, OutboxFields, Position, Replay, Source, Survey};
+use dispatcher_config::{Finding, Layers, Section};
+use dispatcher_core::{
+    Entry, Fault, Gap, OutboxFields, Position, Replay, SnapshotRequest, Source, Survey,
+};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use super::features::missing_feature;
@@ -22,10 +24,9 @@ pub(crate) enum WatchMode {
 }
 
 /// A [`WatchMode`] that this build has.
-#[derive(Clone, Copy)]
 pub(crate) enum AnySourceConfig {
     #[cfg(feature = "changestream")]
-    ChangeStream,
+    ChangeStream(Box<ChangeOptions>),
     #[cfg(feature = "oplog")]
     Oplog,
 }
@@ -46,11 +47,17 @@ pub(crate) enum AnySource {
 }
 
 impl AnySourceConfig {
+    pub(crate) fn declare(layers: Layers) -> Layers {
+        #[cfg(feature = "changestream")]
+        let layers = ChangeOptions::declare(layers);
+        layers
+    }
+
     #[allow(unreachable_patterns, reason = "a build may have every source")]
     pub(crate) fn read(mode: WatchMode, feed: &Section) -> Result<Self, Fault> {
         match mode {
             #[cfg(feature = "changestream")]
-            WatchMode::ChangeStream => Ok(Self::ChangeStream),
+            WatchMode::ChangeStream => Ok(Self::ChangeStream(Box::new(ChangeOptions::read(feed)?))),
             #[cfg(feature = "oplog")]
             WatchMode::Oplog => Ok(Self::Oplog),
             WatchMode::ChangeStream => Err(missing_feature(feed, "watch_mode", "changestream")),
@@ -58,23 +65,34 @@ impl AnySourceConfig {
         }
     }
 
+    /// Whether a feed of a whole database has chosen this collection.
+    pub(crate) fn selects(&self, collection: &str) -> bool {
+        match *self {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream(ref options) => options.selects(collection),
+            #[cfg(feature = "oplog")]
+            Self::Oplog => false,
+        }
+    }
+
     pub(crate) fn build(
-        self,
+        &self,
         link: &MongoLink,
         database: &str,
         collection: Option<&str>,
         records: Records<'_>,
     ) -> AnySource {
         let name = collection.unwrap_or_default();
-        match self {
+        match *self {
             #[cfg(feature = "changestream")]
-            Self::ChangeStream => AnySource::ChangeStream(Box::new(match records {
+            Self::ChangeStream(ref options) => AnySource::ChangeStream(Box::new(match records {
                 Records::Commits => ChangeStreamSource::new(link, database, name),
                 Records::Outbox { fields, deletes } => {
                     ChangeStreamSource::outbox(link, database, name, fields.clone(), deletes)
                 }
                 Records::Changes { excluded } => excluded.iter().fold(
-                    ChangeStreamSource::changes(link, database, collection),
+                    ChangeStreamSource::changes(link, database, collection)
+                        .options((**options).clone()),
                     |source, name| source.exclude(name),
                 ),
             })),
@@ -90,13 +108,13 @@ impl AnySourceConfig {
 
     /// What it reads, in words, and the privileges that it needs.
     pub(crate) fn needs(
-        self,
+        &self,
         database: &str,
         collection: Option<&str>,
     ) -> (&'static str, Vec<Privilege>) {
-        match self {
+        match *self {
             #[cfg(feature = "changestream")]
-            Self::ChangeStream => {
+            Self::ChangeStream(_) => {
                 ("a change stream", ChangeStreamSource::privileges(database, collection))
             }
             #[cfg(feature = "oplog")]
@@ -122,6 +140,25 @@ impl AnySource {
     /// Stops the warnings that `check` gives as findings.
     pub(crate) fn silence(&mut self) {
         delegate!(self, silence());
+    }
+
+    pub(crate) fn accept_snapshot_requests(&mut self, requests: &[SnapshotRequest]) {
+        match *self {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream(ref mut source) => source.accept_snapshot_requests(requests),
+            #[cfg(feature = "oplog")]
+            Self::Oplog(_) => {}
+        }
+    }
+
+    /// What only this kind of source needs.
+    pub(crate) async fn check(&self) -> Result<Vec<Finding>, Fault> {
+        match *self {
+            #[cfg(feature = "changestream")]
+            Self::ChangeStream(ref source) => source.check().await,
+            #[cfg(feature = "oplog")]
+            Self::Oplog(_) => Ok(Vec::new()),
+        }
     }
 }
 

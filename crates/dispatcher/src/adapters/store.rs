@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use dispatcher_config::{Layers, Section, format_time};
 use dispatcher_core::bson::DateTime;
-use dispatcher_core::{Fault, Halt, Ownership, Progress, RecordRef, ResumeState, Store};
+use dispatcher_core::{
+    Fault, Halt, Ownership, Progress, RecordRef, ResumeState, SnapshotRequest, Store,
+};
 use dispatcher_mongo_link::{MongoLink, Privilege};
 #[cfg(feature = "store-file")]
 use dispatcher_store_file::{FileStore, FileStoreConfig};
@@ -139,7 +141,29 @@ impl AnyStoreConfig {
     }
 }
 
+macro_rules! delegate {
+    ($any:expr, $($call:tt)+) => {
+        match *$any {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref mut store) => store.$($call)+,
+            #[cfg(feature = "store-file")]
+            Self::File(ref mut store) => store.$($call)+,
+        }
+    };
+}
+
 impl AnyStore {
+    pub(crate) async fn snapshot_requests(&mut self) -> Result<Vec<SnapshotRequest>, Fault> {
+        delegate!(self, snapshot_requests().await)
+    }
+
+    pub(crate) async fn request_snapshot(
+        &mut self,
+        request: &SnapshotRequest,
+    ) -> Result<(), Fault> {
+        delegate!(self, request_snapshot(request).await)
+    }
+
     pub(crate) async fn inspect(&self) -> Result<StoredCheckpoint, Fault> {
         match *self {
             #[cfg(feature = "store-mongo")]
@@ -205,17 +229,6 @@ impl From<Inspection> for StoredCheckpoint {
             quarantined,
         }
     }
-}
-
-macro_rules! delegate {
-    ($any:expr, $($call:tt)+) => {
-        match *$any {
-            #[cfg(feature = "store-mongo")]
-            Self::Mongo(ref mut store) => store.$($call)+,
-            #[cfg(feature = "store-file")]
-            Self::File(ref mut store) => store.$($call)+,
-        }
-    };
 }
 
 impl Store for AnyStore {

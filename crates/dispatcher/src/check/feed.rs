@@ -28,6 +28,8 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
         Ok(more) => {
             findings.extend(check_source(feed, &mut source, source_name).await);
             findings.extend(more);
+            let failed = |fault| vec![Finding::of_fault(Verdict::Fail, "collection", &fault)];
+            findings.extend(source.check().await.unwrap_or_else(failed));
         }
         // Every other check would only say the same.
         Err(fault) => {
@@ -80,7 +82,7 @@ async fn check_collection(
     let warn = |warning: String| Finding::new(Verdict::Warn, "collection", warning);
     let Some(collection) = feed.one_collection() else {
         link.require_database(database).await?;
-        let warning = link.database_warning(database, |name| feed.excluded.contains(name)).await;
+        let warning = link.database_warning(database, |name| !feed.watches(name)).await;
         return Ok(Vec::from_iter(warning.map(warn)));
     };
     if link.require_collection(database, collection).await? == NamespaceKind::Missing {
@@ -165,9 +167,7 @@ async fn check_checkpoint(
         let begins = match (feed.settings.start, &progress) {
             (Start::Now, _) => "now, as `start` says, and skips what is stored".to_owned(),
             (Start::Auto, Progress::Live(_)) => "now, since nothing is stored".to_owned(),
-            (Start::Auto, _) if feed.publishes_changes() => {
-                "with a resync, since documents are stored already".to_owned()
-            }
+            _ if feed.publishes_changes() => "with a resync and a snapshot".to_owned(),
             (Start::Auto, _) => {
                 format!("with all stored {}s, since all are recent", feed.settings.records.noun())
             }

@@ -1,6 +1,6 @@
 //! What the scheduler does with the outcome of an attempt.
 
-use super::pending::PendingRecord;
+use super::pending::{PendingRecord, hash};
 use super::{MessageId, Scheduler};
 use crate::{Fault, Message, Ordering, Outcome, RecordId, RecordRef, Tag, Uptime};
 
@@ -94,6 +94,28 @@ impl Scheduler {
         while let Some(id) = self.attempts.oldest().and_then(|tag| self.end_attempt(tag)) {
             self.ready.insert(id);
         }
+    }
+
+    /// Gives a record that `next` called poison its substitute, if it has one and is only too large.
+    pub(in crate::machine) fn substitute(&mut self, id: RecordId) -> bool {
+        let Some(record) = self.tracker.get_mut(id).filter(|it| it.poison.is_none()) else {
+            return false;
+        };
+        let ([Some(pending)], Some(substitute)) = (&mut *record.messages, record.substitute.take())
+        else {
+            return false;
+        };
+        let unsent = (record.first_unsent == 0).then_some(&mut self.unsent);
+        for load in unsent.into_iter().chain([&mut self.held]) {
+            load.remove(&pending.message);
+            load.add(&substitute);
+        }
+        record.largest = substitute.body.len();
+        (pending.id_hash, pending.message) = (hash(&substitute.id), substitute.into());
+        if !record.is_barrier && !record.is_poison(self.size_limit) {
+            self.barriers.remove(&id);
+        }
+        true
     }
 
     /// Settles a record that `next` called poison.

@@ -28,6 +28,7 @@ pub(in crate::machine) struct PendingRecord {
     pub(super) in_flight: usize,
     pub(super) largest: usize,
     pub(super) poison: Option<Fault>,
+    pub(super) substitute: Option<Box<Message>>,
     pub(super) read_at: Uptime,
     /// When it was first sent, or when `first_unsettled` last rose.
     pub(super) waiting_since: Option<Uptime>,
@@ -86,6 +87,7 @@ impl PendingRecord {
             in_flight: 0,
             largest,
             poison,
+            substitute: record.substitute,
             read_at: now,
             waiting_since: None,
             is_barrier: record.is_barrier,

@@ -54,6 +54,7 @@ fn a_write_carries_its_id_and_what_changed_in_extended_json() {
             expected[key] = value.into();
         }
         expected["id"] = 1.into();
+        expected["key"] = json!({ "region": "eu", "_id": 1 });
         assert_eq!(timeless(&message), expected);
         assert_eq!(message.routing_key, "shop.orders");
         let headers = [("op", op), ("database", "shop"), ("collection", "orders")];
@@ -115,19 +116,30 @@ fn a_resync_or_a_dropped_database_has_a_copy_for_each_collection() {
 }
 
 #[test]
-fn a_change_over_the_size_limit_becomes_a_resync() {
-    let event =
-        change("insert", doc! { "documentKey": { "_id": 1 }, "fullDocument": { "_id": 1 } });
+fn a_change_over_the_size_limit_goes_as_its_key() {
+    let document = doc! { "_id": 1, "text": "x".repeat(70_000) };
+    let event = change("insert", doc! { "documentKey": { "_id": 1 }, "fullDocument": document });
     let whole = only_message(Changes::new(), event.clone());
     let under = |limit| record(Changes::new().max_message_size(limit), event.clone());
 
-    assert_eq!(under(whole.body.len()).messages.unwrap(), std::slice::from_ref(&whole));
-    let resync = under(whole.body.len() - 1);
-    assert!(resync.is_barrier);
-    let copies: [Message; 2] = resync.messages.unwrap().try_into().unwrap();
-    for (copy, key) in copies.iter().zip(["shop", "shop.orders"]) {
-        let expected = json!({ "op": "resync", "database": "shop", "collection": "orders" });
-        assert_eq!((timeless(copy), &*copy.routing_key, &copy.id), (expected, key, &whole.id));
+    let fitting = under(whole.body.len());
+    assert_eq!(fitting.messages.unwrap(), std::slice::from_ref(&whole));
+    let short = *fitting.substitute.unwrap();
+    let expected = json!({
+        "op": "insert", "database": "shop", "collection": "orders",
+        "id": 1, "key": { "_id": 1 }, "tooLarge": true,
+    });
+    assert_eq!((timeless(&short), &short.id), (expected, &whole.id));
+    let too_large = under(whole.body.len() - 1);
+    assert_eq!((too_large.is_barrier, too_large.messages.unwrap()), (false, vec![short]));
+}
+
+#[test]
+fn the_ends_of_a_snapshot_are_barriers_and_its_reads_are_not() {
+    for (op, is_barrier) in [("snapshotStart", true), ("read", false), ("snapshotEnd", true)] {
+        let record = record(Changes::new(), change(op, doc! {}));
+        assert_eq!(record.is_barrier, is_barrier);
+        assert_eq!(record.messages.unwrap()[0].routing_key, "shop.orders");
     }
 }
 

@@ -1,0 +1,12 @@
+//! A source of changes, with snapshots of the documents that already exist.
+
+mod check;
+mod content;
+mod known;
+mod matching;
+mod projection;
+mod snapshot;
+mod source;
+mod version;
+
+pub(crate) use self::source::ChangeSource;

@@ -1,0 +1,237 @@
+//! A user's match on change events. MongoDB evaluates it; this finds only which fields it reads.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+
+use bson::{Bson, Document, doc};
+use dispatcher_core::Fault;
+
+use super::FieldList;
+
+/// The parser recurses with no limit of its own.
+const MAX_BRACKETS: usize = 1000;
+const DOCUMENT: &str = "fullDocument";
+const EVENT_FIELDS: [&str; 14] = [
+    "_id",
+    "clusterTime",
+    "collectionUUID",
+    "commitTimestamp",
+    "documentKey",
+    DOCUMENT,
+    "fullDocumentBeforeChange",
+    "lsid",
+    "ns",
+    "operationType",
+    "to",
+    "txnNumber",
+    "updateDescription",
+    "wallTime",
+];
+
+/// A MongoDB match on change events, as for `watch()`.
+///
+/// It is parsed from JSON5 with Extended JSON values, alone or within `$match` stages.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// The conditions that do not read the document.
+    on_event: Vec<Document>,
+    on_document: Vec<Document>,
+    /// The paths that it reads, from the event. An empty one is the whole event.
+    paths: BTreeSet<String>,
+}
+
+impl Filter {
+    /// It refuses a condition on a field that no change event has, which would match nothing.
+    pub fn new(conditions: Document) -> Result<Self, Fault> {
+        let mut filter = Self::default();
+        filter.add(conditions)?;
+        Ok(filter)
+    }
+
+    pub(crate) fn reads_document(&self) -> bool {
+        !self.on_document.is_empty()
+    }
+
+    /// Whether it reads this top-level field of an event.
+    pub(crate) fn reads(&self, field: &[u8]) -> bool {
+        self.paths.iter().any(|path| path.is_empty() || root(path).as_bytes() == field)
+    }
+
+    /// The top-level fields of the document that it reads, unless it may read any.
+    pub(crate) fn document_fields(&self) -> Option<FieldList> {
+        let paths = self.paths.iter().filter(|path| is_of_document(path));
+        let names = paths.map(|path| Some(root(path.split_once('.')?.1).to_owned()));
+        names.collect::<Option<_>>().map(FieldList::of_paths)
+    }
+
+    pub(crate) fn whole(&self) -> Document {
+        all(self.on_event.iter().chain(&self.on_document).cloned())
+    }
+
+    pub(crate) fn on_document(&self) -> Document {
+        all(self.on_document.iter().cloned())
+    }
+
+    /// The match of a change stream. It passes every write that could take a document out of the
+    /// filter's set.
+    pub(crate) fn for_stream(&self) -> Document {
+        let could_leave = doc! { "operationType": { "$in": ["update", "replace", "delete"] } };
+        let either =
+            self.reads_document().then(|| doc! { "$or": [could_leave, self.on_document()] });
+        all(self.on_event.iter().cloned().chain(either))
+    }
+
+    fn add(&mut self, conditions: Document) -> Result<(), Fault> {
+        for (key, value) in conditions {
+            if let Some(parts) = documents(&value).filter(|_| key == "$and" || key == "$match") {
+                parts.into_iter().try_for_each(|part| self.add(part.clone()))?;
+                continue;
+            }
+            let mut paths = Vec::new();
+            find_paths(&key, &value, &mut paths)?;
+            let reads_document = paths.iter().any(|path| is_of_document(path));
+            let list = if reads_document { &mut self.on_document } else { &mut self.on_event };
+            list.push(doc! { key: value });
+            self.paths.extend(paths);
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Filter {
+    type Err = Fault;
+
+    fn from_str(text: &str) -> Result<Self, Fault> {
+        let refuse = |why: &dyn std::fmt::Display| {
+            Fault::config(format!("it is not a match in JSON: {why}")).with_fix(
+                "write it as in '{ \"fullDocument.status\": \"paid\" }', with straight quotes; \
+                 write an ObjectId as {$oid: \"…\"}, a date as {$date: \"…\"} and a regular \
+                 expression as {$regex: \"…\"}",
+            )
+        };
+        if text.matches(['{', '[']).count() > MAX_BRACKETS {
+            return Err(Fault::config(format!("it has over {MAX_BRACKETS} objects and lists"))
+                .with_fix("mark the wanted documents with a field, and match that field"));
+        }
+        let json: serde_json::Value = json5::from_str(text).map_err(|why| refuse(&why))?;
+        // This parser limits the depth, which the conversion below does not.
+        let json: serde_json::Value =
+            serde_json::from_str(&json.to_string()).map_err(|why| refuse(&why))?;
+        let value = Bson::try_from(json).map_err(|why| refuse(&why))?;
+        let stages = documents(&value).ok_or_else(|| refuse(&"it must be an object"))?;
+        let mut filter = Self::default();
+        stages.into_iter().try_for_each(|stage| filter.add(stage.clone()))?;
+        Ok(filter)
+    }
+}
+
+fn all(conditions: impl Iterator<Item = Document>) -> Document {
+    let conditions = Vec::from_iter(conditions);
+    if conditions.is_empty() {
+        Document::new()
+    } else {
+        doc! { "$and": conditions }
+    }
+}
+
+/// A document, or those of a list that has nothing else.
+fn documents(value: &Bson) -> Option<Vec<&Document>> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().map(Bson::as_document).collect()
+}
+
+fn root(path: &str) -> &str {
+    path.split_once('.').map_or(path, |(root, _)| root)
+}
+
+fn is_of_document(path: &str) -> bool {
+    path.is_empty() || root(path) == DOCUMENT
+}
+
+fn find_paths(key: &str, value: &Bson, paths: &mut Vec<String>) -> Result<(), Fault> {
+    match key {
+        "$and" | "$or" | "$nor" => {
+            for (key, value) in documents(value).into_iter().flatten().flatten() {
+                find_paths(key, value, paths)?;
+            }
+        }
+        "$expr" => find_expression_paths(value, paths),
+        "$comment" => {}
+        operator if operator.starts_with('$') => paths.push(String::new()),
+        path if EVENT_FIELDS.contains(&root(path)) => paths.push(path.to_owned()),
+        path => {
+            return Err(Fault::config(format!("a change event has no field {:?}", root(path)))
+                .with_fix(format!(
+                    "write \"fullDocument.{path}\" for a field of the document, or use one of {}",
+                    EVENT_FIELDS.join(", ")
+                )));
+        }
+    }
+    Ok(())
+}
+
+/// It errs towards more paths: text in a `$literal` counts too.
+fn find_expression_paths(value: &Bson, paths: &mut Vec<String>) {
+    match value {
+        Bson::String(text) if text.starts_with("$$ROOT") || text.starts_with("$$CURRENT") => {
+            paths.push(String::new());
+        }
+        Bson::String(text) => paths.extend(match text.strip_prefix('$') {
+            Some(path) => Some(path.to_owned()),
+            // `$getField` names a field without a `$`.
+            None => EVENT_FIELDS.contains(&&**text).then(|| text.clone()),
+        }),
+        Bson::Array(items) => items.iter().for_each(|item| find_expression_paths(item, paths)),
+        Bson::Document(fields) => fields.values().for_each(|it| find_expression_paths(it, paths)),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Filter {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn a_match_is_the_same_as_json_as_in_mongosh_and_as_a_pipeline() {
+        let expected = doc! { "$and": [{ "operationType": "insert" }, { "fullDocument.n": 1 }] };
+        for text in [
+            r#"{"operationType": "insert", "fullDocument.n": 1}"#,
+            "{ operationType: 'insert', 'fullDocument.n': 1, }",
+            "{ $match: { $and: [{ 'fullDocument.n': 1 }, { operationType: 'insert' }] } }",
+            "[{ $match: { operationType: 'insert' } }, { $match: { 'fullDocument.n': 1 } }]",
+        ] {
+            assert_eq!(parse(text).whole(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn every_way_to_read_the_document_is_noticed() {
+        let fields = |text| parse(text).document_fields().map(|list| list.projection(true));
+        let named =
+            ["{ $nor: [{ 'fullDocument.a.b': 1 }] }", "{ $expr: { $not: ['$fullDocument.a'] } }"];
+        assert_eq!(named.map(fields), [Some(doc! { "a": true }), Some(doc! { "a": true })]);
+        for text in [
+            "{ fullDocument: { $ne: null } }",
+            "{ $expr: '$$ROOT.fullDocument.a' }",
+            "{ $expr: { $getField: 'fullDocument' } }",
+            "{ $jsonSchema: {} }",
+        ] {
+            assert!(parse(text).reads_document() && fields(text).is_none(), "{text}");
+        }
+        assert!(!parse("{ 'fullDocumentBeforeChange.a': 1, 'ns.coll': 'a' }").reads_document());
+    }
+
+    #[test]
+    fn what_would_match_nothing_or_exhaust_the_stack_is_refused() {
+        let deep = format!("{}1{}", "{$not:".repeat(999), "}".repeat(999));
+        for text in
+            ["{ status: 'paid' }", "{ $or: [{ n: 1 }] }", "5", "{", &"[".repeat(99_999), &deep]
+        {
+            assert!(text.parse::<Filter>().is_err(), "{text:.40}");
+        }
+    }
+}
