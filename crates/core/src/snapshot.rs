@@ -186,6 +186,32 @@ mod tests {
     }
 
     #[test]
+    fn the_stored_form_opens_and_is_written_the_same() {
+        let stored = serde_json::json!({
+            "current": {
+                "collection": "b", "since": { "seconds": 5, "increment": 1 },
+                "after": "0e000000105f6964000700000000", "through": null,
+                "isRead": false, "documents": 7, "estimate": 9,
+            },
+            "database": { "since": { "seconds": 4, "increment": 1 }, "after": "b", "remaining": 2 },
+            "waiting": ["a"], "requests": ["r1"], "started": 2,
+        });
+        let snapshots: Snapshots = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(snapshots.progress().unwrap().to_string(), "b 7/9, 3 more");
+        assert_eq!(serde_json::to_value(snapshots).unwrap(), stored);
+    }
+
+    #[test]
+    fn only_accepted_requests_make_room_for_another() {
+        let request = |id: usize| SnapshotRequest { id: id.to_string(), collection: None };
+        let mut stored = Vec::from_iter((0..MAX_REQUESTS).map(request));
+        assert!(request(1000).add_to(&mut stored, None).is_err());
+        let saved = Snapshots { requests: ["0".to_owned()].into(), ..Snapshots::default() };
+        request(1000).add_to(&mut stored, Some(&saved)).unwrap();
+        assert_eq!(stored, Vec::from_iter((1..MAX_REQUESTS).chain([1000]).map(request)));
+    }
+
+    #[test]
     fn too_many_waiting_collections_become_one_snapshot_of_the_database() {
         let mut snapshots = reading("orders");
         (0..=MAX_WAITING).for_each(|number| snapshots.add(Some(&number.to_string())));

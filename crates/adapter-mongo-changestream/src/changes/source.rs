@@ -114,21 +114,21 @@ impl ChangeSource {
     }
 
     /// The next step of the present chunk, if there is one.
-    async fn read_chunk(&mut self, max_bytes: usize) -> Result<Option<Vec<Entry>>, Fault> {
-        let Some(time) = self.schedule.chunk_time() else { return Ok(None) };
+    async fn read_chunk(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        let Some(time) = self.schedule.chunk_time() else { return Ok(Vec::new()) };
         let (state, watch) = (self.active_snapshots().cloned(), &self.stream.watch);
         let (Some(state), Some(reader)) = (state, &mut self.reader) else {
             self.schedule.end_chunk();
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let least = if watch.options.filter.is_some() { FILTERED_PAGE_BYTES } else { 0 };
         let Some(step) = reader.step(watch, state, time, max_bytes.max(least)).await? else {
             self.schedule.postpone();
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let documents = step.iter().filter(|(event, _)| operation(event) == "read").count();
         self.schedule.stepped(documents, watch.options.snapshot_rate);
-        Ok(Some(self.entries_of(step)))
+        Ok(self.entries_of(step))
     }
 
     fn entries_of(&mut self, step: Step) -> Vec<Entry> {
@@ -157,7 +157,7 @@ impl ChangeSource {
         }
         let wait = self.schedule.stream_wait().min(IDLE_WAIT);
         let mut entries = self.stream.read_within(max_bytes, wait).await?;
-        let is_empty = !entries.iter().any(|entry| matches!(entry, Entry::Document(_)));
+        let is_empty = !has_document(&entries);
         // A replica set gives an oplog entry's changes without a pause, and a router does not.
         let is_replica_set = !self.stream.is_sharded();
         let gap = find_gap(self.position.as_ref(), &entries, is_empty && is_replica_set);
@@ -300,11 +300,19 @@ impl Source for ChangeSource {
             monitor.poll(self.exists).await?;
         }
         self.warn_if_due().await;
-        let mut entries = match self.read_chunk(max_bytes).await? {
-            Some(entries) => entries,
-            None => self.read_changes(max_bytes).await?,
-        };
+        let mut entries = self.read_chunk(max_bytes).await?;
+        if entries.is_empty() {
+            entries = self.read_changes(max_bytes).await?;
+            // A feed that has waited for memory to repeat a page is given it for one read only.
+            if !has_document(&entries) {
+                entries.extend(self.read_chunk(max_bytes).await?);
+            }
+        }
         self.content.prepare(&self.stream.watch.options, &mut entries).await?;
         Ok(entries)
     }
+}
+
+fn has_document(entries: &[Entry]) -> bool {
+    entries.iter().any(|entry| matches!(entry, Entry::Document(_)))
 }

@@ -8,8 +8,8 @@ use dispatcher_core::Fault;
 
 use super::FieldList;
 
-/// The parser recurses with no limit of its own.
-const MAX_BRACKETS: usize = 1000;
+/// The JSON5 parser recurses with no limit of its own.
+const MAX_JSON5_BRACKETS: usize = 100;
 const DOCUMENT: &str = "fullDocument";
 const EVENT_FIELDS: [&str; 14] = [
     "_id",
@@ -109,14 +109,15 @@ impl FromStr for Filter {
                  expression as {$regex: \"…\"}",
             )
         };
-        if text.matches(['{', '[']).count() > MAX_BRACKETS {
-            return Err(Fault::config(format!("it has over {MAX_BRACKETS} objects and lists"))
-                .with_fix("mark the wanted documents with a field, and match that field"));
-        }
-        let json: serde_json::Value = json5::from_str(text).map_err(|why| refuse(&why))?;
-        // This parser limits the depth, which the conversion below does not.
-        let json: serde_json::Value =
-            serde_json::from_str(&json.to_string()).map_err(|why| refuse(&why))?;
+        let json: serde_json::Value = if text.matches(['{', '[']).count() <= MAX_JSON5_BRACKETS {
+            json5::from_str(text).map_err(|why| refuse(&why))?
+        } else {
+            serde_json::from_str(text).map_err(|why| {
+                refuse(&format_args!(
+                    "{why}; with over {MAX_JSON5_BRACKETS} objects and lists it must be strict JSON"
+                ))
+            })?
+        };
         let value = Bson::try_from(json).map_err(|why| refuse(&why))?;
         let stages = documents(&value).ok_or_else(|| refuse(&"it must be an object"))?;
         let mut filter = Self::default();
@@ -227,7 +228,9 @@ mod tests {
 
     #[test]
     fn what_would_match_nothing_or_exhaust_the_stack_is_refused() {
-        let deep = format!("{}1{}", "{$not:".repeat(999), "}".repeat(999));
+        let nested = |depth| format!("{}1{}", "{$expr:".repeat(depth), "}".repeat(depth));
+        parse(&nested(MAX_JSON5_BRACKETS));
+        let deep = nested(999);
         for text in
             ["{ status: 'paid' }", "{ $or: [{ n: 1 }] }", "5", "{", &"[".repeat(99_999), &deep]
         {

@@ -114,3 +114,19 @@ fn the_size_limit_of_a_broker_that_is_away_makes_no_record_poison() {
     sim.run_for(seconds(60));
     assert_eq!(sim.status(0).quarantined, 1);
 }
+
+#[test]
+fn a_message_over_the_brokers_limit_is_replaced_in_its_place_by_its_substitute() {
+    for ordering in [Ordering::Stream, Ordering::Keyed, Ordering::Pipelined] {
+        let mut sim = live(|settings| settings.ordering = ordering);
+        sim.history.has_substitutes = true;
+        // The first shows the limit by ending the link, and the second is never sent.
+        for flaw in [Some(Flaw::Oversized), None, Some(Flaw::Oversized), None] {
+            sim.write(0, 1, flaw);
+        }
+        sim.run_until(Sim::has_delivered);
+        assert_eq!(sim.broker.received, [(0, 0), (1, 0), (2, 0), (3, 0)]);
+        let replaced = sim.events.iter().filter(|event| matches!(event, Event::TooLarge(_)));
+        assert_eq!(replaced.count(), 2);
+    }
+}

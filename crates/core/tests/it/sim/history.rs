@@ -73,6 +73,7 @@ pub(crate) struct History {
     pub(crate) replaced_at: Option<usize>,
     /// A planted bug: the scheduler is given another key for each commit whose index this divides.
     pub(crate) misfiles_every: Option<usize>,
+    pub(crate) has_substitutes: bool,
 }
 
 /// Ways for a source to open well and give nothing.
@@ -323,6 +324,8 @@ impl History {
         }
         record.token = (self.feed == Feed::Commits).then_some(commit.token);
         record.is_barrier = commit.is_barrier;
+        record.substitute =
+            self.has_substitutes.then(|| Box::new(Message::new(format!("{index}:0"), vec![0])));
         Item::Record(record)
     }
 }
