@@ -28,6 +28,7 @@ followed! {
     the_readme_quick_start_works: "README.md",
     the_event_store_guide_works: "docs/guides/event-store.md",
     the_outbox_guide_works: "docs/guides/outbox.md",
+    the_guide_to_keeping_a_copy_works: "docs/guides/keep-a-copy.md",
     the_live_queries_guide_works: "docs/guides/live-queries.md",
     the_consuming_guide_works: "docs/guides/consuming.md",
     the_embedding_guide_works: "docs/guides/embedding.md",
