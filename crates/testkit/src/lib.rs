@@ -50,6 +50,7 @@ mod wait;
 mod watchdog;
 
 pub use commit::{Commit, commits_collection};
+pub use fastrand::Rng;
 pub use feed::{Daemon, Feed};
 pub use http::http_get;
 pub use ledger::{Audit, Ledger, Load};

@@ -174,10 +174,17 @@ impl Mongo {
         self.owned()[index].signal(Signal::SIGCONT).await;
     }
 
-    /// Writes to another database until every oplog entry that exists now is gone. Needs
-    /// [`MongoOptions::small_oplog`].
+    /// Writes to another database until every oplog entry that exists now is gone. On a sharded
+    /// cluster it fills each shard's oplog with notes. Needs [`MongoOptions::small_oplog`].
     pub async fn roll_oplog(&self) {
-        self.owned();
+        let is_shard = |server: &&Server| {
+            server.argument("--replSet=").is_some_and(|set| set.contains("shard"))
+        };
+        let shards: Vec<&Server> = self.owned().iter().filter(is_shard).collect();
+        if !shards.is_empty() {
+            join_all(shards.into_iter().map(|shard| self.roll_shards_oplog(shard))).await;
+            return;
+        }
         let client = self.client().await;
         let filler = client.database("testkit").collection::<Document>("filler");
         let mark = oplog_end(&client, -1).await.expect("an oplog");
@@ -189,6 +196,23 @@ impl Mongo {
             oplog_end(&client, 1).await.is_some_and(|oldest| oldest > mark)
         })
         .await;
+    }
+
+    async fn roll_shards_oplog(&self, shard: &Server) {
+        let admin = self.admin_of(shard).await;
+        let mark = oplog_end(admin.client(), -1).await.expect("an oplog");
+        let note = doc! { "appendOplogNote": 1, "data": { "filler": "x".repeat(256 * 1024) } };
+        eventually("a shard's oplog to roll", async || {
+            admin.run_command(note.clone()).await.expect("an oplog note");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            oplog_end(admin.client(), 1).await.is_some_and(|oldest| oldest > mark)
+        })
+        .await;
+    }
+
+    async fn admin_of(&self, server: &Server) -> Database {
+        let client = Client::with_uri_str(self.direct_uri(server.port)).await;
+        client.expect("a MongoDB URI").database("admin")
     }
 
     fn owned(&self) -> &[Server] {

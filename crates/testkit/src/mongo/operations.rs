@@ -1,7 +1,7 @@
 //! What an operator does to a deployment that changes its history: restores, and changes of shards.
 
 use bson::{Document, doc};
-use mongodb::{Client, Database};
+use mongodb::Client;
 
 use super::Mongo;
 use crate::server::Server;
@@ -78,10 +78,5 @@ impl Mongo {
     fn member_of(&self, name: &str) -> &Server {
         let is_member = |server: &&Server| server.argument("--replSet=") == Some(name);
         self.owned().iter().find(is_member).expect("a replica set of that name")
-    }
-
-    async fn admin_of(&self, server: &Server) -> Database {
-        let client = Client::with_uri_str(self.direct_uri(server.port)).await;
-        client.expect("a MongoDB URI").database("admin")
     }
 }
