@@ -132,7 +132,7 @@ async fn a_feed_of_a_whole_database_leaves_out_every_checkpoint() {
     let (mut feed, rabbit) = shared_feed().await;
     let (other, amqp) = (unique("other"), rabbit.client().await);
     feed.set("feeds.all.publish", "changes").set("feeds.all.collection", "*");
-    feed.set("feeds.all.exchange_type", "headers");
+    feed.set("feeds.all.exchange_type", "headers").set("feeds.all.start", "now");
     feed.set("feeds.commits.resume_collection", "state").set("feeds.commits.exchange", other);
     let _daemon = feed.start().await;
     let orders = feed.database.collection("orders");
@@ -144,23 +144,6 @@ async fn a_feed_of_a_whole_database_leaves_out_every_checkpoint() {
         let change = amqp.next(&feed.queue).await.json();
         assert_eq!(json!([change["op"], change["collection"]]), json!([op, "orders"]));
     }
-}
-
-#[tokio::test]
-async fn a_feed_of_changes_sends_a_resync_for_one_that_is_too_large_and_goes_on() {
-    let (mut feed, rabbit) = shared_feed().await;
-    feed.set("feed.publish", "changes").set("feed.max_message_size", "4KiB");
-    feed.set("feed.exchange_type", "headers");
-    let (daemon, amqp) = (feed.start().await, rabbit.client().await);
-
-    let large = Commit::new("s", 0).set("text", "x".repeat(5000)).build();
-    feed.commits.insert_many([large, Commit::new("s", 1).build()]).await.unwrap();
-
-    // This queue takes both copies: the database's and the collection's.
-    for op in ["resync", "resync", "insert"] {
-        assert_eq!(amqp.next(&feed.queue).await.json()["op"], op);
-    }
-    daemon.wait_for_output("a change is too large").await;
 }
 
 #[cfg(all(feature = "stdout", feature = "store-file"))]

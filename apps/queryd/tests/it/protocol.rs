@@ -1,7 +1,7 @@
 use bson::{DateTime, doc, oid::ObjectId};
 use dispatcher_adapter_amqp::{AmqpPublisher, Connector};
-use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
-use dispatcher_core::Phase;
+use dispatcher_adapter_mongo_changestream::{ChangeOptions, ChangeStreamSource, OnHistoryLost};
+use dispatcher_core::{Phase, Settings, Start};
 use dispatcher_runtime::Dispatcher;
 use dispatcher_runtime::encode::Changes;
 use dispatcher_testkit::{MemoryStore, Rabbit, eventually};
@@ -82,12 +82,17 @@ async fn an_external_feed_drives_the_queries() {
     let mut site = site().await;
     let daemon = site.set("queries.feed", "external").start().await;
     let broker = Connector::from_uri(&Rabbit::shared().await.uri()).unwrap();
+    let (mut options, mut settings) = (ChangeOptions::default(), Settings::default());
+    options.on_history_lost = OnHistoryLost::Resync;
+    settings.start = Start::Now;
     let feed = Dispatcher::new(
-        ChangeStreamSource::changes(site.database.client().clone(), site.database.name(), None),
+        ChangeStreamSource::changes(site.database.client().clone(), site.database.name(), None)
+            .options(options),
         AmqpPublisher::new(broker, site.name("log.publisher.ex")),
         MemoryStore::default(),
         Changes::new(),
-    );
+    )
+    .settings(settings);
     let handle = feed.handle();
     tokio::spawn(feed.run());
     eventually("the feed", async || handle.status().phase == Phase::Live).await;

@@ -154,7 +154,7 @@ async fn no_change_passes_a_drop() {
     let (mut feed, rabbit) = keyed_feed(Mode::ChangeStream).await;
     let (amqp, exchange) = (rabbit.client().await, unique("changes"));
     let queue = amqp.tap(&exchange, "topic").await;
-    feed.set("feed.publish", "changes").set("feed.collection", "orders");
+    feed.set("feed.publish", "changes").set("feed.collection", "orders").set("feed.start", "now");
     stop(&feed.set("feed.exchange", exchange).start().await).await;
     let orders = feed.database.collection::<Document>("orders");
     orders.insert_one(doc! { "_id": 0 }).await.unwrap();
