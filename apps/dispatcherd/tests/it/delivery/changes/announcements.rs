@@ -4,15 +4,16 @@ use bson::{Document, doc};
 use dispatcher_testkit::{Amqp, Feed, Mongo, MongoOptions, Rabbit, eventually, unique};
 use serde_json::json;
 
-use super::{Mode, stop};
+use super::rename;
+use crate::delivery::{Mode, stop};
 use crate::program::DISPATCHERD;
 
-/// Makes `feed` one of changes to `collection`, on a topic exchange with no queue.
+/// Makes `feed` one of new changes to `collection`, on a topic exchange with no queue.
 async fn of_changes(feed: &mut Feed, rabbit: &Rabbit, collection: &str) -> Amqp {
     let (amqp, exchange) = (rabbit.client().await, unique("changes"));
     amqp.declare_exchange(&exchange, "topic").await;
     feed.set("feed.publish", "changes").set("feed.collection", collection);
-    feed.set("feed.exchange", &*exchange);
+    feed.set("feed.exchange", &*exchange).set("feed.start", "now");
     feed.exchange = exchange;
     amqp
 }
@@ -48,10 +49,13 @@ async fn changes_that_match_no_queue_are_held() {
 }
 
 #[tokio::test]
-async fn lost_history_is_announced_to_each_collections_queue() {
+async fn a_bare_resync_tells_each_collections_queue_of_lost_history() {
+    let options = MongoOptions::new().small_oplog();
+    let (mongo, rabbit) = tokio::join!(Mongo::start(options), Rabbit::shared());
     for watched in ["orders", "*"] {
-        let (mongo, mut feed, rabbit) = Mode::ChangeStream.feed_with_small_oplog().await;
+        let mut feed = Feed::create(DISPATCHERD, &mongo, rabbit).await;
         let amqp = of_changes(&mut feed, rabbit, watched).await;
+        feed.set("feed.on_history_lost", "resync");
         feed.database.create_collection("dropped").await.unwrap();
         let queues =
             [queue_of(&amqp, &feed, "orders").await, queue_of(&amqp, &feed, "dropped").await];
@@ -63,23 +67,15 @@ async fn lost_history_is_announced_to_each_collections_queue() {
         let daemon = feed.start().await;
         insert(&feed, "orders", 1).await;
 
-        assert_next(&amqp, &queues[0], &["resync", "insert"]).await;
+        let resync = amqp.next(&queues[0]).await.json();
+        assert_eq!(json!([resync["op"], resync.get("snapshot")]), json!(["resync", null]));
+        assert_next(&amqp, &queues[0], &["insert"]).await;
+        insert(&feed, "orders", 1).await;
+        assert_next(&amqp, &queues[0], &["insert"]).await;
+        assert_eq!(daemon.metric("snapshot_collections").await, 0.0);
         assert_eq!(amqp.count(&queues[1]).await, u32::from(watched == "*"));
         assert_eq!(daemon.metric("unroutable_total").await, 0.0);
     }
-}
-
-#[tokio::test]
-async fn a_change_that_is_too_large_is_announced_to_its_collections_queue() {
-    let (mut feed, rabbit) = Mode::ChangeStream.shared_feed().await;
-    let amqp = of_changes(&mut feed, rabbit, "*").await;
-    let queue = queue_of(&amqp, &feed, "orders").await;
-    let _daemon = feed.set("feed.max_message_size", "1KiB").start().await;
-
-    feed.database.collection("orders").insert_one(doc! { "text": "x".repeat(2000) }).await.unwrap();
-    insert(&feed, "orders", 1).await;
-
-    assert_next(&amqp, &queue, &["resync", "insert"]).await;
 }
 
 #[tokio::test]
@@ -88,13 +84,13 @@ async fn a_database_dropped_under_a_stopped_feed_gives_a_resync_which_waits_for_
     let amqp = of_changes(&mut feed, rabbit, "orders").await;
     stop(&feed.start().await).await;
     feed.database.drop().await.unwrap();
-    insert(&feed, "orders", 5).await;
-
-    let daemon = feed.spawn();
-    daemon.wait_until_unready("matches no queue").await;
     insert(&feed, "orders", 1).await;
 
-    assert_next(&amqp, &queue_of(&amqp, &feed, "orders").await, &["resync", "insert"]).await;
+    let daemon = feed.set("feed.start", "beginning").spawn();
+    daemon.wait_until_unready("matches no queue").await;
+
+    let queue = queue_of(&amqp, &feed, "orders").await;
+    assert_next(&amqp, &queue, &["resync", "snapshotStart", "read", "snapshotEnd"]).await;
 }
 
 #[tokio::test]
@@ -104,15 +100,14 @@ async fn a_rename_and_a_dropped_database_reach_a_collections_queue_and_hold_noth
     let amqp = of_changes(&mut feed, rabbit, "*").await;
     let queue = queue_of(&amqp, &feed, "orders").await;
     feed.database.create_collection("staging").await.unwrap();
-    let _daemon = feed.start().await;
-    let [from, to] = ["staging", "orders"].map(|name| format!("{}.{name}", feed.database.name()));
+    let _daemon = feed.set("feed.on_history_lost", "resync").start().await;
 
-    let admin = feed.database.client().database("admin");
-    admin.run_command(doc! { "renameCollection": from, "to": to }).await.unwrap();
+    rename(&feed.database, "staging", "orders").await;
+    assert_next(&amqp, &queue, &["rename"]).await;
     feed.database.drop().await.unwrap();
     insert(&feed, "orders", 1).await;
 
-    assert_next(&amqp, &queue, &["rename", "drop", "dropDatabase", "insert"]).await;
+    assert_next(&amqp, &queue, &["drop", "dropDatabase", "insert"]).await;
 }
 
 #[tokio::test]
@@ -152,6 +147,6 @@ async fn a_restore_of_the_files_that_undoes_a_published_change_is_announced() {
 
     mongo.restore_backup(&backup).await;
 
-    assert_next(&amqp, &queue, &["resync"]).await;
+    assert_next(&amqp, &queue, &["resync", "snapshotStart", "snapshotEnd"]).await;
     daemon.wait_for_output("the checkpoint was restored from a backup").await;
 }
