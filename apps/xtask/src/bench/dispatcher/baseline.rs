@@ -93,7 +93,8 @@ impl Publisher {
 
     async fn publish(&self, message: &Delivery) -> Result<()> {
         self.room.acquire().await.context("the broker refused a message")?.forget();
-        let target = BasicPublishArguments::new(&message.exchange, "").mandatory(true).finish();
+        let mut target = BasicPublishArguments::new(&message.exchange, &message.routing_key);
+        target.mandatory(true);
         let (properties, body) = (message.properties.clone(), message.body.clone());
         Ok(self.amqp.channel().basic_publish(properties, body, target).await?)
     }

@@ -12,6 +12,7 @@ mod outbox;
 mod progress;
 mod relay;
 mod rig;
+mod snapshot;
 mod workload;
 
 use anyhow::{Result, ensure};
@@ -23,8 +24,8 @@ use super::Args;
 use crate::cargo;
 
 const USUAL: [&str; 7] = ["drain", "uniform", "bursts", "zipf", "hot", "outbox", "latency"];
-const FURTHER: [&str; 7] =
-    ["large", "tls", "busy", "feeds", "memory", "replay-memory", "stuck-key"];
+const FURTHER: [&str; 8] =
+    ["large", "tls", "busy", "feeds", "memory", "replay-memory", "stuck-key", "snapshot"];
 
 pub(super) async fn run(args: &Args) -> Result<()> {
     let scenarios = args.scenarios(&USUAL, &FURTHER)?;
@@ -52,6 +53,7 @@ pub(super) async fn run(args: &Args) -> Result<()> {
             "memory" => memory::backlog(&rig).await?,
             "replay-memory" => memory::replay(&rig).await?,
             "stuck-key" => memory::stuck_key(&rig).await?,
+            "snapshot" => snapshot::run(&rig).await?,
             other => unreachable!("{other} is not a scenario"),
         }
     }
