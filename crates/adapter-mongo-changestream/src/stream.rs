@@ -76,18 +76,17 @@ impl Stream {
         let batch = self.cursor.follow(max_bytes, wait).await.map_err(|error| self.fault(error))?;
         let mut entries = Vec::with_capacity(2 * batch.len() + 1);
         for event in batch.documents() {
-            let data = event.get_document("_id").and_then(|token| token.get_str("_data"));
-            let data = data.map_err(unreadable)?;
-            token::advance(&mut position, data);
+            let token = event.get_document("_id").map_err(unreadable)?;
+            token::advance(&mut position, token).map_err(unreadable)?;
             let Some(event) = self.fragments.join(event) else { continue };
             entries.extend(self.watch.document(event, &mut position)?.map(Entry::Document));
             if !self.fragments.is_at_fragment {
                 entries.push(Entry::Position(position.clone()));
             }
         }
-        if let Some(data) = batch.resume_token().filter(|_| self.cursor.is_open()) {
+        if let Some(token) = batch.resume_token().filter(|_| self.cursor.is_open()) {
             let mut idle = position.clone();
-            token::advance(&mut idle, data);
+            token::advance(&mut idle, token).map_err(unreadable)?;
             // An unchanged position is given too: it is the only sign of a shard without a majority.
             let is_repeated = entries.is_empty() && !self.fragments.is_at_fragment;
             if idle.time >= position.time && (is_repeated || idle != position) {
@@ -128,13 +127,21 @@ impl Stream {
     fn fault(&self, error: LinkError) -> Fault {
         match error.code() {
             // History lost, token not found, token invalid, cursor overtaken, token unparsable.
-            Some(286 | 280 | 260 | 136 | 9 | 50811) => Fault::position_lost(error.to_string()),
-            // An event is larger than its document. The scan reads the document alone.
-            Some(10334) => Fault::position_lost(format!(
+            Some(286 | 280 | 260 | 136 | 9 | 50811) => {
+                // The text can end with a token, which holds a document's key.
+                Fault::position_lost(error.to_string().split(" {").next().unwrap_or_default())
+            }
+            // A token is damaged, or is from a checkpoint of format 1, which has no type bits.
+            Some(_) if error.cause().contains("KeyString format error") => {
+                Fault::position_lost(error.to_string())
+            }
+            // An event, or one fragment, is larger than its document. A scan reads the document alone.
+            Some(10334 | 7182500) => Fault::position_lost(format!(
                 "a change event of {} is too large to read",
                 self.watch
             )),
-            _ => self.watch.needing_privileges(error),
+            _ => (self.watch.options.filter.as_ref().and_then(|filter| filter.failure(&error)))
+                .unwrap_or_else(|| self.watch.needing_privileges(error)),
         }
     }
 }
@@ -151,7 +158,9 @@ impl Source for Stream {
         let opened = self.cursor.open(self.watch.command(Document::new(), Features::Basic)).await;
         let batch = opened.map_err(|error| self.watch.needing_privileges(error))?;
         self.cursor.close();
-        batch.resume_token().into_iter().for_each(|data| token::advance(&mut position, data));
+        if let Some(token) = batch.resume_token() {
+            token::advance(&mut position, token).map_err(unreadable)?;
+        }
         Ok(position)
     }
 
@@ -178,8 +187,8 @@ impl Source for Stream {
 }
 
 fn start_after(position: &Position) -> Document {
-    match &position.point {
-        Point::Token { data } => doc! { "startAfter": { "_data": &**data } },
-        _ => doc! { "startAtOperationTime": Timestamp::from(position.time) },
+    match position.resume_token() {
+        Some(token) => doc! { "startAfter": token },
+        None => doc! { "startAtOperationTime": Timestamp::from(position.time) },
     }
 }

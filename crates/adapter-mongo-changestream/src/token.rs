@@ -1,6 +1,7 @@
 //! What a resume token says. It is hex of: a time, a version, a kind, an index in its transaction,
 //! whether it is an invalidation, and for an event the collection's UUID.
 
+use bson::RawDocument;
 use dispatcher_core::uuid::Uuid;
 use dispatcher_core::{ClusterTime, CollectionId, Point, Position};
 
@@ -12,9 +13,12 @@ const ZERO: usize = 0x29;
 
 /// Moves `position` to the token. Where its time cannot be read, the earlier one errs towards a
 /// longer replay.
-pub(crate) fn advance(position: &mut Position, data: &str) {
+pub(crate) fn advance(position: &mut Position, token: &RawDocument) -> bson::error::Result<()> {
+    let data = token.get_str("_data")?;
     position.time = ClusterTime::of_resume_token(data).unwrap_or(position.time);
     position.point = Point::Token { data: data.into() };
+    position.type_bits = token.get_binary("_typeBits").ok().map(|bits| bits.bytes.into());
+    Ok(())
 }
 
 /// The collection of an event. Unlike `listCollections`, this needs no privilege.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use bson::{Bson, Document, RawDocument, RawDocumentBuf, cstr, doc, rawdoc};
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, Timestamp, cstr, doc, rawdoc};
 use dispatcher_core::{ClusterTime, CollectionId, Fault, FaultClass, Position, RecordKind};
 use dispatcher_mongo_link::{LinkError, MongoLink};
 use tracing::warn;
@@ -158,6 +158,15 @@ impl Watch {
                 { "operationType": { "$in": ["dropDatabase", "invalidate"] } },
             ] };
             filter = doc! { "$and": [is_watched, filter] };
+        }
+        // The server must find the event that it resumes after, even if the settings now hide it.
+        // It does not send that event. The time lets it apply the match to the oplog.
+        if let Ok(data) = start.get_document("startAfter").and_then(|token| token.get_str("_data"))
+            && let Some(time) =
+                ClusterTime::of_resume_token(data).filter(|_| token::is_of_event(data))
+        {
+            let resumed = doc! { "clusterTime": Timestamp::from(time), "_id._data": data };
+            filter = doc! { "$or": [filter, resumed] };
         }
         let split = (features == Features::SplitEvents)
             .then(|| doc! { "$changeStreamSplitLargeEvent": {} });

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bson::spec::BinarySubtype;
+use bson::{Binary, Document, doc};
 use serde::{Deserialize, Serialize};
 
 use crate::{ClusterTime, History};
@@ -17,6 +19,10 @@ pub struct Position {
     pub time: ClusterTime,
     /// The exact place.
     pub point: Point,
+    /// The `_typeBits` that go with a change stream's token, if it has any. Without them MongoDB
+    /// cannot read a token that holds an `_id` such as 0.5.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub type_bits: Option<Arc<[u8]>>,
     /// Names the history that the position belongs to, such as a replica set, where that is known.
     #[serde(default)]
     pub origin: Option<Arc<str>>,
@@ -28,13 +34,25 @@ pub struct Position {
 impl Position {
     /// A position of unknown origin.
     pub fn new(time: ClusterTime, point: Point) -> Self {
-        Self { time, point, origin: None, history: History::default() }
+        Self { time, point, type_bits: None, origin: None, history: History::default() }
     }
 
     /// A position for a source that has no clock. `data` is any text from which that source can
     /// resume.
     pub fn token(data: impl Into<String>) -> Self {
         Self::new(ClusterTime::default(), Point::Token { data: data.into().into() })
+    }
+
+    /// A [`Point::Token`] as a change stream takes it.
+    pub fn resume_token(&self) -> Option<Document> {
+        let mut token = doc! { "_data": self.as_token()? };
+        if let Some(bits) = &self.type_bits {
+            token.insert(
+                "_typeBits",
+                Binary { subtype: BinarySubtype::Generic, bytes: bits.to_vec() },
+            );
+        }
+        Some(token)
     }
 
     /// The text of a [`Point::Token`].

@@ -25,8 +25,9 @@ pub struct Snapshots {
     pub waiting: Arc<BTreeSet<String>>,
     /// The ids of the stored [requests](SnapshotRequest) that have been accepted.
     pub requests: Arc<[String]>,
-    /// How many collections' snapshots have begun. It keeps their message ids apart.
-    pub started: i64,
+    /// No document is read as of an earlier time. Versions therefore never fall within a snapshot,
+    /// and a later snapshot has higher versions and other message ids.
+    pub earliest: ClusterTime,
 }
 
 /// The snapshot of one collection, in the order of `_id`.
@@ -113,6 +114,7 @@ impl Snapshots {
     /// Adds a snapshot of a collection, or with `None` of the whole database. An unfinished
     /// snapshot that it covers is given up.
     pub fn add(&mut self, collection: Option<&str>) {
+        self.earliest.increment = self.earliest.increment.saturating_add(1);
         match collection.filter(|_| self.waiting.len() < MAX_WAITING) {
             Some(name) => {
                 self.current.take_if(|current| *current.collection == *name);
@@ -194,7 +196,7 @@ mod tests {
                 "isRead": false, "documents": 7, "estimate": 9,
             },
             "database": { "since": { "seconds": 4, "increment": 1 }, "after": "b", "remaining": 2 },
-            "waiting": ["a"], "requests": ["r1"], "started": 2,
+            "waiting": ["a"], "requests": ["r1"], "earliest": { "seconds": 6, "increment": 1 },
         });
         let snapshots: Snapshots = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!(snapshots.progress().unwrap().to_string(), "b 7/9, 3 more");

@@ -44,10 +44,10 @@ impl Batch {
         self.count == 0
     }
 
-    /// The `_data` of a change stream's position after the documents.
-    pub fn resume_token(&self) -> Option<&str> {
+    /// A change stream's position after the documents.
+    pub fn resume_token(&self) -> Option<&RawDocument> {
         let cursor = self.reply.get_document("cursor").ok()?;
-        cursor.get_document("postBatchResumeToken").ok()?.get_str("_data").ok()
+        cursor.get_document("postBatchResumeToken").ok()
     }
 
     /// The size of the documents together.

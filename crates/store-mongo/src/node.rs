@@ -13,12 +13,10 @@ pub(crate) const LATER_FIELDS: [&str; 3] = ["version", "primary", "recovery"];
 /// The values of `changeStreamToken` and `lastCommitToken` that stand for `state`.
 pub(crate) fn mirror(state: &ResumeState) -> (Bson, Bson) {
     let position = match &state.progress {
-        Progress::Live(Position { point: Point::Token { data }, .. }) => {
-            Some(doc! { "_data": &**data })
-        }
         Progress::Live(Position { point: Point::Entry { .. }, time, .. }) => {
             Some(doc! { "ts": bson::Timestamp::from(*time) })
         }
+        Progress::Live(position) => position.resume_token(),
         _ => None,
     };
     let last_token = match &state.progress {
@@ -129,10 +127,12 @@ fn position(value: &Bson, fallback: Option<ClusterTime>) -> Option<Position> {
         return Some(Position::new(ts.into(), Point::Entry { term: None }));
     }
     let data = value.get_str("_data").ok()?;
-    Some(Position::new(
+    let mut position = Position::new(
         ClusterTime::of_resume_token(data).or(fallback)?,
         Point::Token { data: data.into() },
-    ))
+    );
+    position.type_bits = value.get_binary_generic("_typeBits").ok().map(|bits| bits[..].into());
+    Some(position)
 }
 
 fn time_of(value: &Bson) -> Option<ClusterTime> {

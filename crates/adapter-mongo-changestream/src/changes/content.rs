@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, cstr, doc};
 use dispatcher_core::raw::{Fields, Value};
 use dispatcher_core::{Entry, Fault};
-use dispatcher_mongo_link::MongoLink;
+use dispatcher_mongo_link::{Cursor, MongoLink};
 use tracing::warn;
 
+use super::lookup;
 use super::matching::Matcher;
 use super::projection::{Projection, is_empty_update};
 use crate::builder::{Builder, elements};
@@ -20,6 +21,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(super) struct Content {
     matcher: Matcher,
+    lookups: Cursor,
     is_validated: bool,
     warned_at: Option<Instant>,
 }
@@ -36,7 +38,13 @@ enum State {
 
 impl Content {
     pub(super) fn new(link: &MongoLink, database: &str) -> Self {
-        Self { matcher: Matcher::new(link, database), is_validated: false, warned_at: None }
+        let lookups = Cursor::new(link, database, "look up a changed document".to_owned());
+        Self {
+            matcher: Matcher::new(link, database),
+            lookups,
+            is_validated: false,
+            warned_at: None,
+        }
     }
 
     /// Fails if MongoDB refuses the filter or a list of fields.
@@ -66,6 +74,11 @@ impl Content {
         options: &ChangeOptions,
         entries: &mut Vec<Entry>,
     ) -> Result<(), Fault> {
+        if options.document_source() == Some(FullDocument::Lookup) {
+            for event in events(entries) {
+                lookup::complete(&mut self.lookups, event).await?;
+            }
+        }
         if options.before || options.document_source().is_some() {
             events(entries).for_each(|event| self.mark_missing_images(options, event));
         }
@@ -117,7 +130,9 @@ impl Content {
             })
         }));
         let condition = if is_snapshot { filter.whole() } else { filter.on_document() };
-        let results = self.matcher.evaluate(condition, candidates).await?;
+        let results = self.matcher.evaluate(condition, candidates).await;
+        let results = results
+            .map_err(|error| filter.failure(&error).unwrap_or_else(|| error.into_read_fault()))?;
         let state = |index: Option<usize>| match index.and_then(|index| results.get(index)) {
             None => State::Absent,
             Some(None) => State::TooLarge,

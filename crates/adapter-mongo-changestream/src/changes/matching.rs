@@ -25,7 +25,7 @@ impl Matcher {
         &mut self,
         condition: Document,
         events: Vec<RawDocumentBuf>,
-    ) -> Result<Vec<Option<bool>>, Fault> {
+    ) -> Result<Vec<Option<bool>>, LinkError> {
         let fits = |event: &RawDocumentBuf| event.as_bytes().len() <= MAX_BYTES;
         let mut results = Vec::from_iter(events.iter().map(|event| fits(event).then_some(false)));
         let mut events = (0i64..).zip(events).filter(|(_, event)| fits(event)).peekable();
@@ -37,8 +37,7 @@ impl Matcher {
                 event.append(cstr!("index"), index);
                 group.push(event);
             }
-            let matched = self.run(group, &doc! { "$match": &condition }).await;
-            for index in matched.map_err(LinkError::into_read_fault)? {
+            for index in self.run(group, &doc! { "$match": &condition }).await? {
                 results.get_mut(index).into_iter().for_each(|result| *result = Some(true));
             }
         }

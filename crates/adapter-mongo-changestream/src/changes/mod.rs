@@ -3,6 +3,7 @@
 mod check;
 mod content;
 mod known;
+mod lookup;
 mod matching;
 mod projection;
 mod snapshot;

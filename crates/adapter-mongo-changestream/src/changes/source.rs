@@ -9,7 +9,7 @@ use dispatcher_core::{
     ClusterTime, Entry, Fault, Gap, Position, Replay, SnapshotRequest, Snapshots, Source, Stored,
     Survey,
 };
-use dispatcher_mongo_link::CollectionMonitor;
+use dispatcher_mongo_link::{CollectionMonitor, NamespaceKind};
 use tracing::warn;
 
 use super::content::{Content, operation};
@@ -116,7 +116,8 @@ impl ChangeSource {
     /// The next step of the present chunk, if there is one.
     async fn read_chunk(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
         let Some(time) = self.schedule.chunk_time() else { return Ok(Vec::new()) };
-        let (state, watch) = (self.active_snapshots().cloned(), &self.stream.watch);
+        let state = self.active_snapshots().filter(|state| time >= state.earliest).cloned();
+        let watch = &self.stream.watch;
         let (Some(state), Some(reader)) = (state, &mut self.reader) else {
             self.schedule.end_chunk();
             return Ok(Vec::new());
@@ -152,15 +153,16 @@ impl ChangeSource {
 
     /// Reads the change stream. If a chunk is due, the changes that must follow it are left pending.
     async fn read_stream(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
-        if self.active_snapshots().is_none() {
+        let Some(earliest) = self.active_snapshots().map(|snapshots| snapshots.earliest) else {
             return self.stream.read(max_bytes).await;
-        }
+        };
         let wait = self.schedule.stream_wait().min(IDLE_WAIT);
         let mut entries = self.stream.read_within(max_bytes, wait).await?;
         let is_empty = !has_document(&entries);
         // A replica set gives an oplog entry's changes without a pause, and a router does not.
         let is_replica_set = !self.stream.is_sharded();
         let gap = find_gap(self.position.as_ref(), &entries, is_empty && is_replica_set);
+        let gap = gap.filter(|gap| gap.time >= earliest);
         self.schedule.is_blocked = is_empty && gap.is_none();
         if let Some(gap) = gap
             && self
@@ -180,7 +182,7 @@ impl ChangeSource {
         }
         for entry in &mut entries {
             match entry {
-                Entry::Document(event) => self.note_change(event),
+                Entry::Document(event) => self.note_change(event).await?,
                 Entry::Position(position) => self.complete(position),
                 _ => {}
             }
@@ -193,10 +195,10 @@ impl ChangeSource {
     }
 
     /// Adds the version to an event, and follows what becomes of the collections.
-    fn note_change(&mut self, event: &mut RawDocumentBuf) {
-        let watch = &self.stream.watch;
+    async fn note_change(&mut self, event: &mut RawDocumentBuf) -> Result<(), Fault> {
+        let Stream { link, watch, .. } = &self.stream;
         if watch.invalidations.is_some() {
-            return;
+            return Ok(());
         }
         version::of_change(event).into_iter().for_each(|it| event.append(cstr!("version"), it));
         let [name, new_name] = ["ns", "to"].map(|field| watch.collection_in(event, field));
@@ -206,13 +208,21 @@ impl ChangeSource {
         if let (Some(name), Some(snapshots), false) = (name, &mut self.snapshots, self.exists) {
             Arc::make_mut(snapshots).cancel(name);
         }
-        if new_name.is_some() && watch.options.on_history_lost == OnHistoryLost::Snapshot {
-            Arc::make_mut(self.snapshots.get_or_insert_default()).add(new_name);
+        let mut unsent = new_name;
+        // Before MongoDB 8.0, `movePrimary` reports the drop of each collection that it has moved.
+        if let Some(name) = name.filter(|_| self.stream.is_sharded() && operation(event) == "drop")
+            && link.namespace_kind(&watch.database, name).await? == NamespaceKind::Collection
+        {
+            unsent = Some(name);
+        }
+        if unsent.is_some() && watch.options.on_history_lost == OnHistoryLost::Snapshot {
+            Arc::make_mut(self.snapshots.get_or_insert_default()).add(unsent);
         }
         if operation(event) == "dropDatabase" {
             self.known.list_in(event);
             self.known.clear();
         }
+        Ok(())
     }
 
     fn complete(&self, position: &mut Position) {
@@ -285,6 +295,10 @@ impl Source for ChangeSource {
                 || snapshots.as_deref().is_some_and(Snapshots::is_active));
         if has_snapshot {
             Arc::make_mut(snapshots.get_or_insert_default()).add(watch.collection.as_deref());
+        }
+        // The clock of a restored deployment can be behind that of the lost position.
+        if let Some(snapshots) = snapshots {
+            Arc::make_mut(snapshots).earliest = boundary.time.previous();
         }
         let mut resync = self.resync(boundary.time, has_snapshot);
         KnownCollections::all(link, watch, Some(&boundary)).await?.list_in(&mut resync);

@@ -5,11 +5,17 @@ use std::str::FromStr;
 
 use bson::{Bson, Document, doc};
 use dispatcher_core::Fault;
+use dispatcher_mongo_link::LinkError;
 
 use super::FieldList;
 
 /// The JSON5 parser recurses with no limit of its own.
 const MAX_JSON5_BRACKETS: usize = 100;
+/// A bad value, a wrong type, an overflow and a failed conversion.
+const EXPRESSION_ERRORS: [i32; 4] = [2, 14, 15, 241];
+/// From here on, codes stand for places in the server's source, as most errors of operators do.
+const FIRST_UNNAMED_ERROR: i32 = 15000;
+const CLIENT_KILLED: i32 = 46841;
 const DOCUMENT: &str = "fullDocument";
 const EVENT_FIELDS: [&str; 14] = [
     "_id",
@@ -38,6 +44,8 @@ pub struct Filter {
     on_document: Vec<Document>,
     /// The paths that it reads, from the event. An empty one is the whole event.
     paths: BTreeSet<String>,
+    /// Only an expression can fail on a document.
+    has_expression: bool,
 }
 
 impl Filter {
@@ -81,6 +89,19 @@ impl Filter {
         all(self.on_event.iter().cloned().chain(either))
     }
 
+    /// The halt for an error that an expression has raised on some document. It leaves MongoDB's
+    /// text out, which can quote an excluded field.
+    pub(crate) fn failure(&self, error: &LinkError) -> Option<Fault> {
+        let code = error.code().filter(|code| self.has_expression && *code != CLIENT_KILLED)?;
+        (EXPRESSION_ERRORS.contains(&code) || code >= FIRST_UNNAMED_ERROR).then(|| {
+            Fault::fatal(format!(
+                "the filter's $expr fails on a document, with MongoDB's error {code}"
+            ))
+            .with_fix("make the expression accept any value, for example by $convert with onError")
+            .with_summary("its filter fails on a document")
+        })
+    }
+
     fn add(&mut self, conditions: Document) -> Result<(), Fault> {
         for (key, value) in conditions {
             if let Some(parts) = documents(&value).filter(|_| key == "$and" || key == "$match") {
@@ -88,11 +109,41 @@ impl Filter {
                 continue;
             }
             let mut paths = Vec::new();
-            find_paths(&key, &value, &mut paths)?;
+            self.find_paths(&key, &value, &mut paths)?;
             let reads_document = paths.iter().any(|path| is_of_document(path));
             let list = if reads_document { &mut self.on_document } else { &mut self.on_event };
             list.push(doc! { key: value });
             self.paths.extend(paths);
+        }
+        Ok(())
+    }
+
+    fn find_paths(
+        &mut self,
+        key: &str,
+        value: &Bson,
+        paths: &mut Vec<String>,
+    ) -> Result<(), Fault> {
+        match key {
+            "$and" | "$or" | "$nor" => {
+                for (key, value) in documents(value).into_iter().flatten().flatten() {
+                    self.find_paths(key, value, paths)?;
+                }
+            }
+            "$expr" => {
+                self.has_expression = true;
+                find_expression_paths(value, paths);
+            }
+            "$comment" => {}
+            operator if operator.starts_with('$') => paths.push(String::new()),
+            path if EVENT_FIELDS.contains(&root(path)) => paths.push(path.to_owned()),
+            path => {
+                return Err(Fault::config(format!("a change event has no field {:?}", root(path)))
+                .with_fix(format!(
+                    "write \"fullDocument.{path}\" for a field of the document, or use one of {}",
+                    EVENT_FIELDS.join(", ")
+                )));
+            }
         }
         Ok(())
     }
@@ -147,28 +198,6 @@ fn root(path: &str) -> &str {
 
 fn is_of_document(path: &str) -> bool {
     path.is_empty() || root(path) == DOCUMENT
-}
-
-fn find_paths(key: &str, value: &Bson, paths: &mut Vec<String>) -> Result<(), Fault> {
-    match key {
-        "$and" | "$or" | "$nor" => {
-            for (key, value) in documents(value).into_iter().flatten().flatten() {
-                find_paths(key, value, paths)?;
-            }
-        }
-        "$expr" => find_expression_paths(value, paths),
-        "$comment" => {}
-        operator if operator.starts_with('$') => paths.push(String::new()),
-        path if EVENT_FIELDS.contains(&root(path)) => paths.push(path.to_owned()),
-        path => {
-            return Err(Fault::config(format!("a change event has no field {:?}", root(path)))
-                .with_fix(format!(
-                    "write \"fullDocument.{path}\" for a field of the document, or use one of {}",
-                    EVENT_FIELDS.join(", ")
-                )));
-        }
-    }
-    Ok(())
 }
 
 /// It errs towards more paths: text in a `$literal` counts too.

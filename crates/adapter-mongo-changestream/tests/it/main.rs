@@ -1,6 +1,8 @@
 //! Change streams on real servers.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod changes;
+
 use bson::{Document, doc};
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
 use dispatcher_core::{Entry, Replay, Source};

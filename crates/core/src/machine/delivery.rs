@@ -72,7 +72,7 @@ impl Machine {
                     && session.reported_stall.is_none();
                 None
             }
-            Next::Poison(poison) if scheduler.substitute(poison.id) => {
+            Next::Poison(poison) if poison.is_too_large && scheduler.substitute(poison.id) => {
                 Some(Action::Report(Event::TooLarge(poison.reference)))
             }
             Next::Poison(poison) => {
@@ -227,12 +227,14 @@ impl Machine {
     }
 }
 
-fn halt_before(Poison { reference: record, fault, .. }: &Poison, settings: &Settings) -> Fault {
-    let fix = if settings.records == RecordKind::Changes {
-        "to send only the key of a change that is too large, set max_message_size to the broker's \
-         limit"
-    } else {
-        "to set this record aside and go on, set on_poison = \"quarantine\""
+fn halt_before(poison: &Poison, settings: &Settings) -> Fault {
+    let Poison { reference: record, fault, is_too_large, .. } = poison;
+    let fix = match settings.records {
+        RecordKind::Changes if *is_too_large => {
+            "to send only the change's key, set max_message_size to the broker's limit"
+        }
+        RecordKind::Changes => "to leave the cause out of the messages, set exclude_fields",
+        _ => "to set this record aside and go on, set on_poison = \"quarantine\"",
     };
     // The id's length may be the very cause.
     let id: String = record.id.chars().take(80).collect();

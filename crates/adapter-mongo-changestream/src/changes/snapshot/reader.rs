@@ -46,13 +46,14 @@ impl SnapshotReader {
         time: ClusterTime,
         max_bytes: usize,
     ) -> Result<Option<Step>, Fault> {
+        state.earliest = time;
         let step = if let Some(current) = state.current.take() {
             self.go_on(watch, state, current, time, max_bytes).await
         } else if let Some(name) = self.next_collection(watch, &mut state, time).await? {
             self.begin(watch, state, &name, time).await
         } else {
             let since = state.database.take().and_then(|database| database.since).unwrap_or(time);
-            Ok(vec![(end(watch, None, &state, since, time), Some(state))])
+            Ok(vec![(end(watch, None, since, time), Some(state))])
         };
         match step {
             Err(error) if is_time_unavailable(&error) => {
@@ -109,7 +110,6 @@ impl SnapshotReader {
         let highest = if is_skipped { None } else { pages.highest_id(time).await? };
         let estimate = if highest.is_some() { pages.estimate().await? } else { 0 };
         info!(estimate, "began the snapshot of {}.{}", watch.database, name.escape_debug());
-        state.started = state.started.saturating_add(1);
         state.current = Some(CollectionSnapshot {
             collection: name.into(),
             since: time,
@@ -119,7 +119,7 @@ impl SnapshotReader {
             documents: 0,
             estimate,
         });
-        let start = marker("snapshotStart", Rank::SnapshotStart, watch, Some(name), &state, time);
+        let start = marker("snapshotStart", Rank::SnapshotStart, watch, Some(name), time);
         Ok(vec![(start, Some(state))])
     }
 
@@ -151,9 +151,9 @@ impl SnapshotReader {
                 documents,
                 "read the last document of the snapshot of {}.{name_text}", watch.database
             );
-            return Ok(vec![(end(watch, Some(name), &state, current.since, time), Some(state))]);
+            return Ok(vec![(end(watch, Some(name), current.since, time), Some(state))]);
         }
-        let common = marker("read", Rank::Read, watch, Some(name), &state, time);
+        let common = marker("read", Rank::Read, watch, Some(name), time);
         let (count, is_sharded) = (page.len(), self.is_sharded);
         let reads = (1..).zip(page).map(|(number, document)| {
             current.documents = current.documents.saturating_add(1);
@@ -187,7 +187,6 @@ fn marker(
     rank: Rank,
     watch: &Watch,
     collection: Option<&str>,
-    state: &Snapshots,
     time: ClusterTime,
 ) -> RawDocumentBuf {
     rawdoc! {
@@ -195,18 +194,16 @@ fn marker(
         "ns": watch.event_namespace(collection),
         "clusterTime": Timestamp::from(time),
         "version": version::after(time, rank),
-        "snapshotNumber": state.started,
     }
 }
 
 fn end(
     watch: &Watch,
     collection: Option<&str>,
-    state: &Snapshots,
     since: ClusterTime,
     time: ClusterTime,
 ) -> RawDocumentBuf {
-    let mut end = marker("snapshotEnd", Rank::SnapshotEnd, watch, collection, state, time);
+    let mut end = marker("snapshotEnd", Rank::SnapshotEnd, watch, collection, time);
     end.append(cstr!("since"), version::after(since, Rank::SnapshotStart));
     end
 }

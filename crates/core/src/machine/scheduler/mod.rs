@@ -76,6 +76,8 @@ pub(super) struct Poison {
     pub(super) id: RecordId,
     pub(super) reference: RecordRef,
     pub(super) fault: Fault,
+    /// Whether its size is the only cause.
+    pub(super) is_too_large: bool,
 }
 
 impl Scheduler {
@@ -187,10 +189,15 @@ impl Scheduler {
             if record.in_flight > 0 {
                 return Next::Wait;
             }
-            let fault = record.poison.clone();
+            let (fault, is_too_large) = (record.poison.clone(), record.poison.is_none());
             let fault = fault.unwrap_or_else(|| too_large(record.largest, self.size_limit));
             let reference = record.reference.clone();
-            return Next::Poison(Box::new(Poison { id: id.record, reference, fault }));
+            return Next::Poison(Box::new(Poison {
+                id: id.record,
+                reference,
+                fault,
+                is_too_large,
+            }));
         }
         match record.message(id.index) {
             Some(pending) if !self.attempts.has_id(pending.id_hash) => {

@@ -96,9 +96,9 @@ impl Scheduler {
         }
     }
 
-    /// Gives a record that `next` called poison its substitute, if it has one and is only too large.
+    /// Gives a record that `next` called too large its substitute, if it has one.
     pub(in crate::machine) fn substitute(&mut self, id: RecordId) -> bool {
-        let Some(record) = self.tracker.get_mut(id).filter(|it| it.poison.is_none()) else {
+        let Some(record) = self.tracker.get_mut(id) else {
             return false;
         };
         let ([Some(pending)], Some(substitute)) = (&mut *record.messages, record.substitute.take())
