@@ -22,6 +22,18 @@ pub(crate) fn elements(mut fields: Fields<'_>) -> impl Iterator<Item = Element<'
     })
 }
 
+/// The field at a dotted path that passes through no array, as a shard key's does not.
+pub(crate) fn find_path<'a>(fields: Fields<'a>, path: &[u8]) -> Option<Element<'a>> {
+    let mut parts = path.splitn(2, |byte| *byte == b'.');
+    let name = parts.next()?;
+    let element = elements(fields).find(|element| element.name == name)?;
+    match (parts.next(), element.value) {
+        (None, _) => Some(element),
+        (Some(rest), Value::Document(inner)) => find_path(inner, rest),
+        _ => None,
+    }
+}
+
 pub(crate) struct Builder(Vec<u8>);
 
 impl Builder {

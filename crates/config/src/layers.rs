@@ -221,7 +221,9 @@ impl Layers {
                 "{} ({origin}) takes a value, not a table",
                 dotted(parent)
             ))
-            .with_fix("put the whole value in single quotes"));
+            .with_fix(
+                "write a list as [\"a\", \"b\"], and JSON as text in single quotes: '{\"a\": 1}'",
+            ));
         }
         let maps = self.config.declared.iter().filter(|(_, key)| key.kind == Kind::Map);
         for (map, name) in maps.filter_map(|(map, _)| Some((map, map.last()?))) {

@@ -7,6 +7,7 @@ use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::raw::Fields;
 use crate::{ClusterTime, Snapshots};
 
 /// How many delivered commits a position remembers, one for each minute that had any.
@@ -144,6 +145,24 @@ impl DocumentId {
         Some(Self::new(document.get("_id").ok()??))
     }
 
+    /// The `_id` of `document`, even if its text is not UTF-8. Such an id has no
+    /// [`value`](Self::value), and is used through its [`fields`](Self::fields).
+    pub fn verbatim(document: &RawDocument) -> Option<Self> {
+        let mut fields = Fields::of(document);
+        let mut start = fields.as_bytes();
+        while fields.next()?.ok()?.0 != b"_id" {
+            start = fields.as_bytes();
+        }
+        let element = &start[..start.len() - fields.as_bytes().len()];
+        let length = u32::try_from(element.len() + 5).ok()?;
+        Some(Self([&length.to_le_bytes(), element, &[0]].concat().into()))
+    }
+
+    /// The document `{_id}`.
+    pub fn fields(&self) -> Option<Fields<'_>> {
+        RawDocument::from_bytes(&self.0).ok().map(Fields::of)
+    }
+
     /// Any value, kept as an `_id` is.
     pub fn new(value: RawBsonRef<'_>) -> Self {
         Self(rawdoc! { "_id": RawBson::from(value) }.as_bytes().into())
@@ -172,7 +191,9 @@ impl TryFrom<String> for DocumentId {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let document =
             hex::decode(text).ok().and_then(|bytes| RawDocumentBuf::from_bytes(bytes).ok());
-        document.and_then(|document| Self::of(&document)).ok_or("a commit's _id is not BSON in hex")
+        document
+            .and_then(|document| Self::verbatim(&document))
+            .ok_or("a stored _id is not BSON in hex")
     }
 }
 

@@ -65,6 +65,10 @@ impl Proposal {
         let mut values = Vec::new();
         let collection = match collection {
             Some(collection) => collection,
+            None if publish == Content::Changes || section.origin("collections").is_some() => {
+                values.push(("feed.collection", "*".to_owned()));
+                "*".to_owned()
+            }
             None => {
                 let found = only_source(&link, &database).await?;
                 values.push(("feed.collection", found.clone()));
@@ -144,7 +148,9 @@ async fn only_source(link: &MongoLink, database: &str) -> Result<String, Fault> 
     let choose = |problem: String, names: &[String]| {
         let more = if names.len() > MAX_LISTED { ", and others" } else { "" };
         let listed = names[..names.len().min(MAX_LISTED)].join(", ");
-        Fault::config(problem).with_fix(format!("pass --collection with one of {listed}{more}"))
+        Fault::config(problem).with_fix(format!(
+            "pass --collection with one of {listed}{more}, or with '*' for the changes of all"
+        ))
     };
     if names.is_empty() {
         return Err(Fault::config(format!(

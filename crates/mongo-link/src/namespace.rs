@@ -78,8 +78,8 @@ impl MongoLink {
             ),
             NamespaceKind::Missing if is_pattern(name) => refuse(
                 "does not exist: names are literal, and patterns and lists are not supported",
-                "give each collection a feed of its own, as [feeds.NAME]; if the collection \
-                 really has this name, create it first",
+                "give each collection a feed of its own, as [feeds.NAME], or for a feed of changes \
+                 use the key collections; if the collection really has this name, create it first",
             ),
             NamespaceKind::Missing => {
                 self.require_database(database).await.map(|()| NamespaceKind::Missing)
@@ -144,7 +144,9 @@ impl MongoLink {
         listed.retain(|(name, _)| !name.starts_with("system.") && !is_excluded(name));
         if listed.is_empty() {
             let similar = suggesting(&self.similar_databases(database).await);
-            return Some(format!("the database {database} has no collection yet{similar}"));
+            return Some(format!(
+                "the database {database} has no collection to watch yet{similar}"
+            ));
         }
         listed.retain(|(_, kind)| *kind == NamespaceKind::TimeSeries);
         let (first, _) = listed.iter().min_by_key(|(name, _)| name)?;

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use dispatcher_core::{Fault, Halt, ResumeState, SnapshotRequest, Version};
 use serde::{Deserialize, Serialize};
 
-const MAX_BYTES: u64 = 1 << 20;
+/// A resume token holds its document's key, and can be as large as MongoDB allows for a document.
+const MAX_BYTES: u64 = 32 << 20;
 /// As in Linux. Opening the file reports a circle of links.
 const MAX_LINKS: usize = 40;
 const REQUESTS: &str = ".snapshots";

@@ -12,7 +12,7 @@ use crate::location::Location;
 
 const RESET: &str = "run `dispatcherd checkpoint reset --to <time>";
 const OTHER_FEEDS: &str =
-    "(a feed of changes takes only --to now; for queryd, delete the document instead)";
+    "(a feed of changes takes --to beginning or now; for queryd, delete the document instead)";
 /// The most collections that are searched for a checkpoint's last commit.
 const MOST_PARTITIONS: usize = 100;
 
@@ -63,7 +63,7 @@ impl Reader {
         let fix = format!(
             "{first}give this feed a checkpoint_key of its own, or {RESET}{force}` to replace \
              it; so that no commit is skipped, start at \"beginning\"{or_time} (a feed of \
-             changes takes only \"now\")"
+             changes takes no time)"
         );
         Ok(refuse(&mismatch.cause, fix, mismatch.is_other_source))
     }

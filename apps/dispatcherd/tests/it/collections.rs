@@ -125,7 +125,7 @@ async fn a_feed_of_a_whole_database_says_what_it_will_not_send() {
 
     let meant = feed.database.name().to_owned();
     let misspelt = run(&feed, &["check", "--database", &format!("{meant}x")]).await;
-    misspelt.assert(0, &[&format!("has no collection yet; similar names: {meant}")]);
+    misspelt.assert(0, &[&format!("has no collection to watch yet; similar names: {meant}")]);
 }
 
 #[tokio::test]

@@ -1,14 +1,17 @@
 //! Tests what a feed of changes needs of its collections, and changes nothing.
 
-use bson::{RawDocumentBuf, doc, rawdoc};
+use bson::{Document, RawDocumentBuf, doc, rawdoc};
 use dispatcher_config::{Finding, Verdict};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::Cursor;
 
 use super::ChangeSource;
+use crate::options::{ChangeOptions, Filter};
 use crate::stream::Stream;
 
 const MAX_SHOWN_NAMES: usize = 10;
+const SAMPLED_COLLECTIONS: usize = 50;
+const SAMPLED_DOCUMENTS: i32 = 1000;
 
 impl ChangeSource {
     pub(crate) async fn check(&self) -> Result<Vec<Finding>, Fault> {
@@ -17,6 +20,7 @@ impl ChangeSource {
         if watch.collection.is_none() {
             findings.extend(self.check_collections().await?);
         }
+        findings.extend(self.check_fields().await?);
         if watch.options.needs_images() {
             findings.push(self.check_images().await?);
         }
@@ -56,6 +60,43 @@ impl ChangeSource {
             .with_fix("check its spelling; * and ? are the only wildcards")
         });
         Ok(found.into_iter().chain(warnings).collect())
+    }
+
+    /// A misspelt field would be sent though it is secret, or would hide every document.
+    async fn check_fields(&self) -> Result<Vec<Finding>, Fault> {
+        let Stream { link, watch, .. } = &self.stream;
+        let ChangeOptions { filter, include_fields, exclude_fields, .. } = &watch.options;
+        let listed = [("include_fields", include_fields), ("exclude_fields", exclude_fields)];
+        let listed = listed.into_iter().flat_map(|(key, list)| {
+            list.iter().flat_map(|list| &list.paths).map(move |path| (key, path.as_str()))
+        });
+        let filtered = filter.iter().flat_map(Filter::document_paths).map(|path| ("filter", path));
+        let (mut unseen, mut has_documents) = (Vec::from_iter(listed.chain(filtered)), false);
+        let names = if unseen.is_empty() { Vec::new() } else { watch.collections(link).await? };
+        for name in names.iter().take(SAMPLED_COLLECTIONS) {
+            let has = async |condition: Document| {
+                let pipeline = [
+                    doc! { "$limit": SAMPLED_DOCUMENTS },
+                    doc! { "$match": condition },
+                    doc! { "$count": "count" },
+                ];
+                let count = doc! { "aggregate": name, "pipeline": &pipeline[..], "cursor": {} };
+                let found = link.first_of("look for a field", &watch.database, count).await;
+                found.map(|found| found.is_some()).map_err(|error| watch.needing_privileges(error))
+            };
+            has_documents |= has(Document::new()).await?;
+            for (key, path) in std::mem::take(&mut unseen) {
+                if !has(doc! { path: { "$exists": true } }).await? {
+                    unseen.push((key, path));
+                }
+            }
+        }
+        let warnings = unseen.into_iter().filter(|_| has_documents).map(|(key, path)| {
+            let detail = format!("{key} names {path:?}, which no sampled document has");
+            Finding::new(Verdict::Warn, "fields", detail)
+                .with_fix("check its spelling and its case")
+        });
+        Ok(warnings.collect())
     }
 
     async fn check_images(&self) -> Result<Finding, Fault> {

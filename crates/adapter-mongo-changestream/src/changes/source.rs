@@ -129,16 +129,20 @@ impl ChangeSource {
         };
         let documents = step.iter().filter(|(event, _)| operation(event) == "read").count();
         self.schedule.stepped(documents, watch.options.snapshot_rate);
-        Ok(self.entries_of(step))
+        self.entries_of(step).await
     }
 
-    fn entries_of(&mut self, step: Step) -> Vec<Entry> {
+    async fn entries_of(&mut self, step: Step) -> Result<Vec<Entry>, Fault> {
         let mut entries = Vec::with_capacity(2 * step.len());
         for (mut event, state) in step {
             if operation(&event) != "read" {
                 match event.get_document("ns").and_then(|namespace| namespace.get_str("coll")) {
                     Ok(name) => self.known.insert(name),
-                    Err(_) => self.known.list_in(&mut event),
+                    Err(_) => {
+                        let (Stream { link, watch, .. }, at) =
+                            (&self.stream, self.position.as_ref());
+                        KnownCollections::all(link, watch, at).await?.list_in(&mut event);
+                    }
                 }
             }
             entries.push(Entry::Document(event));
@@ -148,7 +152,7 @@ impl ChangeSource {
                 entries.push(Entry::Position(position));
             }
         }
-        entries
+        Ok(entries)
     }
 
     /// Reads the change stream. If a chunk is due, the changes that must follow it are left pending.

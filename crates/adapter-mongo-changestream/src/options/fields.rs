@@ -9,7 +9,7 @@ use dispatcher_core::{Fault, Pointer};
 /// Paths of fields, such as `cards.number`. A path passes through arrays, as in a projection.
 #[derive(Clone, Debug)]
 pub struct FieldList {
-    paths: Vec<String>,
+    pub(crate) paths: Vec<String>,
     pub(crate) tree: Tree,
 }
 
@@ -76,7 +76,12 @@ impl Tree {
 
 fn dotted(text: &str) -> Result<String, Fault> {
     let refuse = |cause: &str, fix: &str| Fault::config(format!("{text:?} {cause}")).with_fix(fix);
-    let unfit = || refuse("is not a field's path", "write a path such as \"cards.number\"");
+    let unfit = || {
+        refuse(
+            "is not a field's path",
+            "write a path such as \"cards.number\"; in a variable, write a,b",
+        )
+    };
     let path = text.parse::<Pointer>().map_err(|_| unfit())?.names().join(".");
     let is_number = |name: &str| name.bytes().all(|byte| byte.is_ascii_digit());
     if path.split('.').any(str::is_empty)
@@ -84,6 +89,12 @@ fn dotted(text: &str) -> Result<String, Fault> {
         || path.contains(['\0', '"', '\''])
     {
         Err(unfit())
+    } else if !text.starts_with('/') && path.contains([' ', '\t', '\n', ';']) {
+        let fix = format!(
+            "separate fields with commas; if one field has this name, write \"/{}\"",
+            path.replace('.', "/")
+        );
+        Err(refuse("could be several fields", &fix))
     } else if path.contains('*') {
         Err(refuse("has a wildcard", "list each field; a path passes through arrays by itself"))
     } else if path.split('.').skip(1).any(is_number) {
@@ -106,7 +117,9 @@ mod tests {
 
     #[test]
     fn a_path_that_could_silently_miss_its_field_is_refused() {
-        for text in ["", "/", "a..b", "a.*", "a.0.b", "a[0]", "a.$", "'a'", "fullDocument.a"] {
+        for text in
+            ["", "/", "a..b", "a.*", "a.0.b", "a[0]", "a.$", "'a'", "a b", "a;b", "fullDocument.a"]
+        {
             assert!(FieldList::new([text]).is_err(), "{text}");
         }
         let list = FieldList::new(["a.b", "/c/d", "/fullDocument/e", "2024"]).unwrap();

@@ -7,7 +7,7 @@ use bson::{Bson, Document, doc};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::LinkError;
 
-use super::FieldList;
+use super::{FieldList, Operation};
 
 /// The JSON5 parser recurses with no limit of its own.
 const MAX_JSON5_BRACKETS: usize = 100;
@@ -72,6 +72,11 @@ impl Filter {
         names.collect::<Option<_>>().map(FieldList::of_paths)
     }
 
+    /// The paths that it reads within the document.
+    pub(crate) fn document_paths(&self) -> impl Iterator<Item = &str> {
+        self.paths.iter().filter_map(|path| path.strip_prefix(DOCUMENT)?.strip_prefix('.'))
+    }
+
     pub(crate) fn whole(&self) -> Document {
         all(self.on_event.iter().chain(&self.on_document).cloned())
     }
@@ -83,10 +88,12 @@ impl Filter {
     /// The match of a change stream. It passes every write that could take a document out of the
     /// filter's set.
     pub(crate) fn for_stream(&self) -> Document {
-        let could_leave = doc! { "operationType": { "$in": ["update", "replace", "delete"] } };
-        let either =
-            self.reads_document().then(|| doc! { "$or": [could_leave, self.on_document()] });
-        all(self.on_event.iter().cloned().chain(either))
+        let could_leave = ["update", "replace", "delete"];
+        let on_insert = guarded(self.on_document(), &["insert"]);
+        let either = doc! { "$or": [{ "operationType": { "$in": &could_leave[..] } }, on_insert] };
+        let writes = Operation::ALL.map(Operation::name);
+        let on_event = self.on_event.iter().map(|condition| guarded(condition.clone(), &writes));
+        all(on_event.chain(self.reads_document().then_some(either)))
     }
 
     /// The halt for an error that an expression has raised on some document. It leaves MongoDB's
@@ -132,17 +139,13 @@ impl Filter {
             }
             "$expr" => {
                 self.has_expression = true;
-                find_expression_paths(value, paths);
+                find_expression_paths(value, paths)?;
             }
             "$comment" => {}
             operator if operator.starts_with('$') => paths.push(String::new()),
-            path if EVENT_FIELDS.contains(&root(path)) => paths.push(path.to_owned()),
             path => {
-                return Err(Fault::config(format!("a change event has no field {:?}", root(path)))
-                .with_fix(format!(
-                    "write \"fullDocument.{path}\" for a field of the document, or use one of {}",
-                    EVENT_FIELDS.join(", ")
-                )));
+                refuse_likely_mistake(path, value)?;
+                paths.push(event_path(path)?);
             }
         }
         Ok(())
@@ -156,8 +159,8 @@ impl FromStr for Filter {
         let refuse = |why: &dyn std::fmt::Display| {
             Fault::config(format!("it is not a match in JSON: {why}")).with_fix(
                 "write it as in '{ \"fullDocument.status\": \"paid\" }', with straight quotes; \
-                 write an ObjectId as {$oid: \"…\"}, a date as {$date: \"…\"} and a regular \
-                 expression as {$regex: \"…\"}",
+                 write an ObjectId as {$oid: \"…\"}, a date as {$date: \"2026-01-31T00:00:00Z\"} \
+                 and a regular expression as {$regex: \"…\"}",
             )
         };
         let json: serde_json::Value = if text.matches(['{', '[']).count() <= MAX_JSON5_BRACKETS {
@@ -186,6 +189,24 @@ fn all(conditions: impl Iterator<Item = Document>) -> Document {
     }
 }
 
+/// Keeps each expression to the events of these types. MongoDB would otherwise also evaluate it on
+/// the oplog's entries of other collections, where it can fail. It cannot do so with an event's `_id`.
+fn guarded(conditions: Document, operations: &[&str]) -> Document {
+    let guard = |(key, value): (String, Bson)| match (&*key, documents(&value)) {
+        ("$and" | "$or" | "$nor", Some(parts)) => {
+            let parts = parts.into_iter().map(|part| guarded(part.clone(), operations));
+            let parts = Bson::from_iter(parts);
+            (key, parts)
+        }
+        ("$expr", _) => {
+            let applies = doc! { "$and": ["$_id", { "$in": ["$operationType", operations] }] };
+            (key, doc! { "$cond": [applies, value, false] }.into())
+        }
+        _ => (key, value),
+    };
+    conditions.into_iter().map(guard).collect()
+}
+
 /// A document, or those of a list that has nothing else.
 fn documents(value: &Bson) -> Option<Vec<&Document>> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
@@ -200,21 +221,50 @@ fn is_of_document(path: &str) -> bool {
     path.is_empty() || root(path) == DOCUMENT
 }
 
-/// It errs towards more paths: text in a `$literal` counts too.
-fn find_expression_paths(value: &Bson, paths: &mut Vec<String>) {
+fn event_path(path: &str) -> Result<String, Fault> {
+    if EVENT_FIELDS.contains(&root(path)) {
+        return Ok(path.to_owned());
+    }
+    let inner = path.strip_prefix("document.").unwrap_or(path);
+    Err(Fault::config(format!("a change event has no field {:?}", root(path))).with_fix(format!(
+        "write \"fullDocument.{inner}\" for a field of the document, or use one of {}",
+        EVENT_FIELDS.join(", ")
+    )))
+}
+
+/// MongoDB accepts these conditions, and no event meets them.
+fn refuse_likely_mistake(path: &str, value: &Bson) -> Result<(), Fault> {
+    let is_field = |name: &&String| !name.starts_with('$');
+    let fields = value.as_document().filter(|it| path == DOCUMENT && !it.contains_key("_id"));
+    if let Some(name) = fields.and_then(|fields| fields.keys().find(is_field)) {
+        return Err(Fault::config("it compares the whole of fullDocument, so it matches nothing")
+            .with_fix(format!("write \"fullDocument.{name}\" to compare one field")));
+    }
+    if path == "operationType" && value.to_string().contains("\"read\"") {
+        return Err(Fault::config("no event has the operationType \"read\"")
+            .with_fix("write \"insert\", as which a snapshot's documents are matched"));
+    }
+    Ok(())
+}
+
+fn find_expression_paths(value: &Bson, paths: &mut Vec<String>) -> Result<(), Fault> {
+    let mut find = |value| find_expression_paths(value, paths);
     match value {
-        Bson::String(text) if text.starts_with("$$ROOT") || text.starts_with("$$CURRENT") => {
-            paths.push(String::new());
+        Bson::Array(items) => return items.iter().try_for_each(find),
+        Bson::Document(fields) => {
+            let mut operands = fields.iter().filter(|(name, _)| *name != "$literal");
+            return operands.try_for_each(|(_, operand)| find(operand));
         }
-        Bson::String(text) => paths.extend(match text.strip_prefix('$') {
-            Some(path) => Some(path.to_owned()),
+        Bson::String(text) => match text.strip_prefix('$') {
+            Some(path) if matches!(root(path), "$ROOT" | "$CURRENT") => paths.push(String::new()),
+            Some(variable) if variable.starts_with('$') => {}
+            Some(path) => paths.push(event_path(path)?),
             // `$getField` names a field without a `$`.
-            None => EVENT_FIELDS.contains(&&**text).then(|| text.clone()),
-        }),
-        Bson::Array(items) => items.iter().for_each(|item| find_expression_paths(item, paths)),
-        Bson::Document(fields) => fields.values().for_each(|it| find_expression_paths(it, paths)),
+            None => paths.extend(EVENT_FIELDS.contains(&&**text).then(|| text.clone())),
+        },
         _ => {}
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -260,9 +310,17 @@ mod tests {
         let nested = |depth| format!("{}1{}", "{$expr:".repeat(depth), "}".repeat(depth));
         parse(&nested(MAX_JSON5_BRACKETS));
         let deep = nested(999);
-        for text in
-            ["{ status: 'paid' }", "{ $or: [{ n: 1 }] }", "5", "{", &"[".repeat(99_999), &deep]
-        {
+        for text in [
+            "{ status: 'paid' }",
+            "{ $expr: { $gt: ['$n', 1] } }",
+            "{ fullDocument: { n: 1 } }",
+            "{ operationType: { $in: ['read'] } }",
+            "{ $or: [{ n: 1 }] }",
+            "5",
+            "{",
+            &"[".repeat(99_999),
+            &deep,
+        ] {
             assert!(text.parse::<Filter>().is_err(), "{text:.40}");
         }
     }

@@ -16,7 +16,9 @@ impl Patterns {
             |it: &&String| it.is_empty() || it.contains(['[', '^', '$', '|', '\\', '\0']);
         match patterns.iter().find(is_unfit) {
             Some(unfit) => Err(Fault::config(format!("{unfit:?} is not a collection's name"))
-                .with_fix("list names, with * and ? as the only wildcards")),
+                .with_fix(
+                    "list names, with * and ? as the only wildcards; in a variable, write a,b",
+                )),
             None => Ok(Self(patterns)),
         }
     }

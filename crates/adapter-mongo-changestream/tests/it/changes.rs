@@ -2,7 +2,7 @@
 
 use bson::{Document, RawDocumentBuf, doc};
 use dispatcher_adapter_mongo_changestream::{
-    ChangeOptions, ChangeStreamSource, FullDocument, Operation,
+    ChangeOptions, ChangeStreamSource, FieldList, FullDocument, Operation,
 };
 use dispatcher_core::{Entry, FaultClass, Position, SnapshotRequest, Source};
 use dispatcher_testkit::source_contract::{documents, read_documents};
@@ -175,4 +175,55 @@ async fn a_collection_that_outlasts_its_drop_is_read_again(mongo: &Mongo) {
     let entries = read_until(&mut source, "snapshotEnd").await;
 
     assert!(version(&entries, "drop") < version(&entries, "snapshotStart"));
+}
+
+#[tokio::test]
+async fn check_warns_of_the_fields_that_no_document_has() {
+    let database = Mongo::shared().await.database("spelling").await;
+    orders(&database).insert_one(doc! { "status": 1, "cards": [{ "pin": 2 }] }).await.unwrap();
+    let source = source(&database, |options| {
+        options.filter =
+            Some("{ 'fullDocument.stauts': 1, 'fullDocument.status': 1 }".parse().unwrap());
+        options.exclude_fields = Some(FieldList::new(["cards.pin", "cards.PIN"]).unwrap());
+    });
+
+    let findings = source.check().await.unwrap();
+
+    let named = findings.iter().map(|finding| finding.detail.split('"').nth(1).unwrap());
+    assert_eq!(Vec::from_iter(named), ["cards.PIN", "stauts"]);
+}
+
+#[tokio::test]
+async fn an_expression_is_evaluated_on_the_watched_writes_alone() {
+    let database = Mongo::shared().await.database("unwatched").await;
+    let filter = "{ $expr: { $gt: [{ $strLenCP: '$documentKey._id' }, 1] } }";
+    let mut source =
+        opened(source(&database, |it| it.filter = Some(filter.parse().unwrap()))).await;
+
+    database.collection("other").insert_one(doc! { "_id": 1 }).await.unwrap();
+    orders(&database).insert_many([doc! { "_id": "a" }, doc! { "_id": "bb" }]).await.unwrap();
+    let index = doc! { "createIndexes": "orders", "indexes": [{ "key": { "n": 1 }, "name": "n" }] };
+    database.run_command(index).await.unwrap();
+    orders(&database).drop().await.unwrap();
+
+    assert_eq!(crate::operations(&read_until(&mut source, "drop").await), ["insert", "drop"]);
+}
+
+#[tokio::test]
+async fn a_snapshot_reads_each_document_whose_id_is_not_utf8_once() {
+    let database = Mongo::shared().await.database("bytes").await;
+    let stored = Vec::from_iter((0x80..0xa0).map(|byte| {
+        let mut bytes = bson::rawdoc! { "_id": "?" }.into_bytes();
+        *bytes.iter_mut().find(|it| **it == b'?').unwrap() = byte;
+        RawDocumentBuf::from_bytes(bytes).unwrap()
+    }));
+    let insert = bson::rawdoc! { "insert": "orders", "documents": bson::RawArrayBuf::from_iter(stored.clone()) };
+    database.run_raw_command(insert).await.unwrap();
+    let mut source = opened(source(&database, |_| {})).await;
+    request(&mut source, "request");
+
+    let entries = read_until(&mut source, "snapshotEnd").await;
+
+    let read = documents(&entries).filter_map(|event| event.get_document("fullDocument").ok());
+    assert_eq!(Vec::from_iter(read.map(ToOwned::to_owned)), stored);
 }

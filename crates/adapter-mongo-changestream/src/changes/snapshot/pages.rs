@@ -4,6 +4,8 @@ use bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf, Timestamp, cstr, d
 use dispatcher_core::{ClusterTime, DocumentId, Fault};
 use dispatcher_mongo_link::{Cursor, LinkError, MongoLink, whole_number};
 
+use crate::builder::{Builder, elements};
+
 /// Too old a time, a change to the catalog or to the chunks since then, and a drop during the read.
 const TIME_UNAVAILABLE: [i32; 5] = [239, 246, 250, 272, 175];
 const MAX_PAGE_DOCUMENTS: usize = 8192;
@@ -53,7 +55,11 @@ impl Pages {
         let query = rawdoc! {
             "sort": { "_id": -1 }, "projection": { "_id": 1 }, "limit": 1, "singleBatch": true,
         };
-        Ok(self.find(time, query).await?.first().and_then(|document| DocumentId::of(document)))
+        Ok(self
+            .find(time, query)
+            .await?
+            .first()
+            .and_then(|document| DocumentId::verbatim(document)))
     }
 
     pub(super) async fn estimate(&self) -> Result<i64, LinkError> {
@@ -77,8 +83,10 @@ impl Pages {
         // keeps to one type, and the option `min` never reaches MaxKey.
         let bounds = [(cstr!("$gt"), self.after.as_ref()), (cstr!("$lte"), through)];
         let bounds = bounds.into_iter().filter_map(|(operator, id)| {
+            let operands =
+                RawArrayBuf::from_iter([RawBson::from("$_id"), operand("$literal", id?).into()]);
             let mut bound = RawDocumentBuf::new();
-            bound.append(operator, bson::rawbson!(["$_id", { "$literal": value(id?)? }]));
+            bound.append(operator, operands);
             Some(bound)
         });
         let query = rawdoc! {
@@ -86,13 +94,14 @@ impl Pages {
             "sort": { "_id": 1 }, "limit": limit, "batchSize": limit, "singleBatch": true,
         };
         let mut page = self.find(time, query).await?;
-        let Some(last) = page.last().and_then(|document| DocumentId::of(document)) else {
+        let Some(last) = page.last().and_then(|document| DocumentId::verbatim(document)) else {
             return Ok(page);
         };
         self.last = (page.len(), page.iter().map(|document| document.as_bytes().len()).sum());
         // Each shard can have a document with this `_id`, and the next page starts after it.
-        if let Some(id) = value(&last).filter(|_| self.is_sharded) {
-            let mut equal = self.find(time, rawdoc! { "filter": { "_id": { "$eq": id } } }).await?;
+        if self.is_sharded {
+            let mut equal =
+                self.find(time, rawdoc! { "filter": { "_id": operand("$eq", &last) } }).await?;
             equal.retain(|document| !page.contains(document));
             page.extend(equal);
         }
@@ -172,6 +181,8 @@ async fn shard_key(
     }
 }
 
-fn value(id: &DocumentId) -> Option<RawBson> {
-    id.value().map(RawBson::from)
+/// `{operator: id}`.
+fn operand(operator: &str, id: &DocumentId) -> RawDocumentBuf {
+    let value = id.fields().into_iter().flat_map(elements);
+    Builder::document(|out| value.for_each(|value| out.copy_as(operator.as_bytes(), value)))
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bson::{RawDocument, RawDocumentBuf, Timestamp, cstr, rawdoc};
-use dispatcher_core::raw::{Fields, Value};
+use dispatcher_core::raw::Fields;
 use dispatcher_core::{ClusterTime, CollectionSnapshot, DocumentId, Fault, Snapshots};
 use dispatcher_mongo_link::{LinkError, MongoLink, NamespaceKind};
 use tracing::{info, warn};
 
 use super::pages::{self, Pages, is_time_unavailable};
 use super::schedule::page_limit;
-use crate::builder::{Builder, Element, elements};
+use crate::builder::{Builder, elements, find_path};
 use crate::changes::version::{self, Rank};
 use crate::watch::Watch;
 
@@ -157,7 +157,7 @@ impl SnapshotReader {
         let (count, is_sharded) = (page.len(), self.is_sharded);
         let reads = (1..).zip(page).map(|(number, document)| {
             current.documents = current.documents.saturating_add(1);
-            let id = DocumentId::of(&document).filter(|id| id.size() <= MAX_SAVED_ID_BYTES);
+            let id = DocumentId::verbatim(&document).filter(|id| id.size() <= MAX_SAVED_ID_BYTES);
             current.after = id.or(current.after.take());
             // Within a page, the next document can be another shard's with the same `_id`.
             let state = (!is_sharded || number == count).then(|| {
@@ -219,7 +219,7 @@ fn read(
         elements(Fields::of(common)).for_each(|element| out.copy(element));
         out.subdocument(b"documentKey", |out| {
             for path in key_fields.unwrap_or(&only_id) {
-                find(Fields::of(document), path)
+                find_path(Fields::of(document), path.as_bytes())
                     .into_iter()
                     .for_each(|it| out.copy_as(path.as_bytes(), it));
             }
@@ -230,15 +230,4 @@ fn read(
     }
     event.append(cstr!("fullDocument"), document);
     event
-}
-
-/// The field at a shard key's path, which cannot pass through an array.
-fn find<'a>(fields: Fields<'a>, path: &str) -> Option<Element<'a>> {
-    let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
-    let element = elements(fields).find(|element| element.name == name.as_bytes())?;
-    match (rest, element.value) {
-        (None, _) => Some(element),
-        (Some(rest), Value::Document(inner)) => find(inner, rest),
-        _ => None,
-    }
 }
