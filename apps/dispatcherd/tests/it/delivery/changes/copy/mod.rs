@@ -93,8 +93,11 @@ impl Follower {
         let daemon = self.spawn(FAST);
         let snapshot = self.messages.until_op("snapshotEnd").await;
         assert_eq!(snapshot.last().unwrap()["since"], version(&start), "{kind:?} began again");
-        let ids = each(&snapshot, "read", "id");
-        assert_eq!(ids.iter().filter(|id| **id == ids[0]).count(), 1, "{kind:?} began again");
+        // With a filter, the saved progress can end before the first document that matches.
+        if kind != Kind::Filtered {
+            let ids = each(&snapshot, "read", "id");
+            assert_eq!(ids.iter().filter(|id| **id == ids[0]).count(), 1, "{kind:?} began again");
+        }
         self.messages.until(ends_database).await;
         daemon
     }
@@ -148,6 +151,18 @@ async fn write_last(feed: &Feed) {
     insert(feed, "last", [doc! { "n": 0 }]).await;
 }
 
+/// Whether one transaction deleted a document and inserted it under another key.
+fn has_move(messages: &[Value]) -> bool {
+    let of = |op: &'static str| {
+        messages.iter().filter(move |it| it["op"] == op && it.get("transaction").is_some())
+    };
+    of("delete").any(|old| {
+        of("insert").any(|new| {
+            ["transaction", "id"].iter().all(|it| old[it] == new[it]) && old["key"] != new["key"]
+        })
+    })
+}
+
 async fn assert_copies_survive_faults(options: MongoOptions, is_sharded: bool) {
     let (mongo, rabbit) = tokio::join!(Mongo::start(options.small_oplog()), Rabbit::shared());
     let (feed, mut writer) = filled_database(&mongo, rabbit, is_sharded).await;
@@ -170,11 +185,12 @@ async fn assert_copies_survive_faults(options: MongoOptions, is_sharded: bool) {
     let _daemons =
         writer.during(join_all(followers.iter_mut().map(Follower::crash_in_snapshot))).await;
 
-    if is_sharded {
-        assert_on_both_shards(&feed.database, LARGE).await;
-    }
     write_last(&feed).await;
     join_all(followers.iter().map(Follower::assert_equal)).await;
+    if is_sharded {
+        assert_on_both_shards(&feed.database, LARGE).await;
+        assert!(has_move(&followers[0].received()), "no document moved to another shard");
+    }
 
     // The new name's documents come from a snapshot alone, even if they are on two shards.
     rename(&feed.database, LARGE, SMALL[0]).await;

@@ -6,6 +6,7 @@ use bson::oid::ObjectId;
 use bson::{Bson, DateTime, Document, Uuid, doc};
 use dispatcher_testkit::Rng;
 use futures_util::FutureExt;
+use mongodb::error::{Error, ErrorKind, TRANSIENT_TRANSACTION_ERROR, WriteFailure};
 use mongodb::options::UpdateModifications;
 use mongodb::{ClientSession, Database};
 
@@ -46,7 +47,11 @@ impl Writer {
                 if is_done.get() && step >= FEWEST_STEPS {
                     break;
                 }
-                self.step().await;
+                if let Err(error) = self.step(step).await {
+                    assert!(is_passing_refusal(&error), "{}", error.kind);
+                    // Outside a transaction there is nothing to abort.
+                    let _ = self.session.abort_transaction().await;
+                }
                 if !is_done.get() {
                     tokio::time::sleep(Duration::from_millis(15)).await;
                 }
@@ -55,13 +60,19 @@ impl Writer {
         tokio::join!(Box::pin(work).inspect(|_| is_done.set(true)), Box::pin(write)).0
     }
 
-    async fn step(&mut self) {
+    async fn step(&mut self, number: usize) -> Result<(), Error> {
         let at = self.random.usize(..SMALL.len());
         let (one, other) = (SMALL[at], SMALL[(at + 1) % SMALL.len()]);
-        match self.random.u8(..100) {
+        // Even the shortest run has a drop and a rename.
+        let choice = match number {
+            25 => 0,
+            50 => 1,
+            _ => self.random.u8(..150),
+        };
+        match choice {
             0 => self.database.collection::<Document>(one).drop().await.unwrap(),
             1 => rename(&self.database, one, other).await,
-            2..12 => return self.transaction().await,
+            2..17 => return self.transaction().await,
             _ => {
                 let (name, id) = self.target();
                 return self.write(name, id).await;
@@ -69,18 +80,19 @@ impl Writer {
         }
         create_with_images(&self.database, one).await;
         self.fill(one).await;
+        Ok(())
     }
 
     /// Writes twice to one document and once to two others, and mostly commits.
-    async fn transaction(&mut self) {
+    async fn transaction(&mut self) -> Result<(), Error> {
         self.session.start_transaction().await.unwrap();
         let twice = self.target();
         for (name, id) in [twice.clone(), self.target(), twice, self.target()] {
-            self.write(name, id).await;
+            self.write(name, id).await?;
         }
         match self.random.u8(..5) {
-            0 => self.session.abort_transaction().await.unwrap(),
-            _ => self.session.commit_transaction().await.unwrap(),
+            0 => self.session.abort_transaction().await,
+            _ => self.session.commit_transaction().await,
         }
     }
 
@@ -92,14 +104,13 @@ impl Writer {
         (name, id(self.random.u32(..count)))
     }
 
-    async fn write(&mut self, name: &str, id: Bson) {
+    async fn write(&mut self, name: &str, id: Bson) -> Result<(), Error> {
         let collection = self.database.collection::<Document>(name);
         let (mut new, change) = (self.document(id.clone()), self.change());
         let session = &mut self.session;
-        let found = collection.find_one(doc! { "_id": &id }).session(&mut *session).await.unwrap();
+        let found = collection.find_one(doc! { "_id": &id }).session(&mut *session).await?;
         let Some(old) = found else {
-            collection.insert_one(new).session(session).await.unwrap();
-            return;
+            return collection.insert_one(new).session(session).await.map(drop);
         };
         let region = old.get_str("region").unwrap();
         let key = doc! { "_id": id, "region": region };
@@ -109,13 +120,12 @@ impl Writer {
                 new.insert("region", region);
                 collection.replace_one(key, new).session(session).await.map(drop)
             }
-            4 => {
+            4..6 => {
                 let away = doc! { "$set": { "region": if region == "eu" { "us" } else { "eu" } } };
                 collection.update_one(key, away).session(session).await.map(drop)
             }
             _ => collection.update_one(key, change).session(session).await.map(drop),
         }
-        .unwrap();
     }
 
     fn document(&mut self, id: Bson) -> Document {
@@ -164,6 +174,17 @@ impl Writer {
             dotted("$$REMOVE".into()).into(),
         ];
         self.random.choice(changes).unwrap()
+    }
+}
+
+/// A router can refuse a transaction after a drop or a rename, and a move to another shard.
+fn is_passing_refusal(error: &Error) -> bool {
+    const WOULD_CHANGE_OWNING_SHARD: i32 = 283;
+    match &*error.kind {
+        ErrorKind::Write(WriteFailure::WriteError(it)) if it.code == WOULD_CHANGE_OWNING_SHARD => {
+            true
+        }
+        _ => error.contains_label(TRANSIENT_TRANSACTION_ERROR),
     }
 }
 
