@@ -215,18 +215,21 @@ fn read(
     key_fields: Option<&[String]>,
 ) -> RawDocumentBuf {
     let only_id = ["_id".to_owned()];
-    let mut event = Builder::document(|out| {
+    let identity = Builder::document(|out| {
         elements(Fields::of(common)).for_each(|element| out.copy(element));
         out.subdocument(b"documentKey", |out| {
-            for path in key_fields.unwrap_or(&only_id) {
-                find_path(Fields::of(document), path.as_bytes())
+            for path in key_fields.unwrap_or(&only_id).iter().map(String::as_bytes) {
+                find_path(Fields::of(document), path)
                     .into_iter()
-                    .for_each(|it| out.copy_as(path.as_bytes(), it));
+                    .for_each(|it| out.copy_as(path, it));
             }
         });
     });
-    if key_fields.is_none() {
-        event.append(cstr!("isKeyPartial"), true);
+    let mut event = identity.clone();
+    match key_fields {
+        // The message's id is then made from this, which is quicker than from the document.
+        Some(_) => event.append(cstr!("_id"), &identity),
+        None => event.append(cstr!("isKeyPartial"), true),
     }
     event.append(cstr!("fullDocument"), document);
     event

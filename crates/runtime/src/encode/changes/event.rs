@@ -41,8 +41,9 @@ impl<'a> Change<'a> {
         let op = op.map(id::text).unwrap_or_default();
         // A token holds the document's key, which can be of any length. A resync's is not the
         // server's, so two databases may share it.
-        let id = match pick(token, ["_data"]) {
-            [Some(data)] if op != "resync" => id::digest(id::text(data).as_bytes()),
+        let id = match (token, pick(token, ["_data"])) {
+            (_, [Some(data)]) if op != "resync" => id::digest(id::text(data).as_bytes()),
+            (Some(Value::Document(identity)), _) if op == "read" => id::digest(identity.as_bytes()),
             _ => id::digest(event.as_bytes()),
         };
         Self {
