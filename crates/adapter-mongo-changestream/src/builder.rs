@@ -1,8 +1,11 @@
 //! Writes BSON from parts of other BSON. Unlike the `bson` crate, it takes keys that are not UTF-8.
 
-use bson::RawDocumentBuf;
 use bson::spec::ElementType;
+use bson::{RawDocument, RawDocumentBuf};
 use dispatcher_core::raw::{Fields, Value};
+
+/// Enough for an event without its document.
+pub(crate) const USUAL_BYTES: usize = 256;
 
 /// One field of a document or an array.
 #[derive(Clone, Copy)]
@@ -39,7 +42,12 @@ pub(crate) struct Builder(Vec<u8>);
 impl Builder {
     /// The document that `fill` writes.
     pub(crate) fn document(fill: impl FnOnce(&mut Self)) -> RawDocumentBuf {
-        let mut builder = Self(Vec::new());
+        Self::sized_document(USUAL_BYTES, fill)
+    }
+
+    /// The same, with room for `bytes` from the start.
+    pub(crate) fn sized_document(bytes: usize, fill: impl FnOnce(&mut Self)) -> RawDocumentBuf {
+        let mut builder = Self(Vec::with_capacity(bytes));
         builder.body(fill);
         // This checks only the length and the closing byte, which `body` has written.
         RawDocumentBuf::from_bytes(builder.0).unwrap_or_default()
@@ -47,6 +55,10 @@ impl Builder {
 
     pub(crate) fn copy(&mut self, element: Element<'_>) {
         self.0.extend_from_slice(element.bytes);
+    }
+
+    pub(crate) fn copy_all(&mut self, document: &RawDocument) {
+        self.0.extend_from_slice(Fields::of(document).as_bytes());
     }
 
     pub(crate) fn copy_as(&mut self, name: &[u8], element: Element<'_>) {

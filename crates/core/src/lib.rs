@@ -36,6 +36,7 @@
 
 mod backoff;
 mod commit;
+mod document_id;
 pub mod envelope;
 mod fault;
 mod halt;
@@ -64,9 +65,10 @@ pub use backoff::Backoff;
 pub use bson;
 pub use bytes;
 pub use commit::{Commit, CommitEvent, StreamId, StreamKey, token_floor, token_time};
+pub use document_id::DocumentId;
 pub use fault::{Fault, FaultClass};
 pub use halt::Halt;
-pub use history::{CollectionId, DocumentId, History, LastCommit, Shard, StorageOrder};
+pub use history::{CollectionId, History, LastCommit, Shard, StorageOrder};
 pub use lease::{LeaseKeeper, LeaseRequest, Ownership};
 pub use message::{CorrelationId, Header, HeaderValue, Message, Record, RecordRef};
 pub use outbox::OutboxFields;

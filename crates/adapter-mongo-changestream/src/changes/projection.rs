@@ -35,7 +35,7 @@ impl<'a> Projection<'a> {
     }
 
     pub(super) fn apply(self, event: &RawDocument) -> RawDocumentBuf {
-        Builder::document(|out| {
+        Builder::sized_document(event.as_bytes().len(), |out| {
             for element in elements(Fields::of(event)) {
                 match (element.name, element.value) {
                     (b"documentKey", _) if !self.applies_to_key => out.copy(element),

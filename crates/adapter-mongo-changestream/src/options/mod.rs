@@ -3,14 +3,18 @@
 mod config;
 mod fields;
 mod filter;
+mod operation;
 mod patterns;
 
 use std::num::NonZeroU32;
 
 use serde::Deserialize;
 
+pub use self::fields::FieldList;
 pub(crate) use self::fields::{Reach, Tree};
-pub use self::{fields::FieldList, filter::Filter, patterns::Patterns};
+pub use self::filter::Filter;
+pub use self::operation::Operation;
+pub use self::patterns::Patterns;
 
 /// What a source of changes gives. By default that is every change, with no images.
 ///
@@ -49,17 +53,6 @@ pub struct ChangeOptions {
     pub snapshot_rate: Option<NonZeroU32>,
 }
 
-/// A kind of write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the variants are MongoDB's own operation types")]
-pub enum Operation {
-    Insert,
-    Update,
-    Replace,
-    Delete,
-}
-
 /// Where an update gets its whole document from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -81,19 +74,6 @@ pub enum OnHistoryLost {
     Snapshot,
     /// A `resync` alone.
     Resync,
-}
-
-impl Operation {
-    pub(crate) const ALL: [Self; 4] = [Self::Insert, Self::Update, Self::Replace, Self::Delete];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Insert => "insert",
-            Self::Update => "update",
-            Self::Replace => "replace",
-            Self::Delete => "delete",
-        }
-    }
 }
 
 impl ChangeOptions {

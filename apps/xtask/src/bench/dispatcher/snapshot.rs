@@ -48,6 +48,8 @@ struct Snapshot {
     peak_megabytes: f64,
     /// That of each live change, in milliseconds.
     latencies: Vec<f64>,
+    /// The longest that MongoDB took to acknowledge a live change, in milliseconds.
+    slowest_insert: f64,
 }
 
 pub(super) async fn run(rig: &Rig<'_>) -> Result<()> {
@@ -63,6 +65,7 @@ pub(super) async fn run(rig: &Rig<'_>) -> Result<()> {
         "Peak MB",
         "Live median ms",
         "Live max ms",
+        "Insert max ms",
     ];
     let mut table = Table::new(title, &columns);
     let smaller = rig.args.size(100_000, 2000);
@@ -90,6 +93,7 @@ pub(super) async fn run(rig: &Rig<'_>) -> Result<()> {
             figure(median(snapshots.iter().map(|snapshot| snapshot.peak_megabytes)), 1),
             figure(median(latencies()), 0),
             figure(percentile(latencies(), 100.0), 0),
+            figure(percentile(snapshots.iter().map(|snapshot| snapshot.slowest_insert), 100.0), 0),
         ]);
     }
     table.print();
@@ -155,7 +159,8 @@ impl<'a> Site<'a> {
             is_done.set(true);
             readings
         };
-        let ((first, last), writes) = tokio::try_join!(readings, self.write(&daemon, &is_done))?;
+        let ((first, last), (writes, slowest)) =
+            tokio::try_join!(readings, self.write(&daemon, &is_done))?;
         let latencies = latencies(&consumer, &writes).await;
         self.expect_queued(self.count + MARKERS).await;
         let peak_megabytes = megabytes(daemon.peak_memory());
@@ -169,27 +174,34 @@ impl<'a> Site<'a> {
         let documents = last.published - first.published - live as f64;
         ensure!(documents > 0.0, "the snapshot was too short to measure");
         let per_second = documents / (last.at - first.at).as_secs_f64();
-        Ok(Snapshot { per_second, peak_megabytes, latencies })
+        Ok(Snapshot {
+            per_second,
+            peak_megabytes,
+            latencies,
+            slowest_insert: slowest.as_secs_f64() * 1e3,
+        })
     }
 
-    /// Inserts live documents from the feed's first confirm on, and returns when each insert began.
+    /// Inserts live documents from the feed's first confirm on, and returns when each insert began
+    /// and how long the slowest took.
     async fn write(
         &self,
         daemon: &Daemon,
         is_done: &Cell<bool>,
-    ) -> Result<HashMap<String, Instant>> {
-        let (text, mut writes) = (padding()?, HashMap::new());
+    ) -> Result<(HashMap<String, Instant>, Duration)> {
+        let (text, mut writes, mut slowest) = (padding()?, HashMap::new(), Duration::ZERO);
         daemon.wait_for_metric("published_total", 1.0).await;
         let mut ticks = tokio::time::interval(Duration::from_secs(1) / CHANGES_PER_SECOND);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         while writes.is_empty() || !is_done.get() {
             ticks.tick().await;
-            let id = ObjectId::new();
-            writes.insert(id.to_hex(), Instant::now());
+            let (id, began) = (ObjectId::new(), Instant::now());
+            writes.insert(id.to_hex(), began);
             let insert = self.live.insert_one(document(id, &text));
             insert.write_concern(WriteConcern::majority()).await?;
+            slowest = slowest.max(began.elapsed());
         }
-        Ok(writes)
+        Ok((writes, slowest))
     }
 
     async fn empty_queues(&self) {

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use super::pages::{self, Pages, is_time_unavailable};
 use super::schedule::page_limit;
-use crate::builder::{Builder, elements, find_path};
+use crate::builder::{Builder, USUAL_BYTES, find_path};
 use crate::changes::version::{self, Rank};
 use crate::watch::Watch;
 
@@ -216,7 +216,7 @@ fn read(
 ) -> RawDocumentBuf {
     let only_id = ["_id".to_owned()];
     let identity = Builder::document(|out| {
-        elements(Fields::of(common)).for_each(|element| out.copy(element));
+        out.copy_all(common);
         out.subdocument(b"documentKey", |out| {
             for path in key_fields.unwrap_or(&only_id).iter().map(String::as_bytes) {
                 find_path(Fields::of(document), path)
@@ -225,7 +225,8 @@ fn read(
             }
         });
     });
-    let mut event = identity.clone();
+    let bytes = document.as_bytes().len() + 2 * USUAL_BYTES;
+    let mut event = Builder::sized_document(bytes, |out| out.copy_all(&identity));
     match key_fields {
         // The message's id is then made from this, which is quicker than from the document.
         Some(_) => event.append(cstr!("_id"), &identity),
