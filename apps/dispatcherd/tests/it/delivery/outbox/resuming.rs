@@ -145,20 +145,20 @@ async fn a_clustered_outbox_gets_past_many_equal_values_with_either_index() {
         feed.commits.create_index(IndexModel::builder().keys(keys).build()).await.unwrap();
         let first = |key: i32| doc! { "_id": key, "aggregateid": key, "version": 1, "payload": 1 };
         feed.commits.insert_many((0..2000).map(first).collect::<Vec<Document>>()).await.unwrap();
-        let (amqp, mut received) = (rabbit.client().await, Vec::new());
+        let (amqp, mut received) = (rabbit.client().await, HashSet::new());
         let _daemon = replay_until(feed.set("feed.outbox.order", "/version"), rabbit, 500).await;
 
         // No snapshot lasts for more than a quarter of the documents.
-        for _ in 0..12 {
-            discard_snapshots(&feed).await;
-            for _ in 0..500 {
-                received.extend(amqp.get(&feed.queue).await.map(|message| message.id().to_owned()));
+        for taken in 0..2000 + most_repeated {
+            if taken % 500 == 0 {
+                discard_snapshots(&feed).await;
             }
-            if HashSet::<&String>::from_iter(&received).len() == 2000 {
+            // The queue can be empty for a while, since the feed backs off after a refusal.
+            received.insert(amqp.next(&feed.queue).await.id().to_owned());
+            if received.len() == 2000 {
                 break;
             }
         }
-        assert_eq!(HashSet::<&String>::from_iter(&received).len(), 2000);
-        assert!(received.len() <= 2000 + most_repeated, "{} messages", received.len());
+        assert_eq!(received.len(), 2000, "over {most_repeated} messages were repeated");
     }
 }
