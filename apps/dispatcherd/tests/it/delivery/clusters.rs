@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 use dispatcher_testkit::{
-    Commit, Consumer, Ledger, Mongo, MongoOptions, Rabbit, RabbitOptions, eventually,
+    Commit, Consumer, Feed, Ledger, Mongo, MongoOptions, Rabbit, RabbitOptions, eventually,
 };
 use mongodb::options::WriteConcern;
 use serde_json::json;
@@ -19,10 +19,20 @@ in_every_mode!(
 
 const PACE: Duration = Duration::from_millis(5);
 
+/// A killed primary can take an oplog position with it, and the new primary does not know the order
+/// of insertion.
+async fn feed_for_rollbacks(mode: Mode, mongo: &Mongo, rabbit: &Rabbit) -> Feed {
+    let mut feed = mode.feed(mongo, rabbit).await;
+    if mode == Mode::KeptOutbox {
+        feed.set("feed.outbox.order", "/createDateTime");
+    }
+    feed
+}
+
 async fn a_stepdown_and_a_killed_primary_lose_nothing(mode: Mode) {
     let (mongo, rabbit) =
         tokio::join!(Mongo::start(MongoOptions::new().three_nodes()), Rabbit::shared());
-    let feed = mode.feed(&mongo, rabbit).await;
+    let feed = feed_for_rollbacks(mode, &mongo, rabbit).await;
     let (ledger, consumer) = (Ledger::new(20), rabbit.consume(&feed.queue));
     let _daemon = feed.start().await;
     let load = ledger.load(&feed.commits, PACE);
@@ -43,11 +53,7 @@ async fn a_stepdown_and_a_killed_primary_lose_nothing(mode: Mode) {
 async fn a_rollback_loses_nothing_that_a_majority_had(mode: Mode) {
     let (mongo, rabbit) =
         tokio::join!(Mongo::start(MongoOptions::new().three_nodes()), Rabbit::shared());
-    let mut feed = mode.feed(&mongo, rabbit).await;
-    if mode == Mode::KeptOutbox {
-        // The rollback loses the position, and the new primary does not know the order of insertion.
-        feed.set("feed.outbox.order", "/createDateTime");
-    }
+    let feed = feed_for_rollbacks(mode, &mongo, rabbit).await;
     let (ledger, consumer) = (Ledger::new(5), rabbit.consume(&feed.queue));
     let _daemon = feed.start().await;
     ledger.write(&feed.commits, 20).await;
