@@ -5,7 +5,7 @@ use bson::{RawDocument, RawDocumentBuf};
 use dispatcher_core::raw::{Fields, Value};
 
 /// Enough for an event without its document.
-pub(crate) const USUAL_BYTES: usize = 256;
+pub(crate) const EVENT_METADATA_BYTES: usize = 256;
 
 /// One field of a document or an array.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub(crate) fn elements(mut fields: Fields<'_>) -> impl Iterator<Item = Element<'
     })
 }
 
-/// The field at a dotted path that passes through no array, as a shard key's does not.
+/// The field at a dotted path. Arrays are not searched, since a shard key cannot be in one.
 pub(crate) fn find_path<'a>(fields: Fields<'a>, path: &[u8]) -> Option<Element<'a>> {
     let mut parts = path.splitn(2, |byte| *byte == b'.');
     let name = parts.next()?;
@@ -42,7 +42,7 @@ pub(crate) struct Builder(Vec<u8>);
 impl Builder {
     /// The document that `fill` writes.
     pub(crate) fn document(fill: impl FnOnce(&mut Self)) -> RawDocumentBuf {
-        Self::sized_document(USUAL_BYTES, fill)
+        Self::sized_document(EVENT_METADATA_BYTES, fill)
     }
 
     /// The same, with room for `bytes` from the start.

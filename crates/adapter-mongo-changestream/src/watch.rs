@@ -160,7 +160,7 @@ impl Watch {
             filter = doc! { "$and": [is_watched, filter] };
         }
         // The server must find the event that it resumes after, even if the settings now hide it.
-        // It does not send that event. The time lets it apply the match to the oplog.
+        // The event is not sent again. With `clusterTime`, the server can filter the oplog itself.
         if let Ok(data) = start.get_document("startAfter").and_then(|token| token.get_str("_data"))
             && let Some(time) =
                 ClusterTime::of_resume_token(data).filter(|_| token::is_of_event(data))

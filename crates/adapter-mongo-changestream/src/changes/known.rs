@@ -33,7 +33,7 @@ impl KnownCollections {
         Ok(Self(Some(Arc::new(names.collect()))))
     }
 
-    /// As many of those as a position may keep.
+    /// Like [`all`](Self::all), but limited to the number of names that a position may keep.
     pub(super) async fn to_keep(
         link: &MongoLink,
         watch: &Watch,
@@ -60,7 +60,7 @@ impl KnownCollections {
         self.0 = self.0.as_ref().map(|_| Arc::default());
     }
 
-    /// Has the encoder copy the event for each of them.
+    /// Adds the names to the event, so that the encoder makes a copy for each collection.
     pub(super) fn list_in(&self, event: &mut RawDocumentBuf) {
         if let Some(names) = &self.0 {
             event.append(

@@ -128,7 +128,7 @@ impl ChangeSource {
             return Ok(Vec::new());
         };
         let documents = step.iter().filter(|(event, _)| operation(event) == "read").count();
-        self.schedule.stepped(documents, watch.options.snapshot_rate);
+        self.schedule.record_step(documents, watch.options.snapshot_rate);
         self.entries_of(step).await
     }
 
@@ -321,7 +321,8 @@ impl Source for ChangeSource {
         let mut entries = self.read_chunk(max_bytes).await?;
         if entries.is_empty() {
             entries = self.read_changes(max_bytes).await?;
-            // A feed that has waited for memory to repeat a page is given it for one read only.
+            // A feed that has waited for memory keeps that memory for one read only, so the page
+            // must come with this read.
             if !has_document(&entries) {
                 entries.extend(self.read_chunk(max_bytes).await?);
             }

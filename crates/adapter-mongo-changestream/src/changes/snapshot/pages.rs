@@ -14,7 +14,7 @@ const MAX_PAGE_DOCUMENTS: usize = 8192;
 pub(super) struct Pages {
     link: MongoLink,
     database: String,
-    pub(super) collection: String,
+    collection: String,
     is_sharded: bool,
     cursor: Cursor,
     /// Before MongoDB 8.0, a capped collection can be read only as it is now.

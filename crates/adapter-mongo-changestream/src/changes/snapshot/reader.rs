@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use super::pages::{self, Pages, is_time_unavailable};
 use super::schedule::page_limit;
-use crate::builder::{Builder, USUAL_BYTES, find_path};
+use crate::builder::{Builder, EVENT_METADATA_BYTES, find_path};
 use crate::changes::version::{self, Rank};
 use crate::watch::Watch;
 
@@ -48,12 +48,12 @@ impl SnapshotReader {
     ) -> Result<Option<Step>, Fault> {
         state.earliest = time;
         let step = if let Some(current) = state.current.take() {
-            self.go_on(watch, state, current, time, max_bytes).await
+            self.continue_collection(watch, state, current, time, max_bytes).await
         } else if let Some(name) = self.next_collection(watch, &mut state, time).await? {
-            self.begin(watch, state, &name, time).await
+            self.begin_collection(watch, state, &name, time).await
         } else {
             let since = state.database.take().and_then(|database| database.since).unwrap_or(time);
-            Ok(vec![(end(watch, None, since, time), Some(state))])
+            Ok(vec![(end_marker(watch, None, since, time), Some(state))])
         };
         match step {
             Err(error) if is_time_unavailable(&error) => {
@@ -77,7 +77,8 @@ impl SnapshotReader {
         let Some(database) = &mut state.database else {
             return Ok(Arc::make_mut(&mut state.waiting).pop_first());
         };
-        // A collection that appears after the listing has its documents in the change stream, or a rename.
+        // A collection that appears after the listing needs no entry: its documents arrive as
+        // inserts, or its rename starts a snapshot.
         let unread = match self.unread.take().filter(|_| database.since.is_some()) {
             Some(unread) => self.unread.insert(unread),
             None => {
@@ -94,7 +95,7 @@ impl SnapshotReader {
         Ok(Some(name.clone()))
     }
 
-    async fn begin(
+    async fn begin_collection(
         &mut self,
         watch: &Watch,
         mut state: Snapshots,
@@ -123,7 +124,7 @@ impl SnapshotReader {
         Ok(vec![(start, Some(state))])
     }
 
-    async fn go_on(
+    async fn continue_collection(
         &mut self,
         watch: &Watch,
         state: Snapshots,
@@ -151,7 +152,7 @@ impl SnapshotReader {
                 documents,
                 "read the last document of the snapshot of {}.{name_text}", watch.database
             );
-            return Ok(vec![(end(watch, Some(name), current.since, time), Some(state))]);
+            return Ok(vec![(end_marker(watch, Some(name), current.since, time), Some(state))]);
         }
         let common = marker("read", Rank::Read, watch, Some(name), time);
         let (count, is_sharded) = (page.len(), self.is_sharded);
@@ -165,7 +166,7 @@ impl SnapshotReader {
                 state.current = Some(current.clone());
                 state
             });
-            (read(&common, &document, key_fields.as_deref()), state)
+            (read_event(&common, &document, key_fields.as_deref()), state)
         });
         Ok(reads.collect())
     }
@@ -197,7 +198,7 @@ fn marker(
     }
 }
 
-fn end(
+fn end_marker(
     watch: &Watch,
     collection: Option<&str>,
     since: ClusterTime,
@@ -209,26 +210,26 @@ fn end(
 }
 
 /// Without `key_fields`, `_id` may not identify the document.
-fn read(
+fn read_event(
     common: &RawDocument,
     document: &RawDocument,
     key_fields: Option<&[String]>,
 ) -> RawDocumentBuf {
-    let only_id = ["_id".to_owned()];
     let identity = Builder::document(|out| {
         out.copy_all(common);
         out.subdocument(b"documentKey", |out| {
-            for path in key_fields.unwrap_or(&only_id).iter().map(String::as_bytes) {
+            let paths = key_fields.into_iter().flatten().map(String::as_str);
+            for path in paths.chain(key_fields.is_none().then_some("_id")).map(str::as_bytes) {
                 find_path(Fields::of(document), path)
                     .into_iter()
                     .for_each(|it| out.copy_as(path, it));
             }
         });
     });
-    let bytes = document.as_bytes().len() + 2 * USUAL_BYTES;
+    let bytes = document.as_bytes().len() + 2 * EVENT_METADATA_BYTES;
     let mut event = Builder::sized_document(bytes, |out| out.copy_all(&identity));
     match key_fields {
-        // The message's id is then made from this, which is quicker than from the document.
+        // The encoder hashes `_id` for the message id, and without `_id` the whole event.
         Some(_) => event.append(cstr!("_id"), &identity),
         None => event.append(cstr!("isKeyPartial"), true),
     }

@@ -7,12 +7,12 @@ use dispatcher_core::ClusterTime;
 
 /// How long documents are read as of one time, while the live changes wait.
 const CHUNK_TIME: Duration = Duration::from_millis(100);
-/// How long a replica set's changes are read in the hope of a pause in them.
+/// How long the feed waits for a replica set's changes to pause, before a chunk delays some.
 const SHORTEST_LIVE_TIME: Duration = Duration::from_millis(20);
 /// How long the live changes go first while the feed is behind.
 const LONGEST_LIVE_TIME: Duration = Duration::from_secs(1);
 const POLL_WAIT: Duration = Duration::from_millis(1);
-/// How long a snapshot that cannot go on leaves the feed to wait for changes.
+/// How long the feed waits for changes before it retries a blocked snapshot.
 const RETRY_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl Schedule {
     }
 
     /// Counts documents against the rate, and ends the chunk if its time is over.
-    pub(in crate::changes) fn stepped(&mut self, documents: usize, rate: Option<NonZeroU32>) {
+    pub(in crate::changes) fn record_step(&mut self, documents: usize, rate: Option<NonZeroU32>) {
         let now = Instant::now();
         if let Some(rate) = rate {
             let unused = now.checked_sub(CHUNK_TIME).unwrap_or(now);
