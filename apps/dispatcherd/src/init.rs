@@ -10,8 +10,8 @@ use dispatcher_daemon::{one_line, report, start_logs};
 use tracing::Level;
 
 use crate::cli::Flags;
+use crate::config;
 use crate::output::count;
-use crate::{check, config};
 
 const HEADER: &str = "\
 # Config for dispatcherd. A key that starts with # shows its default, where \"\" means unset.
@@ -59,7 +59,7 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     values.extend(overridden_uris(&given).map(|key| (key, String::new())));
     let config = config::layers(flags)?.values("chosen by init", &values)?.finish();
     let findings = config::feeds(&config, flags)?.check().await?;
-    report::print(&(check::table(&findings) + "\n"))?;
+    report::print(&(report::findings(&findings) + "\n"))?;
     let failed = findings.iter().filter(|finding| finding.result == Verdict::Fail).count() as u64;
     if failed > 0 {
         return Err(Fault::fatal(format!(

@@ -1,7 +1,6 @@
 //! Publishes a tapeworm event store's commits from MongoDB to RabbitMQ. The crate `dispatcher` does
 //! the work; this program parses the arguments and prints the results.
 
-mod check;
 mod checkpoint;
 mod cli;
 mod config;
@@ -32,7 +31,9 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
             run::run(&config, &config::feeds(&config, &flags)?).await
         }
         Some(Command::Init { output }) => init::init(&flags, &output).await,
-        Some(Command::Check(format)) => check::check(feeds(), format).await,
+        Some(Command::Check(format)) => {
+            report::print_checks(async { feeds()?.check().await }.await, format.json)
+        }
         Some(Command::Config(format)) => {
             let config = config::read(&flags, Level::WARN)?;
             // It prints first, since a config that is refused is the one that needs looking at.

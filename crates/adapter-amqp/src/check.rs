@@ -1,8 +1,6 @@
 //! What `check` finds out about a feed's exchange, and the user's permissions on it.
 
-use std::time::Duration;
-
-use dispatcher_amqp_link::{Link, Permission};
+use dispatcher_amqp_link::Permission;
 use dispatcher_config::{Finding, Keys, Verdict};
 use dispatcher_core::{Fault, OnUnroutable, Settings};
 use serde::Deserialize;
@@ -10,8 +8,6 @@ use serde::Deserialize;
 use crate::{AmqpPublisher, TargetState, fault};
 
 const CHECK: &str = "exchange";
-/// A broker under an alarm does not answer a publisher at all.
-const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// Stands for the routing keys that are made from documents.
 const SAMPLE_KEY: &str = "dispatcher.check";
 
@@ -59,7 +55,7 @@ impl FeedCheck<'_> {
             let untested = "not tested: configure and write permissions on the exchange of each \
                             message type";
             parts.push(Finding::new(Verdict::Ok, CHECK, untested));
-            return join(parts);
+            return Finding::join(CHECK, &parts);
         }
         let write = self.write().await;
         let may_write = write.result == Verdict::Ok;
@@ -70,7 +66,7 @@ impl FeedCheck<'_> {
         } else if may_write {
             parts.push(self.topic().await);
         }
-        join(parts)
+        Finding::join(CHECK, &parts)
     }
 
     fn existence(&self, state: &TargetState, settings: &Settings) -> Finding {
@@ -108,13 +104,13 @@ impl FeedCheck<'_> {
 
     async fn configure(&self) -> Finding {
         let kind = self.publisher.exchange_type.to_declare();
-        let answer = ask(self.publisher, |link| link.may_declare(self.exchange, kind)).await;
-        finding(answer, "configure", "the user may declare it")
+        let answer = self.publisher.ask(|link| link.may_declare(self.exchange, kind)).await;
+        answer.finding(CHECK, "configure", "the user may declare it")
     }
 
     async fn write(&self) -> Finding {
-        let answer = ask(self.publisher, |link| link.may_publish(self.exchange)).await;
-        finding(answer, "write", "the user may publish to it")
+        let answer = self.publisher.ask(|link| link.may_publish(self.exchange)).await;
+        answer.finding(CHECK, "write", "the user may publish to it")
     }
 
     async fn topic(&self) -> Finding {
@@ -123,10 +119,10 @@ impl FeedCheck<'_> {
             None => (!self.publisher.uses_routing_keys).then_some(""),
         };
         let key = fixed_key.unwrap_or(SAMPLE_KEY);
-        let answer = ask(self.publisher, |link| link.may_use_routing_key(self.exchange, key)).await;
+        let answer = self.publisher.ask(|link| link.may_use_routing_key(self.exchange, key)).await;
         let granted = match (&answer, fixed_key) {
             (_, Some(_)) => "no topic permission forbids it",
-            (Ok(Err(_)), None) => {
+            (Permission::Denied(_), None) => {
                 let untested = "topic permissions limit the routing keys; not tested: the feed's \
                                 keys, which depend on its documents";
                 return Finding::new(Verdict::Warn, CHECK, untested).with_fix(
@@ -135,54 +131,14 @@ impl FeedCheck<'_> {
             }
             (_, None) => "topic permissions were tested with a sample routing key only",
         };
-        finding(answer, "topic permissions", granted)
+        answer.finding(CHECK, "topic permissions", granted)
     }
 }
 
 /// Fails if the broker says that it would refuse a message to `exchange`.
 pub(crate) async fn require_write(publisher: &AmqpPublisher, exchange: &str) -> Result<(), Fault> {
-    ask(publisher, |link| link.may_publish(exchange)).await.unwrap_or(Ok(()))
-}
-
-/// The broker's answer, or why there is none.
-type Answer = Result<Result<(), Fault>, Fault>;
-
-async fn ask<F: Future<Output = Permission>>(
-    publisher: &AmqpPublisher,
-    question: impl FnOnce(Link) -> F,
-) -> Answer {
-    let link = publisher.open_link().await?;
-    match tokio::time::timeout(ANSWER_TIME, question(link)).await {
-        Ok(Permission::Granted) => Ok(Ok(())),
-        Ok(Permission::Denied(error)) => Ok(Err(fault::fatal(error))),
-        Ok(Permission::Unknown(error)) => Err(error.into()),
-        Err(_) => Err(Fault::transient(format!("the broker did not answer in {ANSWER_TIME:?}"))
-            .with_fix("check the broker for a memory or disk alarm")),
+    match publisher.ask(|link| link.may_publish(exchange)).await {
+        Permission::Denied(error) => Err(fault::fatal(error)),
+        Permission::Granted | Permission::Unknown(_) => Ok(()),
     }
-}
-
-fn finding(answer: Answer, permission: &str, granted: &str) -> Finding {
-    match answer {
-        Ok(Ok(())) => Finding::new(Verdict::Ok, CHECK, granted),
-        Ok(Err(refusal)) => Finding::of_fault(Verdict::Fail, CHECK, &refusal),
-        Err(why) => {
-            let why = why.with_context(format_args!("not tested: {permission}"));
-            Finding::of_fault(Verdict::Skip, CHECK, &why)
-        }
-    }
-}
-
-fn join(parts: Vec<Finding>) -> Finding {
-    let has = |verdict: &Verdict| parts.iter().any(|part| part.result == *verdict);
-    let worst = [Verdict::Fail, Verdict::Warn, Verdict::Skip].into_iter().find(has);
-    let worst = worst.unwrap_or(Verdict::Ok);
-    let details: Vec<_> = parts.iter().map(|part| &*part.detail).collect();
-    let mut fixes: Vec<_> = parts
-        .iter()
-        .filter(|part| worst != Verdict::Fail || part.result == Verdict::Fail)
-        .filter_map(|part| part.fix.as_deref())
-        .collect();
-    fixes.dedup();
-    let finding = Finding::new(worst, CHECK, details.join("; "));
-    if fixes.is_empty() { finding } else { finding.with_fix(fixes.join("; ")) }
 }

@@ -5,7 +5,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use dispatcher_amqp_link::{Confirm, Connector, Error, Link, Publication, PublishLink, short};
+use dispatcher_amqp_link::{
+    Confirm, Connector, Error, Link, Permission, Publication, PublishLink, short,
+};
 use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
 use lru::LruCache;
 use tokio::sync::Notify;
@@ -112,9 +114,12 @@ impl AmqpPublisher {
         Ok(Probe { peer: link.peer().to_owned(), server: link.server(), target })
     }
 
-    /// A connection for a request that may end it.
-    pub(crate) async fn open_link(&self) -> Result<Link, Error> {
-        self.connector.open(&self.name).await
+    /// Asks the broker about a permission, on a connection of its own.
+    pub(crate) async fn ask<F: Future<Output = Permission>>(
+        &self,
+        question: impl FnOnce(Link) -> F,
+    ) -> Permission {
+        self.connector.ask(&self.name, question).await
     }
 
     fn to(connector: Connector, target: Target) -> Self {

@@ -2,16 +2,23 @@
 //!
 //! AMQP has no such question. Each request here has a flaw that RabbitMQ looks for only after it has
 //! checked the permission, so the reason of the refusal is the answer. Each ends its connection.
+//! The exception is the question about reading, which removes a binding that does not exist.
+
+use std::time::Duration;
 
 use amqprs::{
     BasicProperties, FieldValue,
-    channel::{BasicPublishArguments, ExchangeDeclareArguments},
+    channel::{BasicPublishArguments, ExchangeDeclareArguments, QueueUnbindArguments},
 };
+#[cfg(feature = "config")]
+use dispatcher_config::{Finding, Verdict};
 
-use crate::{Error, ErrorKind, Link, set_header, short};
+use crate::{Connector, Error, ErrorKind, Link, set_header, short};
 
 /// Shows in the broker's log, in the line about each refusal.
 const MARK: &str = "dispatcher-permission-check";
+/// A broker under an alarm does not answer a publisher at all.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
 
 /// The broker's answer about one permission.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +29,43 @@ pub enum Permission {
     Denied(Error),
     /// It could not be tested, for this reason.
     Unknown(Error),
+}
+
+#[cfg(feature = "config")]
+impl Permission {
+    /// The answer as a finding of `check`. Its detail is `granted`, the broker's refusal, or why
+    /// `permission` was not tested.
+    pub fn finding(self, check: &'static str, permission: &str, granted: &str) -> Finding {
+        match self {
+            Self::Granted => Finding::new(Verdict::Ok, check, granted),
+            Self::Denied(refusal) => Finding::of_fault(Verdict::Fail, check, &refusal.into()),
+            Self::Unknown(why) => {
+                let why = dispatcher_core::Fault::from(why);
+                let why = why.with_context(format_args!("not tested: {permission}"));
+                Finding::of_fault(Verdict::Skip, check, &why)
+            }
+        }
+    }
+}
+
+impl Connector {
+    /// Asks a question, such as [`Link::may_publish`], on a new connection that the broker shows as
+    /// `name`. It waits 5 s for the answer.
+    pub async fn ask<F: Future<Output = Permission>>(
+        &self,
+        name: &str,
+        question: impl FnOnce(Link) -> F,
+    ) -> Permission {
+        let link = match self.open(name).await {
+            Ok(link) => link,
+            Err(error) => return Permission::Unknown(error),
+        };
+        tokio::time::timeout(ANSWER_TIME, question(link)).await.unwrap_or_else(|_| {
+            Permission::Unknown(Error::blocked(format!(
+                "the broker did not answer in {ANSWER_TIME:?}"
+            )))
+        })
+    }
 }
 
 impl Link {
@@ -51,6 +95,25 @@ impl Link {
     pub async fn may_use_routing_key(self, exchange: &str, routing_key: &str) -> Permission {
         let properties = BasicProperties::default().with_user_id(MARK).finish();
         judge(self.publish_flawed(exchange, routing_key, properties).await, &["user_id property"])
+    }
+
+    /// Whether the user may write to `queue` and read from `exchange`, which a binding needs. Either
+    /// may be missing. Topic permissions are not tested.
+    pub async fn may_bind(self, queue: &str, exchange: &str) -> Permission {
+        let attempt = async {
+            self.require_rabbitmq()?;
+            let action = format!("bind {queue:?} to {exchange:?}");
+            let (queue, exchange) =
+                (short("queue name", queue)?, short("exchange name", exchange)?);
+            let arguments = QueueUnbindArguments::new(queue, exchange, MARK);
+            self.call(action, async move |channel| channel.queue_unbind(arguments).await).await?;
+            self.close().await;
+            Ok(())
+        };
+        match judge(attempt.await, &["NOT_FOUND - no "]) {
+            Permission::Denied(error) if error.is_about_topic() => Permission::Granted,
+            permission => permission,
+        }
     }
 
     /// The transaction is rolled back, which covers a user who may give any `user_id`. It is not

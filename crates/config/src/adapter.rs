@@ -96,9 +96,9 @@ pub enum Verdict {
     Ok,
     /// It could not be tested, and running does not depend on it.
     Skip,
-    /// The feed runs, perhaps not as it was meant to.
+    /// The feed or the service runs, perhaps not as it was meant to.
     Warn,
-    /// The feed would not run.
+    /// The feed or the service would not run.
     Fail,
 }
 
@@ -111,6 +111,23 @@ impl Finding {
     /// A finding with the fault's cause and fix.
     pub fn of_fault(result: Verdict, check: &'static str, fault: &Fault) -> Self {
         Self { fix: fault.fix().map(str::to_owned), ..Self::new(result, check, fault.message()) }
+    }
+
+    /// One finding that lists each of `parts`, and has the verdict of the worst. If any part has
+    /// failed, only the fixes of the failed parts are kept.
+    pub fn join(check: &'static str, parts: &[Self]) -> Self {
+        let has = |verdict: &Verdict| parts.iter().any(|part| part.result == *verdict);
+        let worst = [Verdict::Fail, Verdict::Warn, Verdict::Skip].into_iter().find(has);
+        let worst = worst.unwrap_or(Verdict::Ok);
+        let details: Vec<_> = parts.iter().map(|part| &*part.detail).collect();
+        let mut fixes: Vec<_> = parts
+            .iter()
+            .filter(|part| worst != Verdict::Fail || part.result == Verdict::Fail)
+            .filter_map(|part| part.fix.as_deref())
+            .collect();
+        fixes.dedup();
+        let finding = Self::new(worst, check, details.join("; "));
+        if fixes.is_empty() { finding } else { finding.with_fix(fixes.join("; ")) }
     }
 
     /// Adds what the operator should do.

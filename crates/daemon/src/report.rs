@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 
-use dispatcher_config::{Config, Row};
+use dispatcher_config::{Config, Finding, Row, Verdict};
 use dispatcher_core::Fault;
 use serde_json::json;
 
-use crate::one_line;
+use crate::{mask_words, one_line};
 
 /// Writes to standard output. A reader that has gone, as `head` does, is no failure.
 pub fn print(text: &str) -> Result<(), Fault> {
@@ -54,6 +54,44 @@ pub fn config(config: &Config, as_json: bool) -> String {
     } else {
         titled(["KEY", "VALUE", "ORIGIN"], config.rows().into_iter().map(cells))
     }
+}
+
+/// Prints the report of the command `check`, and fails if a check has failed. An `Err` stands for a
+/// config that was refused. It is returned, and with `as_json` it is also printed as a finding.
+pub fn print_checks(checked: Result<Vec<Finding>, Fault>, as_json: bool) -> Result<(), Fault> {
+    let checks = match checked {
+        Ok(checks) => checks,
+        Err(fault) if as_json => {
+            let mut finding = Finding::of_fault(Verdict::Fail, "config", &fault);
+            finding.detail = mask_words(&finding.detail);
+            return print(&json(json!({ "passed": false, "checks": [finding] }))).and(Err(fault));
+        }
+        Err(fault) => return Err(fault),
+    };
+    let failed = checks.iter().filter(|finding| finding.result == Verdict::Fail).count();
+    print(&if as_json {
+        json(json!({ "passed": failed == 0, "checks": checks }))
+    } else {
+        findings(&checks)
+    })?;
+    match failed {
+        0 => Ok(()),
+        1 => Err(Fault::fatal("1 check failed")),
+        _ => Err(Fault::fatal(format!("{failed} checks failed"))),
+    }
+}
+
+/// A [`table`] of findings, with each fix on a line of its own.
+pub fn findings(findings: &[Finding]) -> String {
+    let table = table(findings.iter().map(|Finding { result, feed, check, detail, .. }| {
+        let result = format!("{result:?}").to_uppercase();
+        [result, feed.clone().unwrap_or_default(), (*check).to_owned(), detail.clone()]
+    }));
+    let with_fix = |(row, finding): (&str, &Finding)| match &finding.fix {
+        Some(fix) => format!("{row}\n      fix: {}\n", one_line(fix)),
+        None => format!("{row}\n"),
+    };
+    table.lines().zip(findings).map(with_fix).collect()
 }
 
 /// A shell's completion script for the program whose arguments are `T`.

@@ -16,6 +16,8 @@
 mod activity;
 mod batch;
 mod blocking;
+#[cfg(feature = "config")]
+mod check;
 mod cleanup;
 #[cfg(feature = "config")]
 mod config;

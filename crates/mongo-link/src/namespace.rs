@@ -106,14 +106,31 @@ impl MongoLink {
 
     /// The collections that the user has any privilege on, without the views.
     pub async fn collection_names(&self, database: &str) -> Result<Vec<String>, LinkError> {
-        let mut listed = self.list_names(database, RawDocumentBuf::new()).await?;
+        let mut listed = self.namespaces(database).await?;
         listed.retain(|(_, kind)| *kind == NamespaceKind::Collection);
         Ok(listed.into_iter().map(|(name, _)| name).collect())
     }
 
+    /// Each name that the user has any privilege on, with what it stands for.
+    pub async fn namespaces(
+        &self,
+        database: &str,
+    ) -> Result<Vec<(String, NamespaceKind)>, LinkError> {
+        self.list_names(database, RawDocumentBuf::new()).await
+    }
+
+    /// The databases that the user has any privilege on.
+    pub async fn databases(&self) -> Result<Vec<String>, LinkError> {
+        let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
+        let reply = self.probe("list the databases", "admin", list).await?;
+        let listed = reply.get_array("databases").into_iter().flatten();
+        let names = listed.filter_map(Bson::as_document).flat_map(|one| one.get_str("name"));
+        Ok(names.map(str::to_owned).collect())
+    }
+
     /// A warning with similar names, if the collection is known not to exist.
     pub async fn missing_collection(&self, database: &str, collection: &str) -> Option<String> {
-        let listed = self.list_names(database, RawDocumentBuf::new()).await.ok()?;
+        let listed = self.namespaces(database).await.ok()?;
         let mut names: Vec<String> = listed.into_iter().map(|(name, _)| name).collect();
         if names.iter().any(|name| name == collection) {
             return None;
@@ -140,7 +157,7 @@ impl MongoLink {
         database: &str,
         is_excluded: impl Fn(&str) -> bool,
     ) -> Option<String> {
-        let mut listed = self.list_names(database, RawDocumentBuf::new()).await.ok()?;
+        let mut listed = self.namespaces(database).await.ok()?;
         listed.retain(|(name, _)| !name.starts_with("system.") && !is_excluded(name));
         if listed.is_empty() {
             let similar = suggesting(&self.similar_databases(database).await);
@@ -172,13 +189,9 @@ impl MongoLink {
         Ok(listed.iter().filter_map(|one| Some((name(one)?, NamespaceKind::of(one)))).collect())
     }
 
-    /// Those that the user has any privilege on. They only improve a message, so a failure gives none.
+    /// They only improve a message, so a failure gives none.
     async fn database_names(&self) -> Vec<String> {
-        let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
-        let reply = self.probe("list the databases", "admin", list).await.unwrap_or_default();
-        let listed = reply.get_array("databases").into_iter().flatten();
-        let names = listed.filter_map(Bson::as_document).flat_map(|one| one.get_str("name"));
-        names.map(str::to_owned).collect()
+        self.databases().await.unwrap_or_default()
     }
 
     async fn similar_databases(&self, database: &str) -> Vec<String> {

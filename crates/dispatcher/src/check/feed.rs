@@ -22,7 +22,7 @@ pub(super) async fn check(feed: &Feed, granted: &Result<Privileges, Fault>) -> V
     if feed.deletes() {
         needed.extend(MongoDeleter::privileges(database, &feed.keys.collection));
     }
-    let mut findings = vec![check_privileges(&needed, granted)];
+    let mut findings = vec![Privileges::check(granted, &needed, "the feed")];
     source.silence();
     match check_collection(feed, granted).await {
         Ok(more) => {
@@ -59,18 +59,6 @@ pub(super) async fn check_publisher(feed: &Feed) -> Result<Vec<Finding>, Fault> 
 fn with_feed_name(feed: &Feed, mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.iter_mut().for_each(|finding| finding.feed = Some(feed.name.clone()));
     findings
-}
-
-fn check_privileges(needed: &[Privilege], granted: &Result<Privileges, Fault>) -> Finding {
-    let missing: Vec<_> = match granted {
-        Ok(granted) => needed.iter().filter_map(|privilege| granted.lacks(privilege)).collect(),
-        Err(fault) => return Finding::new(Verdict::Skip, "privileges", fault.message()),
-    };
-    if missing.is_empty() {
-        return Finding::new(Verdict::Ok, "privileges", "the user has all that the feed needs");
-    }
-    Finding::new(Verdict::Fail, "privileges", format!("the user lacks {}", missing.join("; ")))
-        .with_fix("grant them to a role of the MongoDB user")
 }
 
 /// Fails if the feed cannot follow what it names.

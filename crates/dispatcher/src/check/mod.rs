@@ -5,7 +5,7 @@ mod outbox;
 
 use dispatcher_config::{Finding, Target, Verdict, format_duration};
 use dispatcher_core::Fault;
-use dispatcher_mongo_link::Privileges;
+use dispatcher_mongo_link::{Deployment, Privileges};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::adapters::PublisherCheck;
@@ -29,25 +29,25 @@ impl Feeds {
             format!("{count} feed{}", if count == 1 { "" } else { "s" }),
         );
         let (mongodb, publishers) = tokio::join!(self.check_mongodb(), self.check_publishers());
-        let mongodb = mongodb
-            .unwrap_or_else(|fault| vec![Finding::of_fault(Verdict::Fail, "mongodb", &fault)]);
-        let warn = |text: &String| Finding::new(Verdict::Warn, "mongodb uri", text);
-        let uri = self.mongo.uri_warnings().iter().map(warn).collect();
-        let mut findings = [vec![config], uri, mongodb, publishers?].concat();
+        let mut findings = [vec![config], mongodb, publishers?].concat();
         findings.sort_by(|a, b| a.feed.cmp(&b.feed));
         Ok(findings)
     }
 
-    async fn check_mongodb(&self) -> Result<Vec<Finding>, Fault> {
-        let deployment = self.mongo.deployment().await?;
-        let (server, window) = if deployment.sharded {
-            ("a sharded cluster", Err("each shard has an oplog of its own".to_owned()))
+    async fn check_mongodb(&self) -> Vec<Finding> {
+        let (mut shared, deployment) = self.mongo.check("dispatcherd").await;
+        let Some(deployment) = deployment else { return shared };
+        shared.push(self.check_oplog_window(&deployment).await);
+        let privileges = Privileges::read(&self.mongo).await;
+        let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
+        [shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat()
+    }
+
+    async fn check_oplog_window(&self, deployment: &Deployment) -> Finding {
+        let window = if deployment.sharded {
+            Err("each shard has an oplog of its own".to_owned())
         } else {
-            self.mongo.await_majority().await?;
-            (
-                "a replica set that has a majority of its members running",
-                self.mongo.oplog_start().await.map_err(|error| error.to_string()),
-            )
+            self.mongo.oplog_start().await.map_err(|error| error.to_string())
         };
         let (verdict, window) = window.map_or_else(
             |why| (Verdict::Skip, why),
@@ -63,17 +63,7 @@ impl Feeds {
                 )
             },
         );
-        let mut shared = vec![
-            Finding::new(Verdict::Ok, "mongodb", format!("connected to {server}")),
-            Finding::new(verdict, "oplog window", window),
-        ];
-        if deployment.is_outdated {
-            let detail = "it is older than MongoDB 6.0, the oldest that dispatcherd is tested with";
-            shared.push(Finding::new(Verdict::Warn, "version", detail).with_fix("upgrade MongoDB"));
-        }
-        let privileges = Privileges::read(&self.mongo).await;
-        let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
-        Ok([shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat())
+        Finding::new(verdict, "oplog window", window)
     }
 
     /// The feeds of a publisher whose server fails are not tried.
