@@ -57,12 +57,18 @@ pub(crate) enum Command {
 Example:
   queryd watch shop.orders '{\"status\":\"open\"}' --sort '{\"total\":-1}' --limit 10")]
     Watch(Box<Watch>),
-    /// List the queries that clients have registered; connects only to MongoDB
+    /// List the registered queries, with their runs and the size of their results; connects only to MongoDB
     #[command(after_help = "Example:\n  queryd list --config queryd.toml --json")]
     List {
         /// Report in JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Remove every query with this name, whoever registered it; connects only to MongoDB
+    #[command(after_help = "Example:\n  queryd remove open-orders --config queryd.toml")]
+    Remove {
+        /// The name, as `queryd list` shows it
+        name: String,
     },
     /// Print the merged config and each value's origin, with secrets masked
     #[command(after_help = "Example:\n  queryd config --config /etc/queryd")]
@@ -99,6 +105,12 @@ pub(crate) struct Watch {
     /// The most documents to show
     #[arg(long, value_name = "N")]
     pub(crate) limit: Option<u32>,
+    /// Print the number of documents in place of the documents
+    #[arg(long, conflicts_with_all = ["projection", "sort", "limit"])]
+    pub(crate) count: bool,
+    /// Count the documents for each value of this field
+    #[arg(long, value_name = "FIELD", conflicts_with_all = ["projection", "sort", "limit"])]
+    pub(crate) group_by: Option<String>,
 }
 
 fn namespace(text: &str) -> Result<(String, String), &'static str> {

@@ -48,6 +48,7 @@ struct LimitKeys {
     max_queries: NonZeroUsize,
     max_request_size: Size,
     max_result_size: Size,
+    max_total_result_size: Size,
     max_run_time: Duration,
 }
 
@@ -56,12 +57,14 @@ impl Keys for LimitKeys {
         ("max_queries", "10000"),
         ("max_request_size", "64KiB"),
         ("max_result_size", "4MiB"),
+        ("max_total_result_size", "128MiB"),
         ("max_run_time", "5s"),
     ];
     const DESCRIPTIONS: &[(&str, &str)] = &[
         ("max_queries", "The most queries that can be registered."),
         ("max_request_size", "The largest request that a client may send."),
         ("max_result_size", "The largest result that a query may have."),
+        ("max_total_result_size", "The memory for the results of all queries together."),
         ("max_run_time", "How long MongoDB may spend on one run of a query."),
     ];
 }
@@ -95,8 +98,8 @@ impl Keys for TopologyKeys {
         ("reply_exchange", "cq.client.callback.ex"),
     ];
     const DESCRIPTIONS: &[(&str, &str)] = &[
-        ("changes_exchange", "The exchange to which the feed publishes changes."),
-        ("changes_queue", "The queue from which queryd reads the changes."),
+        ("changes_exchange", "The exchange to which an external feed publishes changes."),
+        ("changes_queue", "The queue from which queryd reads an external feed's changes."),
         ("register_exchange", "The exchange to which clients send their queries."),
         ("register_queue", "The queue from which queryd reads new queries and removals."),
         ("remove_exchange", "The exchange to which clients send the removal of a query."),
@@ -190,6 +193,7 @@ fn limits(config: &Config) -> Result<Limits, Fault> {
     limits.max_queries = keys.max_queries.get();
     limits.max_request_size = at_most(LARGEST_REQUEST, "max_request_size", keys.max_request_size)?;
     limits.max_result_size = at_most(LARGEST_RESULT, "max_result_size", keys.max_result_size)?;
+    limits.max_total_result_size = keys.max_total_result_size.0.get();
     limits.max_run_time = keys.max_run_time;
     // To MongoDB a limit of zero is none.
     if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&limits.max_run_time) {

@@ -4,6 +4,7 @@ mod cli;
 mod config;
 mod list;
 mod metrics;
+mod remove;
 mod serve;
 mod watch;
 
@@ -28,6 +29,7 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
             watch::watch(&read_config(Level::WARN)?, arguments).await
         }
         Some(Command::List { json }) => list::list(&read_config(Level::WARN)?, json).await,
+        Some(Command::Remove { name }) => remove::remove(&read_config(Level::WARN)?, &name).await,
         Some(Command::Config { json }) => {
             let config = read_config(Level::WARN)?;
             report::print(&report::config(&config, json))?;

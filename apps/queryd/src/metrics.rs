@@ -14,6 +14,7 @@ impl Collector for QueryMetrics {
         for (name, help, count) in [
             ("queryd_changes", "Changes received from the feed.", status.changes),
             ("queryd_runs", "Queries sent to MongoDB.", status.runs),
+            ("queryd_lookups", "Reads of changed documents.", status.lookups),
             (
                 "queryd_run_failures",
                 "Query runs that failed or were interrupted.",
@@ -34,6 +35,11 @@ impl Collector for QueryMetrics {
                 "queryd_queries",
                 "Registered queries, on the active instance.",
                 status.queries as i64,
+            ),
+            (
+                "queryd_result_bytes",
+                "The memory that all results take.",
+                status.result_bytes as i64,
             ),
             ("queryd_leader", "1 while this instance is the active one.", status.leader.into()),
             ("queryd_ready", "1 while /readyz answers 200.", not_ready(&status).is_empty().into()),

@@ -3,14 +3,14 @@
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
-use bson::Document;
+use bson::{Document, doc};
 use dispatcher_amqp_link::Connector;
 use dispatcher_config::Config;
 use dispatcher_core::Fault;
 use dispatcher_core::json::{NumberLong, write_extended};
 use dispatcher_core::raw::{Fields, Value};
 use dispatcher_daemon::Signals;
-use dispatcher_query_runtime::{self as client, Client, Mode, Query};
+use dispatcher_query_runtime::{self as client, Client, Count, Mode, Query};
 
 use crate::cli::Watch;
 
@@ -18,8 +18,18 @@ use crate::cli::Watch;
 const TTL: Duration = Duration::from_secs(60);
 const REMOVAL_TIME: Duration = Duration::from_secs(3);
 
+type Json = Result<String, Box<dyn std::error::Error>>;
+
 pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), Fault> {
-    let Watch { namespace: (database, collection), filter, projection, sort, limit } = *arguments;
+    let Watch {
+        namespace: (database, collection),
+        filter,
+        projection,
+        sort,
+        limit,
+        count,
+        group_by,
+    } = *arguments;
     let client =
         Client::new(Connector::from_config(config)?).topology(crate::config::topology(config)?);
     let query =
@@ -30,22 +40,33 @@ pub(crate) async fn watch(config: &Config, arguments: Box<Watch>) -> Result<(), 
             .sort(sort.unwrap_or_default())
             .limit(limit.unwrap_or(0))
             .ttl(TTL);
-    let mut signals = Signals::listen()?;
-    let mut results = client.watch(query);
+    let signals = Signals::listen()?;
+    match (group_by, count) {
+        (Some(path), _) => follow(client.count(query.group_by(path)), groups_json, signals).await,
+        (None, true) => follow(client.count(query), count_json, signals).await,
+        (None, false) => follow(client.watch(query), |it| documents_json(it), signals).await,
+    }
+}
+
+async fn follow<T>(
+    mut results: client::Watch<T>,
+    json: fn(&T) -> Json,
+    mut signals: Signals,
+) -> Result<(), Fault> {
     let outcome = tokio::select! {
         _ = signals.stop_requested() => Ok(()),
-        outcome = print(&mut results) => outcome,
+        outcome = print(&mut results, json) => outcome,
     };
     let _ = tokio::time::timeout(REMOVAL_TIME, results.remove()).await;
     outcome
 }
 
-async fn print(results: &mut client::Watch) -> Result<(), Fault> {
+async fn print<T>(results: &mut client::Watch<T>, json: fn(&T) -> Json) -> Result<(), Fault> {
     let mut last_error = None;
     while let Some(result) = results.next().await {
         match &result {
-            Ok(documents) => {
-                let line = json(documents).map_err(|error| {
+            Ok(result) => {
+                let line = json(result).map_err(|error| {
                     Fault::fatal(format!("cannot print the result as JSON: {error}"))
                 })?;
                 match writeln!(std::io::stdout(), "{line}") {
@@ -66,17 +87,28 @@ async fn print(results: &mut client::Watch) -> Result<(), Fault> {
         }
         last_error = result.err();
     }
-    Err(Fault::fatal("another client has removed the query")
+    Err(Fault::fatal("another client has removed the query, or an operator has")
         .with_fix("run the command again to register a new query"))
 }
 
-/// In the form of a reply, so that a reader in JavaScript rounds no integer.
-fn json(documents: &[Document]) -> Result<String, Box<dyn std::error::Error>> {
-    let mut texts = Vec::new();
-    for document in documents {
-        let (raw, mut text) = (bson::RawDocumentBuf::try_from(document)?, Vec::new());
-        write_extended(&mut text, Value::Document(Fields::of(&raw)), NumberLong::BeyondDouble)?;
-        texts.push(String::from_utf8(text)?);
-    }
+fn documents_json(documents: &[Document]) -> Json {
+    let texts = documents.iter().map(document_json).collect::<Result<Vec<_>, _>>()?;
     Ok(format!("[{}]", texts.join(",")))
+}
+
+fn count_json(count: &Count) -> Json {
+    document_json(&doc! { "count": count.total as i64 })
+}
+
+fn groups_json(count: &Count) -> Json {
+    let groups =
+        count.groups.iter().map(|(value, it)| doc! { "value": value, "count": *it as i64 });
+    document_json(&doc! { "count": count.total as i64, "groups": Vec::from_iter(groups) })
+}
+
+/// In the form of a reply, so that a reader in JavaScript rounds no integer.
+fn document_json(document: &Document) -> Json {
+    let (raw, mut text) = (bson::RawDocumentBuf::try_from(document)?, Vec::new());
+    write_extended(&mut text, Value::Document(Fields::of(&raw)), NumberLong::BeyondDouble)?;
+    Ok(String::from_utf8(text)?)
 }

@@ -1,6 +1,9 @@
-//! A change stream that tells which collections and fields have changed, and nothing of the data.
+//! A change stream that tells what may have changed the result of a query.
 
 use bson::{Document, doc};
+
+/// A larger document is left out, so that no event is too large for MongoDB to report.
+const MAX_DOCUMENT_BYTES: i32 = 64 << 10;
 
 /// The server applies both the filter and the projection, so that nothing else leaves it.
 pub(crate) fn pipeline(
@@ -11,6 +14,7 @@ pub(crate) fn pipeline(
 ) -> Vec<Document> {
     // This adds the events of creating a collection or a view, and of changing an index.
     start.insert("showExpandedEvents", true);
+    start.insert("fullDocumentBeforeChange", "whenAvailable");
     let wanted_name = doc! { "$regex": pattern, "$nin": excluded };
     let filter = doc! { "$or": [
         { "ns.coll": &wanted_name },
@@ -28,6 +32,10 @@ pub(crate) fn pipeline(
         "operationType": 1,
         "clusterTime": 1,
         "collections": { "$map": { "input": wanted_namespaces, "in": "$$this.coll" } },
+        "key": { "_id": "$documentKey._id" },
+        "document": unless_large("$fullDocument"),
+        "updated": unless_large("$updateDescription.updatedFields"),
+        "before": unless_large("$fullDocumentBeforeChange"),
         "paths": { "$concatArrays": [
             { "$map": { "input": updated, "in": "$$this.k" } },
             { "$ifNull": ["$updateDescription.removedFields", []] },
@@ -39,4 +47,8 @@ pub(crate) fn pipeline(
         doc! { "$match": filter },
         doc! { "$project": projection },
     ]
+}
+
+fn unless_large(field: &str) -> Document {
+    doc! { "$cond": [{ "$gt": [{ "$bsonSize": field }, MAX_DOCUMENT_BYTES] }, "$$REMOVE", field] }
 }

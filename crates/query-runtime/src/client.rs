@@ -11,7 +11,7 @@ use dispatcher_amqp_link::{ConfirmLink, Connector, Delivery, short};
 use dispatcher_core::Fault;
 use dispatcher_io::Reconnect;
 use dispatcher_query::request::{self, Address};
-use dispatcher_query::{Failure, Query, Step, View};
+use dispatcher_query::{Code, Count, Failure, Mode, Query, Step, View};
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
@@ -43,8 +43,8 @@ pub struct Client {
 /// goes on after it unless the request was [refused](Failure::is_refusal). It also ends when
 /// the query is removed. Dropping it lets the query expire.
 #[must_use = "a dropped watch stops at once"]
-pub struct Watch {
-    items: BoxStream<'static, Item>,
+pub struct Watch<T = Vec<Document>> {
+    items: BoxStream<'static, Item<T>>,
     /// Gives back its connection, if it has one, when it is stopped.
     task: JoinSet<Option<Connection>>,
     stop: oneshot::Sender<()>,
@@ -67,7 +67,7 @@ pub enum Error {
     NoAnswer,
 }
 
-type Item = Result<Vec<Document>, Error>;
+type Item<T> = Result<T, Error>;
 
 impl Client {
     /// A client of the default [`Topology`].
@@ -96,18 +96,36 @@ impl Client {
     /// after a missed reply or a lost connection, and at a third of the query's `ttl`, which is
     /// five minutes unless the query sets one.
     pub fn watch(&self, query: Query) -> Watch {
+        let mistake = (query.mode == Mode::Count).then(|| {
+            Failure::new(Code::InvalidRequest, "a count has no documents; call Client::count")
+        });
+        self.start(query, mistake, |view| view.documents().to_vec())
+    }
+
+    /// Like [`Self::watch`], for the number of the query's documents. It sets the mode to
+    /// [`Mode::Count`].
+    pub fn count(&self, query: Query) -> Watch<Count> {
+        self.start(query.mode(Mode::Count), None, |view| view.count().clone())
+    }
+
+    fn start<T: Clone + Send + Sync + 'static>(
+        &self,
+        query: Query,
+        mistake: Option<Failure>,
+        read: fn(&View) -> T,
+    ) -> Watch<T> {
         let mut query = query.number_long();
         query.reply_key.get_or_insert_with(|| Uuid::new_v4().to_string());
         let renewal = (*query.ttl.get_or_insert(DEFAULT_TTL) / 3).min(DEFAULT_TTL * 12);
         let address = Address { name: query.name.clone(), reply_key: query.reply_key.clone() };
         let ((sender, receiver), (stop, stopped)) =
-            (watch::channel(Ok(Vec::new())), oneshot::channel());
-        let watch_task = WatchTask { client: self.clone(), query, renewal, items: sender };
+            (watch::channel(Err(Error::NoAnswer)), oneshot::channel());
+        let watch_task = WatchTask { client: self.clone(), query, renewal, read, items: sender };
         let mut task = JoinSet::new();
         task.spawn(async move {
             let mut connection = None;
             tokio::select! {
-                () = watch_task.run(&mut connection) => None,
+                () = watch_task.run(mistake, &mut connection) => None,
                 _ = stopped => connection,
             }
         });
@@ -186,9 +204,9 @@ impl Client {
     }
 }
 
-impl Watch {
+impl<T> Watch<T> {
     /// The next item, or `None` at the end. It is cancel-safe.
-    pub async fn next(&mut self) -> Option<Result<Vec<Document>, Error>> {
+    pub async fn next(&mut self) -> Option<Result<T, Error>> {
         self.items.next().await
     }
 
@@ -201,15 +219,15 @@ impl Watch {
     }
 }
 
-impl Stream for Watch {
-    type Item = Result<Vec<Document>, Error>;
+impl<T> Stream for Watch<T> {
+    type Item = Result<T, Error>;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Item>> {
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Item<T>>> {
         self.items.poll_next_unpin(context)
     }
 }
 
-impl std::fmt::Debug for Watch {
+impl<T> std::fmt::Debug for Watch<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Watch").field("name", &self.address.name).finish_non_exhaustive()
     }
@@ -261,17 +279,18 @@ impl Connection {
     }
 }
 
-struct WatchTask {
+struct WatchTask<T> {
     client: Client,
     query: Query,
     renewal: Duration,
-    items: watch::Sender<Item>,
+    read: fn(&View) -> T,
+    items: watch::Sender<Item<T>>,
 }
 
-impl WatchTask {
+impl<T> WatchTask<T> {
     /// Keeps its connection in `connection`, so that the connection outlives a cancellation.
-    async fn run(&self, connection: &mut Option<Connection>) {
-        if let Err(failure) = request::address(self.query.to_json().as_bytes()) {
+    async fn run(&self, mistake: Option<Failure>, connection: &mut Option<Connection>) {
+        if let Some(failure) = mistake.or(request::address(self.query.to_json().as_bytes()).err()) {
             return self.emit(Err(failure.into()));
         }
         let mut reconnect = Reconnect::default();
@@ -318,7 +337,7 @@ impl WatchTask {
                 Some(Step::Gap) if !is_answered => continue,
                 Some(Step::Gap | Step::Expired) => return Ok(ControlFlow::Continue(())),
                 Some(Step::Removed) => return Ok(ControlFlow::Break(())),
-                Some(Step::Changed) => self.emit(Ok(connection.view.documents().to_vec())),
+                Some(Step::Changed) => self.emit(Ok((self.read)(&connection.view))),
                 Some(Step::Failed(failure)) => {
                     let is_refusal = failure.is_refusal();
                     self.emit(Err(failure.into()));
@@ -340,7 +359,7 @@ impl WatchTask {
         Ok(ControlFlow::Continue(()))
     }
 
-    fn emit(&self, item: Item) {
+    fn emit(&self, item: Item<T>) {
         self.items.send_modify(|latest| *latest = item);
     }
 }

@@ -31,5 +31,5 @@ mod topology;
 pub use client::{Client, Error, Watch};
 pub use dispatcher_amqp_link::{Connector, Tls};
 pub use dispatcher_core::Fault;
-pub use dispatcher_query::{Code, Failure, Mode, Query};
+pub use dispatcher_query::{Code, Count, Failure, Mode, Query};
 pub use topology::Topology;

@@ -47,6 +47,8 @@ pub enum Code {
     QueryTimedOut,
     /// The result is larger than the limit.
     ResultTooLarge,
+    /// With this result, all results together would be larger than their limit.
+    MemoryLimitReached,
     /// The database's changes cannot be read.
     FeedFailed,
     /// A code of a later release.
@@ -69,7 +71,10 @@ impl Failure {
             message.push('…');
         }
         use Code::*;
-        let has_run = matches!(code, QueryFailed | QueryTimedOut | ResultTooLarge | FeedFailed);
+        let has_run = matches!(
+            code,
+            QueryFailed | QueryTimedOut | ResultTooLarge | MemoryLimitReached | FeedFailed
+        );
         Self { code, message, refused: !has_run && code != Unknown }
     }
 

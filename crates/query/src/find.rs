@@ -1,6 +1,6 @@
 //! The part of a query that MongoDB runs.
 
-use bson::{Bson, Document};
+use bson::{Bson, Document, doc};
 
 /// A collection and its database. `Display` gives its routing key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -11,7 +11,7 @@ pub struct Namespace {
     pub collection: String,
 }
 
-/// The arguments of a `find`.
+/// The arguments of a `find`, or of a count.
 #[derive(Clone, Debug, Default)]
 pub struct Find {
     /// The collection to read.
@@ -26,16 +26,41 @@ pub struct Find {
     pub limit: u32,
     /// Whether small 64-bit integers too are written as `$numberLong`.
     pub number_long: bool,
+    /// Whether the result is the number of documents.
+    pub is_count: bool,
+    /// The path of the field for each of whose values a count gives a number.
+    pub group_by: Option<String>,
 }
 
 impl Find {
-    /// The sort to run with. It leaves no ties, so that the same data gives the same result.
-    pub fn total_sort(&self) -> Document {
+    /// The `find` or `aggregate` whose documents make the [`Rows`](crate::Rows) of the result.
+    pub fn command(&self) -> Document {
+        let (collection, filter) = (&self.namespace.collection, &self.filter);
+        if self.is_count {
+            let value = self.group_by.as_ref().map(|path| format!("${path}"));
+            let pipeline = vec![
+                doc! { "$match": filter },
+                doc! { "$group": { "_id": value, "count": { "$sum": 1_i64 } } },
+                doc! { "$sort": { "_id": 1 } },
+            ];
+            return doc! { "aggregate": collection, "pipeline": pipeline, "cursor": {} };
+        }
+        // The ids tell which changes can matter, so they are read even if they are not shown.
+        let mut projection = self.projection.clone();
+        if self.hides_id() {
+            projection.remove("_id");
+        }
+        // The sort leaves no ties, so that the same data gives the same result.
         let mut sort = self.sort.clone();
         if !sort.contains_key("_id") && !self.is_by_distance() {
             sort.insert("_id", 1);
         }
-        sort
+        let mut command =
+            doc! { "find": collection, "filter": filter, "projection": projection, "sort": sort };
+        if self.limit > 0 {
+            command.insert("limit", i64::from(self.limit));
+        }
+        command
     }
 
     /// Whether both always have the same result.
@@ -53,11 +78,23 @@ impl Find {
         !self.sort.is_empty() || self.is_by_distance()
     }
 
+    /// Whether the projection leaves `_id` out.
+    pub(crate) fn hides_id(&self) -> bool {
+        !self.computes_id() && self.projection.get("_id").and_then(includes) == Some(false)
+    }
+
+    /// Whether the projection puts something else in the place of `_id`.
+    pub(crate) fn computes_id(&self) -> bool {
+        let mut fields = self.projection.iter();
+        fields.any(|(key, it)| key.starts_with("_id.") || key == "_id" && includes(it).is_none())
+    }
+
     /// Equal for queries that can share a run. Comparing documents would ignore the order of keys.
     pub(crate) fn identity(&self) -> Result<Vec<u8>, bson::error::Error> {
         let parts = [self.filter.to_vec()?, self.projection.to_vec()?, self.sort.to_vec()?];
-        Ok([parts.concat(), self.limit.to_be_bytes().into(), vec![self.number_long.into()]]
-            .concat())
+        let flags = [self.number_long, self.is_count].map(u8::from);
+        let group_by = self.group_by.as_deref().unwrap_or_default().as_bytes();
+        Ok([&parts.concat()[..], &self.limit.to_be_bytes(), &flags, group_by].concat())
     }
 
     /// `$near` orders the results itself, and a sort would replace that order.

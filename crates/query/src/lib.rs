@@ -20,13 +20,15 @@
 
 mod change;
 pub mod engine;
+mod extended_json;
 mod failure;
-mod fields;
 mod find;
+mod matching;
 mod policy;
 mod query;
 pub mod reply;
 pub mod request;
+mod rows;
 mod view;
 
 pub use change::Change;
@@ -34,4 +36,5 @@ pub use failure::{Code, Failure};
 pub use find::{Find, Namespace};
 pub use policy::{Limits, Pattern, PatternError, Policy};
 pub use query::{Mode, Query};
-pub use view::{Step, View};
+pub use rows::Rows;
+pub use view::{Count, Step, View};

@@ -32,6 +32,19 @@ pub enum Mode {
     Results,
     /// The difference from the result before. The documents must keep their `_id`.
     Diff,
+    /// The number of documents. The query can have no projection, sort or limit.
+    Count,
+}
+
+impl Mode {
+    /// Its name in a request.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Results => "results",
+            Self::Diff => "diff",
+            Self::Count => "count",
+        }
+    }
 }
 
 impl Query {
@@ -70,10 +83,16 @@ impl Query {
         self
     }
 
-    /// Chooses between whole results and differences.
+    /// Chooses between whole results, differences and a count.
     pub fn mode(mut self, mode: Mode) -> Self {
-        self.mode = mode;
+        (self.mode, self.find.is_count) = (mode, mode == Mode::Count);
         self
+    }
+
+    /// Makes the query a count that also gives a number for each value of a field.
+    pub fn group_by(mut self, path: impl Into<String>) -> Self {
+        self.find.group_by = Some(path.into());
+        self.mode(Mode::Count)
     }
 
     /// Lets the query expire this long after it was last registered. The least is a second.
@@ -103,7 +122,8 @@ impl Query {
 
     /// The body of the request that registers it.
     pub fn to_json(&self) -> String {
-        let Find { namespace, filter, projection, sort, limit, number_long } = &self.find;
+        let Find { namespace, filter, projection, sort, limit, number_long, group_by, .. } =
+            &self.find;
         let mut request = doc! {
             "name": &self.name,
             "database": &namespace.database,
@@ -114,7 +134,8 @@ impl Query {
             ("projection", (!projection.is_empty()).then(|| projection.into())),
             ("sort", (!sort.is_empty()).then(|| sort.into())),
             ("limit", (*limit > 0).then(|| Bson::Int64((*limit).into()))),
-            ("mode", (self.mode == Mode::Diff).then(|| "diff".into())),
+            ("mode", (self.mode != Mode::Results).then(|| self.mode.name().into())),
+            ("group_by", group_by.as_ref().map(Into::into)),
             ("reply_key", self.reply_key.as_ref().map(Into::into)),
             ("number_long", number_long.then(|| true.into())),
             ("ttl", self.ttl.map(|ttl| humantime::format_duration(ttl).to_string().into())),

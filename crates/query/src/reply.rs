@@ -3,21 +3,11 @@
 use std::collections::HashMap;
 
 use serde::Serialize;
-use serde_json::value::RawValue;
 
-use crate::Failure;
+use crate::{Failure, Find, Rows};
 
 /// More than a reply adds to its documents, with the longest name.
 pub const OVERHEAD: usize = 1024;
-
-/// One document of a result.
-#[derive(Clone, Debug)]
-pub struct Row {
-    /// Its `_id` as JSON, unless the projection left that out.
-    pub id: Option<Box<RawValue>>,
-    /// All of it as JSON.
-    pub document: Box<RawValue>,
-}
 
 /// Why a query was removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,22 +21,22 @@ pub enum Reason {
     Refused,
 }
 
+/// A reply without its lists, which are JSON already.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-enum Body<'a> {
+enum Head<'a> {
     Results {
         name: &'a str,
         sequence: i64,
-        documents: Vec<&'a RawValue>,
     },
     Diff {
         name: &'a str,
         sequence: i64,
-        added: Vec<&'a RawValue>,
-        changed: Vec<&'a RawValue>,
-        removed: Vec<&'a RawValue>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        order: Option<Vec<&'a RawValue>>,
+    },
+    Count {
+        name: &'a str,
+        sequence: i64,
+        count: u64,
     },
     Error {
         name: Option<&'a str>,
@@ -61,58 +51,63 @@ enum Body<'a> {
 
 /// An `error` reply. It has no name where the request had no usable one.
 pub fn error(name: Option<&str>, failure: &Failure) -> Vec<u8> {
-    Body::Error { name, failure }.write()
+    Head::Error { name, failure }.write(&[])
 }
 
 /// A `removed` reply.
 pub fn removed(name: &str, reason: Reason) -> Vec<u8> {
-    Body::Removed { name, reason }.write()
+    Head::Removed { name, reason }.write(&[])
 }
 
-pub(crate) fn results(name: &str, sequence: i64, rows: &[Row]) -> Vec<u8> {
-    let documents = rows.iter().map(|row| &*row.document).collect();
-    Body::Results { name, sequence, documents }.write()
+/// A `results` or a `count`.
+pub(crate) fn whole(name: &str, sequence: i64, rows: &Rows, find: &Find) -> Vec<u8> {
+    if !find.is_count {
+        return Head::Results { name, sequence }.write(&[("documents", rows.json())]);
+    }
+    let groups = find.group_by.as_ref().map(|_| ("groups", rows.json()));
+    Head::Count { name, sequence, count: rows.total() }.write(groups.as_slice())
 }
 
 /// `None` where ids do not tell the documents apart, as can happen across shards.
 pub(crate) fn diff(
     name: &str,
     sequence: i64,
-    [old, new]: [&[Row]; 2],
+    [old, new]: [&Rows; 2],
     is_ordered: bool,
 ) -> Option<Vec<u8>> {
     let (before, after) = (by_id(old)?, by_id(new)?);
     let (mut added, mut changed) = (Vec::new(), Vec::new());
-    for (id, row) in ids(new).zip(new) {
-        match before.get(id.get()) {
-            None => added.push(&*row.document),
-            Some(was) if *was != row => changed.push(&*row.document),
+    for (id, document) in new.iter() {
+        match before.get(id) {
+            None => added.push(document),
+            Some(was) if *was != document => changed.push(document),
             Some(_) => {}
         }
     }
-    let removed = ids(old).filter(|id| !after.contains_key(id.get())).collect();
-    let order = is_ordered.then(|| ids(new).collect());
-    Some(Body::Diff { name, sequence, added, changed, removed, order }.write())
+    let removed = old.iter().map(|(id, _)| id).filter(|id| !after.contains_key(id)).collect();
+    let order = new.iter().filter(|_| is_ordered).map(|(id, _)| id).collect();
+    let [added, changed, removed, order] =
+        [added, changed, removed, order].map(|it| it.join(&b','));
+    let mut lists = vec![("added", &added[..]), ("changed", &changed), ("removed", &removed)];
+    lists.extend(is_ordered.then_some(("order", &order[..])));
+    Some(Head::Diff { name, sequence }.write(&lists))
 }
 
-fn ids(rows: &[Row]) -> impl Iterator<Item = &RawValue> {
-    rows.iter().filter_map(|row| row.id.as_deref())
-}
-
-fn by_id(rows: &[Row]) -> Option<HashMap<&str, &Row>> {
-    let map: HashMap<_, _> = ids(rows).map(RawValue::get).zip(rows).collect();
+fn by_id(rows: &Rows) -> Option<HashMap<&[u8], &[u8]>> {
+    let map: HashMap<_, _> = rows.iter().filter(|(id, _)| !id.is_empty()).collect();
     (map.len() == rows.len()).then_some(map)
 }
 
-impl Body<'_> {
-    fn write(&self) -> Vec<u8> {
+impl Head<'_> {
+    /// Each list is a name, and items that are separated by commas.
+    fn write(&self, lists: &[(&str, &[u8])]) -> Vec<u8> {
         // Only a map with keys that are not strings could fail.
-        serde_json::to_vec(self).unwrap_or_default()
-    }
-}
-
-impl PartialEq for Row {
-    fn eq(&self, other: &Self) -> bool {
-        self.document.get() == other.document.get()
+        let head = serde_json::to_vec(self).unwrap_or_default();
+        let mut parts = vec![head.strip_suffix(b"}").unwrap_or_default()];
+        for (name, items) in lists {
+            parts.extend([b",\"", name.as_bytes(), b"\":[", items, b"]"]);
+        }
+        parts.push(b"}");
+        parts.concat()
     }
 }

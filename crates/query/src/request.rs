@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::find::{includes, number};
+use crate::find::number;
 use crate::{Code, Failure, Find, Mode, Namespace, Query};
 
 /// The most levels of objects and arrays, the request's own included.
@@ -68,6 +68,7 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
     fields.0.shift_remove("reply_key");
     let namespace =
         Namespace { database: fields.text("database")?, collection: fields.text("collection")? };
+    let mode = fields.take("mode", r#""results", "diff" or "count""#, mode)?.unwrap_or_default();
     let find = Find {
         namespace,
         filter: fields.take("query", "an object, such as {}", document)?.ok_or(missing("query"))?,
@@ -77,13 +78,14 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
         number_long: fields
             .take("number_long", "true or false", |flag| flag.as_bool())?
             .unwrap_or(false),
+        is_count: mode == Mode::Count,
+        group_by: fields.take("group_by", r#"a field, such as "status" or "to.city""#, path)?,
     };
-    let mode = fields.take("mode", "\"results\" or \"diff\"", mode)?.unwrap_or_default();
     let ttl = fields.take("ttl", "a duration from \"1s\" to \"10y\", such as \"10m\"", ttl)?;
     if let Some(unknown) = fields.0.keys().next() {
         return Err(Failure::invalid(format!(
             "a request has the fields name, reply_key, database, \
-             collection, query, projection, sort, limit, mode, number_long \
+             collection, query, projection, sort, limit, mode, group_by, number_long \
              and ttl; the field {unknown:?} is unknown"
         )));
     }
@@ -93,11 +95,7 @@ pub fn parse(body: &[u8]) -> Result<Query, Failure> {
             "the query, projection or sort cannot be converted to BSON: {error}"
         ))
     })?;
-    if mode == Mode::Diff && alters_id(&find.projection) {
-        return Err(Failure::invalid(
-            "diff mode tells documents apart by _id, so the projection must leave _id as it is",
-        ));
-    }
+    check_mode(mode, &find)?;
     Ok(Query { name, reply_key, find, mode, ttl })
 }
 
@@ -172,11 +170,14 @@ fn limit(value: Bson) -> Option<u32> {
 }
 
 fn mode(value: Bson) -> Option<Mode> {
-    match value.as_str()? {
-        "results" => Some(Mode::Results),
-        "diff" => Some(Mode::Diff),
-        _ => None,
-    }
+    let mut modes = [Mode::Results, Mode::Diff, Mode::Count].into_iter();
+    modes.find(|mode| value.as_str() == Some(mode.name()))
+}
+
+/// After a `$`, MongoDB reads such a text as a field and as nothing else.
+fn path(value: Bson) -> Option<String> {
+    let is_name = |step: &str| !step.is_empty() && !step.starts_with('$') && !step.contains('\0');
+    value.as_str().filter(|path| path.split('.').all(is_name)).map(Into::into)
 }
 
 fn ttl(value: Bson) -> Option<Duration> {
@@ -199,10 +200,20 @@ fn check_namespace(namespace: &Namespace) -> Result<(), Failure> {
 
 const NOT_IN_A_DATABASE: [char; 6] = ['/', '\\', '.', ' ', '"', '$'];
 
-fn alters_id(projection: &Document) -> bool {
-    projection.iter().any(|(key, value)| {
-        key.starts_with("_id.") || key == "_id" && includes(value) != Some(true)
-    })
+fn check_mode(mode: Mode, find: &Find) -> Result<(), Failure> {
+    let shapes_documents = !find.projection.is_empty() || !find.sort.is_empty() || find.limit > 0;
+    Err(Failure::invalid(match mode {
+        Mode::Diff if find.hides_id() || find.computes_id() => {
+            "diff mode tells documents apart by _id, so the projection must leave _id as it is"
+        }
+        Mode::Count if shapes_documents => {
+            "a count sends no documents, so it can have no projection, sort or limit"
+        }
+        Mode::Results | Mode::Diff if find.group_by.is_some() => {
+            r#""group_by" needs "mode": "count""#
+        }
+        _ => return Ok(()),
+    }))
 }
 
 fn is_key(text: &str) -> bool {

@@ -6,23 +6,34 @@ use bson::{Bson, Document};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::{Code, Failure};
+use crate::{Code, Failure, extended_json};
 
 /// Follows the replies to one query.
 #[derive(Clone, Debug, Default)]
 pub struct View {
     documents: Vec<Document>,
     texts: Vec<Text>,
+    count: Count,
     sequence: Option<i64>,
     is_current: bool,
     awaits_results: bool,
+}
+
+/// The result of a query in the mode [`Count`](crate::Mode::Count).
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Count {
+    /// The number of documents that match.
+    pub total: u64,
+    /// With `group_by`, each value of the field and its number of documents, in the order of values.
+    pub groups: Vec<(Bson, u64)>,
 }
 
 /// What a reply meant.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Step {
-    /// [`View::documents`] has a new result, or the first since an error or a gap.
+    /// [`View::documents`] or [`View::count`] has a new result, or the first since an error or a gap.
     Changed,
     /// The result is as before, or the reply is stale or of an unknown kind.
     Unchanged,
@@ -57,12 +68,26 @@ struct Reply<'a> {
     changed: Vec<&'a RawValue>,
     removed: Vec<&'a RawValue>,
     order: Option<Vec<&'a RawValue>>,
+    count: u64,
+    groups: Vec<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Group<'a> {
+    #[serde(borrow)]
+    value: &'a RawValue,
+    count: u64,
 }
 
 impl View {
     /// The result as of the last reply that changed it.
     pub fn documents(&self) -> &[Document] {
         &self.documents
+    }
+
+    /// The count as of the last reply that changed it.
+    pub fn count(&self) -> &Count {
+        &self.count
     }
 
     /// Takes in the body of a reply.
@@ -87,14 +112,15 @@ impl View {
 
     fn read(&mut self, body: &[u8]) -> serde_json::Result<Step> {
         let reply: Reply = serde_json::from_slice(body)?;
-        if reply.kind == "results" && std::mem::take(&mut self.awaits_results) {
+        if matches!(&*reply.kind, "results" | "count") && std::mem::take(&mut self.awaits_results) {
             self.sequence = None;
         }
         let items = match reply.kind.as_str() {
-            "results" | "diff" if Some(reply.sequence) <= self.sequence => {
+            "results" | "diff" | "count" if Some(reply.sequence) <= self.sequence => {
                 return Ok(Step::Unchanged);
             }
             "results" => reply.documents.iter().map(|json| item(json)).collect::<Result<_, _>>()?,
+            "count" => return self.set_count(&reply),
             "diff" if self.is_current && self.sequence == Some(reply.sequence - 1) => {
                 let Some(items) = self.patch(&reply)? else { return Ok(Step::Gap) };
                 items
@@ -108,6 +134,20 @@ impl View {
         let (texts, documents): (Vec<_>, _) = items.into_iter().unzip();
         let is_same = self.is_current && texts == self.texts;
         (self.texts, self.documents, self.sequence) = (texts, documents, Some(reply.sequence));
+        Ok(if is_same { Step::Unchanged } else { Step::Changed })
+    }
+
+    fn set_count(&mut self, reply: &Reply) -> serde_json::Result<Step> {
+        let group = |json: &&RawValue| {
+            let Group { value, count } = serde_json::from_str(json.get())?;
+            Ok((extended_json::value(value)?, count))
+        };
+        let groups = reply.groups.iter().map(group).collect::<serde_json::Result<_>>()?;
+        let text = |json: &&RawValue| Text { id: String::new(), whole: json.get().into() };
+        let texts = Vec::from_iter(reply.groups.iter().map(text));
+        let is_same = self.is_current && reply.count == self.count.total && texts == self.texts;
+        self.count = Count { total: reply.count, groups };
+        (self.texts, self.sequence) = (texts, Some(reply.sequence));
         Ok(if is_same { Step::Unchanged } else { Step::Changed })
     }
 
@@ -138,11 +178,5 @@ impl View {
 fn item(json: &RawValue) -> serde_json::Result<Item> {
     let fields: HashMap<String, &RawValue> = serde_json::from_str(json.get())?;
     let id = fields.get("_id").map_or("", |id| id.get());
-    let value: serde_json::Value = serde_json::from_str(json.get())?;
-    match Bson::try_from(value).map_err(serde::de::Error::custom)? {
-        Bson::Document(document) => {
-            Ok((Text { id: id.into(), whole: json.get().into() }, document))
-        }
-        _ => Err(serde::de::Error::custom("a result is not a document")),
-    }
+    Ok((Text { id: id.into(), whole: json.get().into() }, extended_json::document(json)?))
 }

@@ -1,13 +1,12 @@
-//! The queue of changes, and the bindings and feeds that fill it.
+//! The queue through which an external feed's changes arrive.
 
 use std::convert::Infallible;
 
 use amqprs::channel::QueueDeclareArguments;
 use dispatcher_core::Fault;
-use dispatcher_query::{Change, Namespace};
+use dispatcher_query::Change;
 use futures_util::FutureExt;
 
-use super::feeds::Begin;
 use super::installation;
 use super::session::LeaderSession;
 use crate::Topology;
@@ -16,61 +15,34 @@ use crate::amqp::{self, Consumer};
 const PREFETCH: u16 = 128;
 
 impl LeaderSession {
-    /// Makes the queue anew. That drops a backlog which the first runs cover, bindings that no
-    /// query needs, and a frozen instance that would go on being handed changes.
-    pub(super) async fn subscribe(&self) -> Result<Consumer, Fault> {
+    /// Deletes the queue, and for an external feed makes it anew. That drops a backlog which the first
+    /// runs cover, bindings that no query needs, and a frozen instance that would go on being handed changes.
+    pub(super) async fn subscribe(&self) -> Result<Option<Consumer>, Fault> {
         let queue = &self.setup.topology.changes_queue;
         amqp::delete_queue(&self.link, queue).await?;
+        if self.setup.has_own_feed {
+            return Ok(None);
+        }
         let arguments = QueueDeclareArguments::durable_client_named(queue);
         amqp::declare_queue(&self.link, &format!("declare {queue:?}"), arguments).await?;
-        Consumer::start(self.link.clone(), queue, PREFETCH).await
+        Consumer::start(self.link.clone(), queue, PREFETCH).await.map(Some)
     }
 
     /// Deleting the exchange drops the bindings, and tells no consumer. Without the marker, a new
     /// instance would take this broker for another.
     pub(super) async fn check_exchanges(&self) -> Result<(), Fault> {
         let Topology { changes_exchange, register_exchange, .. } = &self.setup.topology;
-        self.link.find_exchange(changes_exchange).await?;
+        if !self.setup.has_own_feed {
+            self.link.find_exchange(changes_exchange).await?;
+        }
         Ok(self.link.find_exchange(&installation::marker(register_exchange)).await?)
     }
 
-    /// Gets the changes of a namespace, for a query that the engine is about to be given.
-    pub(super) async fn watch(&self, namespace: &Namespace, begin: Begin) -> Result<(), Fault> {
-        let Topology { changes_queue: queue, changes_exchange: exchange, .. } =
-            &self.setup.topology;
-        let Namespace { database, collection } = namespace;
-        // An external feed can declare a deleted exchange again before we have missed it.
-        let may_be_unbound = !self.setup.has_own_feed;
-        if may_be_unbound || !self.is_watched(database, None) {
-            amqp::bind(&self.link, queue, exchange, database).await?;
-            self.feeds.start(database, begin);
-        }
-        if may_be_unbound || !self.is_watched(database, Some(collection)) {
-            amqp::bind(&self.link, queue, exchange, &namespace.to_string()).await?;
-        }
-        Ok(())
-    }
-
-    /// Undoes [`Self::watch`], as far as no query in the engine needs it.
-    pub(super) async fn unwatch(&self, namespace: &Namespace) -> Result<(), Fault> {
-        let Topology { changes_queue: queue, changes_exchange: exchange, .. } =
-            &self.setup.topology;
-        let Namespace { database, collection } = namespace;
-        if !self.is_watched(database, Some(collection)) {
-            amqp::unbind(&self.link, queue, exchange, &namespace.to_string()).await?;
-        }
-        if !self.is_watched(database, None) {
-            self.feeds.stop(database);
-            amqp::unbind(&self.link, queue, exchange, database).await?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn is_watched(&self, database: &str, collection: Option<&str>) -> bool {
-        self.engine.inspect(|engine, _| engine.watches(database, collection))
-    }
-
-    pub(super) async fn follow(&self, mut changes: Consumer) -> Result<Infallible, Fault> {
+    /// Gives the engine the changes, if there is a queue, until the connection is lost.
+    pub(super) async fn follow(&self, changes: Option<Consumer>) -> Result<Infallible, Fault> {
+        let Some(mut changes) = changes else {
+            return Err(self.link.liveness().ended().await.into());
+        };
         loop {
             let mut next = Some(changes.next().await?);
             let mut last_tag = 0;

@@ -10,24 +10,26 @@
 
 use bson::DateTime;
 use dispatcher_query::request::Address;
-use dispatcher_query::{Code, Failure, Query};
+use dispatcher_query::{Code, Failure, Namespace, Query};
 
 use crate::Topology;
 
 pub(super) struct Entry {
     pub(super) name: String,
     pub(super) is_private: bool,
-    /// What was asked for, unless it cannot be parsed or has been stopped by a conflict. A stored
-    /// query that today's settings refuse is kept, in case they are wrong.
-    pub(super) query: Option<Query>,
+    /// What a shared query asks for, unless it cannot be parsed or has been stopped by a conflict. A
+    /// stored query that today's settings refuse is kept, in case they are wrong.
+    pub(super) query: Option<Box<Query>>,
+    /// The namespace whose changes are followed for it, while it is served.
+    pub(super) subscribed: Option<Namespace>,
     pub(super) is_in_conflict: bool,
     pub(super) owner: Option<String>,
     pub(super) expires_at: Option<DateTime>,
 }
 
 impl Entry {
-    pub(super) fn has_expired(&self) -> bool {
-        self.expires_at.is_some_and(|expiry| expiry <= DateTime::now())
+    pub(super) fn has_expired(&self, now: DateTime) -> bool {
+        self.expires_at.is_some_and(|expiry| expiry <= now)
     }
 
     /// Whether a registration with this entry's routing key starts a conflict. `query` is `None`
@@ -38,7 +40,7 @@ impl Entry {
         };
         !self.is_private
             && !self.is_in_conflict
-            && !self.query.as_ref().zip(query).is_some_and(is_same)
+            && !self.query.as_deref().zip(query).is_some_and(is_same)
     }
 
     /// Decides on a request with this entry's routing key.

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use dispatcher_adapter_amqp::AmqpPublisher;
 use dispatcher_adapter_mongo_changestream::ChangeStreamSource;
-use dispatcher_core::{Fault, OnUnroutable, Phase, Progress, RecordKind, Settings, Source, Start};
+use dispatcher_core::{Fault, Phase, Progress, RecordKind, Settings, Source, Start};
 use dispatcher_io::Reconnect;
 use dispatcher_runtime::Dispatcher;
 use dispatcher_store_mongo::MongoStore;
@@ -14,11 +13,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use super::embedded::{EnginePublisher, EventEncoder};
 use super::engine::SharedEngine;
-use super::invalidations::Invalidations;
 use super::setup::Setup;
 
-/// Each takes a change stream, and a connection to both servers.
+/// Each takes a change stream, and with it a connection.
 pub(super) const MAX_DATABASES: usize = 100;
 
 pub(super) struct Feeds {
@@ -50,9 +49,6 @@ impl Feeds {
     }
 
     pub(super) fn start(&self, database: &str, begin: Begin) {
-        if !self.setup.has_own_feed {
-            return;
-        }
         let (stop, (readiness, watcher)) = (CancellationToken::new(), watch::channel(None));
         let mut running = self.running();
         while running.tasks.try_join_next().is_some() {}
@@ -60,11 +56,6 @@ impl Feeds {
         let (setup, engine) = (self.setup.clone(), self.engine.clone());
         let feed = Feed { setup, engine, database: database.into(), readiness, stop };
         running.tasks.spawn(feed.run(begin));
-    }
-
-    pub(super) fn has_room_for(&self, database: &str) -> bool {
-        let feeds = &self.running().feeds;
-        feeds.len() < MAX_DATABASES || feeds.contains_key(database)
     }
 
     pub(super) fn stop(&self, database: &str) {
@@ -81,7 +72,7 @@ impl Feeds {
         while tasks.join_next().await.is_some() {}
     }
 
-    /// Waits until every later change to the database is sure to be published.
+    /// Waits until every later change to the database is sure to reach the engine.
     pub(super) async fn ready(&self, database: &str) -> Result<(), Fault> {
         let readiness = self.running().feeds.get(database).map(|(_, readiness)| readiness.clone());
         let Some(mut readiness) = readiness else { return Ok(()) };
@@ -104,7 +95,7 @@ struct Feed {
 }
 
 impl Feed {
-    /// A feed that halts, as on a change too large for the broker, begins again from the present.
+    /// A feed that halts, as on a change too large for MongoDB to report, begins again from the present.
     async fn run(self, mut begin: Begin) {
         let mut reconnect = Reconnect::new(Duration::from_secs(30));
         let mut has_halted = false;
@@ -160,19 +151,18 @@ impl Feed {
     }
 
     fn dispatcher(&self) -> Dispatcher {
-        let publisher =
-            AmqpPublisher::new(self.setup.broker.clone(), &self.setup.topology.changes_exchange)
-                // Declaring a deleted exchange again would hide that its bindings are gone.
-                .declare(false)
-                .connection_name(format!("queryd feed {}", self.database));
+        let publisher = EnginePublisher {
+            database: self.database.clone(),
+            engine: self.engine.clone(),
+            handle: self.setup.handle.clone(),
+            confirmed: Vec::new(),
+        };
         let mut settings = Settings::default();
-        // A query reads its first result itself, and binds only what it watches.
+        // A query reads its first result itself.
         settings.start = Start::Now;
-        settings.on_unroutable = OnUnroutable::Ignore;
         settings.records = RecordKind::Changes;
         settings.lease_ttl = self.setup.lease_ttl;
-        let encoder = Invalidations { database: self.database.clone() };
-        Dispatcher::new(self.source(), publisher, self.store(), encoder)
+        Dispatcher::new(self.source(), publisher, self.store(), EventEncoder::default())
             .name(&self.database)
             .settings(settings)
     }

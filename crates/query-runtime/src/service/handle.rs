@@ -9,6 +9,8 @@ use dispatcher_core::{Fault, Phase};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::engine::SharedEngine;
+
 /// A reply that is unconfirmed for this long counts as not taken, and the service as stalled.
 pub(super) const CONFIRM_TIMEOUT: Duration = Duration::from_secs(10);
 /// Covers the engine's longest pause after a late reply, and the timeout of the next reply.
@@ -35,10 +37,14 @@ pub struct Status {
     pub leader: bool,
     /// The registered queries; 0 unless this instance is active.
     pub queries: usize,
+    /// The memory that their results take, as it counts towards `max_total_result_size`.
+    pub result_bytes: usize,
     /// Changes received from the feed.
     pub changes: u64,
     /// Queries sent to MongoDB.
     pub runs: u64,
+    /// Reads of changed documents, to find the queries that they affect.
+    pub lookups: u64,
     /// Query runs that failed or were interrupted.
     pub run_failures: u64,
     /// Results, diffs and errors of runs that the broker has confirmed.
@@ -58,6 +64,8 @@ pub(super) struct State {
     /// The publisher of the replies, while this instance is active. A handle can outlive a service
     /// that was dropped, and must not keep its connection open.
     pub(super) publisher: Weak<Publisher>,
+    /// The engine, while this instance is active.
+    pub(super) engine: Weak<SharedEngine>,
     /// The routing key and the time of the last reply that timed out, until the broker answers for that key.
     pub(super) late_reply: Option<(Arc<str>, Instant)>,
     warnings: BTreeMap<String, Instant>,
@@ -74,6 +82,9 @@ impl Handle {
     pub fn status(&self) -> Status {
         let state = self.state();
         let mut status = state.status.clone();
+        if let Some(engine) = state.engine.upgrade() {
+            status.result_bytes = engine.inspect(|engine, _| engine.total_size());
+        }
         status.feeds =
             state.feeds.iter().map(|(name, feed)| (name.clone(), feed.status())).collect();
         if let (Phase::Live, Some(why)) =
@@ -97,7 +108,7 @@ impl Handle {
         (state.status.phase, state.status.reason) = (phase, reason);
         state.status.leader = phase == Phase::Live;
         if phase != Phase::Live {
-            (state.status.queries, state.publisher) = (0, Weak::new());
+            (state.status.queries, state.publisher, state.engine) = (0, Weak::new(), Weak::new());
             (state.request_fault, state.late_reply) = (None, None);
         }
     }

@@ -13,14 +13,14 @@ use tokio::time::timeout;
 
 use super::engine::SharedEngine;
 use super::feeds::Feeds;
+use super::fenced::FencedRegistry;
 use super::installation::{self, State};
 use super::lease::Lease;
 use super::registrar::Registrar;
-use super::registry::FencedRegistry;
 use super::replies::Replies;
 use super::session::LeaderSession;
 use super::setup::Setup;
-use super::{requests, runs};
+use super::{lookups, maintenance, requests, runs};
 use crate::amqp;
 
 /// A feed may take 9 s to stop.
@@ -90,13 +90,16 @@ async fn begin(
     setup.mongo.deployment().await?;
     let link = setup.broker.open("queryd changes").await?;
     let state = installation::check(setup).await?;
-    amqp::declare_exchange(&link, &setup.topology.changes_exchange, "topic").await?;
+    if !setup.has_own_feed {
+        amqp::declare_exchange(&link, &setup.topology.changes_exchange, "topic").await?;
+    }
     amqp::declare_exchange(&link, &setup.topology.register_exchange, "fanout").await?;
     amqp::declare_exchange(&link, &setup.topology.remove_exchange, "fanout").await?;
     let max_result_size =
         setup.policy.limits.max_result_size.min(max_message_size.saturating_sub(reply::OVERHEAD));
-    let engine =
-        Arc::new(SharedEngine::new(Engine::new(max_result_size.saturating_add(reply::OVERHEAD))));
+    let max_reply_size = max_result_size.saturating_add(reply::OVERHEAD);
+    let engine = Engine::new(max_reply_size, setup.policy.limits.max_total_result_size);
+    let engine = Arc::new(SharedEngine::new(engine));
     let replies = Replies::open(setup, &engine).await?;
     let epoch = tokio::select! {
         biased;
@@ -142,16 +145,19 @@ async fn work(session: &Arc<LeaderSession>) -> Result<Infallible, Fault> {
         let registrar = Mutex::new(Registrar::load(session).await?);
         session.setup.handle.enter(Phase::Live, None);
         session.setup.handle.state().publisher = Arc::downgrade(&session.replies.publisher);
+        session.setup.handle.state().engine = Arc::downgrade(&session.engine);
         tracing::info!(queries = session.setup.handle.status().queries, "serving queries");
         tokio::select! {
             end = requests::serve(link, session, &registrar) => end,
-            end = Registrar::maintain(&registrar) => end,
+            end = maintenance::expire(session, &registrar) => end,
+            end = maintenance::answer_commands(session, &registrar) => end,
         }
     };
     tokio::select! {
         end = serve_requests => end,
         end = session.follow(changes) => end,
         end = session.replies.run(&session.registry) => end,
-        never = runs::run_queries(session) => match never {},
+        end = runs::run_queries(session) => end,
+        end = lookups::look_up(session) => end,
     }
 }

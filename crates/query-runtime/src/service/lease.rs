@@ -19,7 +19,7 @@ pub(super) struct Lease {
 impl Lease {
     pub(super) fn new(setup: &Setup) -> Self {
         Self {
-            store: setup.registry.store(&setup.mongo, "queryd"),
+            store: setup.registry.lease(&setup.mongo),
             keeper: LeaseKeeper::new(setup.lease_ttl),
             handle: setup.handle.clone(),
             started: Instant::now(),

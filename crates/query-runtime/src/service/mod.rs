@@ -17,15 +17,21 @@
 //! # }
 //! ```
 
+mod batch;
+mod catalog;
 mod changes;
+mod commands;
+mod embedded;
 mod engine;
 mod entry;
 mod feeds;
+mod fenced;
 mod handle;
 mod installation;
-mod invalidations;
 mod leader;
 mod lease;
+mod lookups;
+mod maintenance;
 mod read;
 mod registrar;
 mod registry;
@@ -34,6 +40,7 @@ mod requests;
 mod runs;
 mod session;
 mod setup;
+mod subscriptions;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,8 +52,9 @@ pub use dispatcher_mongo_link::MongoLink;
 use dispatcher_query::Policy;
 pub use dispatcher_query::{Limits, Pattern, PatternError};
 
+pub use self::commands::Removal;
 pub use self::handle::{Handle, Status};
-pub use self::registry::{Registration, Registry};
+pub use self::registry::{Registration, Registry, Statistics};
 use self::setup::Setup;
 use crate::Topology;
 
@@ -60,7 +68,7 @@ impl Service {
     /// A service that allows no namespace yet. Pass a MongoDB link that has not been used yet, so
     /// that the service can set the size of its connection pool.
     pub fn new(mongo: impl Into<MongoLink>, broker: Connector) -> Self {
-        let connections = runs::MAX_RUNS + 2 * feeds::MAX_DATABASES + 8;
+        let connections = runs::MAX_RUNS + lookups::MAX_LOOKUPS + 2 * feeds::MAX_DATABASES + 8;
         Self(Setup {
             mongo: mongo.into().pool_size(connections as u32),
             broker,

@@ -2,34 +2,29 @@
 
 use std::time::Duration;
 
-use bson::{Bson, RawDocument, RawDocumentBuf, Timestamp, doc};
-use dispatcher_core::json::{NumberLong, write_extended};
-use dispatcher_core::raw::{Fields, Value};
-use dispatcher_core::{Fault, FaultClass};
-use dispatcher_mongo_link::{LinkError, MongoLink};
+use bson::{Document, Timestamp, doc};
+use dispatcher_mongo_link::LinkError;
 use dispatcher_query::engine::{Outcome, Run};
-use dispatcher_query::reply::Row;
-use dispatcher_query::{Code, Failure, Find, Namespace};
+use dispatcher_query::{Code, Failure, Rows};
+use futures_util::TryStreamExt;
 use mongodb::Client;
-use mongodb::options::{FindOptions, ReadConcern, ReadPreference, SelectionCriteria};
-use serde_json::value::RawValue;
+use mongodb::raw_batch_cursor::RawBatch;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
+use super::catalog::{ANSWER_TIME, check_kind, is_transient};
 use super::setup::Setup;
 
-const ANSWER_TIME: Duration = Duration::from_secs(5);
-
 const MAX_TIME_EXPIRED: i32 = 50;
-const UNAUTHORIZED: i32 = 13;
 /// SnapshotTooOld, and SnapshotUnavailable, as for a capped collection before MongoDB 8.0.
 const NO_SNAPSHOT: [i32; 2] = [239, 246];
 /// The query itself is wrong: BadValue, FailedToParse, TypeMismatch, InvalidPipelineOperator.
 const MALFORMED: [i32; 4] = [2, 9, 14, 168];
-/// Elections, shutdowns, lost links and logins, a time that the server has yet to reach, and a
-/// collection that was dropped or moved under the query.
-const TRANSIENT: [i32; 21] = [
-    6, 7, 18, 43, 63, 72, 89, 91, 133, 134, 175, 189, 237, 262, 9001, 10107, 11600, 11602, 13388,
-    13435, 13436,
-];
+
+/// Every run in progress may hold its first batch, so that one is small.
+const FIRST_BATCH_BYTES: usize = 256 << 10;
+/// The documents of the first batch and of later ones, while their size is not known.
+const DEFAULT_BATCHES: (usize, usize) = (16, 1000);
 
 pub(super) struct Reading {
     pub(super) outcome: Outcome,
@@ -43,70 +38,146 @@ impl From<Outcome> for Reading {
     }
 }
 
-pub(super) async fn read(setup: &Setup, Run { find, after, .. }: &Run, max_size: usize) -> Reading {
-    let (action, time) = (format!("query {}", find.namespace), setup.policy.limits.max_run_time);
-    let attempt = |concern| {
-        setup.mongo.call(&action, time.saturating_add(ANSWER_TIME), |client| {
-            rows(client, find, concern, *after, time, max_size)
-        })
-    };
-    // Any other read misses a document whose index key moves behind the scan.
-    let found = match attempt(ReadConcern::snapshot()).await {
-        Err(error) if error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code)) => {
-            let found = attempt(ReadConcern::majority()).await;
-            found.map(|rows| rows.map(Outcome::RowsWithoutSnapshot))
+pub(super) struct Reader<'a> {
+    pub(super) setup: &'a Setup,
+    pub(super) run: &'a Run,
+    pub(super) max_size: usize,
+    /// Limits the runs that read beyond their first batch, and with them the memory of unfinished results.
+    pub(super) large: Option<&'a Semaphore>,
+    /// How long the run has waited for that.
+    pub(super) waited: Duration,
+}
+
+impl Reader<'_> {
+    pub(super) async fn read(&mut self) -> Reading {
+        let (Setup { mongo, handle, policy, .. }, Run { find, after, .. }) = (self.setup, self.run);
+        // Any other read misses a document whose index key moves behind the scan.
+        let found = match self.rows("snapshot").await {
+            Err(error) if error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code)) => {
+                let found = self.rows("majority").await;
+                found.map(|rows| rows.map(Outcome::RowsWithoutSnapshot))
+            }
+            found => found.map(|rows| rows.map(Outcome::Rows)),
+        };
+        let outcome = match found {
+            // A document or a write has shown that the name is a collection's.
+            Ok(Ok(outcome)) if !find.is_count && (after.is_some() || has_rows(&outcome)) => {
+                return outcome.into();
+            }
+            Ok(found) => found.unwrap_or_else(Outcome::Failed),
+            Err(error) if is_transient(&error) => {
+                handle.warn(&error.clone().into());
+                return interrupted(error);
+            }
+            Err(error) => failure(&error, policy.limits.max_run_time),
+        };
+        match check_kind(mongo, &find.namespace).await {
+            Ok(Ok(exists)) => Reading { outcome, is_collection: exists },
+            Ok(Err(failure)) => Reading { outcome: Outcome::Failed(failure), is_collection: false },
+            Err(fault) => interrupted(fault),
         }
-        found => found.map(|rows| rows.map(Outcome::Rows)),
-    };
-    let outcome = match found {
-        // A write has shown that the name is a collection's.
-        Ok(Ok(outcome)) if after.is_some() => return outcome.into(),
-        Ok(found) => found.unwrap_or_else(Outcome::Failed),
-        Err(error) if is_transient(&error) => {
-            setup.handle.warn(&error.into());
-            return Outcome::Interrupted.into();
+    }
+
+    /// Both levels read only what a majority has, since no change would tell of a write that is rolled back.
+    async fn rows(&mut self, level: &str) -> Result<Result<Rows, Failure>, LinkError> {
+        let (Setup { mongo, policy, .. }, Run { find, after, .. }) = (self.setup, self.run);
+        let action = format!("query {}", find.namespace);
+        let limit = policy.limits.max_run_time.saturating_add(ANSWER_TIME);
+        let (mut command, batch_size) = self.command();
+        let opening = mongo.call(&action, limit, async |client| {
+            command.insert("readConcern", read_concern(&client, level, *after).await?);
+            let database = client.database(&find.namespace.database);
+            database.run_cursor_command(command).batch_size(batch_size).batch().await
+        });
+        let (mut cursor, mut rows, mut permit) = (opening.await?, Rows::default(), None);
+        loop {
+            let next = mongo.call(&action, limit, async |_| {
+                let Some(batch) = cursor.try_next().await? else { return Ok(Ok(false)) };
+                self.append(&batch, &mut rows)
+            });
+            match next.await? {
+                Ok(true) => {}
+                ended => return Ok(ended.map(|_| rows)),
+            }
+            if let (Some(large), None) = (self.large, &permit) {
+                let began = Instant::now();
+                permit = Some(large.acquire().await);
+                self.waited += began.elapsed();
+            }
         }
-        Err(error) => failure(&error, time),
-    };
-    match check_kind(&setup.mongo, &find.namespace).await {
-        Ok(Ok(exists)) => Reading { outcome, is_collection: exists },
-        Ok(Err(failure)) => Reading { outcome: Outcome::Failed(failure), is_collection: false },
-        Err(_) => Outcome::Interrupted.into(),
+    }
+
+    /// The command without its read concern, and the size of the batches after the first.
+    fn command(&self) -> (Document, u32) {
+        let (first, later) = match self.run.last_size {
+            (0, _) | (_, 0) => DEFAULT_BATCHES,
+            (rows, bytes) => {
+                let fitting = (FIRST_BATCH_BYTES / bytes.div_ceil(rows)).max(1);
+                (fitting, 4 * fitting)
+            }
+        };
+        let mut command = self.run.find.command();
+        if self.run.find.is_count {
+            command.insert("cursor", doc! { "batchSize": first as i64 });
+        } else {
+            // MongoDB refuses `showRecordId` on a view, which could show any collection. A view may
+            // take the name at any moment, so no earlier look at the name would be safe.
+            command.extend(doc! { "batchSize": first as i64, "showRecordId": true });
+        }
+        command.extend(doc! { "maxTimeMS": max_time_ms(self.setup), "comment": "queryd" });
+        (command, later as u32)
+    }
+
+    /// Says whether the cursor has more.
+    fn append(
+        &self,
+        batch: &RawBatch,
+        rows: &mut Rows,
+    ) -> mongodb::error::Result<Result<bool, Failure>> {
+        for document in batch.doc_slices()? {
+            let Some(document) = document?.as_document() else { continue };
+            if let Err(failure) = rows.push(document, &self.run.find) {
+                return Ok(Err(failure));
+            }
+            if rows.size() > self.max_size {
+                let message = format!(
+                    "the result has more than {} bytes; add a limit or a projection",
+                    self.max_size
+                );
+                return Ok(Err(Failure::new(Code::ResultTooLarge, message)));
+            }
+        }
+        Ok(Ok(batch.as_raw_document().get_document("cursor")?.get_i64("id")? != 0))
     }
 }
 
-/// Refuses a namespace whose content can change with no event for it. Otherwise it says whether the
-/// collection exists yet.
-pub(super) async fn check_kind(
-    mongo: &MongoLink,
-    namespace: &Namespace,
-) -> Result<Result<bool, Failure>, Fault> {
-    // In this form it needs no privilege beyond `find`.
-    let command = doc! {
-        "listCollections": 1,
-        "filter": { "name": &namespace.collection },
-        "nameOnly": true,
-        "authorizedCollections": true,
+/// For a read that sees everything up to `after` or, without it, up to the present.
+pub(super) async fn read_concern(
+    client: &Client,
+    level: &str,
+    after: Option<Timestamp>,
+) -> mongodb::error::Result<Document> {
+    let after = match after {
+        Some(after) => after,
+        None => {
+            let pong = client.database("admin").run_command(doc! { "ping": 1 }).await?;
+            pong.get_document("$clusterTime")?.get_timestamp("clusterTime")?
+        }
     };
-    let action = format!("look up {namespace}");
-    let listing = mongo.call(&action, ANSWER_TIME, async |client| {
-        let mut found = client.database(&namespace.database).run_cursor_command(command).await?;
-        let exists = found.advance().await?;
-        Ok(exists.then(|| found.current().get_str("type").unwrap_or("collection").to_owned()))
-    });
-    Ok(match listing.await {
-        Ok(Some(kind)) if kind != "collection" => Err(Failure::new(
-            Code::NotACollection,
-            format!(
-                "{namespace} is of the type {kind}, which has no change \
-                 stream; query an ordinary collection"
-            ),
-        )),
-        Err(error) if is_transient(&error) => return Err(error.into()),
-        Ok(kind) => Ok(kind.is_some()),
-        // The run meets the same error, and reports it.
-        Err(_) => Ok(true),
-    })
+    Ok(doc! { "level": level, "afterClusterTime": after })
+}
+
+/// To MongoDB a limit of zero is none.
+pub(super) fn max_time_ms(setup: &Setup) -> i32 {
+    setup.policy.limits.max_run_time.as_millis().try_into().unwrap_or(i32::MAX).max(1)
+}
+
+fn has_rows(outcome: &Outcome) -> bool {
+    matches!(outcome, Outcome::Rows(rows) | Outcome::RowsWithoutSnapshot(rows) if rows.size() > 0)
+}
+
+fn interrupted(cause: impl std::fmt::Display) -> Reading {
+    Outcome::Interrupted(Failure::new(Code::QueryFailed, cause.to_string())).into()
 }
 
 fn failure(error: &LinkError, time: Duration) -> Outcome {
@@ -119,95 +190,4 @@ fn failure(error: &LinkError, time: Duration) -> Outcome {
         Some(code) if MALFORMED.contains(&code) => Outcome::Failed(failure),
         _ => Outcome::FailedTemporarily(failure),
     }
-}
-
-fn is_transient(error: &LinkError) -> bool {
-    match error.code() {
-        // It is also the code of a login that has ended, as in a rotation.
-        Some(UNAUTHORIZED) => Fault::from(error.clone()).class() == FaultClass::Transient,
-        code => code.is_none_or(|code| TRANSIENT.contains(&code)),
-    }
-}
-
-/// Reads only what a majority has, since no change would tell of a write that is rolled back.
-async fn rows(
-    client: Client,
-    find: &Find,
-    concern: ReadConcern,
-    after: Option<Timestamp>,
-    time: Duration,
-    max_size: usize,
-) -> mongodb::error::Result<Result<Vec<Row>, Failure>> {
-    let mut session = client.start_session().causal_consistency(true).await?;
-    let after = match after {
-        Some(after) => after,
-        None => {
-            let admin = client.database("admin");
-            let pong = admin.run_command(doc! { "ping": 1 }).await?;
-            pong.get_document("$clusterTime")?.get_timestamp("clusterTime")?
-        }
-    };
-    session.advance_operation_time(after);
-    let options = FindOptions::builder()
-        .projection(find.projection.clone())
-        .sort(find.total_sort())
-        .limit((find.limit > 0).then_some(i64::from(find.limit)))
-        .batch_size(10_000)
-        .max_time(time)
-        .read_concern(concern)
-        // MongoDB refuses this option on a view, which could show any collection. A view may take
-        // the name at any moment, so no separate look at the name would be safe.
-        .show_record_id(true)
-        .selection_criteria(SelectionCriteria::from(ReadPreference::Primary))
-        .comment(Bson::from("queryd"))
-        .build();
-    let Namespace { database, collection } = &find.namespace;
-    let collection = client.database(database).collection::<RawDocumentBuf>(collection);
-    let query = collection.find(find.filter.clone()).with_options(options);
-    let mut cursor = query.session(&mut session).await?;
-    let number_long = if find.number_long { NumberLong::Always } else { NumberLong::BeyondDouble };
-    let (mut rows, mut size) = (Vec::new(), 0);
-    while cursor.advance(&mut session).await? {
-        let row = match row(cursor.current(), number_long) {
-            Ok(row) => row,
-            Err(why) => {
-                let message = format!("a document of the result has no JSON form: {why}");
-                return Ok(Err(Failure::new(Code::QueryFailed, message)));
-            }
-        };
-        size += row.document.get().len() + 1;
-        if size > max_size {
-            let message =
-                format!("the result has more than {max_size} bytes; add a limit or a projection");
-            return Ok(Err(Failure::new(Code::ResultTooLarge, message)));
-        }
-        rows.push(row);
-    }
-    Ok(Ok(rows))
-}
-
-fn row(
-    document: &RawDocument,
-    number_long: NumberLong,
-) -> Result<Row, Box<dyn std::error::Error + Send + Sync>> {
-    let (mut json, mut id) = (Vec::with_capacity(document.as_bytes().len()), None);
-    json.push(b'{');
-    for field in Fields::of(document) {
-        let (key, value) = field?;
-        if key == b"$recordId" {
-            continue;
-        }
-        if json.len() > 1 {
-            json.push(b',');
-        }
-        write_extended(&mut json, Value::Text(key), number_long)?;
-        json.push(b':');
-        let start = json.len();
-        write_extended(&mut json, value, number_long)?;
-        if key == b"_id" && id.is_none() {
-            id = Some(RawValue::from_string(str::from_utf8(&json[start..])?.into())?);
-        }
-    }
-    json.push(b'}');
-    Ok(Row { id, document: RawValue::from_string(String::from_utf8(json)?)? })
 }

@@ -1,9 +1,10 @@
-//! Adds and removes queries, one at a time, and tells their clients.
+//! Adds and removes queries, and tells their clients.
+//!
+//! Requests are decided one at a time, against the entries in memory. What they write and what they
+//! cause waits in a [`Batch`] until [`Registrar::commit`].
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bson::DateTime;
 use dispatcher_core::Fault;
@@ -11,19 +12,22 @@ use dispatcher_query::engine::{SEQUENCE_BLOCK, Sequence};
 use dispatcher_query::reply::{self, Reason};
 use dispatcher_query::request::{self, Address};
 use dispatcher_query::{Code, Failure, Mode, Namespace, Query};
-use tokio::sync::Mutex;
 
+use super::batch::Batch;
+use super::catalog::check_kind;
 use super::entry::{Entry, name_conflict, not_owner};
-use super::feeds::{Begin, MAX_DATABASES};
-use super::read::check_kind;
+use super::feeds::Begin;
+use super::fenced::Saved;
+use super::registry::Registration;
 use super::session::LeaderSession;
-
-const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
+use super::subscriptions::Subscriptions;
 
 pub(super) struct Registrar {
     session: Arc<LeaderSession>,
     /// By the routing key of their replies.
     entries: HashMap<String, Entry>,
+    subscriptions: Subscriptions,
+    batch: Batch,
     /// No query that is gone has had a higher sequence number, so any name can begin here.
     floor: i64,
 }
@@ -50,42 +54,38 @@ enum Rejection {
 impl Registrar {
     pub(super) async fn load(session: &Arc<LeaderSession>) -> Result<Self, Fault> {
         let (stored, floor) = session.registry.claim().await?;
-        let mut this = Self { session: session.clone(), entries: HashMap::new(), floor };
+        let mut this = Self {
+            session: session.clone(),
+            entries: HashMap::new(),
+            subscriptions: Subscriptions::new(session),
+            batch: Batch::default(),
+            floor,
+        };
         for record in stored {
-            let entry = Entry {
-                name: record.name,
-                is_private: record.is_private,
-                query: request::parse(record.request.as_bytes()).ok(),
-                is_in_conflict: record.is_in_conflict,
-                owner: record.owner,
-                expires_at: record.expires_at,
-            };
-            let last = record.sequence - SEQUENCE_BLOCK;
-            let admitted = match entry.is_in_conflict {
-                true => Err(name_conflict(&entry.name, &session.setup.topology).into()),
-                false => this.admit(record.request.as_bytes(), false).await,
-            };
-            match admitted {
-                Ok(query) if !entry.has_expired() => {
-                    let sequence = Sequence { last, reserved: record.sequence };
-                    this.start(query, sequence, Begin::AtCheckpoint).await?;
-                }
-                Ok(_) => this.floor = this.floor.max(last),
-                Err(Rejection::Refused(failure)) => {
-                    tracing::warn!(name = entry.name, "a stored query is not served: {failure}");
-                    let refusal = reply::error(Some(&entry.name), &failure);
-                    session.replies.notify(&record.key, refusal, None).await;
-                    this.floor = this.floor.max(last);
-                }
-                Err(Rejection::Failed(fault)) => return Err(fault),
-            }
-            this.entries.insert(record.key, entry);
+            this.restore(record).await?;
         }
-        this.count();
+        this.commit().await?;
         Ok(this)
     }
 
-    /// Gives the refusal, if it has sent one.
+    /// The routing keys of all queries.
+    pub(super) fn keys(&self) -> Vec<String> {
+        self.entries.keys().cloned().collect()
+    }
+
+    /// Whether this registration may be made before the next commit.
+    pub(super) fn admits(&self, address: &Address) -> bool {
+        self.batch.admits(address)
+    }
+
+    /// Stores what the requests since the last commit have changed, and then answers them.
+    pub(super) async fn commit(&mut self) -> Result<(), Fault> {
+        std::mem::take(&mut self.batch).commit(&self.session, self.floor).await?;
+        self.session.setup.handle.state().status.queries = self.entries.len();
+        Ok(())
+    }
+
+    /// Gives the refusal, if there is one.
     pub(super) async fn register(
         &mut self,
         request: &Request<'_>,
@@ -99,14 +99,14 @@ impl Registrar {
         }
         let failure = match self.accept(request).await {
             Ok(()) => return Ok(None),
-            Err(Rejection::Refused(failure)) => self.refuse(request, failure).await,
+            Err(Rejection::Refused(failure)) => self.refuse(request, failure),
             Err(Rejection::Failed(fault)) => return Err(fault),
         };
         if starts_conflict {
             // The refusal was for the newcomer. This tells the name's other clients.
             if failure.code != Code::NameConflict || request.correlation_id.is_some() {
                 let conflict = name_conflict(key, &self.session.setup.topology);
-                self.session.replies.notify(key, reply::error(Some(key), &conflict), None).await;
+                self.batch.notify(key, reply::error(Some(key), &conflict), None);
             }
         } else if reply_key.is_none() && self.entries.get(key).is_none_or(|entry| entry.is_private)
         {
@@ -117,14 +117,13 @@ impl Registrar {
         Ok(Some(failure))
     }
 
-    /// Gives the refusal, if it has sent one. An unknown query gets `removed` too, so that a request
+    /// Gives the refusal, if there is one. An unknown query gets `removed` too, so that a request
     /// can be repeated. A name alone also stands for the sender's private queries of that name.
     pub(super) async fn remove(&mut self, request: &Request<'_>) -> Result<Option<Failure>, Fault> {
         let (Address { name, reply_key }, key) = (request.address, request.address.routing_key());
-        let is_named =
-            |entry: &Entry| reply_key.is_none() && entry.is_private && entry.name == *name;
-        let (own, foreign): (Vec<_>, Vec<_>) = (self.entries.iter())
-            .filter(|(_, entry)| is_named(entry))
+        let others = reply_key.is_none().then_some(&self.entries).into_iter().flatten();
+        let (own, foreign): (Vec<_>, Vec<_>) = others
+            .filter(|(_, entry)| entry.is_private && entry.name == *name)
             .partition(|(_, entry)| entry.is_owned_by(request.user));
         let permission = match self.entries.get(key) {
             Some(entry) => entry.check_owner(request.address, request.user),
@@ -138,29 +137,75 @@ impl Registrar {
         }
         match permission {
             Ok(()) => self.discard(key, name, Reason::Requested).await.map(|()| None),
-            Err(failure) => Ok(Some(self.refuse(request, failure).await)),
+            Err(failure) => Ok(Some(self.refuse(request, failure))),
         }
     }
 
-    /// Removes expired queries, and fails once the bindings are gone.
-    pub(super) async fn maintain(this: &Mutex<Self>) -> Result<Infallible, Fault> {
-        loop {
-            let mut registrar = this.lock().await;
-            let expired = registrar.entries.iter().find(|(_, entry)| entry.has_expired());
-            if let Some((key, name)) = expired.map(|(key, entry)| (key.clone(), entry.name.clone()))
-            {
-                registrar.discard(&key, &name, Reason::Expired).await?;
-            } else {
-                registrar.session.check_exchanges().await?;
-                drop(registrar);
-                tokio::time::sleep(MAINTENANCE_INTERVAL).await;
+    pub(super) async fn remove_expired(&mut self) -> Result<(), Fault> {
+        let now = DateTime::now();
+        let expired = self.entries.iter().filter(|(_, entry)| entry.has_expired(now));
+        self.remove_all(expired.map(|(key, _)| key.clone()).collect(), Reason::Expired).await
+    }
+
+    /// Removes the queries that an operator has marked.
+    pub(super) async fn remove_marked(&mut self, keys: Vec<String>) -> Result<(), Fault> {
+        self.remove_all(keys, Reason::Requested).await
+    }
+
+    async fn remove_all(&mut self, keys: Vec<String>, reason: Reason) -> Result<(), Fault> {
+        for key in keys {
+            let Some(name) = self.entries.get(&key).map(|it| it.name.clone()) else { continue };
+            self.discard(&key, &name, reason).await?;
+        }
+        self.commit().await
+    }
+
+    async fn restore(&mut self, record: Registration) -> Result<(), Fault> {
+        let Registration { key, name, request, is_private, is_in_conflict, .. } = record;
+        let shared = (!is_private).then(|| request::parse(request.as_bytes()).ok()).flatten();
+        let mut entry = Entry {
+            name: name.clone(),
+            is_private,
+            query: shared.map(Box::new),
+            subscribed: None,
+            is_in_conflict,
+            owner: record.owner,
+            expires_at: record.expires_at,
+        };
+        let last = record.sequence - SEQUENCE_BLOCK;
+        if !record.is_removed && !entry.has_expired(DateTime::now()) {
+            let admitted = match is_in_conflict {
+                true => Err(name_conflict(&name, &self.session.setup.topology).into()),
+                false => self.admit(request.as_bytes()).await.and_then(|query| {
+                    self.subscriptions.add(&query.find.namespace, Begin::AtCheckpoint)?;
+                    Ok(query)
+                }),
+            };
+            match admitted {
+                Ok(query) => {
+                    entry.subscribed = Some(query.find.namespace.clone());
+                    self.batch.start(query, Sequence { last, reserved: record.sequence });
+                }
+                Err(Rejection::Refused(failure)) => {
+                    tracing::warn!(name, "a stored query is not served: {failure}");
+                    self.batch.notify(&key, reply::error(Some(&name), &failure), None);
+                }
+                Err(Rejection::Failed(fault)) => return Err(fault),
             }
         }
+        if entry.subscribed.is_none() {
+            self.floor = self.floor.max(last);
+        }
+        self.entries.insert(key.clone(), entry);
+        if record.is_removed {
+            self.discard(&key, &name, Reason::Requested).await?;
+        }
+        Ok(())
     }
 
     async fn accept(&mut self, request: &Request<'_>) -> Result<(), Rejection> {
         let (Request { address, body, user, .. }, key) = (*request, request.address.routing_key());
-        let mut query = self.admit(body, true).await?;
+        let mut query = self.admit(body).await?;
         let mut text = String::from_utf8_lossy(body).into_owned();
         let limit = self.session.setup.policy.limits.max_queries;
         if let Some(entry) = self.entries.get(key) {
@@ -170,7 +215,7 @@ impl Registrar {
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
             let sends_results = entry.query.as_ref().is_none_or(|old| old.mode == Mode::Results);
-            if !entry.is_private && sends_results && query.mode != Mode::Results {
+            if !entry.is_private && sends_results && query.mode == Mode::Diff {
                 (query.mode, text) = (Mode::Results, request::without_mode(body)?);
             }
         } else if self.entries.len() >= limit {
@@ -180,70 +225,63 @@ impl Registrar {
             );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
+        // The changes are followed before the first read, so that none falls between the two.
+        self.subscriptions.add(&query.find.namespace, Begin::Now)?;
         let last =
             self.session.engine.inspect(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
         let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
         let expires_at = query.ttl.map(|ttl| DateTime::now().saturating_add_duration(ttl));
-        self.session.registry.save(key, &text, user, expires_at, sequence.reserved).await?;
-
         let entry = Entry {
             name: address.name.clone(),
             is_private: address.reply_key.is_some(),
-            query: Some(query.clone()),
+            query: address.reply_key.is_none().then(|| Box::new(query.clone())),
+            subscribed: Some(query.find.namespace.clone()),
             is_in_conflict: false,
             owner: user.map(Into::into),
             expires_at,
         };
-        self.start(query, sequence, Begin::Now).await?;
+        let (owner, reserved) = (entry.owner.clone(), sequence.reserved);
+        self.batch.save(key, Saved { request: text, owner, expires_at, reserved });
+        self.batch.start(query, sequence);
         let replaced = self.entries.insert(key.into(), entry);
-        self.count();
-        Ok(self.unwatch(replaced.and_then(|entry| entry.query)).await?)
+        Ok(self.unsubscribe(replaced.and_then(|entry| entry.subscribed)).await?)
     }
 
-    async fn refuse(&self, request: &Request<'_>, failure: Failure) -> Failure {
+    fn refuse(&mut self, request: &Request<'_>, failure: Failure) -> Failure {
         self.session.setup.handle.state().status.refusals += 1;
         let Request { address, correlation_id, .. } = *request;
         let refusal = reply::error(Some(&address.name), &failure);
-        self.session.replies.notify(address.routing_key(), refusal, correlation_id).await;
+        self.batch.notify(address.routing_key(), refusal, correlation_id);
         failure
     }
 
     async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
         self.forget(name);
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
-        entry.is_in_conflict = true;
-        let query = entry.query.take();
+        (entry.is_in_conflict, entry.query) = (true, None);
+        let subscribed = entry.subscribed.take();
         tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
-        self.session.registry.mark_conflict(name).await?;
-        self.unwatch(query).await
+        self.batch.mark_conflict(name);
+        self.unsubscribe(subscribed).await
     }
 
-    /// A load looks each namespace up once; a request does so anew.
-    async fn admit(&self, body: &[u8], is_request: bool) -> Result<Query, Rejection> {
-        let setup = &self.session.setup;
-        let query = setup.policy.admit(body)?;
-        let namespace @ Namespace { database, collection } = &query.find.namespace;
-        if !self.session.feeds.has_room_for(database) {
-            let message = format!(
-                "{MAX_DATABASES} databases are watched, which is the limit; \
-                 remove all queries on one of them first"
-            );
-            return Err(Failure::new(Code::TooManyQueries, message).into());
+    /// Each batch checks a namespace once.
+    async fn admit(&mut self, body: &[u8]) -> Result<Query, Rejection> {
+        let query = self.session.setup.policy.admit(body)?;
+        let namespace = &query.find.namespace;
+        if !self.batch.checked.contains_key(namespace) {
+            let verdict = match check_kind(&self.session.setup.mongo, namespace).await? {
+                Ok(_) => self.subscriptions.bind(namespace).await?,
+                Err(failure) => Err(failure),
+            };
+            self.batch.checked.insert(namespace.clone(), verdict);
         }
-        if is_request || !self.session.is_watched(database, Some(collection)) {
-            check_kind(&setup.mongo, namespace).await??;
-        }
+        self.batch.checked[namespace].clone()?;
         Ok(query)
     }
 
-    /// The binding comes before the first read, so that no change falls between them.
-    async fn start(&self, query: Query, sequence: Sequence, begin: Begin) -> Result<(), Fault> {
-        self.session.watch(&query.find.namespace, begin).await?;
-        self.session.engine.update(|engine, now| engine.register(query, sequence, now));
-        Ok(())
-    }
-
     fn forget(&mut self, key: &str) {
+        self.batch.cancel_start(key);
         let last = self.session.engine.update(|engine, _| engine.forget(key));
         self.floor = self.floor.max(last.unwrap_or(0));
     }
@@ -251,20 +289,18 @@ impl Registrar {
     async fn discard(&mut self, key: &str, name: &str, reason: Reason) -> Result<(), Fault> {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
-            self.session.registry.delete(key, self.floor).await?;
-            self.unwatch(entry.query).await?;
-            self.count();
+            self.batch.delete(key);
+            self.unsubscribe(entry.subscribed).await?;
         }
-        self.session.replies.notify(key, reply::removed(name, reason), None).await;
+        self.batch.notify_removed(key, reply::removed(name, reason));
         Ok(())
     }
 
-    async fn unwatch(&self, gone: Option<Query>) -> Result<(), Fault> {
-        let Some(query) = gone else { return Ok(()) };
-        self.session.unwatch(&query.find.namespace).await
-    }
-
-    fn count(&self) {
-        self.session.setup.handle.state().status.queries = self.entries.len();
+    async fn unsubscribe(&mut self, namespace: Option<Namespace>) -> Result<(), Fault> {
+        let Some(namespace) = namespace else { return Ok(()) };
+        if self.subscriptions.remove(&namespace).await? {
+            self.batch.checked.clear();
+        }
+        Ok(())
     }
 }

@@ -13,8 +13,8 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout};
 
 use super::engine::SharedEngine;
+use super::fenced::FencedRegistry;
 use super::handle::CONFIRM_TIMEOUT;
-use super::registry::FencedRegistry;
 use super::setup::Setup;
 use crate::amqp;
 

@@ -1,7 +1,7 @@
 //! Reads the requests.
 //!
-//! Registrations and removals share one queue, which has one consumer and is read one request at a
-//! time. They thus take effect in the order in which a client sent them.
+//! Registrations and removals share one queue, which has one consumer. They thus take effect in the
+//! order in which a client sent them. The requests that have arrived are stored together.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,7 +13,9 @@ use dispatcher_amqp_link::{Delivery, ErrorKind, Link, Publication, Publisher, se
 use dispatcher_core::Fault;
 use dispatcher_core::publishing::Resend;
 use dispatcher_io::Reconnect;
-use dispatcher_query::{reply, request};
+use dispatcher_query::request::{self, Address};
+use dispatcher_query::{Failure, reply};
+use futures_util::FutureExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -22,6 +24,8 @@ use super::session::LeaderSession;
 use super::setup::Setup;
 use crate::amqp::{self, Consumer};
 
+/// The most requests in memory, and so in one batch.
+const PREFETCH: u16 = 64;
 const DELIVERY_LIMIT: i64 = 10;
 /// A waiting request that does not come within this time has expired.
 const BACKLOG_WAIT: Duration = Duration::from_secs(1);
@@ -102,7 +106,7 @@ impl RequestReader<'_> {
             while Instant::now() < rebind_at
                 && let Ok(request) = timeout_at(rebind_at, requests.next()).await
             {
-                self.answer(&request?, &requests).await?;
+                self.answer(request?, &mut requests).await?;
             }
             bind(link, setup).await?;
         }
@@ -129,44 +133,58 @@ impl RequestReader<'_> {
         Ok(amqp::delete_queue(&link, queue).await?)
     }
 
-    async fn read_backlog(&mut self, requests: &mut Consumer, most: u32) -> Result<(), Stop> {
-        for _ in 0..most {
-            let Ok(request) = timeout(BACKLOG_WAIT, requests.next()).await else { break };
-            self.answer(&request?, requests).await?;
+    async fn read_backlog(&mut self, requests: &mut Consumer, mut left: u32) -> Result<(), Stop> {
+        while left > 0
+            && let Ok(request) = timeout(BACKLOG_WAIT, requests.next()).await
+        {
+            left = left.saturating_sub(self.answer(request?, requests).await?);
         }
         Ok(())
     }
 
-    async fn answer(&mut self, delivery: &Delivery, requests: &Consumer) -> Result<(), Stop> {
-        let Delivery { tag, exchange, properties, body, .. } = delivery;
+    /// Carries out a request and all that have arrived behind it, and says how many those were.
+    async fn answer(&mut self, first: Delivery, requests: &mut Consumer) -> Result<u32, Stop> {
         let setup = &self.session.setup;
-        let user = given(properties.user_id());
-        let correlation_id = given(properties.correlation_id());
-        let (name, failure) = match request::address(body) {
-            Ok(address) => {
-                let request = Request { address: &address, body, user, correlation_id };
-                let mut registrar = self.registrar.lock().await;
-                let refusal = match *exchange == setup.topology.remove_exchange {
-                    true => registrar.remove(&request).await,
-                    false => registrar.register(&request).await,
-                };
-                (Some(address.name), refusal.map_err(Stop::EndSession)?)
+        let mut registrar = self.registrar.lock().await;
+        let (mut next, mut last_tag, mut count) = (Some(first), 0, 0);
+        let mut refusals = Vec::new();
+        while let Some(delivery) = next {
+            let address = request::address(&delivery.body);
+            let is_removal = delivery.exchange == setup.topology.remove_exchange;
+            if !is_removal && address.as_ref().is_ok_and(|address| !registrar.admits(address)) {
+                registrar.commit().await.map_err(Stop::EndSession)?;
+                requests.ack(last_tag).await;
             }
-            Err(failure) => {
-                setup.handle.state().status.refusals += 1;
-                (None, Some(failure))
-            }
-        };
-        requests.ack(*tag).await;
-        let Some(failure) = failure else { return Ok(()) };
-        tracing::debug!(name, user, "refused a request: {failure}");
-        let Some(queue) = given(properties.reply_to()) else { return Ok(()) };
-        let message =
-            amqp::json("", queue, reply::error(name.as_deref(), &failure), correlation_id);
-        if let Err(fault) = self.send_refusal(setup, message).await {
-            setup.handle.warn(&fault);
+            let name = address.as_ref().ok().map(|address| address.name.clone());
+            let failure = match address {
+                Ok(address) => {
+                    let request = request(&address, &delivery);
+                    let refusal = match is_removal {
+                        true => registrar.remove(&request).await,
+                        false => registrar.register(&request).await,
+                    };
+                    refusal.map_err(Stop::EndSession)?
+                }
+                Err(failure) => {
+                    setup.handle.state().status.refusals += 1;
+                    Some(failure)
+                }
+            };
+            refusals.extend(failure.and_then(|it| refusal(&delivery, name.as_deref(), &it)));
+            (last_tag, count) = (delivery.tag, count + 1);
+            // A lost connection shows again at the next read, after this batch has been stored.
+            let has_room = count < u32::from(PREFETCH);
+            next = has_room.then(|| requests.next().now_or_never()?.ok()).flatten();
         }
-        Ok(())
+        registrar.commit().await.map_err(Stop::EndSession)?;
+        drop(registrar);
+        requests.ack(last_tag).await;
+        for message in refusals {
+            if let Err(fault) = self.send_refusal(setup, message).await {
+                setup.handle.warn(&fault);
+            }
+        }
+        Ok(count)
     }
 
     async fn send_refusal(&mut self, setup: &Setup, message: Publication) -> Result<(), Fault> {
@@ -220,7 +238,24 @@ async fn consume(link: &Arc<Link>, queue: &str) -> Result<(Consumer, u32), Fault
         let fix = "if this lasts, stop the other program that consumes from that queue";
         return Err(Fault::transient(format!("{queue:?} has another consumer")).with_fix(fix));
     }
-    Ok((Consumer::start(link.clone(), queue, 1).await?, counts.messages))
+    Ok((Consumer::start(link.clone(), queue, PREFETCH).await?, counts.messages))
+}
+
+fn request<'a>(
+    address: &'a Address,
+    Delivery { properties, body, .. }: &'a Delivery,
+) -> Request<'a> {
+    let (user, correlation_id) = (given(properties.user_id()), given(properties.correlation_id()));
+    Request { address, body, user, correlation_id }
+}
+
+/// Logs a refusal, and gives the message for the request's `reply_to`, if it has one.
+fn refusal(request: &Delivery, name: Option<&str>, failure: &Failure) -> Option<Publication> {
+    let properties = &request.properties;
+    tracing::debug!(name, user = given(properties.user_id()), "refused a request: {failure}");
+    let (queue, correlation_id) =
+        (given(properties.reply_to())?, given(properties.correlation_id()));
+    Some(amqp::json("", queue, reply::error(name, failure), correlation_id))
 }
 
 /// Some libraries send an empty string for a property that is not set.

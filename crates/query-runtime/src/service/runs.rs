@@ -4,13 +4,13 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dispatcher_core::Fault;
 use dispatcher_query::engine::{Engine, Outcome, Run};
 use dispatcher_query::{Code, Failure};
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::read::{Reading, read};
+use super::read::{Reader, Reading};
 use super::session::LeaderSession;
 
 /// The most runs at once, including the long runs that have given their permit back.
@@ -29,32 +29,28 @@ struct RunLimits {
     quick: Semaphore,
     slow: Semaphore,
     all: Semaphore,
+    /// For the quick runs that read beyond their first batch.
+    large: Semaphore,
 }
 
-pub(super) async fn run_queries(session: &Arc<LeaderSession>) -> Infallible {
-    let [quick, slow, all] = [PERMITS, PERMITS, MAX_RUNS].map(Semaphore::new);
-    let limits = Arc::new(RunLimits { quick, slow, all });
-    // One task for each group of identical queries at most.
-    let mut running = JoinSet::new();
-    loop {
-        session.engine.wait(Engine::next_run_at).await;
-        while running.try_join_next().is_some() {}
-        while let Some(run) = session.engine.inspect(Engine::poll_run) {
-            let (session, limits) = (session.clone(), limits.clone());
-            running.spawn(async move {
-                let (Reading { outcome, is_collection }, took) =
-                    execute(&session, &limits, &run).await;
-                let recheck = (!session.setup.has_own_feed).then(|| {
-                    let depends_on_catalog = !is_collection || run.find.depends_on_indexes();
-                    if depends_on_catalog { CATALOG_RECHECK } else { EXTERNAL_RECHECK }
-                });
-                session.engine.update(|engine, now| {
-                    engine.finished(&run, outcome, took, now);
-                    recheck.inspect(|wait| engine.run_again_at(&run, now + *wait));
-                });
-            });
-        }
-    }
+/// There is one task for each group of identical queries at most.
+pub(super) async fn run_queries(session: &Arc<LeaderSession>) -> Result<Infallible, Fault> {
+    let [quick, slow, all, large] = [PERMITS, PERMITS, MAX_RUNS, PERMITS].map(Semaphore::new);
+    let limits = Arc::new(RunLimits { quick, slow, all, large });
+    let start = |run| answer(session.clone(), limits.clone(), run);
+    session.engine.spawn_each(Engine::next_run_at, Engine::poll_run, start).await
+}
+
+async fn answer(session: Arc<LeaderSession>, limits: Arc<RunLimits>, run: Run) {
+    let (Reading { outcome, is_collection }, took) = execute(&session, &limits, &run).await;
+    let recheck = (!session.setup.has_own_feed).then(|| {
+        let depends_on_catalog = !is_collection || run.find.depends_on_indexes();
+        if depends_on_catalog { CATALOG_RECHECK } else { EXTERNAL_RECHECK }
+    });
+    session.engine.update(|engine, now| {
+        engine.finished(&run, outcome, took, now);
+        recheck.inspect(|wait| engine.run_again_at(&run, now + *wait));
+    });
 }
 
 async fn execute(session: &LeaderSession, limits: &RunLimits, run: &Run) -> (Reading, Duration) {
@@ -72,13 +68,21 @@ async fn execute(session: &LeaderSession, limits: &RunLimits, run: &Run) -> (Rea
         std::future::pending().await
     };
     let started = Instant::now();
+    let mut reader = Reader {
+        setup: &session.setup,
+        run,
+        max_size: session.max_result_size,
+        large: (!is_slow).then_some(&limits.large),
+        waited: Duration::ZERO,
+    };
     let reading = tokio::select! {
-        reading = read(&session.setup, run, session.max_result_size) => reading,
+        // Boxed, so that the thousands of tasks that wait for a permit stay small.
+        reading = Box::pin(reader.read()) => reading,
         never = release_permit => never,
     };
     let status = &mut session.setup.handle.state().status;
     status.runs += 1;
     status.run_failures +=
         u64::from(!matches!(reading.outcome, Outcome::Rows(_) | Outcome::RowsWithoutSnapshot(_)));
-    (reading, started.elapsed())
+    (reading, started.elapsed().saturating_sub(reader.waited))
 }

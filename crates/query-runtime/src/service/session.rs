@@ -6,17 +6,17 @@ use dispatcher_amqp_link::Link;
 
 use super::engine::SharedEngine;
 use super::feeds::Feeds;
-use super::registry::FencedRegistry;
+use super::fenced::FencedRegistry;
 use super::replies::Replies;
 use super::setup::Setup;
 
-/// Lasts from gaining the lease until losing the lease or the queue of changes. The next session
+/// Lasts from gaining the lease until losing the lease or the broker. The next session
 /// begins from the registry and sends full results, so nothing that was missed has to be remembered.
 pub(super) struct LeaderSession {
     pub(super) setup: Arc<Setup>,
     pub(super) engine: Arc<SharedEngine>,
     pub(super) registry: FencedRegistry,
-    /// The connection that reads the queue of changes.
+    /// The connection that reads an external feed's changes. Its loss ends the session.
     pub(super) link: Arc<Link>,
     pub(super) feeds: Feeds,
     pub(super) replies: Replies,

@@ -3,7 +3,9 @@
 //! Facts go in through the methods that take `now`, the time since any fixed moment. Work comes
 //! out of the `poll_` methods, and each piece of it must be answered once.
 
+mod collection;
 mod group;
+mod lookups;
 mod subscriber;
 mod work;
 
@@ -11,10 +13,17 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bson::RawDocumentBuf;
+
+use self::collection::Collection;
 use self::group::Group;
 use self::subscriber::Subscriber;
 use self::work::GroupId;
-pub use self::work::{Outcome, Outgoing, Run, SEQUENCE_BLOCK, Sequence, Ticket};
+pub use self::work::{
+    CollationLookup, DocumentLookup, Lookup, Outcome, Outgoing, Run, SEQUENCE_BLOCK, Sequence,
+    Statistics, Ticket,
+};
+use crate::change::Event;
 use crate::{Change, Namespace, Query};
 
 /// The registered queries, with their results and what their clients have. Each query is known by
@@ -22,41 +31,49 @@ use crate::{Change, Namespace, Query};
 #[derive(Debug)]
 pub struct Engine {
     groups: HashMap<GroupId, Group>,
-    namespaces: BTreeMap<Namespace, BTreeMap<Vec<u8>, GroupId>>,
+    collections: BTreeMap<Namespace, Collection>,
     subscribers: HashMap<Arc<str>, Subscriber>,
     runs: BTreeSet<(Duration, GroupId)>,
     replies: BTreeSet<(Duration, Arc<str>)>,
+    /// The collections that may have a lookup to give out.
+    lookups: BTreeSet<Namespace>,
     /// While replies to shared names are held back, the names that may have a reply due.
     held: Option<BTreeSet<Arc<str>>>,
-    /// Numbers groups and tickets, so that a late answer matches nothing.
+    /// Numbers groups, changes, lookups and tickets, so that a late answer matches nothing.
     counter: u64,
     max_reply_size: usize,
+    /// The memory of all groups' results, and its limit.
+    total_size: usize,
+    max_total_size: usize,
 }
 
 impl Engine {
-    /// A diff of more than `max_reply_size` bytes is sent as whole results.
-    pub fn new(max_reply_size: usize) -> Self {
+    /// A diff of more than `max_reply_size` bytes is sent as whole results. A query fails if its
+    /// result would take all results together over `max_total_size` bytes of memory.
+    pub fn new(max_reply_size: usize, max_total_size: usize) -> Self {
         Self {
             groups: HashMap::new(),
-            namespaces: BTreeMap::new(),
+            collections: BTreeMap::new(),
             subscribers: HashMap::new(),
             runs: BTreeSet::new(),
             replies: BTreeSet::new(),
+            lookups: BTreeSet::new(),
             held: None,
             counter: 0,
             max_reply_size,
+            total_size: 0,
+            max_total_size,
         }
     }
 
-    /// Adds or replaces a query, whose namespace must already be bound. It will get full results.
+    /// Adds or replaces a query, whose changes must already be followed. It will get full results.
     pub fn register(&mut self, query: Query, sequence: Sequence, now: Duration) {
         let key = Arc::<str>::from(query.routing_key());
-        let groups = self.namespaces.entry(query.find.namespace.clone()).or_default();
-        let id = *groups.entry(query.find.identity().unwrap_or_default()).or_insert_with(|| {
-            self.counter += 1;
-            self.groups.insert(self.counter, Group::new(query.find));
-            self.counter
-        });
+        self.lookups.insert(query.find.namespace.clone());
+        self.counter += 1;
+        let collection = self.collections.entry(query.find.namespace.clone()).or_default();
+        let id = collection.add(self.counter, &query.find);
+        self.groups.entry(id).or_insert_with(|| Group::new(query.find));
         self.update_group(id, |group| {
             group.members.insert(key.clone());
             group.refresh(now);
@@ -85,27 +102,91 @@ impl Engine {
         self.subscribers.iter().map(|(key, it)| (key.clone(), it.last_sequence)).collect()
     }
 
-    /// Whether any query reads this collection or, with none given, this database.
-    pub fn watches(&self, database: &str, collection: Option<&str>) -> bool {
-        self.groups_in(database, collection).next().is_some()
+    /// What each query has cost.
+    pub fn statistics(&self) -> Vec<(Arc<str>, Statistics)> {
+        let of_group = |id: GroupId| {
+            let group = self.groups.get(&id)?;
+            Some(group.statistics(self.collections.get(&group.find.namespace)?.is_by_value(id)))
+        };
+        let subscribers = self.subscribers.iter();
+        subscribers.filter_map(|(key, it)| Some((key.clone(), of_group(it.group?)?))).collect()
+    }
+
+    /// The memory that all results take, in bytes.
+    pub fn total_size(&self) -> usize {
+        self.total_size
     }
 
     /// The feed has sent a change.
     pub fn changed(&mut self, change: &Change, now: Duration) {
-        if change.op == "resync" {
+        if matches!(change.event, Event::Resync) {
             return self.resync(&change.database, now);
         }
-        for id in Vec::from_iter(self.groups_in(&change.database, change.collection.as_deref())) {
-            self.update_group(id, |group| group.changed(change, now));
+        for namespace in self.namespaces_in(&change.database, change.collection.as_deref()) {
+            let Some(collection) = self.collections.get_mut(&namespace) else { continue };
+            self.counter += 1;
+            let number = self.counter;
+            let (affected, is_write) = match &change.event {
+                Event::Write(write) => (collection.written(write, number), true),
+                _ => (collection.redefined(), false),
+            };
+            for id in affected {
+                self.update_group(id, |group| group.changed(number, is_write, now));
+            }
+            self.lookups.insert(namespace);
         }
     }
 
     /// Changes to the database may have been missed, so its queries get full results.
     pub fn resync(&mut self, database: &str, now: Duration) {
-        for id in Vec::from_iter(self.groups_in(database, None)) {
-            self.update_group(id, |group| group.refresh(now));
-            self.each_member(id, now, Subscriber::start_over);
+        for namespace in self.namespaces_in(database, None) {
+            let Some(collection) = self.collections.get_mut(&namespace) else { continue };
+            // The clock of a restored deployment can be behind.
+            collection.latest = None;
+            for id in collection.redefined() {
+                self.update_group(id, |group| group.refresh(now));
+                self.each_member(id, now, Subscriber::start_over);
+            }
+            self.lookups.insert(namespace);
         }
+    }
+
+    /// Whether [`Self::poll_lookup`] may have work.
+    pub fn has_lookup(&self) -> bool {
+        !self.lookups.is_empty()
+    }
+
+    /// A lookup to make now. A collection has one at a time.
+    pub fn poll_lookup(&mut self) -> Option<Lookup> {
+        while let Some(namespace) = self.lookups.pop_first() {
+            let Some(collection) = self.collections.get_mut(&namespace) else { continue };
+            self.counter += 1;
+            if let Some(lookup) = collection.next_lookup(namespace, self.counter) {
+                return Some(lookup);
+            }
+        }
+        None
+    }
+
+    /// Whether the collection compares text by its bytes; `None` if it is missing or that is not known.
+    pub fn collation_found(&mut self, lookup: CollationLookup, is_simple: Option<bool>) {
+        let Some(collection) = self.collections.get_mut(&lookup.namespace) else { return };
+        collection.collation_found(lookup.number, is_simple);
+        self.lookups.insert(lookup.namespace);
+    }
+
+    /// The documents that MongoDB has found, or `None` if the lookup has failed.
+    pub fn documents_found(
+        &mut self,
+        lookup: DocumentLookup,
+        documents: Option<&[RawDocumentBuf]>,
+        now: Duration,
+    ) {
+        let Some(collection) = self.collections.get_mut(&lookup.namespace) else { return };
+        for (id, number) in collection.documents_found(lookup.number, documents) {
+            self.update_group(id, |group| group.changed(number, true, now));
+        }
+        self.lookups.insert(lookup.namespace);
     }
 
     /// When [`Self::poll_run`] next has work.
@@ -117,13 +198,31 @@ impl Engine {
     pub fn poll_run(&mut self, now: Duration) -> Option<Run> {
         let (_, id) = *self.runs.first().filter(|(due, _)| *due <= now)?;
         self.each_member(id, now, Subscriber::run_started);
-        self.update_group(id, |group| group.start(id, now))
+        let collection = self.collections.get_mut(&self.groups.get(&id)?.find.namespace)?;
+        collection.run_started(id);
+        let (latest, last_change) = (collection.latest, self.counter);
+        self.update_group(id, |group| group.start(id, latest, last_change, now))
     }
 
     /// A run has ended, after MongoDB worked on it for `took`.
     pub fn finished(&mut self, run: &Run, outcome: Outcome, took: Duration, now: Duration) {
-        if self.update_group(run.group, |group| group.finish(outcome, took, now)) == Some(true) {
-            self.each_member(run.group, now, Subscriber::run_answered);
+        let Some(group) = self.groups.get(&run.group) else { return };
+        let (old, others) = (group.answer.clone(), self.total_size - group.size());
+        let room = self.max_total_size.saturating_sub(others);
+        let Some((contents, size, new)) = self.update_group(run.group, |group| {
+            (group.finish(outcome, room, took, now), group.size(), group.answer.clone())
+        }) else {
+            return;
+        };
+        self.total_size = others + size;
+        let is_answered = contents.is_some();
+        let collection = self.collections.get_mut(&run.find.namespace);
+        if collection.is_some_and(|collection| collection.run_ended(run, contents)) {
+            self.update_group(run.group, |group| group.repeat(now));
+        }
+        if is_answered {
+            let replaced = old.filter(|old| new.is_some_and(|new| !Arc::ptr_eq(old, &new)));
+            self.each_member(run.group, now, |member| member.run_answered(replaced.as_ref()));
         }
     }
 
@@ -181,14 +280,14 @@ impl Engine {
         self.update_subscriber(key, now, |subscriber| subscriber.reserved(up_to));
     }
 
-    fn groups_in(&self, database: &str, collection: Option<&str>) -> impl Iterator<Item = GroupId> {
+    /// Those that have queries: the collection or, with none given, all of the database.
+    fn namespaces_in(&self, database: &str, collection: Option<&str>) -> Vec<Namespace> {
         let first =
             Namespace { database: database.into(), collection: collection.unwrap_or("").into() };
-        let is_in = move |namespace: &Namespace| {
+        let is_in = |namespace: &&Namespace| {
             namespace.database == database && collection.is_none_or(|c| c == namespace.collection)
         };
-        let namespaces = self.namespaces.range(first..).take_while(move |(name, _)| is_in(name));
-        namespaces.flat_map(|(_, groups)| groups.values().copied())
+        self.collections.range(first..).map(|(name, _)| name).take_while(is_in).cloned().collect()
     }
 
     /// Keeps `runs` in step with the group.
@@ -217,9 +316,9 @@ impl Engine {
         self.replies.extend(subscriber.enqueue(now).map(|due| (due, key.clone())));
     }
 
-    fn each_member(&mut self, id: GroupId, now: Duration, change: fn(&mut Subscriber)) {
+    fn each_member(&mut self, id: GroupId, now: Duration, change: impl Fn(&mut Subscriber)) {
         for key in self.groups.get(&id).map(|group| group.members.clone()).unwrap_or_default() {
-            self.update_subscriber(&key, now, change);
+            self.update_subscriber(&key, now, &change);
         }
     }
 
@@ -232,11 +331,11 @@ impl Engine {
         if let Some(due) = group.due() {
             self.runs.remove(&(due, id));
         }
-        if let Some(groups) = self.namespaces.get_mut(&group.find.namespace) {
-            groups.retain(|_, other| *other != id);
-            if groups.is_empty() {
-                self.namespaces.remove(&group.find.namespace);
-            }
+        self.total_size -= group.size();
+        let Some(collection) = self.collections.get_mut(&group.find.namespace) else { return };
+        collection.remove(id, &group.find);
+        if collection.is_empty() {
+            self.collections.remove(&group.find.namespace);
         }
     }
 }

@@ -7,6 +7,9 @@ use super::group::Group;
 use super::work::{Answer, GroupId, Outgoing, SEQUENCE_BLOCK, Sequence, Ticket, backoff};
 use crate::{Mode, reply};
 
+/// An earlier result of more bytes is not kept for a client that is two results behind.
+const MAX_OUTDATED_BYTES: usize = 16 << 10;
+
 #[derive(Debug, Default)]
 pub(super) struct Subscriber {
     pub(super) group: Option<GroupId>,
@@ -56,7 +59,13 @@ impl Subscriber {
         self.full_results_by_this_run |= std::mem::take(&mut self.full_results_by_next_run);
     }
 
-    pub(super) fn run_answered(&mut self) {
+    /// `replaced` is the answer before, if the new one differs. Otherwise each client that the
+    /// broker holds up could keep a different result in memory.
+    pub(super) fn run_answered(&mut self, replaced: Option<&Answer>) {
+        let is_large =
+            |it: &Answer| it.as_ref().as_ref().is_ok_and(|it| it.size() > MAX_OUTDATED_BYTES);
+        self.sent
+            .take_if(|sent| replaced.is_some_and(|it| !Arc::ptr_eq(sent, it)) && is_large(sent));
         if std::mem::take(&mut self.full_results_by_this_run) {
             (self.is_served, self.sent) = (true, None);
         }
@@ -109,7 +118,7 @@ impl Subscriber {
                     _ => None,
                 };
                 let diff = diff.filter(|body| body.len() <= limit);
-                diff.unwrap_or_else(|| reply::results(name, self.last_sequence, rows))
+                diff.unwrap_or_else(|| reply::whole(name, self.last_sequence, rows, &group.find))
             }
         };
         (self.sent, self.in_flight) = (Some(answer.clone()), Some(InFlight::Reply(ticket.number)));
