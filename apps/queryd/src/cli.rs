@@ -70,6 +70,13 @@ Example:
         /// The name, as `queryd list` shows it
         name: String,
     },
+    /// Test the config, the servers, the privileges and the registry, and change nothing
+    #[command(after_help = "Example:\n  queryd check --config queryd.toml")]
+    Check {
+        /// Report in JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Print the merged config and each value's origin, with secrets masked
     #[command(after_help = "Example:\n  queryd config --config /etc/queryd")]
     Config {

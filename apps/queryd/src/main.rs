@@ -30,6 +30,10 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         }
         Some(Command::List { json }) => list::list(&read_config(Level::WARN)?, json).await,
         Some(Command::Remove { name }) => remove::remove(&read_config(Level::WARN)?, &name).await,
+        Some(Command::Check { json }) => {
+            let checks = async { Ok(config::service(&read_config(Level::WARN)?)?.check().await) };
+            report::print_checks(checks.await, json)
+        }
         Some(Command::Config { json }) => {
             let config = read_config(Level::WARN)?;
             report::print(&report::config(&config, json))?;

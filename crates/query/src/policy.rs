@@ -77,6 +77,30 @@ impl FromStr for Pattern {
     }
 }
 
+impl Pattern {
+    /// Its two parts as they were written, with any `*`.
+    pub fn as_namespace(&self) -> &Namespace {
+        &self.0
+    }
+
+    /// Whether its first part matches this database's name.
+    pub fn matches_database(&self, database: &str) -> bool {
+        matches(&self.0.database, database)
+    }
+
+    /// Whether both of its parts match.
+    pub fn matches(&self, namespace: &Namespace) -> bool {
+        self.matches_database(&namespace.database)
+            && matches(&self.0.collection, &namespace.collection)
+    }
+}
+
+impl std::fmt::Display for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 impl Policy {
     /// The query that a request asks for, if it may be registered.
     pub fn admit(&self, body: &[u8]) -> Result<Query, Failure> {
@@ -114,17 +138,15 @@ impl Policy {
         format!(r"(?s)\A(?:{})\z", choices.join("|"))
     }
 
-    fn check_namespace(&self, namespace: &Namespace) -> Result<(), Failure> {
+    /// Refuses a namespace that is internal, or that no pattern allows.
+    pub fn check_namespace(&self, namespace: &Namespace) -> Result<(), Failure> {
         let Namespace { database, collection } = namespace;
-        let allows = |Pattern(pattern): &Pattern| {
-            matches(&pattern.database, database) && matches(&pattern.collection, collection)
-        };
         let why = if SERVER_DATABASES.iter().any(|name| name.eq_ignore_ascii_case(database))
             || collection.starts_with("system.")
             || self.reserved.contains(namespace)
         {
             "is internal, and can never be queried"
-        } else if !self.allowed.iter().any(allows) {
+        } else if !self.allowed.iter().any(|pattern| pattern.matches(namespace)) {
             "is not among the namespaces that queryd allows; its operator can add it with --allow"
         } else {
             return Ok(());

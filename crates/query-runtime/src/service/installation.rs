@@ -13,7 +13,7 @@ use dispatcher_core::Fault;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::registry::DUPLICATE_KEY;
+use super::registry::{DUPLICATE_KEY, Registration, Registry};
 use super::setup::Setup;
 use crate::Topology;
 
@@ -50,33 +50,66 @@ struct Findings {
     is_marked: bool,
 }
 
-/// Fails fatally if the registry or the names belong to another installation.
+impl Findings {
+    fn state(&self) -> State {
+        match self {
+            Self { stored: None, .. } => State::New,
+            Self { is_marked: true, .. } => State::Confirmed,
+            Self { is_marked: false, .. } => State::Unmarked,
+        }
+    }
+}
+
+/// What to do about a missing marker, if the broker has some of the others.
+#[derive(Clone, Copy, PartialEq)]
+enum MissingMarkers {
+    Declare,
+    Leave,
+}
+
+/// Fails fatally if the registry or the names belong to another installation. If the broker has
+/// only some of the markers, it declares the others.
 pub(super) async fn check(setup: &Setup) -> Result<State, Fault> {
-    Ok(match inspect(setup).await? {
-        Findings { stored: None, .. } => State::New,
-        Findings { is_marked: true, .. } => State::Confirmed,
-        Findings { is_marked: false, .. } => State::Unmarked,
-    })
+    Ok(inspect(setup, MissingMarkers::Declare).await?.state())
+}
+
+/// Like [`check`], but it declares only the markers that exist, and so changes nothing.
+pub(super) async fn verify(setup: &Setup) -> Result<State, Fault> {
+    Ok(inspect(setup, MissingMarkers::Leave).await?.state())
 }
 
 /// Checks again, and writes what is missing. Only the holder of the lease may call it.
 pub(super) async fn claim(setup: &Setup) -> Result<(), Fault> {
-    let Findings { stored, mut ours, is_marked } = inspect(setup).await?;
+    let Findings { stored, mut ours, is_marked } = inspect(setup, MissingMarkers::Declare).await?;
+    let names = names(&setup.topology);
     // In each order, a crash between the two steps leaves what the next instance can complete.
     match (&stored, is_marked) {
         (None, false) => {
-            mark(setup, &ours.id).await?;
+            mark(setup, &names, &ours.id).await?;
             write(setup, None, &ours).await
         }
         (Some(stored), false) => {
             // If the old markers still exist on another broker, an instance there is now refused.
             ours.id = Uuid::new_v4().simple().to_string();
             write(setup, Some(stored), &ours).await?;
-            mark(setup, &ours.id).await
+            mark(setup, &names, &ours.id).await
         }
         (Some(stored), true) if *stored == ours => Ok(()),
         (stored, true) => write(setup, stored.as_ref(), &ours).await,
     }
+}
+
+/// Fails fatally if a stored query belongs to an installation with another state collection, and so
+/// with another lease.
+pub(super) fn check_queries(registry: &Registry, stored: &[Registration]) -> Result<(), Fault> {
+    let Registry { database, collection, state_collection } = registry;
+    let mut leases = stored.iter().filter_map(|query| query.state_collection.as_ref());
+    let Some(other) = leases.find(|other| *other != state_collection) else { return Ok(()) };
+    Err(Fault::fatal(format!(
+        "the queries in {database}.{collection} belong to the queryd whose \
+         registry.state_collection is {other:?}"
+    ))
+    .with_fix("set registry.state_collection to that name, or set another registry.collection"))
 }
 
 /// The refusal of an instance whose registry is served from elsewhere.
@@ -84,9 +117,10 @@ pub(super) fn other_broker(setup: &Setup) -> Fault {
     foreign_registry(setup, "another broker, whose queryd holds the lease")
 }
 
-async fn inspect(setup: &Setup) -> Result<Findings, Fault> {
+async fn inspect(setup: &Setup, missing: MissingMarkers) -> Result<Findings, Fault> {
     let stored = read(setup).await?;
-    let is_marked = has_marker(setup).await?;
+    let to_mark = names_to_mark(setup, missing).await?;
+    let is_marked = !to_mark.is_empty();
     let (mut brokers, vhosts): (Vec<_>, Vec<_>) = setup.broker.locations().into_iter().unzip();
     brokers.sort();
     let mut ours = Record {
@@ -117,7 +151,7 @@ async fn inspect(setup: &Setup) -> Result<Findings, Fault> {
         let earlier = Vec::from_iter(earlier.take(MAX_EARLIER_ADDRESSES).cloned());
         ours.brokers.extend(earlier);
     }
-    if is_marked && let Err(fault) = mark(setup, &ours.id).await {
+    if is_marked && let Err(fault) = mark(setup, &to_mark, &ours.id).await {
         let has_changed = read(setup).await? != stored;
         return Err(if has_changed { changed() } else { fault });
     }
@@ -149,27 +183,39 @@ pub(super) fn marker(name: &str) -> String {
     format!("{}.owner", &name[..name.floor_char_boundary(200)])
 }
 
-async fn has_marker(setup: &Setup) -> Result<bool, Fault> {
-    for name in names(&setup.topology) {
+pub(super) fn markers(topology: &Topology) -> [String; 5] {
+    names(topology).map(|name| marker(name))
+}
+
+/// A marker's `alternate-exchange`.
+pub(super) fn alternate(marker: &str, id: &str) -> String {
+    format!("{marker}.{id}")
+}
+
+/// The names whose markers are to be declared. There are none if the broker has no marker.
+async fn names_to_mark(setup: &Setup, missing: MissingMarkers) -> Result<Vec<&String>, Fault> {
+    let (all, mut marked) = (names(&setup.topology), Vec::new());
+    for name in all {
         // Each on a new connection, because the broker closes it if the exchange is missing.
         let link = setup.broker.open("queryd markers").await?;
         match link.find_exchange(&marker(name)).await {
-            Ok(()) => {
-                link.close().await;
-                return Ok(true);
-            }
-            Err(error) if error.kind() == ErrorKind::Refused(404) => {}
+            Ok(()) => link.close().await,
+            Err(error) if error.kind() == ErrorKind::Refused(404) => continue,
             Err(error) => return Err(marker_fault(error)),
         }
+        if missing == MissingMarkers::Declare {
+            return Ok(all.into());
+        }
+        marked.push(name);
     }
-    Ok(false)
+    Ok(marked)
 }
 
-async fn mark(setup: &Setup, id: &str) -> Result<(), Fault> {
+async fn mark(setup: &Setup, names: &[&String], id: &str) -> Result<(), Fault> {
     let link = setup.broker.open("queryd markers").await?;
-    for name in names(&setup.topology) {
+    for name in names {
         let (marker, mut table) = (marker(name), FieldTable::new());
-        set_header(&mut table, "alternate-exchange", format!("{marker}.{id}").into())?;
+        set_header(&mut table, "alternate-exchange", alternate(&marker, id).into())?;
         let mut exchange = ExchangeDeclareArguments::new(&marker, "fanout");
         exchange.durable(true).internal(true).arguments(table);
         match link.declare_exchange(exchange).await {
@@ -218,7 +264,7 @@ fn place(Setup { registry, .. }: &Setup) -> String {
     format!("the document {KEY:?} in {}.{}", registry.database, registry.state_collection)
 }
 
-fn marker_fault(error: Error) -> Fault {
+pub(super) fn marker_fault(error: Error) -> Fault {
     match error.kind() {
         ErrorKind::Refused(403) => Fault::from(error).with_fix(
             "let queryd's user configure, write and read every name that begins with one of its \
@@ -243,7 +289,7 @@ fn foreign_registry(setup: &Setup, whose: &str) -> Fault {
 }
 
 fn foreign_name(setup: &Setup, name: &str) -> Fault {
-    let markers = names(&setup.topology).map(|name| marker(name));
+    let markers = markers(&setup.topology);
     Fault::fatal(format!("{name:?} is in use by a queryd with another registry")).with_fix(format!(
         "give this queryd a virtual host or [topology] names of its own; or, if the other \
          installation is gone, delete the exchanges {markers:?}"

@@ -20,6 +20,7 @@
 mod batch;
 mod catalog;
 mod changes;
+mod check;
 mod commands;
 mod embedded;
 mod engine;
@@ -46,6 +47,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dispatcher_amqp_link::Connector;
+pub use dispatcher_config::{Finding, Verdict};
 pub use dispatcher_core::Phase;
 use dispatcher_core::{Fault, Settings};
 pub use dispatcher_mongo_link::MongoLink;
@@ -122,6 +124,13 @@ impl Service {
     /// A handle to watch and stop the service.
     pub fn handle(&self) -> Handle {
         self.0.handle.clone()
+    }
+
+    /// Tests the servers, the privileges, the allowed namespaces, the registry and the exchanges.
+    /// It changes nothing, so it may run beside an active instance. The checks that need a server
+    /// which cannot be used are left out.
+    pub async fn check(&self) -> Vec<Finding> {
+        Box::pin(check::check(&self.0)).await
     }
 
     /// Serves on the current Tokio runtime until it is stopped.
