@@ -3,23 +3,23 @@
 //! Each query is the ten latest documents of one tenth, or all, of a collection. Each write makes
 //! a document the latest, and so changes exactly one result.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bson::{Document, doc};
-use dispatcher_testkit::{Consumer, Mongo, MongoOptions, QuerySite, Rabbit, eventually, unique};
+use dispatcher_testkit::{Consumer, Mongo, QuerySite, Rabbit, eventually, unique};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mongodb::options::WriteConcern;
 use serde_json::json;
 use tokio::task::JoinSet;
 use tokio::time::{interval, interval_at};
 
-use super::{Args, Table, grouped, median, percentile};
-use crate::cargo;
+use super::rig::{Counters, WRITES_PER_SECOND, stop};
+use crate::bench::{Args, Table, grouped, median, percentile};
 
 const DOCUMENTS: usize = 100;
-const WRITES_PER_SECOND: u32 = 100;
 const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -43,15 +43,10 @@ type Marks = Arc<Mutex<Vec<Mark>>>;
 /// Median and 99th percentile in milliseconds, then finds and all operations a second.
 type Figures = [f64; 4];
 
-pub(super) async fn run(args: &Args) -> Result<()> {
-    args.scenarios(&["latency"], &[])?;
-    let queryd = cargo::binary("queryd")?;
-    args.print_conditions().await;
-    // Its own server, whose counters show nothing else.
-    let (mongo, rabbit) = (Mongo::start(MongoOptions::new()).await, Rabbit::shared().await);
+pub(super) async fn run(args: &Args, queryd: &Path, mongo: &Mongo, rabbit: &Rabbit) -> Result<()> {
     let collections = args.size(100, 5);
     for queries in [collections, collections * 10] {
-        let site = QuerySite::create(&queryd, &mongo, rabbit).await;
+        let site = QuerySite::create(queryd, mongo, rabbit).await;
         let writes = args.size(5, 1) * WRITES_PER_SECOND;
         let workload = Workload { site, collections, queries, writes };
         workload.fill().await?;
@@ -77,7 +72,7 @@ pub(super) async fn run(args: &Args) -> Result<()> {
         table.print();
     }
     println!("Latency runs from the start of a write. Operations leave out the writes themselves.");
-    println!("The baselines read MongoDB directly; re-running goes as fast as 16 readers can.");
+    println!("The baselines read MongoDB directly; re-running goes as fast as 16 readers can.\n");
     Ok(())
 }
 
@@ -131,10 +126,7 @@ impl Workload {
         }
         replies.wait_for(self.queries).await;
         let figures = self.measure(args, || sightings(&replies)).await?;
-        ensure!(daemon.terminate().await.success(), "queryd failed:\n{}", daemon.output());
-        for name in ["cq.executor.queue", "cq.register.queue", "cq.remove.queue"] {
-            amqp.delete_queue(&self.site.name(name)).await;
-        }
+        stop(&daemon, &self.site, &amqp).await?;
         amqp.delete_queue(&queue).await;
         Ok(figures)
     }
@@ -193,16 +185,17 @@ impl Workload {
     async fn measure(&self, args: &Args, seen: impl Fn() -> Vec<Mark>) -> Result<Figures> {
         let mut runs = Vec::new();
         for _ in 0..args.runs() {
-            let (before, began) = (self.operations().await?, Instant::now());
+            let (before, began) = (Counters::read(&self.site).await?, Instant::now());
             let written = self.write().await?;
-            let (after, seconds) = (self.operations().await?, began.elapsed().as_secs_f64());
+            let (after, seconds) =
+                (Counters::read(&self.site).await?, began.elapsed().as_secs_f64());
             let latencies = eventually("every write to be seen", async || {
                 tokio::time::sleep(Duration::from_millis(200)).await;
                 latencies(&written, &seen())
             })
             .await;
-            let finds = (after.0 - before.0) / seconds;
-            let all = (after.1 - before.1 - f64::from(self.writes)) / seconds;
+            let finds = (after.finds - before.finds) / seconds;
+            let all = (after.operations - before.operations - f64::from(self.writes)) / seconds;
             runs.push([median(latencies.clone()), percentile(latencies, 99.0), finds, all]);
         }
         Ok(std::array::from_fn(|column| median(runs.iter().map(|run| run[column]))))
@@ -231,15 +224,6 @@ impl Workload {
             });
         }
         Ok(writes.join_all().await.into_iter().collect::<Result<_, _>>()?)
-    }
-
-    /// The finds, and all operations, that the server has counted.
-    async fn operations(&self) -> Result<(f64, f64)> {
-        let admin = self.site.database.client().database("admin");
-        let status = admin.run_command(doc! { "serverStatus": 1 }).await?;
-        let counters = status.get_document("opcounters")?;
-        let all: i64 = counters.values().filter_map(bson::Bson::as_i64).sum();
-        Ok((counters.get_i64("query")? as f64, all as f64))
     }
 }
 
