@@ -17,7 +17,8 @@ pub(super) async fn server(setup: &Setup) -> Finding {
             link.close().await;
             Finding::new(Verdict::Ok, "rabbitmq", format!("{} at {}", link.server(), link.peer()))
         }
-        Err(error) => Finding::of_fault(Verdict::Fail, "rabbitmq", &error.into()),
+        Err(error) => Finding::new(Verdict::Fail, "rabbitmq", error.message())
+            .with_fix(error.fix().unwrap_or("check rabbitmq.uri, and that the broker is running")),
     }
 }
 
@@ -95,16 +96,22 @@ async fn markers(setup: &Setup) -> Finding {
         // other name. That name ends with an id, which a new installation does not have yet.
         let alternate = installation::alternate(&marker, &"0".repeat(32));
         let answers = [
-            ("configure", configure_marker(setup, &marker).await),
-            ("read and write", ask(setup, |link| link.may_bind(&alternate, &marker)).await),
+            ("the configure permission", configure_marker(setup, &marker).await),
+            (
+                "read on it and write on its name followed by a dot and an id",
+                ask(setup, |link| link.may_bind(&alternate, &marker)).await,
+            ),
         ];
         for (permission, answer) in answers {
             match answer {
                 Permission::Granted => {}
                 Permission::Denied(error) => {
-                    let fault = installation::marker_fault(error);
-                    let fault = fault.with_context(format_args!("the marker {marker:?}"));
-                    return Finding::of_fault(Verdict::Fail, CHECK, &fault);
+                    // The broker's words would be about a binding, which queryd never asks for.
+                    let mut finding =
+                        Finding::of_fault(Verdict::Fail, CHECK, &installation::marker_fault(error));
+                    finding.detail =
+                        format!("the user may not declare {marker:?}, which needs {permission}");
+                    return finding;
                 }
                 unknown @ Permission::Unknown(_) => return unknown.finding(CHECK, permission, ""),
             }
