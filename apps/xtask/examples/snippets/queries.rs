@@ -14,3 +14,11 @@ async fn watch() -> Result {
     }
     Ok(())
 }
+
+async fn count(client: Client) {
+    let query = Query::new("orders-by-status", "shop", "orders").group_by("status");
+    let mut counts = client.count(query);
+    while let Some(Ok(count)) = counts.next().await {
+        println!("{} in all, of which {:?}", count.total, count.groups);
+    }
+}
