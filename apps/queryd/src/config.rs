@@ -48,6 +48,7 @@ struct LimitKeys {
     max_queries: NonZeroUsize,
     max_request_size: Size,
     max_result_size: Size,
+    max_total_query_size: Size,
     max_total_result_size: Size,
     max_run_time: Duration,
 }
@@ -57,6 +58,7 @@ impl Keys for LimitKeys {
         ("max_queries", "10000"),
         ("max_request_size", "64KiB"),
         ("max_result_size", "4MiB"),
+        ("max_total_query_size", "64MiB"),
         ("max_total_result_size", "128MiB"),
         ("max_run_time", "5s"),
     ];
@@ -64,6 +66,7 @@ impl Keys for LimitKeys {
         ("max_queries", "The most queries that can be registered."),
         ("max_request_size", "The largest request that a client may send."),
         ("max_result_size", "The largest result that a query may have."),
+        ("max_total_query_size", "The memory for all queries together, without their results."),
         ("max_total_result_size", "The memory for the results of all queries together."),
         ("max_run_time", "How long MongoDB may spend on one run of a query."),
     ];
@@ -193,6 +196,7 @@ fn limits(config: &Config) -> Result<Limits, Fault> {
     limits.max_queries = keys.max_queries.get();
     limits.max_request_size = at_most(LARGEST_REQUEST, "max_request_size", keys.max_request_size)?;
     limits.max_result_size = at_most(LARGEST_RESULT, "max_result_size", keys.max_result_size)?;
+    limits.max_total_query_size = keys.max_total_query_size.0.get();
     limits.max_total_result_size = keys.max_total_result_size.0.get();
     limits.max_run_time = keys.max_run_time;
     // To MongoDB a limit of zero is none.

@@ -26,13 +26,11 @@ const HEADINGS: [&str; 12] = [
 pub(crate) async fn list(config: &Config, json: bool) -> Result<(), Fault> {
     let (registry, mongo) = (crate::config::registry(config)?, MongoLink::from_config(config)?);
     let mut queries = registry.list(&mongo).await?;
-    if !queries.is_empty() {
-        let outdated = "the statistics may be missing or out of date";
-        match registry.refresh_statistics(&mongo).await {
-            Ok(true) => queries = registry.list(&mongo).await?,
-            Ok(false) => tracing::warn!("{outdated}, since no active instance has answered"),
-            Err(fault) => tracing::warn!(fix = fault.fix(), "{outdated}: {fault}"),
-        }
+    let outdated = "the statistics may be missing or out of date";
+    match registry.refresh_statistics(&mongo).await {
+        Ok(true) => queries = registry.list(&mongo).await?,
+        Ok(false) => tracing::warn!("{outdated}, since no active instance has answered"),
+        Err(fault) => tracing::warn!(fix = fault.fix(), "{outdated}: {fault}"),
     }
     report::print(&if json {
         report::json(queries.iter().map(object).collect::<Vec<_>>())

@@ -238,7 +238,7 @@ impl<T> std::fmt::Debug for Watch<T> {
 struct Connection {
     link: ConfirmLink<()>,
     replies: Consumer,
-    /// Marks our requests, since refusals go to all who listen for the key.
+    /// The name of the queue of replies. It also marks our requests, since refusals go to all who listen for the key.
     id: String,
     user: Option<String>,
     view: View,
@@ -322,6 +322,9 @@ impl<T> WatchTask<T> {
                 return Ok(());
             }
             reconnect.reset();
+            // Deleting the exchange drops the binding, and tells no consumer.
+            let (exchange, key) = (&self.client.topology.reply_exchange, self.query.routing_key());
+            amqp::bind(connection.link.link(), &connection.id, exchange, key).await?;
         }
     }
 

@@ -63,9 +63,9 @@ impl Find {
         command
     }
 
-    /// Whether both always have the same result.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        self.namespace == other.namespace && self.identity().ok() == other.identity().ok()
+    /// Equal for queries that always have the same result.
+    pub fn fingerprint(&self) -> Vec<u8> {
+        [format!("{}\0", self.namespace).into_bytes(), self.identity().unwrap_or_default()].concat()
     }
 
     /// Whether the collection's indexes decide the result, and not only how fast it is found.

@@ -18,6 +18,7 @@
 //!
 //! A service checks each [`request`] against a [`Policy`], and drives the [`engine`].
 
+mod budget;
 mod change;
 pub mod engine;
 mod extended_json;
@@ -31,6 +32,7 @@ pub mod request;
 mod rows;
 mod view;
 
+pub use budget::{QueryBudget, QueryCost};
 pub use change::Change;
 pub use failure::{Code, Failure};
 pub use find::{Find, Namespace};

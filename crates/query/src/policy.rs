@@ -25,6 +25,8 @@ pub struct Limits {
     pub max_request_size: usize,
     /// The largest result, in bytes of JSON; 4 MiB by default.
     pub max_result_size: usize,
+    /// The memory for all queries together, apart from their results, in bytes; 64 MiB by default.
+    pub max_total_query_size: usize,
     /// The memory for the results of all queries together, in bytes; 128 MiB by default.
     pub max_total_result_size: usize,
     /// How long MongoDB may work on one run; 5 s by default.
@@ -58,6 +60,7 @@ impl Default for Limits {
             max_queries: 10_000,
             max_request_size: 64 << 10,
             max_result_size: 4 << 20,
+            max_total_query_size: 64 << 20,
             max_total_result_size: 128 << 20,
             max_run_time: Duration::from_secs(5),
         }

@@ -68,29 +68,39 @@ pub(crate) fn whole(name: &str, sequence: i64, rows: &Rows, find: &Find) -> Vec<
     Head::Count { name, sequence, count: rows.total() }.write(groups.as_slice())
 }
 
-/// `None` where ids do not tell the documents apart, as can happen across shards.
-pub(crate) fn diff(
-    name: &str,
-    sequence: i64,
-    [old, new]: [&Rows; 2],
-    is_ordered: bool,
-) -> Option<Vec<u8>> {
-    let (before, after) = (by_id(old)?, by_id(new)?);
-    let (mut added, mut changed) = (Vec::new(), Vec::new());
-    for (id, document) in new.iter() {
-        match before.get(id) {
-            None => added.push(document),
-            Some(was) if *was != document => changed.push(document),
-            Some(_) => {}
+/// The difference between two results. Each list is JSON, separated by commas.
+#[derive(Debug)]
+pub(crate) struct Diff {
+    added: Vec<u8>,
+    changed: Vec<u8>,
+    removed: Vec<u8>,
+    order: Option<Vec<u8>>,
+}
+
+impl Diff {
+    /// `None` where ids do not tell the documents apart, as can happen across shards.
+    pub(crate) fn between(old: &Rows, new: &Rows, is_ordered: bool) -> Option<Self> {
+        let (before, after) = (by_id(old)?, by_id(new)?);
+        let (mut added, mut changed) = (Vec::new(), Vec::new());
+        for (id, document) in new.iter() {
+            match before.get(id) {
+                None => added.push(document),
+                Some(was) if *was != document => changed.push(document),
+                Some(_) => {}
+            }
         }
+        let removed = old.iter().map(|(id, _)| id).filter(|id| !after.contains_key(id)).collect();
+        let join = |items: Vec<&[u8]>| items.join(&b',');
+        let order = is_ordered.then(|| join(new.iter().map(|(id, _)| id).collect()));
+        Some(Self { added: join(added), changed: join(changed), removed: join(removed), order })
     }
-    let removed = old.iter().map(|(id, _)| id).filter(|id| !after.contains_key(id)).collect();
-    let order = new.iter().filter(|_| is_ordered).map(|(id, _)| id).collect();
-    let [added, changed, removed, order] =
-        [added, changed, removed, order].map(|it| it.join(&b','));
-    let mut lists = vec![("added", &added[..]), ("changed", &changed), ("removed", &removed)];
-    lists.extend(is_ordered.then_some(("order", &order[..])));
-    Some(Head::Diff { name, sequence }.write(&lists))
+
+    pub(crate) fn reply(&self, name: &str, sequence: i64) -> Vec<u8> {
+        let Self { added, changed, removed, order } = self;
+        let mut lists = vec![("added", &added[..]), ("changed", changed), ("removed", removed)];
+        lists.extend(order.as_deref().map(|order| ("order", order)));
+        Head::Diff { name, sequence }.write(&lists)
+    }
 }
 
 fn by_id(rows: &Rows) -> Option<HashMap<&[u8], &[u8]>> {

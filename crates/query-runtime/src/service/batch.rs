@@ -6,10 +6,13 @@ use dispatcher_core::Fault;
 use dispatcher_query::engine::Sequence;
 use dispatcher_query::request::Address;
 use dispatcher_query::{Failure, Namespace, Query};
+use tokio::task::yield_now;
 
 use super::fenced::{Saved, Writes};
 use super::session::LeaderSession;
 
+/// The most requests in one batch.
+pub(super) const MAX_REQUESTS: u16 = 64;
 /// With one more request of the largest size, the write still fits one command.
 const MAX_BYTES: usize = 1 << 20;
 
@@ -80,6 +83,8 @@ impl Batch {
             match effect {
                 Effect::Start(query, sequence) => {
                     session.engine.update(|engine, now| engine.register(*query, sequence, now));
+                    // Indexing many large queries must not hold up the renewal of the lease.
+                    yield_now().await;
                 }
                 Effect::Notify { key, body, correlation_id } => {
                     session.replies.notify(&key, body, correlation_id.as_deref()).await;

@@ -6,6 +6,7 @@ use amqprs::channel::QueueDeclareArguments;
 use dispatcher_core::Fault;
 use dispatcher_query::Change;
 use futures_util::FutureExt;
+use tokio::task::yield_now;
 
 use super::installation;
 use super::session::LeaderSession;
@@ -46,7 +47,6 @@ impl LeaderSession {
         loop {
             let mut next = Some(changes.next().await?);
             let mut last_tag = 0;
-            // All that has arrived goes in before a run can start.
             while let Some(delivery) = next {
                 self.setup.handle.state().status.changes += 1;
                 match Change::parse(&delivery.body) {
@@ -59,6 +59,8 @@ impl LeaderSession {
                     ),
                 }
                 last_tag = delivery.tag;
+                // A change can affect thousands of queries, and the lease must be renewed meanwhile.
+                yield_now().await;
                 next = changes.next().now_or_never().transpose()?;
             }
             changes.ack(last_tag).await;

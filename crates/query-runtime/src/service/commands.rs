@@ -44,10 +44,13 @@ impl Registry {
         Ok(Removal { queries: keys.len(), is_done })
     }
 
-    /// Has the active instance store the statistics that [`Self::list`] gives, and says whether one
-    /// has done so within 5 seconds.
+    /// Has the active instance store the statistics that [`Self::list`] gives, and says whether they
+    /// are up to date. It waits for 5 seconds at most.
     pub async fn refresh_statistics(&self, mongo: &MongoLink) -> Result<bool, Fault> {
-        self.ask(mongo).await
+        let any = self.call(mongo, "read the queries", &self.collection, async |queries| {
+            queries.find_one(doc! {}).await
+        });
+        Ok(any.await?.is_none() || self.ask(mongo).await?)
     }
 
     /// The number of the latest command, unless it has been carried out.

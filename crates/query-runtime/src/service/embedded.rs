@@ -7,6 +7,7 @@ use bson::{Bson, RawDocument};
 use dispatcher_core::{Fault, Message, Outcome, Publisher, Record, RecordRef, Tag};
 use dispatcher_query::Change;
 use dispatcher_runtime::encode::Encoder;
+use tokio::task::yield_now;
 
 use super::engine::SharedEngine;
 use super::handle::Handle;
@@ -47,6 +48,8 @@ impl Publisher for EnginePublisher {
             self.engine.update(|engine, now| engine.changed(&change, now));
         }
         self.confirmed.push((tag, Outcome::Confirmed));
+        // A change can affect thousands of queries, and a burst must not hold up the renewal of the lease.
+        yield_now().await;
         Ok(())
     }
 

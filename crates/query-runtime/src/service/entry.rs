@@ -10,7 +10,7 @@
 
 use bson::DateTime;
 use dispatcher_query::request::Address;
-use dispatcher_query::{Code, Failure, Namespace, Query};
+use dispatcher_query::{Code, Failure, Mode, Namespace, Query, QueryCost};
 
 use crate::Topology;
 
@@ -19,12 +19,31 @@ pub(super) struct Entry {
     pub(super) is_private: bool,
     /// What a shared query asks for, unless it cannot be parsed or has been stopped by a conflict. A
     /// stored query that today's settings refuse is kept, in case they are wrong.
-    pub(super) query: Option<Box<Query>>,
-    /// The namespace whose changes are followed for it, while it is served.
-    pub(super) subscribed: Option<Namespace>,
+    pub(super) asked: Option<Asked>,
+    pub(super) served: Option<Served>,
     pub(super) is_in_conflict: bool,
     pub(super) owner: Option<String>,
     pub(super) expires_at: Option<DateTime>,
+}
+
+pub(super) struct Asked {
+    fingerprint: Vec<u8>,
+    pub(super) mode: Mode,
+}
+
+/// What a query holds while it is served.
+pub(super) struct Served {
+    /// Its changes are followed.
+    pub(super) namespace: Namespace,
+    pub(super) cost: QueryCost,
+}
+
+impl Asked {
+    /// `None` for a private query, which is never compared with another.
+    pub(super) fn of(query: &Query) -> Option<Self> {
+        let is_shared = query.reply_key.is_none();
+        is_shared.then(|| Self { fingerprint: query.find.fingerprint(), mode: query.mode })
+    }
 }
 
 impl Entry {
@@ -35,12 +54,10 @@ impl Entry {
     /// Whether a registration with this entry's routing key starts a conflict. `query` is `None`
     /// for a malformed one, whose client listens all the same.
     pub(super) fn conflicts_with(&self, query: Option<&Query>) -> bool {
-        let is_same = |(ours, theirs): (&Query, &Query)| {
-            theirs.reply_key.is_none() && ours.find.is_same_as(&theirs.find)
-        };
+        let is_same = |(ours, theirs): (&Asked, Asked)| ours.fingerprint == theirs.fingerprint;
         !self.is_private
             && !self.is_in_conflict
-            && !self.query.as_deref().zip(query).is_some_and(is_same)
+            && !self.asked.as_ref().zip(query.and_then(Asked::of)).is_some_and(is_same)
     }
 
     /// Decides on a request with this entry's routing key.

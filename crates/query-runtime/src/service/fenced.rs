@@ -11,6 +11,7 @@ use futures_util::TryStreamExt;
 use mongodb::Collection;
 use mongodb::error::{ErrorKind, WriteFailure};
 
+use super::installation;
 use super::registry::{DUPLICATE_KEY, FORMAT, Registration, Registry, Statistics};
 
 const FLOOR_FORMAT: i32 = 1;
@@ -47,18 +48,8 @@ impl FencedRegistry {
     /// highest number of those that are gone.
     pub(super) async fn claim(&self) -> Result<(Vec<Registration>, i64), Fault> {
         // A collection with anything unreadable in it is left untouched.
-        let Registry { database, collection, state_collection } = &self.registry;
-        let found = self.registry.read_all(&self.mongo).await?;
-        let mut leases = found.into_iter().filter_map(|query| query.state_collection);
-        if let Some(other) = leases.find(|other| other != state_collection) {
-            return Err(Fault::fatal(format!(
-                "the queries in {database}.{collection} belong to the queryd whose \
-                 registry.state_collection is {other:?}"
-            ))
-            .with_fix(
-                "set registry.state_collection to that name, or set another registry.collection",
-            ));
-        }
+        installation::check_queries(&self.registry, &self.registry.read_all(&self.mongo).await?)?;
+        let state_collection = &self.registry.state_collection;
         let change = doc! {
             "$set": { "format": FORMAT, "epoch": self.epoch, "stateCollection": state_collection },
             "$inc": { "sequence": SEQUENCE_BLOCK },
@@ -77,14 +68,11 @@ impl FencedRegistry {
 
     /// No deleted query has had a higher sequence number than `floor`.
     pub(super) async fn write(&self, writes: &Writes, floor: i64) -> Result<(), Fault> {
-        let attempt = async || {
-            self.delete(&writes.deleted, floor).await?;
-            self.save(&writes.saved).await?;
-            self.mark_conflicts(&writes.conflicts).await
-        };
-        match attempt().await {
+        match self.write_once(writes, floor).await {
             // The driver retries only writes of one document, and these too are safe to repeat.
-            Err(fault) if fault.class() == FaultClass::Transient => attempt().await,
+            Err(fault) if fault.class() == FaultClass::Transient => {
+                self.write_once(writes, floor).await
+            }
             written => written,
         }
     }
@@ -99,21 +87,27 @@ impl FencedRegistry {
 
     /// Stores each query's last sequence number, so that the next session goes on with no gap.
     pub(super) async fn return_unused(&self, used: &[(Arc<str>, i64)]) -> Result<(), Fault> {
-        let statements = used.iter().map(|(key, last)| {
-            doc! { "q": self.ours(&**key), "u": { "$set": { "sequence": last } } }
-        });
-        Ok(self.update("store the sequences", statements).await?)
+        for batch in used.chunks(MAX_STATEMENTS) {
+            let statements = batch.iter().map(|(key, last)| {
+                doc! { "q": self.ours(&**key), "u": { "$set": { "sequence": last } } }
+            });
+            self.update("store the sequences", statements.collect()).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn store_statistics(
         &self,
         all: &[(String, Option<Statistics>)],
     ) -> Result<(), Fault> {
-        let statements = all.iter().map(|(key, statistics)| {
-            let statistics = bson::serialize_to_bson(statistics).unwrap_or(Bson::Null);
-            doc! { "q": self.ours(key), "u": { "$set": { "statistics": statistics } } }
-        });
-        Ok(self.update("store the statistics", statements).await?)
+        for batch in all.chunks(MAX_STATEMENTS) {
+            let statements = batch.iter().map(|(key, statistics)| {
+                let statistics = bson::serialize_to_bson(statistics).unwrap_or(Bson::Null);
+                doc! { "q": self.ours(key), "u": { "$set": { "statistics": statistics } } }
+            });
+            self.update("store the statistics", statements.collect()).await?;
+        }
+        Ok(())
     }
 
     /// The keys of the queries that an operator has removed.
@@ -128,6 +122,12 @@ impl FencedRegistry {
 
     pub(super) fn taken_over(&self) -> Fault {
         Fault::deposed("another instance, or an operator, has changed the registry")
+    }
+
+    async fn write_once(&self, writes: &Writes, floor: i64) -> Result<(), Fault> {
+        self.delete(&writes.deleted, floor).await?;
+        self.save(&writes.saved).await?;
+        self.mark_conflicts(&writes.conflicts).await
     }
 
     async fn save(&self, saved: &HashMap<String, Saved>) -> Result<(), Fault> {
@@ -146,7 +146,7 @@ impl FencedRegistry {
                 };
                 doc! { "q": self.ours(key), "u": change, "upsert": true }
             });
-        match self.update("store a query", statements).await {
+        match self.update("store a query", statements.collect()).await {
             Err(error) if error.code() == Some(DUPLICATE_KEY) => Err(self.taken_over()),
             saved => Ok(saved?),
         }
@@ -186,24 +186,18 @@ impl FencedRegistry {
     }
 
     /// The driver has no bulk update for servers before 8.0.
-    async fn update(
-        &self,
-        verb: &str,
-        statements: impl Iterator<Item = Document>,
-    ) -> Result<(), LinkError> {
-        let mut statements = statements.peekable();
-        while statements.peek().is_some() {
-            let updates = Vec::from_iter(statements.by_ref().take(MAX_STATEMENTS));
-            self.on_queries(verb, async |queries| {
-                let concern = bson::serialize_to_bson(&queries.write_concern())?;
-                let command =
-                    doc! { "update": queries.name(), "updates": updates, "writeConcern": concern };
-                let database = queries.client().database(&self.registry.database);
-                require_written(&database.run_command(command).await?)
-            })
-            .await?;
+    async fn update(&self, verb: &str, updates: Vec<Document>) -> Result<(), LinkError> {
+        if updates.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        self.on_queries(verb, async |queries| {
+            let concern = bson::serialize_to_bson(&queries.write_concern())?;
+            let command =
+                doc! { "update": queries.name(), "updates": updates, "writeConcern": concern };
+            let database = queries.client().database(&self.registry.database);
+            require_written(&database.run_command(command).await?)
+        })
+        .await
     }
 
     fn ours(&self, id: impl Into<Bson>) -> Document {

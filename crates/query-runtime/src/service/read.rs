@@ -24,7 +24,9 @@ const MALFORMED: [i32; 4] = [2, 9, 14, 168];
 /// Every run in progress may hold its first batch, so that one is small.
 const FIRST_BATCH_BYTES: usize = 256 << 10;
 /// The documents of the first batch and of later ones, while their size is not known.
-const DEFAULT_BATCHES: (usize, usize) = (16, 1000);
+const DEFAULT_BATCHES: (usize, usize) = (1, 1000);
+/// The first batch has room for this many documents more than the last result had.
+const GROWTH: usize = 16;
 
 pub(super) struct Reading {
     pub(super) outcome: Outcome,
@@ -50,7 +52,14 @@ pub(super) struct Reader<'a> {
 
 impl Reader<'_> {
     pub(super) async fn read(&mut self) -> Reading {
-        let (Setup { mongo, handle, policy, .. }, Run { find, after, .. }) = (self.setup, self.run);
+        let (Setup { handle, policy, .. }, Run { find, after, .. }) = (self.setup, self.run);
+        // A count has no option that a view refuses, so the name is checked on both sides of it.
+        if find.is_count
+            && after.is_none()
+            && let Err(reading) = self.exists().await
+        {
+            return reading;
+        }
         // Any other read misses a document whose index key moves behind the scan.
         let found = match self.rows("snapshot").await {
             Err(error) if error.code().is_some_and(|code| NO_SNAPSHOT.contains(&code)) => {
@@ -71,11 +80,17 @@ impl Reader<'_> {
             }
             Err(error) => failure(&error, policy.limits.max_run_time),
         };
-        match check_kind(mongo, &find.namespace).await {
-            Ok(Ok(exists)) => Reading { outcome, is_collection: exists },
-            Ok(Err(failure)) => Reading { outcome: Outcome::Failed(failure), is_collection: false },
-            Err(fault) => interrupted(fault),
+        match self.exists().await {
+            Ok(is_collection) => Reading { outcome, is_collection },
+            Err(reading) => reading,
         }
+    }
+
+    /// Fails unless the name is a collection's, or is free.
+    async fn exists(&self) -> Result<bool, Reading> {
+        let kind = check_kind(&self.setup.mongo, &self.run.find.namespace).await;
+        kind.map_err(interrupted)?
+            .map_err(|failure| Reading { outcome: Outcome::Failed(failure), is_collection: false })
     }
 
     /// Both levels read only what a majority has, since no change would tell of a write that is rolled back.
@@ -113,7 +128,7 @@ impl Reader<'_> {
             (0, _) | (_, 0) => DEFAULT_BATCHES,
             (rows, bytes) => {
                 let fitting = (FIRST_BATCH_BYTES / bytes.div_ceil(rows)).max(1);
-                (fitting, 4 * fitting)
+                (fitting.min(rows + GROWTH), 4 * fitting)
             }
         };
         let mut command = self.run.find.command();

@@ -11,11 +11,12 @@ use dispatcher_core::Fault;
 use dispatcher_query::engine::{SEQUENCE_BLOCK, Sequence};
 use dispatcher_query::reply::{self, Reason};
 use dispatcher_query::request::{self, Address};
-use dispatcher_query::{Code, Failure, Mode, Namespace, Query};
+use dispatcher_query::{Code, Failure, Mode, Query, QueryBudget, QueryCost};
+use tokio::task::yield_now;
 
-use super::batch::Batch;
+use super::batch::{Batch, MAX_REQUESTS};
 use super::catalog::check_kind;
-use super::entry::{Entry, name_conflict, not_owner};
+use super::entry::{Asked, Entry, Served, name_conflict, not_owner};
 use super::feeds::Begin;
 use super::fenced::Saved;
 use super::registry::Registration;
@@ -27,6 +28,7 @@ pub(super) struct Registrar {
     /// By the routing key of their replies.
     entries: HashMap<String, Entry>,
     subscriptions: Subscriptions,
+    budget: QueryBudget,
     batch: Batch,
     /// No query that is gone has had a higher sequence number, so any name can begin here.
     floor: i64,
@@ -58,11 +60,15 @@ impl Registrar {
             session: session.clone(),
             entries: HashMap::new(),
             subscriptions: Subscriptions::new(session),
+            budget: QueryBudget::new(session.setup.policy.limits.max_total_query_size),
             batch: Batch::default(),
             floor,
         };
-        for record in stored {
+        for (record, number) in stored.into_iter().zip(1..) {
             this.restore(record).await?;
+            if number % u64::from(MAX_REQUESTS) == 0 {
+                this.commit().await?;
+            }
         }
         this.commit().await?;
         Ok(this)
@@ -166,8 +172,8 @@ impl Registrar {
         let mut entry = Entry {
             name: name.clone(),
             is_private,
-            query: shared.map(Box::new),
-            subscribed: None,
+            asked: shared.as_ref().and_then(Asked::of),
+            served: None,
             is_in_conflict,
             owner: record.owner,
             expires_at: record.expires_at,
@@ -177,13 +183,12 @@ impl Registrar {
             let admitted = match is_in_conflict {
                 true => Err(name_conflict(&name, &self.session.setup.topology).into()),
                 false => self.admit(request.as_bytes()).await.and_then(|query| {
-                    self.subscriptions.add(&query.find.namespace, Begin::AtCheckpoint)?;
+                    entry.served = Some(self.serve(&query, request.len(), Begin::AtCheckpoint)?);
                     Ok(query)
                 }),
             };
             match admitted {
                 Ok(query) => {
-                    entry.subscribed = Some(query.find.namespace.clone());
                     self.batch.start(query, Sequence { last, reserved: record.sequence });
                 }
                 Err(Rejection::Refused(failure)) => {
@@ -193,7 +198,7 @@ impl Registrar {
                 Err(Rejection::Failed(fault)) => return Err(fault),
             }
         }
-        if entry.subscribed.is_none() {
+        if entry.served.is_none() {
             self.floor = self.floor.max(last);
         }
         self.entries.insert(key.clone(), entry);
@@ -214,7 +219,7 @@ impl Registrar {
                 return Err(name_conflict(key, &self.session.setup.topology).into());
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
-            let sends_results = entry.query.as_ref().is_none_or(|old| old.mode == Mode::Results);
+            let sends_results = entry.asked.as_ref().is_none_or(|old| old.mode == Mode::Results);
             if !entry.is_private && sends_results && query.mode == Mode::Diff {
                 (query.mode, text) = (Mode::Results, request::without_mode(body)?);
             }
@@ -225,8 +230,7 @@ impl Registrar {
             );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
-        // The changes are followed before the first read, so that none falls between the two.
-        self.subscriptions.add(&query.find.namespace, Begin::Now)?;
+        let served = self.serve(&query, text.len(), Begin::Now)?;
         let last =
             self.session.engine.inspect(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
         let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
@@ -234,8 +238,8 @@ impl Registrar {
         let entry = Entry {
             name: address.name.clone(),
             is_private: address.reply_key.is_some(),
-            query: address.reply_key.is_none().then(|| Box::new(query.clone())),
-            subscribed: Some(query.find.namespace.clone()),
+            asked: Asked::of(&query),
+            served: Some(served),
             is_in_conflict: false,
             owner: user.map(Into::into),
             expires_at,
@@ -244,7 +248,7 @@ impl Registrar {
         self.batch.save(key, Saved { request: text, owner, expires_at, reserved });
         self.batch.start(query, sequence);
         let replaced = self.entries.insert(key.into(), entry);
-        Ok(self.unsubscribe(replaced.and_then(|entry| entry.subscribed)).await?)
+        Ok(self.release(replaced.and_then(|entry| entry.served)).await?)
     }
 
     fn refuse(&mut self, request: &Request<'_>, failure: Failure) -> Failure {
@@ -258,21 +262,24 @@ impl Registrar {
     async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
         self.forget(name);
         let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
-        (entry.is_in_conflict, entry.query) = (true, None);
-        let subscribed = entry.subscribed.take();
+        (entry.is_in_conflict, entry.asked) = (true, None);
+        let served = entry.served.take();
         tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
         self.batch.mark_conflict(name);
-        self.unsubscribe(subscribed).await
+        self.release(served).await
     }
 
     /// Each batch checks a namespace once.
     async fn admit(&mut self, body: &[u8]) -> Result<Query, Rejection> {
+        // Parsing many large queries must not hold up the renewal of the lease.
+        yield_now().await;
         let query = self.session.setup.policy.admit(body)?;
         let namespace = &query.find.namespace;
         if !self.batch.checked.contains_key(namespace) {
-            let verdict = match check_kind(&self.session.setup.mongo, namespace).await? {
-                Ok(_) => self.subscriptions.bind(namespace).await?,
-                Err(failure) => Err(failure),
+            let verdict = match check_kind(&self.session.setup.mongo, namespace).await {
+                Ok(Err(failure)) => Err(failure),
+                // A database that does not answer holds up no other request. The run reports it.
+                Ok(Ok(_)) | Err(_) => self.subscriptions.bind(namespace).await?,
             };
             self.batch.checked.insert(namespace.clone(), verdict);
         }
@@ -290,14 +297,26 @@ impl Registrar {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
             self.batch.delete(key);
-            self.unsubscribe(entry.subscribed).await?;
+            self.release(entry.served).await?;
         }
         self.batch.notify_removed(key, reply::removed(name, reason));
         Ok(())
     }
 
-    async fn unsubscribe(&mut self, namespace: Option<Namespace>) -> Result<(), Fault> {
-        let Some(namespace) = namespace else { return Ok(()) };
+    /// Takes the memory for a query and follows its changes. That comes before the first read, so
+    /// that no change falls between the two.
+    fn serve(&mut self, query: &Query, size: usize, begin: Begin) -> Result<Served, Failure> {
+        let (namespace, cost) = (query.find.namespace.clone(), QueryCost::of(&query.find, size));
+        let replaced = self.entries.get(query.routing_key()).and_then(|it| it.served.as_ref());
+        self.budget.check(cost, replaced.map(|served| served.cost))?;
+        self.subscriptions.add(&namespace, begin)?;
+        self.budget.take(cost);
+        Ok(Served { namespace, cost })
+    }
+
+    async fn release(&mut self, served: Option<Served>) -> Result<(), Fault> {
+        let Some(Served { namespace, cost }) = served else { return Ok(()) };
+        self.budget.release(cost);
         if self.subscriptions.remove(&namespace).await? {
             self.batch.checked.clear();
         }

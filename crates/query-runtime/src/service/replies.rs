@@ -10,6 +10,7 @@ use dispatcher_query::engine::{Engine, Outgoing, Ticket};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::SetOnce;
+use tokio::task::yield_now;
 use tokio::time::{Instant, timeout};
 
 use super::engine::SharedEngine;
@@ -58,6 +59,8 @@ impl Replies {
                     None => {}
                 }
             }
+            // Thousands of replies can be due, and must not hold up the renewal of the lease.
+            yield_now().await;
         }
     }
 

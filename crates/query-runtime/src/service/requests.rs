@@ -19,13 +19,12 @@ use futures_util::FutureExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::batch::MAX_REQUESTS;
 use super::registrar::{Registrar, Request};
 use super::session::LeaderSession;
 use super::setup::Setup;
 use crate::amqp::{self, Consumer};
 
-/// The most requests in memory, and so in one batch.
-const PREFETCH: u16 = 64;
 const DELIVERY_LIMIT: i64 = 10;
 /// A waiting request that does not come within this time has expired.
 const BACKLOG_WAIT: Duration = Duration::from_secs(1);
@@ -80,15 +79,13 @@ pub(super) async fn serve(
 /// Connects, and makes sure that requests are queued.
 pub(super) async fn listen(setup: &Setup) -> Result<Arc<Link>, Fault> {
     let link = connect(setup, "queryd requests").await?;
-    let (topology, queue) = (&setup.topology, &setup.topology.register_queue);
+    let queue = &setup.topology.register_queue;
     let mut table = FieldTable::new();
     set_header(&mut table, "x-queue-type", "quorum".into())?;
     set_header(&mut table, "x-delivery-limit", FieldValue::l(DELIVERY_LIMIT))?;
     let arguments = QueueDeclareArguments::durable_client_named(queue).arguments(table).finish();
     amqp::declare_queue(&link, &format!("declare {queue:?}"), arguments).await?;
     bind(&link, setup).await?;
-    // Last, because a client binds to it first, and may send its request as soon as it can.
-    amqp::declare_exchange(&link, &topology.reply_exchange, "direct").await?;
     Ok(link)
 }
 
@@ -173,7 +170,7 @@ impl RequestReader<'_> {
             refusals.extend(failure.and_then(|it| refusal(&delivery, name.as_deref(), &it)));
             (last_tag, count) = (delivery.tag, count + 1);
             // A lost connection shows again at the next read, after this batch has been stored.
-            let has_room = count < u32::from(PREFETCH);
+            let has_room = count < u32::from(MAX_REQUESTS);
             next = has_room.then(|| requests.next().now_or_never()?.ok()).flatten();
         }
         registrar.commit().await.map_err(Stop::EndSession)?;
@@ -227,7 +224,8 @@ async fn bind(link: &Link, Setup { topology, .. }: &Setup) -> Result<(), Fault> 
         amqp::declare_exchange(link, exchange, "fanout").await?;
         amqp::bind(link, &topology.register_queue, exchange, "").await?;
     }
-    Ok(())
+    // Last, because a client binds to it first, and may send its request as soon as it can.
+    Ok(amqp::declare_exchange(link, &topology.reply_exchange, "direct").await?)
 }
 
 /// Becomes the queue's only consumer, and says how many requests wait. Another consumer may hold a
@@ -238,7 +236,7 @@ async fn consume(link: &Arc<Link>, queue: &str) -> Result<(Consumer, u32), Fault
         let fix = "if this lasts, stop the other program that consumes from that queue";
         return Err(Fault::transient(format!("{queue:?} has another consumer")).with_fix(fix));
     }
-    Ok((Consumer::start(link.clone(), queue, PREFETCH).await?, counts.messages))
+    Ok((Consumer::start(link.clone(), queue, MAX_REQUESTS).await?, counts.messages))
 }
 
 fn request<'a>(

@@ -138,7 +138,7 @@ impl Collection {
         &mut self,
         number: u64,
         documents: Option<&[RawDocumentBuf]>,
-    ) -> Vec<(GroupId, u64)> {
+    ) -> BTreeMap<GroupId, u64> {
         self.lookups.answer(number, documents, &self.matcher)
     }
 

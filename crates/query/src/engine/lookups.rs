@@ -3,9 +3,10 @@
 //! The read may show a later state than the write left. That is enough, because each later write has
 //! a change of its own, and the last of them sees the final state.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use bson::{Bson, RawDocument, RawDocumentBuf};
+use dispatcher_core::raw::Fields;
 
 use super::work::GroupId;
 use crate::matching::{DocumentId, IdHash, Matcher, Touched};
@@ -58,32 +59,51 @@ impl Lookups {
         Some(ids)
     }
 
-    /// The groups that the documents may enter, each with the number of the change.
+    /// The groups that the documents may enter, each with the number of the last such change.
     pub(super) fn answer(
         &mut self,
         number: u64,
         documents: Option<&[RawDocumentBuf]>,
         matcher: &Matcher,
-    ) -> Vec<(GroupId, u64)> {
+    ) -> BTreeMap<GroupId, u64> {
         let Some((_, batch)) = self.asked.take_if(|(asked, _)| *asked == number) else {
-            return Vec::new();
+            return BTreeMap::new();
         };
         let Some(documents) = documents else {
             let last = batch.last().map_or(0, |write| write.change);
             return matcher.gaining(None, None).into_iter().map(|group| (group, last)).collect();
         };
-        // On a sharded cluster, several documents can have one id.
-        let mut by_id = HashMap::<Option<IdHash>, Vec<&RawDocument>>::new();
-        for document in documents {
-            by_id.entry(IdHash::of_document(document)).or_default().push(document);
+        let mut writes = HashMap::<IdHash, Waiting>::new();
+        for mut write in batch {
+            if let Some(earlier) = writes.remove(&write.id.hash) {
+                write.touched = write.touched.zip(earlier.touched).map(union);
+            }
+            writes.insert(write.id.hash, write);
         }
-        let mut found = Vec::new();
-        for Waiting { change, id, touched } in &batch {
-            for document in by_id.get(&Some(id.hash)).into_iter().flatten() {
-                let groups = matcher.gaining(Some(document), touched.as_deref());
-                found.extend(groups.into_iter().map(|group| (group, *change)));
+        let mut found = BTreeMap::new();
+        // On a sharded cluster, several documents can have one id.
+        for document in documents {
+            let write = IdHash::of_document(document).and_then(|id| writes.get(&id));
+            let Some(Waiting { change, touched, .. }) = write else { continue };
+            let known = Some(&**document).filter(|document| !repeats_a_field(document));
+            for group in matcher.gaining(known, touched.as_deref()) {
+                let last = found.entry(group).or_default();
+                *last = u64::max(*last, *change);
             }
         }
         found
     }
+}
+
+fn union((mut paths, others): (Vec<String>, Vec<String>)) -> Vec<String> {
+    paths.extend(others);
+    paths.sort_unstable();
+    paths.dedup();
+    paths
+}
+
+/// A projection ends after as many fields as it names, so such a document may lack another field.
+fn repeats_a_field(document: &RawDocument) -> bool {
+    let mut names = HashSet::new();
+    !Fields::of(document).flatten().all(|(name, _)| names.insert(name))
 }

@@ -4,6 +4,7 @@
 //! out of the `poll_` methods, and each piece of it must be answered once.
 
 mod collection;
+mod diffs;
 mod group;
 mod lookups;
 mod subscriber;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use bson::RawDocumentBuf;
 
 use self::collection::Collection;
+use self::diffs::Diffs;
 use self::group::Group;
 use self::subscriber::Subscriber;
 use self::work::GroupId;
@@ -41,7 +43,7 @@ pub struct Engine {
     held: Option<BTreeSet<Arc<str>>>,
     /// Numbers groups, changes, lookups and tickets, so that a late answer matches nothing.
     counter: u64,
-    max_reply_size: usize,
+    diffs: Diffs,
     /// The memory of all groups' results, and its limit.
     total_size: usize,
     max_total_size: usize,
@@ -60,7 +62,7 @@ impl Engine {
             lookups: BTreeSet::new(),
             held: None,
             counter: 0,
-            max_reply_size,
+            diffs: Diffs::new(max_reply_size),
             total_size: 0,
             max_total_size,
         }
@@ -261,7 +263,7 @@ impl Engine {
             };
             self.counter += 1;
             let ticket = Ticket { key, number: self.counter };
-            if let Some(outgoing) = subscriber.next(ticket, group, self.max_reply_size) {
+            if let Some(outgoing) = subscriber.next(ticket, group, &mut self.diffs) {
                 return Some(outgoing);
             }
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::diffs::Diffs;
 use super::group::Group;
 use super::work::{Answer, GroupId, Outgoing, SEQUENCE_BLOCK, Sequence, Ticket, backoff};
 use crate::{Mode, reply};
@@ -95,7 +96,12 @@ impl Subscriber {
             .then(|| now.max(self.paused_until))
     }
 
-    pub(super) fn next(&mut self, ticket: Ticket, group: &Group, limit: usize) -> Option<Outgoing> {
+    pub(super) fn next(
+        &mut self,
+        ticket: Ticket,
+        group: &Group,
+        diffs: &mut Diffs,
+    ) -> Option<Outgoing> {
         self.is_queued = false;
         let answer = group.answer.as_ref().filter(|_| self.is_free())?;
         if self.sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, answer) || sent == answer) {
@@ -111,13 +117,10 @@ impl Subscriber {
             }
             Ok(rows) => {
                 self.last_sequence += 1;
-                let diff = match (self.mode, self.sent.as_deref()) {
-                    (Mode::Diff, Some(Ok(old))) => {
-                        reply::diff(name, self.last_sequence, [old, rows], group.find.is_ordered())
-                    }
-                    _ => None,
-                };
-                let diff = diff.filter(|body| body.len() <= limit);
+                let old = self.sent.as_ref().filter(|_| self.mode == Mode::Diff);
+                let diff = old.and_then(|old| {
+                    diffs.reply(name, self.last_sequence, [old, answer], group.find.is_ordered())
+                });
                 diff.unwrap_or_else(|| reply::whole(name, self.last_sequence, rows, &group.find))
             }
         };

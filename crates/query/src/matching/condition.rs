@@ -11,6 +11,9 @@ use super::values::{DocumentValues, Values};
 /// A document with one of these fields is a value, although its names begin with `$`.
 const DBREF_FIELDS: [&[u8]; 3] = [b"$ref", b"$id", b"$db"];
 
+/// Each item of `$all` that is tested takes a copy of the path, and a few rule out enough.
+const MAX_ALL_ITEMS: usize = 4;
+
 /// Every document that matches the filter meets it, and others may too.
 #[derive(Debug)]
 pub(super) enum Condition {
@@ -169,7 +172,8 @@ fn tests(value: Value<'_>) -> Vec<Test> {
                 tests.extend(Test::one_of(items.flatten().map(|(_, item)| item)));
             }
             (b"$all", Value::Array(items)) => {
-                tests.extend(items.flatten().filter_map(|(_, item)| Test::one_of([item])));
+                let each = items.flatten().filter_map(|(_, item)| Test::one_of([item]));
+                tests.extend(each.take(MAX_ALL_ITEMS));
             }
             _ => {
                 let unjoined = Interval::of(operator, value)

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use iset::IntervalMap;
 
-use super::QueryId;
 use super::condition::{Condition, Test};
 use super::values::{DocumentValues, Values};
+
+pub(crate) type QueryId = u64;
 
 /// Enough to tell a value that few queries ask for from one that many do.
 const MAX_COST: usize = 64;

@@ -19,10 +19,9 @@ use self::condition::Condition;
 use self::fields::{Fields, PathCounts};
 pub(crate) use self::id::{DocumentId, IdHash};
 use self::index::ConditionIndex;
+pub(crate) use self::index::QueryId;
 use self::values::DocumentValues;
 use crate::Find;
-
-pub(crate) type QueryId = u64;
 
 /// The fields that a write touches, or `None` for all.
 pub(crate) type Touched<'a> = Option<&'a [String]>;

@@ -7,10 +7,15 @@ use dispatcher_core::raw::{Fields, Value};
 
 use super::key::{Comparable, Key};
 
+/// How many fields and items of one document are visited, over all paths. It bounds the time that
+/// many paths through a long array take. The paths that are left count as unknown.
+const MAX_VISITS: usize = 200_000;
+
 /// A document whose paths are each read once, however many conditions name them.
 pub(super) struct DocumentValues<'a> {
     document: &'a RawDocument,
     read: HashMap<&'a str, Option<Values>>,
+    visits_left: usize,
 }
 
 /// At least the values that MongoDB would compare, in order.
@@ -21,16 +26,26 @@ pub(super) struct Values {
     pub(super) is_rounded: bool,
 }
 
+/// Follows one path. Each step gives `None` where the values cannot be known.
+struct Walk<'a> {
+    values: Values,
+    has_null: bool,
+    visits_left: &'a mut usize,
+}
+
 impl<'a> DocumentValues<'a> {
     pub(super) fn new(document: &'a RawDocument) -> Self {
-        Self { document, read: HashMap::new() }
+        Self { document, read: HashMap::new(), visits_left: MAX_VISITS }
     }
 
     /// `None` if they are not known, so that any condition on the path may be met.
     pub(super) fn at(&mut self, path: &'a str) -> Option<&Values> {
         let read = || {
-            let mut values = Values::default();
-            values.add_field(Fields::of(self.document), path)?;
+            let visits_left = &mut self.visits_left;
+            let mut walk = Walk { values: Values::default(), has_null: false, visits_left };
+            walk.field(Fields::of(self.document), path)?;
+            let mut values = walk.values;
+            values.keys.extend(walk.has_null.then(Key::null));
             values.keys.sort_unstable();
             values.keys.dedup();
             Some(values)
@@ -45,48 +60,60 @@ impl Values {
         let start = self.keys.partition_point(|key| key.class() < class);
         &self.keys[start..self.keys.partition_point(|key| key.class() <= class)]
     }
+}
 
+impl Walk<'_> {
     /// Of a repeated name every value counts, since MongoDB's plans differ in which they take.
-    fn add_field(&mut self, fields: Fields<'_>, path: &str) -> Option<()> {
+    fn field(&mut self, fields: Fields<'_>, path: &str) -> Option<()> {
         let (name, rest) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
         let mut is_missing = true;
         for field in fields {
+            self.visit()?;
             let (key, value) = field.ok()?;
             if key == name.as_bytes() {
                 is_missing = false;
-                self.add_value(value, rest)?;
+                self.value(value, rest)?;
             }
         }
-        self.keys.extend(is_missing.then(Key::null));
+        self.has_null |= is_missing;
         Some(())
     }
 
-    fn add_value(&mut self, value: Value<'_>, rest: Option<&str>) -> Option<()> {
-        let Value::Array(items) = value else { return self.add_item(value, rest) };
+    fn value(&mut self, value: Value<'_>, rest: Option<&str>) -> Option<()> {
+        let Value::Array(items) = value else { return self.item(value, rest) };
         // Such a step can name a position as well as a field.
         if rest.is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit())) {
             return None;
         }
         // Whether null matches an empty array depends on the path and on the server's release.
-        self.keys.extend(items.as_bytes().is_empty().then(Key::null));
-        items.into_iter().try_for_each(|item| self.add_item(item.ok()?.1, rest))
+        self.has_null |= items.as_bytes().is_empty();
+        for item in items {
+            self.visit()?;
+            self.item(item.ok()?.1, rest)?;
+        }
+        Some(())
     }
 
-    fn add_item(&mut self, value: Value<'_>, rest: Option<&str>) -> Option<()> {
+    fn item(&mut self, value: Value<'_>, rest: Option<&str>) -> Option<()> {
         match (value, rest) {
             (Value::Array(_), _) => return None,
-            (Value::Document(fields), Some(rest)) => self.add_field(fields, rest)?,
-            (_, Some(_)) => self.keys.push(Key::null()),
+            (Value::Document(fields), Some(rest)) => self.field(fields, rest)?,
+            (_, Some(_)) => self.has_null = true,
             (_, None) => match Comparable::of(value) {
-                Comparable::Exact(key) => self.keys.push(key),
+                Comparable::Exact(key) => self.values.keys.push(key),
                 Comparable::Rounded(key) => {
-                    self.is_rounded = true;
-                    self.keys.push(key);
+                    self.values.is_rounded = true;
+                    self.values.keys.push(key);
                 }
                 Comparable::Unrelated => {}
                 Comparable::Unknown => return None,
             },
         }
+        Some(())
+    }
+
+    fn visit(&mut self) -> Option<()> {
+        *self.visits_left = self.visits_left.checked_sub(1)?;
         Some(())
     }
 }
