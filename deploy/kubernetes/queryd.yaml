@@ -64,7 +64,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: { cpu: 100m, memory: 128Mi }
-            # It fits the default of limits.max_total_result_size. Raise the two together.
+            # Raise it with limits.max_total_query_size and limits.max_total_result_size.
             limits: { memory: 512Mi }
           securityContext:
             allowPrivilegeEscalation: false
