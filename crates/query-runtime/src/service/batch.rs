@@ -9,6 +9,7 @@ use dispatcher_query::{Failure, Namespace, Query};
 use tokio::task::yield_now;
 
 use super::fenced::{Saved, Writes};
+use super::replies::Notice;
 use super::session::LeaderSession;
 
 /// The most requests in one batch.
@@ -29,7 +30,7 @@ pub(super) struct Batch {
 
 enum Effect {
     Start(Box<Query>, Sequence),
-    Notify { key: String, body: Vec<u8>, correlation_id: Option<String> },
+    Notify(Notice),
 }
 
 impl Batch {
@@ -68,12 +69,14 @@ impl Batch {
 
     pub(super) fn notify(&mut self, key: &str, body: Vec<u8>, correlation_id: Option<&str>) {
         let correlation_id = correlation_id.map(Into::into);
-        self.effects.push(Effect::Notify { key: key.into(), body, correlation_id });
+        let notice = Notice { key: key.into(), body, correlation_id, is_removal: false };
+        self.effects.push(Effect::Notify(notice));
     }
 
     pub(super) fn notify_removed(&mut self, key: &str, body: Vec<u8>) {
         self.removed.insert(key.into());
-        self.notify(key, body, None);
+        let notice = Notice { key: key.into(), body, correlation_id: None, is_removal: true };
+        self.effects.push(Effect::Notify(notice));
     }
 
     /// No deleted query has had a higher sequence number than `floor`.
@@ -86,9 +89,7 @@ impl Batch {
                     // Indexing many large queries must not hold up the renewal of the lease.
                     yield_now().await;
                 }
-                Effect::Notify { key, body, correlation_id } => {
-                    session.replies.notify(&key, body, correlation_id.as_deref()).await;
-                }
+                Effect::Notify(notice) => session.replies.notify(notice).await,
             }
         }
         Ok(())

@@ -39,9 +39,9 @@ pub(super) async fn answer_commands(
         sleep(INTERVAL).await;
         let command = setup.registry.open_command(&setup.mongo).await.inspect_err(warn);
         let Ok(Some(number)) = command else { continue };
-        let Ok(marked) = stored.marked().await.inspect_err(warn) else { continue };
         let keys = {
             let mut registrar = registrar.lock().await;
+            let Ok(marked) = stored.marked().await.inspect_err(warn) else { continue };
             registrar.remove_marked(marked).await?;
             registrar.keys()
         };

@@ -19,6 +19,17 @@ use super::handle::CONFIRM_TIMEOUT;
 use super::setup::Setup;
 use crate::amqp;
 
+/// How often a notice is sent again after its connection was lost.
+const NOTICE_RETRIES: usize = 3;
+
+/// A reply that does not come from a run: a refusal, or a `removed`.
+pub(super) struct Notice {
+    pub(super) key: String,
+    pub(super) body: Vec<u8>,
+    pub(super) correlation_id: Option<String>,
+    pub(super) is_removal: bool,
+}
+
 /// A task waits for each confirm, and the publisher's window bounds the number of those tasks.
 pub(super) struct Replies {
     pub(super) publisher: Arc<Publisher>,
@@ -64,11 +75,33 @@ impl Replies {
         }
     }
 
-    /// Sends a refusal or a `removed`. If it is lost, a new session repeats the notices of conflicts.
-    pub(super) async fn notify(&self, key: &str, body: Vec<u8>, correlation_id: Option<&str>) {
+    /// If the notice cannot be sent, the session ends, and the next repeats the notices of conflicts.
+    pub(super) async fn notify(&self, notice: Notice) {
         self.publisher.room().await;
-        let (confirm, failure) = (self.publish(key, body, correlation_id), self.failure.clone());
-        tokio::spawn(async move { confirm.await.map_err(|error| failure.set(error)) });
+        let Notice { key, body, correlation_id, is_removal } = notice;
+        let exchange = &self.setup.topology.reply_exchange;
+        let message = Arc::new(amqp::json(exchange, &key, body, correlation_id.as_deref()));
+        let confirm = self.publisher.publish(message.clone());
+        let (publisher, engine) = (Arc::downgrade(&self.publisher), self.engine.clone());
+        let failure = self.failure.clone();
+        tokio::spawn(async move {
+            let mut answer = confirm.await;
+            for _ in 0..NOTICE_RETRIES {
+                if answer.as_ref().err().is_none_or(is_lasting) {
+                    break;
+                }
+                // A late `removed` would end the clients of the key's next query.
+                if is_removal && engine.inspect(|engine, _| engine.sequence(&key)).is_some() {
+                    return;
+                }
+                let Some(confirm) = publisher.upgrade().map(|it| it.publish(message.clone()))
+                else {
+                    return;
+                };
+                answer = confirm.await;
+            }
+            let _ = answer.map_err(|error| failure.set(error));
+        });
     }
 
     /// The broker's `max_message_size`, if a reply has gone over it.
@@ -77,13 +110,15 @@ impl Replies {
     }
 
     fn reply(&self, ticket: Ticket, body: Vec<u8>) {
-        let confirm = timeout(CONFIRM_TIMEOUT, self.publish(&ticket.key, body, None));
+        let message = amqp::json(&self.setup.topology.reply_exchange, &ticket.key, body, None);
+        let confirm = timeout(CONFIRM_TIMEOUT, self.publisher.publish(message));
         let (engine, handle) = (self.engine.clone(), self.setup.handle.clone());
         let (publisher, failure) = (Arc::downgrade(&self.publisher), self.failure.clone());
         tokio::spawn(async move {
             let answer = confirm.await;
-            match answer {
+            match &answer {
                 Ok(Ok(_)) => drop(handle.state().late_reply.take_if(|(key, _)| *key == ticket.key)),
+                Ok(Err(error)) if is_lasting(error) => drop(failure.set(error.clone())),
                 // A lost connection does not show that the queue answers again.
                 Ok(Err(_)) => {}
                 Err(_) => {
@@ -102,23 +137,6 @@ impl Replies {
         });
     }
 
-    fn publish(
-        &self,
-        key: &str,
-        body: Vec<u8>,
-        correlation_id: Option<&str>,
-    ) -> impl Future<Output = Result<Confirm, Error>> + use<> {
-        let message = amqp::json(&self.setup.topology.reply_exchange, key, body, correlation_id);
-        let (confirm, failure) = (self.publisher.publish(message), self.failure.clone());
-        async move {
-            confirm.await.inspect_err(|error| {
-                if matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable) {
-                    let _ = failure.set(error.clone());
-                }
-            })
-        }
-    }
-
     async fn reserve(
         &self,
         registry: &FencedRegistry,
@@ -134,4 +152,9 @@ impl Replies {
             }
         })
     }
+}
+
+/// Whether a new connection would meet the same error.
+fn is_lasting(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Unpublishable)
 }
