@@ -1,5 +1,7 @@
 //! A TCP proxy that fails on demand.
 
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -39,6 +41,9 @@ pub struct ProxyCounts {
 struct Shared {
     faults: watch::Sender<Faults>,
     counts: Mutex<ProxyCounts>,
+    /// The bytes passed on in each direction of each connection, if they are recorded.
+    recording: Mutex<Option<HashMap<u64, Vec<u8>>>>,
+    directions: AtomicU64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,6 +79,18 @@ impl Proxy {
     /// What it has done so far.
     pub fn counts(&self) -> ProxyCounts {
         *self.shared.counts.lock().unwrap()
+    }
+
+    /// Keeps a copy of all that it passes on from now on.
+    pub fn record(&self) {
+        self.shared.recording.lock().unwrap().get_or_insert_default();
+    }
+
+    /// Whether it has passed `text` on, in either direction, since [`Self::record`].
+    pub fn has_carried(&self, text: &str) -> bool {
+        let recording = self.shared.recording.lock().unwrap();
+        let mut streams = recording.as_ref().expect("a proxy that records").values();
+        streams.any(|bytes| bytes.windows(text.len()).any(|window| window == text.as_bytes()))
     }
 
     /// Throws away the bytes in both directions, and keeps the connections open.
@@ -167,6 +184,7 @@ async fn pump(
 ) -> std::io::Result<()> {
     let mut faults = shared.faults.subscribe();
     let mut buffer = vec![0; 64 * 1024];
+    let direction = shared.directions.fetch_add(1, Ordering::Relaxed);
     // TCP never delivers the bytes after a hole.
     let mut holed = false;
     loop {
@@ -178,6 +196,9 @@ async fn pump(
         if holed {
             shared.count(|counts| counts.swallowed += length as u64);
         } else {
+            if let Some(recording) = shared.recording.lock().unwrap().as_mut() {
+                recording.entry(direction).or_default().extend(&buffer[..length]);
+            }
             to.write_all(&buffer[..length]).await?;
             shared.count(|counts| counts.forwarded += length as u64);
         }
