@@ -1,67 +1,11 @@
 use std::time::Duration;
 
 use bson::{Document, doc};
-use dispatcher_query::engine::{Engine, Outcome, Outgoing, Run, Sequence};
-use dispatcher_query::{Code, Failure, Mode, Query};
+use dispatcher_query::engine::{Outcome, Outgoing, Sequence};
+use dispatcher_query::{Code, Failure, Mode, Query, Rows};
 use serde_json::{Value, json};
 
-use crate::{FRESH, change, ms, rows};
-
-fn orders(name: &str) -> Query {
-    Query::new(name, "shop", "orders")
-}
-
-struct Bench {
-    engine: Engine,
-    now: Duration,
-}
-
-impl Bench {
-    /// With each query registered and served an empty result.
-    fn with(queries: impl IntoIterator<Item = Query>) -> Self {
-        let mut bench = Self { engine: Engine::new(1000), now: ms(0) };
-        queries.into_iter().for_each(|query| bench.engine.register(query, FRESH, ms(0)));
-        bench.run_all(&[]);
-        bench.replies();
-        bench
-    }
-
-    /// A change that comes after every pause.
-    fn change(&mut self, fields: Value) {
-        self.now += ms(2000);
-        self.engine.changed(&change(1, fields), self.now);
-    }
-
-    fn start(&mut self) -> Run {
-        self.now = self.now.max(self.engine.next_run_at().unwrap());
-        self.engine.poll_run(self.now).unwrap()
-    }
-
-    fn finish(&mut self, run: &Run, outcome: Outcome) {
-        self.engine.finished(run, outcome, ms(1), self.now);
-    }
-
-    fn run_all(&mut self, documents: &[Value]) -> usize {
-        let runs: Vec<_> = std::iter::from_fn(|| self.engine.poll_run(self.now)).collect();
-        runs.iter().for_each(|run| self.finish(run, rows(documents)));
-        runs.len()
-    }
-
-    fn replies(&mut self) -> Vec<Value> {
-        let mut replies = Vec::new();
-        while let Some(Outgoing::Reply { ticket, body }) = self.engine.poll_outgoing(self.now) {
-            self.engine.settled(&ticket, true, self.now);
-            replies.push(serde_json::from_slice(&body).unwrap());
-        }
-        replies
-    }
-
-    fn after_a_write(&mut self, documents: &[Value]) -> Vec<Value> {
-        self.change(json!({}));
-        self.run_all(documents);
-        self.replies()
-    }
-}
+use crate::bench::{Bench, FRESH, change, ms, orders};
 
 #[test]
 fn identical_queries_share_a_run_and_an_unchanged_result_sends_nothing() {
@@ -164,12 +108,12 @@ fn a_registration_is_not_answered_by_a_run_that_began_before_it() {
     bench.change(json!({}));
     let early = bench.start();
     bench.engine.register(orders("new"), FRESH, bench.now);
-    bench.finish(&early, rows(&[]));
+    bench.answer(&early, &[]);
     assert!(bench.replies().is_empty());
 
     let run = bench.start();
     assert_eq!(run.after, None);
-    bench.finish(&run, rows(&[]));
+    bench.answer(&run, &[]);
     assert_eq!(bench.replies()[0]["name"], "new");
 }
 
@@ -179,7 +123,8 @@ fn a_failure_is_told_once_and_full_results_follow_it() {
     bench.change(json!({}));
     let timeout = || Outcome::FailedTemporarily(Failure::new(Code::QueryTimedOut, "too slow"));
     let mut kinds = Vec::new();
-    for outcome in [Outcome::Interrupted, timeout(), timeout(), rows(&[])] {
+    let interrupted = Outcome::Interrupted(Failure::new(Code::QueryFailed, "no primary"));
+    for outcome in [interrupted, timeout(), timeout(), Outcome::Rows(Rows::default())] {
         let run = bench.start();
         bench.finish(&run, outcome);
         kinds.extend(bench.replies().iter().map(|reply| reply["kind"].clone()));
@@ -208,7 +153,7 @@ fn a_forgotten_query_neither_runs_nor_replies() {
     let run = bench.start();
     bench.change(json!({}));
     assert_eq!(bench.engine.forget("q"), Some(1));
-    bench.finish(&run, rows(&[json!({ "_id": 1 })]));
+    bench.answer(&run, &[json!({ "_id": 1 })]);
     assert!(bench.replies().is_empty());
     assert_eq!(bench.engine.next_run_at(), None);
 }
@@ -220,7 +165,7 @@ fn registrations_that_come_faster_than_runs_starve_nobody() {
     for _ in 0..3 {
         let run = bench.start();
         bench.engine.register(orders("q"), FRESH, bench.now);
-        bench.finish(&run, rows(&[]));
+        bench.answer(&run, &[]);
         assert_eq!(bench.replies().len(), 1);
     }
 }
@@ -228,13 +173,13 @@ fn registrations_that_come_faster_than_runs_starve_nobody() {
 #[test]
 fn after_a_read_with_no_snapshot_every_update_runs_the_query() {
     let mut bench = Bench::with([orders("q").projection(doc! { "total": 1 })]);
-    let unrelated = json!({ "op": "update", "paths": ["note"] });
+    let unrelated = json!({ "op": "update", "id": 1, "updated": { "note": 1 } });
     bench.change(json!({}));
     let run = bench.start();
     bench.change(unrelated.clone());
-    bench.finish(&run, Outcome::RowsWithoutSnapshot(Vec::new()));
+    bench.finish(&run, Outcome::RowsWithoutSnapshot(Rows::default()));
     let run = bench.start();
-    bench.finish(&run, Outcome::RowsWithoutSnapshot(Vec::new()));
+    bench.finish(&run, Outcome::RowsWithoutSnapshot(Rows::default()));
     assert_eq!(bench.engine.next_run_at(), None);
 
     for runs in [1, 0] {
@@ -248,14 +193,14 @@ fn a_planned_run_gives_way_to_a_change() {
     let mut bench = Bench::with([orders("q")]);
     bench.change(json!({}));
     let run = bench.start();
-    bench.finish(&run, rows(&[]));
+    bench.answer(&run, &[]);
     bench.engine.run_again_at(&run, ms(60_000));
     assert_eq!(bench.engine.next_run_at(), Some(ms(60_000)));
 
     bench.change(json!({}));
     let run = bench.start();
     assert!(bench.now < ms(60_000) && run.after.is_some());
-    bench.finish(&run, rows(&[]));
+    bench.answer(&run, &[]);
     assert_eq!(bench.engine.next_run_at(), None);
 }
 

@@ -40,6 +40,17 @@ fn a_built_query_is_read_back_the_same() {
 }
 
 #[test]
+fn a_built_count_is_read_back_the_same() {
+    let query = || Query::new("q", "shop", "orders").filter(doc! { "status": "open" });
+    for count in [query().mode(Mode::Count), query().group_by("to.city")] {
+        let read = policy(&["shop.*"]).admit(count.to_json().as_bytes()).unwrap();
+        assert_eq!((read.mode, format!("{read:?}")), (Mode::Count, format!("{count:?}")));
+        assert_ne!(read.find.fingerprint(), query().find.fingerprint());
+        assert_ne!(read.find.fingerprint(), query().group_by("to").find.fingerprint());
+    }
+}
+
+#[test]
 fn a_double_keeps_its_last_bit_in_a_request_and_in_a_result() {
     for total in [9.95 * 3.0, 19.99 * 5.0, 19.95 * 6.0] {
         let query = admit(&json!({ "query": { "total": total } })).unwrap();
@@ -66,7 +77,7 @@ fn canonical_numbers_nulls_and_a_byte_order_mark_are_understood() {
 
 #[test]
 fn every_sort_ends_in_the_id_unless_distance_gives_the_order() {
-    let sort = |fields| admit(&fields).unwrap().find.total_sort().to_string();
+    let sort = |fields| admit(&fields).unwrap().find.command().get("sort").unwrap().to_string();
     assert_eq!(sort(json!({})), r#"{ "_id": 1 }"#);
     assert_eq!(sort(json!({ "sort": { "z": -1, "a": 1 } })), r#"{ "z": -1, "a": 1, "_id": 1 }"#);
     assert_eq!(sort(json!({ "sort": { "_id": -1 } })), r#"{ "_id": -1 }"#);
@@ -94,6 +105,17 @@ fn a_malformed_field_is_named() {
         (json!({ "limit": -1 }), "limit"),
         (json!({ "limit": 1.5 }), "limit"),
         (json!({ "mode": "delta" }), "mode"),
+        (json!({ "mode": "count", "projection": { "a": 1 } }), "projection"),
+        (json!({ "mode": "count", "sort": { "a": 1 } }), "sort"),
+        (json!({ "mode": "count", "limit": 1 }), "limit"),
+        (json!({ "group_by": "status" }), "group_by"),
+        (json!({ "mode": "diff", "group_by": "status" }), "group_by"),
+        (json!({ "mode": "count", "group_by": "" }), "group_by"),
+        (json!({ "mode": "count", "group_by": "a..b" }), "group_by"),
+        (json!({ "mode": "count", "group_by": "$NOW" }), "group_by"),
+        (json!({ "mode": "count", "group_by": "a.$b" }), "group_by"),
+        (json!({ "mode": "count", "group_by": "a\u{0}b" }), "group_by"),
+        (json!({ "mode": "count", "group_by": { "$rand": {} } }), "group_by"),
         (json!({ "ttl": 600 }), "ttl"),
         (json!({ "ttl": "0s" }), "ttl"),
         (json!({ "ttl": "99999y" }), "ttl"),
@@ -119,6 +141,7 @@ fn javascript_and_unsteady_values_are_refused_at_any_depth() {
         buried(json!({ "$expr": { "$lt": [{ "$rand": {} }, 0.5] } })),
         buried(json!({ "$expr": { "$lt": ["$at", "$$NOW"] } })),
         buried(json!({ "$expr": "$$CLUSTER_TIME" })),
+        json!({ "mode": "count", "query": { "$where": "true" } }),
         json!({ "projection": { "a": { "$add": ["$$NOW", 1] } } }),
         json!({ "projection": { "a": "$$USER_ROLES.role" } }),
         json!({ "projection": { "a": { "$function": {} } } }),
@@ -200,7 +223,7 @@ proptest! {
 
     #[test]
     fn any_request_is_refused_briefly_or_can_be_sent_to_mongodb(value in odd_json()) {
-        for field in ["query", "projection", "sort", "limit"] {
+        for field in ["query", "projection", "sort", "limit", "group_by"] {
             for fields in [json!({ field: value }), json!({ field: { "a": value } })] {
                 match admit(&fields) {
                     Ok(query) => prop_assert!(query.find.filter.to_vec().is_ok()),
