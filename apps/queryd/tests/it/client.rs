@@ -111,9 +111,6 @@ async fn a_watch_hears_that_a_view_has_taken_its_collections_name() {
     site.collection("secrets").insert_one(doc! { "_id": 1 }).await.unwrap();
     site.database.run_command(doc! { "create": "orders", "viewOn": "secrets" }).await.unwrap();
 
-    let resync = json!({ "op": "resync", "database": site.database.name() }).to_string();
-    let (amqp, exchange) = (Rabbit::shared().await.client().await, site.name("log.publisher.ex"));
-    amqp.publish(&exchange, site.database.name(), Default::default(), resync).await;
     let item = next(&mut watch).await;
     assert!(
         matches!(&item, Some(Err(Error::Query(f))) if f.code == Code::NotACollection),

@@ -11,7 +11,7 @@ pub(crate) fn queryd(daemon: &Daemon, arguments: &[&str]) -> Process {
     Process::spawn(command.env_clear().args(arguments).arg("--config").arg(daemon.config_file()))
 }
 
-async fn output(daemon: &Daemon, arguments: &[&str]) -> String {
+pub(crate) async fn output(daemon: &Daemon, arguments: &[&str]) -> String {
     let process = queryd(daemon, arguments);
     assert!(process.wait().await.success(), "{}", process.output());
     process.stdout()
@@ -62,6 +62,7 @@ async fn bad_config_exits_2_and_names_the_key() {
         ("queries.feed", "inner", "embedded, external"),
         ("limits.max_run_time", "0s", "limits.max_run_time"),
         ("limits.max_result_size", "1GiB", "limits.max_result_size"),
+        ("limits.max_total_result_size", "lots", "limits.max_total_result_size"),
         ("registry.state_collection", "cqcoll", "registry.state_collection"),
         ("topology.reply_exchange", &"x".repeat(256), "255 bytes"),
         ("topology.remove_queue", &site.name("cq.register.queue"), "used twice"),

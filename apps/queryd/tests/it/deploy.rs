@@ -42,8 +42,8 @@ async fn the_sample_and_the_kubernetes_config_are_sound() {
 #[tokio::test]
 async fn the_reference_has_every_key_command_flag_and_metric() {
     let (_, page) = site().await.start().await.get("/metrics").await.unwrap();
-    let reference = Reference::read(&["queries.md", "metrics.md"]);
-    let own = Reference::read(&["queries.md"]);
+    let reference = Reference::read(&["queryd.md", "metrics.md"]);
+    let own = Reference::read(&["queryd.md"]);
     let missing =
         [own.missing_keys(QUERYD), own.missing_arguments(QUERYD), reference.missing_metrics(&page)];
     assert_eq!(missing.concat(), [""; 0]);

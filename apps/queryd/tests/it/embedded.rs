@@ -45,8 +45,10 @@ async fn a_service_in_a_program_can_keep_its_registry_in_the_database_that_it_wa
     site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     assert_eq!(in_time("results", watch.next()).await, Some(Ok(vec![doc! { "_id": 1 }])));
 
-    // The second registration was a write to this database, and the feed left it out.
-    assert_eq!(handle.status().feeds[0].1.unroutable, 0);
+    // The second registration was a write to this database, and the feed left it out. The two
+    // changes are the creation of the collection and the insert.
+    let status = handle.status();
+    assert_eq!((status.changes, status.feeds[0].1.unroutable), (2, 0));
     handle.stop();
     assert_eq!(running.await.unwrap(), Ok(()));
     assert_eq!(handle.status().phase, Phase::Stopped);

@@ -236,18 +236,30 @@ async fn the_documented_privileges_suffice_and_a_missing_one_is_named() {
 
 #[tokio::test]
 async fn deleted_queues_and_exchanges_are_declared_again() {
-    let site = site().await;
-    let daemon = site.start().await;
-    let peer = Peer::new(&site, "q").await;
+    let mut site = site().await;
+    let daemon = site.set("queries.feed", "external").start().await;
+    let (orders, peer) = (site.collection("orders"), Peer::new(&site, "q").await);
+    site.database.create_collection("orders").await.unwrap();
     peer.register(json!({})).await;
+    let assert_changes_arrive = async || {
+        daemon.wait_until_leading().await;
+        let before = daemon.metric("changes_total").await;
+        orders.delete_many(doc! {}).await.unwrap();
+        peer.announce("orders", json!({ "op": "delete", "id": 1 })).await;
+        daemon.wait_for_metric("changes_total", before + 1.0).await;
+        peer.wait_for(json!([])).await;
+    };
 
+    // Nothing announces these inserts, as if their messages had been lost with the queue.
+    orders.insert_one(doc! { "_id": 1 }).await.unwrap();
     peer.amqp.delete_queue(&site.name("cq.executor.queue")).await;
-    site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     peer.wait_for(json!([{ "_id": 1 }])).await;
+    assert_changes_arrive().await;
 
+    orders.insert_one(doc! { "_id": 1 }).await.unwrap();
     peer.amqp.delete_exchange(&site.name("log.publisher.ex")).await;
-    site.collection("orders").delete_many(doc! {}).await.unwrap();
-    peer.wait_for(json!([])).await;
+    peer.wait_for(json!([{ "_id": 1 }])).await;
+    assert_changes_arrive().await;
 
     let marker = site.name("cq.client.register.ex.owner");
     peer.amqp.delete_exchange(&marker).await;

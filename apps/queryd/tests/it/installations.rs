@@ -91,6 +91,21 @@ async fn names_on_a_vhost_are_refused_to_another_registry() {
 }
 
 #[tokio::test]
+async fn the_embedded_feed_deletes_its_own_left_over_queue_of_changes_and_no_other() {
+    let (site, amqp) = (site().await, Rabbit::shared().await.client().await);
+    let queue = site.name("cq.executor.queue");
+    let external = site.clone().set("queries.feed", "external").start().await;
+    assert!(external.terminate().await.success());
+
+    let mut other = crate::site().await;
+    assert_refused(other.set("topology.changes_queue", &*queue), "is in use").await;
+    assert!(amqp.queue_exists(&queue).await);
+
+    let _daemon = site.start().await;
+    eventually("the queue to go", async || !amqp.queue_exists(&queue).await).await;
+}
+
+#[tokio::test]
 async fn a_broker_with_no_markers_is_adopted_at_the_same_address_unless_another_leads() {
     let mut site = site().await;
     let daemon = site.start().await;

@@ -18,14 +18,16 @@ async fn is_bound(site: &QuerySite, daemon: &Daemon, marker: &Peer, key: &str) -
     let (amqp, exchange) = (Rabbit::shared().await.client().await, site.name("log.publisher.ex"));
     amqp.publish(&exchange, key, Default::default(), change).await;
     site.collection("markers").insert_one(doc! {}).await.unwrap();
+    marker.announce("markers", json!({ "op": "insert" })).await;
     marker.next().await;
     daemon.metric("changes_total").await - before == 2.0
 }
 
 #[tokio::test]
 async fn a_removed_or_expired_query_stops_and_the_last_one_unbinds_its_namespace() {
-    let site = site().await;
-    // Creating it later would be one more change.
+    let mut site = site().await;
+    site.set("queries.feed", "external");
+    // A query of a missing collection would run by itself, and not only for a change.
     site.database.create_collection("markers").await.unwrap();
     let (daemon, key) = (site.start().await, format!("{}.orders", site.database.name()));
     let [marker, removed, expiring] =

@@ -1,18 +1,24 @@
 //! queryd and its clients against real servers.
 #![cfg(test)]
 
+mod batches;
 mod catalog;
+mod check;
 mod client;
 mod commands;
 mod convergence;
+mod counts;
 mod deploy;
+mod differential;
 mod embedded;
 mod failures;
 mod installations;
 mod lifecycle;
 mod maintenance;
+mod matching;
 mod names;
 mod node;
+mod operating;
 mod ordering;
 mod owners;
 mod peer;
@@ -20,6 +26,7 @@ mod privacy;
 mod protocol;
 mod refusals;
 mod signals;
+mod stalls;
 mod work;
 
 use dispatcher_query_runtime::{Client, Connector, Topology};

@@ -50,7 +50,7 @@ impl Peer {
         request.to_string()
     }
 
-    fn address(&self) -> Value {
+    pub(crate) fn address(&self) -> Value {
         match &self.reply_key {
             Some(key) => json!({ "name": self.name, "reply_key": key }),
             None => json!({ "name": self.name }),
@@ -60,6 +60,14 @@ impl Peer {
     pub(crate) async fn send(&self, verb: &str, body: impl Into<Vec<u8>>) {
         let exchange = self.site.name(&format!("cq.client.{verb}.ex"));
         self.amqp.publish(&exchange, "", self.properties.clone(), body).await;
+    }
+
+    /// Publishes a change of `collection`, as an external feed would.
+    pub(crate) async fn announce(&self, collection: &str, mut change: Value) {
+        let (database, exchange) = (self.site.database.name(), self.site.name("log.publisher.ex"));
+        (change["database"], change["collection"]) = (database.into(), collection.into());
+        let key = format!("{database}.{collection}");
+        self.amqp.publish(&exchange, &key, Default::default(), change.to_string()).await;
     }
 
     /// Gives the next reply.

@@ -41,7 +41,7 @@ async fn only_a_write_that_can_matter_causes_a_run_and_identical_queries_share_i
     }
     assert_eq!(runs(&site, "orders").await, 1);
 
-    orders.insert_one(doc! { "_id": 2, "lines": [] }).await.unwrap();
+    update(doc! { "$push": { "lines": 4 } }).await;
     eventually("a run", async || runs(&site, "orders").await == 2).await;
     let truncate = doc! { "$set": { "lines": { "$slice": ["$lines", 2] } } };
     orders.update_one(doc! { "_id": 1 }, vec![truncate]).await.unwrap();

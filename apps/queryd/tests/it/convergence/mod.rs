@@ -1,3 +1,5 @@
+mod customers;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -8,9 +10,13 @@ use dispatcher_testkit::{
     Mongo, MongoOptions, QuerySite, Rabbit, RabbitOptions, Signal, eventually,
 };
 use futures_util::TryStreamExt;
+use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use self::customers::Customers;
+use crate::commands::output;
+use crate::matching::assert_collations_are_followed;
 use crate::{QUERYD, rust_client, site_on};
 
 const COLLECTIONS: [&str; 3] = ["orders", "carts", "returns"];
@@ -108,7 +114,7 @@ impl Writer {
                     1..4 => collection.replace_one(id, whole).upsert(true).await.map(drop),
                     _ => collection.update_one(id, set).await.map(drop),
                 };
-                tokio::time::sleep(Duration::from_millis(2)).await;
+                customers::write(&site, &mut random).await;
             }
         };
         Self(stop, tokio::spawn(writes))
@@ -127,14 +133,15 @@ async fn assert_each_equals_a_find(site: &QuerySite, clients: &[Watched]) {
     }
 }
 
-async fn assert_converged(site: &QuerySite, clients: &[Watched]) {
+async fn assert_converged(site: &QuerySite, clients: &[Watched], customers: &mut Customers) {
+    customers.assert_converged().await;
     assert_each_equals_a_find(site, clients).await;
     let has_documents = |client: &&Watched| client.view.borrow().iter().flatten().count() > 0;
     assert!(clients.iter().filter(has_documents).count() > clients.len() / 2);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_hundred_views_converge_through_a_kill_a_broker_restart_and_a_rolled_oplog() {
+async fn hundreds_of_views_converge_through_a_kill_a_broker_restart_and_a_rolled_oplog() {
     let (mongo, rabbit) = tokio::join!(
         Mongo::start(MongoOptions::new().small_oplog()),
         Rabbit::start(RabbitOptions::new())
@@ -143,23 +150,24 @@ async fn a_hundred_views_converge_through_a_kill_a_broker_restart_and_a_rolled_o
     let daemon = site.set("lease.ttl", "4s").start().await;
     let client = rust_client(&site, &rabbit.uri());
     let watch = |numbers: std::ops::Range<i32>| numbers.map(|n| Watched::start(&client, &site, n));
+    let mut customers = Customers::register(&site, &rabbit).await;
 
     let writer = Writer::start(&site, 1);
     let mut clients: Vec<_> = watch(0..60).collect();
-    daemon.wait_for_metric("queries", 30.0).await;
+    daemon.wait_for_metric("queries", (customers::QUERIES + 30).into()).await;
     daemon.kill().await;
     clients.extend(watch(60..100));
     // The lease must outlast the freeze below, or the end of the term would hide the lost history.
     let daemon = site.clone().set("lease.ttl", "10m").start().await;
-    daemon.wait_for_metric("queries", 100.0).await;
+    daemon.wait_for_metric("queries", (customers::QUERIES + 100).into()).await;
     writer.stop().await;
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
 
     let writer = Writer::start(&site, 2);
     rabbit.restart().await;
     daemon.wait_for_output("broker").await;
     writer.stop().await;
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
 
     // No client registers again from here on, so only the feed can bring the views up to date.
     daemon.wait_until_leading().await;
@@ -167,11 +175,11 @@ async fn a_hundred_views_converge_through_a_kill_a_broker_restart_and_a_rolled_o
     Writer::start(&site, 3).stop().await;
     mongo.roll_oplog().await;
     daemon.signal(Signal::SIGCONT);
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
     daemon.wait_for_output("resync").await;
 
     Writer::start(&site, 4).stop().await;
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -179,15 +187,29 @@ async fn views_converge_on_a_sharded_cluster() {
     let (mongo, rabbit) =
         (Mongo::start(MongoOptions::new().sharded()).await, Rabbit::shared().await);
     let site = site_on(&mongo, rabbit).await;
-    let orders = format!("{}.orders", site.database.name());
-    mongo.admin(doc! { "shardCollection": orders, "key": { "_id": "hashed" } }).await;
-    let _daemon = site.start().await;
+    for name in ["orders", customers::COLLECTION] {
+        let namespace = site.collection(name).namespace().to_string();
+        mongo.admin(doc! { "shardCollection": namespace, "key": { "_id": "hashed" } }).await;
+    }
+    let daemon = site.start().await;
+    let mut customers = Customers::register(&site, rabbit).await;
     let client = rust_client(&site, &rabbit.uri());
     let clients: Vec<_> = (0..12).map(|number| Watched::start(&client, &site, number)).collect();
     assert_each_equals_a_find(&site, &clients).await;
 
     Writer::start(&site, 7).stop().await;
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
+
+    // Through a router too, queryd learns which collections have a collation.
+    let list: Value = serde_json::from_str(&output(&daemon, &["list", "--json"]).await).unwrap();
+    assert!(
+        list.as_array()
+            .unwrap()
+            .iter()
+            .all(|query| { query["matched_by_value"] == true || query["name"] == "statuses" }),
+        "{list}"
+    );
+    assert_collations_are_followed(&site).await;
 
     // A router too refuses the option that keeps queryd from reading through a view.
     site.collection("carts").drop().await.unwrap();
@@ -205,12 +227,18 @@ async fn views_converge_through_a_change_of_primary() {
     let client = rust_client(&site, &rabbit.uri());
     let clients: Vec<_> = (0..12).map(|number| Watched::start(&client, &site, number)).collect();
     daemon.wait_for_metric("queries", 12.0).await;
+    // The other tests have no pre-images.
+    let images = doc! { "enabled": true };
+    let create = doc! { "create": customers::COLLECTION, "changeStreamPreAndPostImages": images };
+    site.database.run_command(create).await.unwrap();
+    let mut customers = Customers::register(&site, rabbit).await;
+    let changes = daemon.metric("changes_total").await;
 
     let writer = Writer::start(&site, 5);
-    daemon.wait_for_metric("changes_total", 20.0).await;
+    daemon.wait_for_metric("changes_total", changes + 40.0).await;
     mongo.kill_node(mongo.primary().await).await;
     mongo.primary().await;
     writer.stop().await;
     Writer::start(&site, 6).stop().await;
-    assert_converged(&site, &clients).await;
+    assert_converged(&site, &clients, &mut customers).await;
 }
