@@ -6,8 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use crate::find::search;
 use crate::{Code, Failure, Find};
 
-/// Upper estimates of the memory, with the index, of a registration, of a distinct query, and of each
-/// field and array item in that query.
+/// Estimates of the memory of a registration, of a distinct query, of each field of its filter, which
+/// is indexed, and of each other field or array item.
 const REGISTRATION_BYTES: usize = 1024;
 const QUERY_BYTES: usize = 1536;
 const FIELD_BYTES: usize = 640;
@@ -38,9 +38,11 @@ impl QueryCost {
         let (fingerprint, mut hasher) = (find.fingerprint(), DefaultHasher::new());
         fingerprint.hash(&mut hasher);
         let mut shared = QUERY_BYTES + COPIES * fingerprint.len();
-        for part in [&find.filter, &find.projection, &find.sort] {
+        for (part, field_bytes) in
+            [(&find.filter, FIELD_BYTES), (&find.projection, ITEM_BYTES), (&find.sort, ITEM_BYTES)]
+        {
             search(part, &mut |key, _| {
-                shared += if key.is_empty() { ITEM_BYTES } else { FIELD_BYTES };
+                shared += if key.is_empty() { ITEM_BYTES } else { field_bytes };
                 None::<()>
             });
         }

@@ -23,8 +23,9 @@ const MALFORMED: [i32; 4] = [2, 9, 14, 168];
 
 /// Every run in progress may hold its first batch, so that one is small.
 const FIRST_BATCH_BYTES: usize = 256 << 10;
-/// The documents of the first batch and of later ones, while their size is not known.
-const DEFAULT_BATCHES: (usize, usize) = (1, 1000);
+/// The documents of the first batch and of later ones, while their size is not known. A cursor
+/// stays open after a full batch, so a result of one document needs a batch of two.
+const DEFAULT_BATCHES: (usize, usize) = (2, 1000);
 /// The first batch has room for this many documents more than the last result had.
 const GROWTH: usize = 16;
 
