@@ -100,6 +100,17 @@ fn an_update_is_looked_up_once_for_all_queries_and_only_if_that_is_needed() {
 }
 
 #[test]
+fn updates_of_one_document_that_share_a_lookup_each_count() {
+    let by_city = orders("q").filter(doc! { "customer": 1, "city": { "$gt": "" } });
+    let mut bench = Bench::with([open_orders(0), by_city]);
+    bench.event(update(1, doc! { "city": "Oslo" }));
+    bench.event(update(1, doc! { "status": "paid" }));
+    let lookup = bench.lookup();
+    bench.found(lookup, &[doc! { "_id": 1, "customer": 1, "city": "Oslo", "status": "paid" }]);
+    assert_eq!(customers_run(&mut bench), [1]);
+}
+
+#[test]
 fn an_update_of_a_held_document_causes_one_run_whenever_its_lookup_ends() {
     for lookup_ends in ["before", "during", "after"] {
         let mut bench = holding(1);

@@ -34,7 +34,7 @@ impl Generator {
         scalars.extend(random.choose_multiple(families.concat(), 1));
         scalars.push(Bson::Null);
         let mut ids = random.choose_multiple(ids(), 8);
-        ids.extend(scalars[..3].iter().filter(|id| can_be_id(id)).cloned());
+        ids.extend(scalars[..3].iter().filter(|id| **id != Bson::Undefined).cloned());
         let nesting = [15, 35, 55][random.usize(..3)];
         Self { random, scalars, ids, nesting }
     }
@@ -191,6 +191,10 @@ impl Generator {
     }
 
     fn value(&mut self, depth: u8) -> Bson {
+        // Its items can lie on both sides of a range.
+        if depth > 1 && self.random.u8(..6) == 0 {
+            return (0..3).map(|_| self.scalar()).collect();
+        }
         if depth == 0 || self.random.u8(..100) >= self.nesting {
             return self.scalar();
         }
@@ -298,10 +302,6 @@ fn ids() -> Vec<Bson> {
         bson!({ "k": 1, "l": [2.0] }),
         Bson::Null,
     ]
-}
-
-fn can_be_id(value: &Bson) -> bool {
-    !matches!(value, Bson::Undefined)
 }
 
 fn decimal(text: &str) -> Bson {
