@@ -34,6 +34,8 @@ async fn a_service_in_a_program_can_keep_its_registry_in_the_database_that_it_wa
     let site = site().await;
     let (database, broker) = (site.database.name(), Rabbit::shared().await.uri());
     let broker = Connector::from_uri(&broker).unwrap();
+    // Creating it later would be one more change.
+    site.database.create_collection("orders").await.unwrap();
     let (service, topology) = service(&site, broker.clone());
     let (handle, running) = (service.handle(), tokio::spawn(service.run()));
 
@@ -45,10 +47,10 @@ async fn a_service_in_a_program_can_keep_its_registry_in_the_database_that_it_wa
     site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     assert_eq!(in_time("results", watch.next()).await, Some(Ok(vec![doc! { "_id": 1 }])));
 
-    // The second registration was a write to this database, and the feed left it out. The two
-    // changes are the creation of the collection and the insert.
+    // The second registration was a write to this database, and the feed left it out.
+    eventually("the insert to be counted", async || handle.status().changes > 0).await;
     let status = handle.status();
-    assert_eq!((status.changes, status.feeds[0].1.unroutable), (2, 0));
+    assert_eq!((status.changes, status.feeds[0].1.unroutable), (1, 0));
     handle.stop();
     assert_eq!(running.await.unwrap(), Ok(()));
     assert_eq!(handle.status().phase, Phase::Stopped);
