@@ -2,6 +2,7 @@ use bson::{Bson, doc};
 use dispatcher_testkit::{Mongo, MongoOptions, Rabbit, RabbitOptions, eventually};
 use serde_json::json;
 
+use crate::commands::output;
 use crate::peer::Peer;
 use crate::{site, site_on};
 
@@ -136,7 +137,7 @@ async fn a_frozen_queue_fails_readiness_and_silences_no_other_client_of_its_quer
 }
 
 #[tokio::test]
-async fn a_lost_connection_for_replies_is_restored_and_the_lease_is_kept() {
+async fn a_lost_connection_for_replies_costs_neither_the_lease_nor_a_removal() {
     let rabbit = Rabbit::start(RabbitOptions::new()).await;
     let site = site_on(Mongo::shared().await, &rabbit).await;
     let daemon = site.start().await;
@@ -147,6 +148,14 @@ async fn a_lost_connection_for_replies_is_restored_and_the_lease_is_kept() {
     daemon.wait_for_output("reconnected").await;
     site.collection("orders").insert_one(doc! { "_id": 1 }).await.unwrap();
     assert_eq!(peer.next().await["documents"], json!([{ "_id": 1 }]));
+
+    // The alarm holds the notice up, so that it is lost with the connection.
+    rabbit.alarm(true).await;
+    assert_eq!(output(&daemon, &["remove", "q"]).await, "removed 1 query\n");
+    close_connection_for_replies(&rabbit).await;
+    peer.assert_silent().await;
+    rabbit.alarm(false).await;
+    assert_eq!(peer.next().await["reason"], "requested");
     assert_eq!(daemon.output().matches("serving queries").count(), 1);
 }
 
