@@ -232,3 +232,24 @@ pub(crate) async fn assert_collations_are_followed(site: &QuerySite) {
         }
     }
 }
+
+#[tokio::test]
+async fn a_document_that_is_too_large_for_a_lookup_still_enters_a_result() {
+    let site = site().await;
+    let (daemon, orders) = (site.start().await, site.collection("orders"));
+    orders.insert_one(doc! { "_id": 1, "state": 0, "text": "x".repeat(5 << 20) }).await.unwrap();
+    let peer = Peer::new(&site, "q").await;
+    let query = json!({ "state": 1, "text": { "$gt": "a" } });
+    peer.register(json!({ "query": query, "projection": { "state": 1 } })).await;
+
+    // The first writes may come before the collation is known, and then need no lookup.
+    let change_twice = async || {
+        for (state, documents) in [(1, json!([{ "_id": 1, "state": 1 }])), (0, json!([]))] {
+            let update = doc! { "$set": { "state": state } };
+            orders.update_one(doc! { "_id": 1 }, update).await.unwrap();
+            assert_eq!(peer.next().await["documents"], documents);
+        }
+        daemon.metric("lookups_total").await > 0.0
+    };
+    eventually("a lookup", change_twice).await;
+}

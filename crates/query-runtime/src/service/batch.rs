@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Batch {
-    /// The namespaces that have been looked up and bound, or why they cannot be queried.
+    /// The namespaces that have been looked up, or why they cannot be queried.
     pub(super) checked: HashMap<Namespace, Result<(), Failure>>,
     writes: Writes,
     bytes: usize,

@@ -101,7 +101,7 @@ impl Registrar {
         let shared = self.entries.get(key).filter(|entry| !entry.is_private);
         let starts_conflict = shared.is_some_and(|entry| entry.conflicts_with(asked().as_ref()));
         if starts_conflict {
-            self.start_conflict(key).await?;
+            self.start_conflict(key).await;
         }
         let failure = match self.accept(request).await {
             Ok(()) => return Ok(None),
@@ -118,14 +118,14 @@ impl Registrar {
         {
             // A client that went on listening would get the results of the name's next query, or
             // those of a private query whose reply key is this name.
-            self.discard(key, name, Reason::Refused).await?;
+            self.discard(key, name, Reason::Refused).await;
         }
         Ok(Some(failure))
     }
 
     /// Gives the refusal, if there is one. An unknown query gets `removed` too, so that a request
     /// can be repeated. A name alone also stands for the sender's private queries of that name.
-    pub(super) async fn remove(&mut self, request: &Request<'_>) -> Result<Option<Failure>, Fault> {
+    pub(super) async fn remove(&mut self, request: &Request<'_>) -> Option<Failure> {
         let (Address { name, reply_key }, key) = (request.address, request.address.routing_key());
         let others = reply_key.is_none().then_some(&self.entries).into_iter().flatten();
         let (own, foreign): (Vec<_>, Vec<_>) = others
@@ -139,12 +139,13 @@ impl Registrar {
         // These go whatever the permission, or another user's shared query could keep them alive.
         let own_keys = Vec::from_iter(own.into_iter().map(|(key, _)| key.clone()));
         for own_key in own_keys {
-            self.discard(&own_key, name, Reason::Requested).await?;
+            self.discard(&own_key, name, Reason::Requested).await;
         }
-        match permission {
-            Ok(()) => self.discard(key, name, Reason::Requested).await.map(|()| None),
-            Err(failure) => Ok(Some(self.refuse(request, failure))),
+        if let Err(failure) = permission {
+            return Some(self.refuse(request, failure));
         }
+        self.discard(key, name, Reason::Requested).await;
+        None
     }
 
     pub(super) async fn remove_expired(&mut self) -> Result<(), Fault> {
@@ -161,7 +162,7 @@ impl Registrar {
     async fn remove_all(&mut self, keys: Vec<String>, reason: Reason) -> Result<(), Fault> {
         for key in keys {
             let Some(name) = self.entries.get(&key).map(|it| it.name.clone()) else { continue };
-            self.discard(&key, &name, reason).await?;
+            self.discard(&key, &name, reason).await;
         }
         self.commit().await
     }
@@ -180,14 +181,15 @@ impl Registrar {
         };
         let last = record.sequence - SEQUENCE_BLOCK;
         if !record.is_removed && !entry.has_expired(DateTime::now()) {
-            let admitted = match is_in_conflict {
-                true => Err(name_conflict(&name, &self.session.setup.topology).into()),
-                false => self.admit(request.as_bytes()).await.and_then(|query| {
-                    entry.served = Some(self.serve(&query, request.len(), Begin::AtCheckpoint)?);
-                    Ok(query)
-                }),
+            let admitted = async {
+                if is_in_conflict {
+                    return Err(name_conflict(&name, &self.session.setup.topology).into());
+                }
+                let query = self.admit(request.as_bytes()).await?;
+                entry.served = Some(self.serve(&query, request.len(), Begin::AtCheckpoint).await?);
+                Ok(query)
             };
-            match admitted {
+            match admitted.await {
                 Ok(query) => {
                     self.batch.start(query, Sequence { last, reserved: record.sequence });
                 }
@@ -203,7 +205,7 @@ impl Registrar {
         }
         self.entries.insert(key.clone(), entry);
         if record.is_removed {
-            self.discard(&key, &name, Reason::Requested).await?;
+            self.discard(&key, &name, Reason::Requested).await;
         }
         Ok(())
     }
@@ -230,7 +232,7 @@ impl Registrar {
             );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
-        let served = self.serve(&query, text.len(), Begin::Now)?;
+        let served = self.serve(&query, text.len(), Begin::Now).await?;
         let last =
             self.session.engine.inspect(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
         let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
@@ -248,7 +250,8 @@ impl Registrar {
         self.batch.save(key, Saved { request: text, owner, expires_at, reserved });
         self.batch.start(query, sequence);
         let replaced = self.entries.insert(key.into(), entry);
-        Ok(self.release(replaced.and_then(|entry| entry.served)).await?)
+        self.release(replaced.and_then(|entry| entry.served)).await;
+        Ok(())
     }
 
     fn refuse(&mut self, request: &Request<'_>, failure: Failure) -> Failure {
@@ -259,32 +262,28 @@ impl Registrar {
         failure
     }
 
-    async fn start_conflict(&mut self, name: &str) -> Result<(), Fault> {
+    async fn start_conflict(&mut self, name: &str) {
         self.forget(name);
-        let Some(entry) = self.entries.get_mut(name) else { return Ok(()) };
+        let Some(entry) = self.entries.get_mut(name) else { return };
         (entry.is_in_conflict, entry.asked) = (true, None);
         let served = entry.served.take();
         tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
         self.batch.mark_conflict(name);
-        self.release(served).await
+        self.release(served).await;
     }
 
     /// Each batch checks a namespace once.
-    async fn admit(&mut self, body: &[u8]) -> Result<Query, Rejection> {
+    async fn admit(&mut self, body: &[u8]) -> Result<Query, Failure> {
         // Parsing many large queries must not hold up the renewal of the lease.
         yield_now().await;
         let query = self.session.setup.policy.admit(body)?;
         let namespace = &query.find.namespace;
         if !self.batch.checked.contains_key(namespace) {
-            let verdict = match check_kind(&self.session.setup.mongo, namespace).await {
-                Ok(Err(failure)) => Err(failure),
-                // A database that does not answer holds up no other request. The run reports it.
-                Ok(Ok(_)) | Err(_) => self.subscriptions.bind(namespace).await?,
-            };
-            self.batch.checked.insert(namespace.clone(), verdict);
+            // A database that does not answer holds up no other request. The run reports it.
+            let kind = check_kind(&self.session.setup.mongo, namespace).await.unwrap_or(Ok(true));
+            self.batch.checked.insert(namespace.clone(), kind.map(drop));
         }
-        self.batch.checked[namespace].clone()?;
-        Ok(query)
+        self.batch.checked[namespace].clone().map(|()| query)
     }
 
     fn forget(&mut self, key: &str) {
@@ -293,33 +292,41 @@ impl Registrar {
         self.floor = self.floor.max(last.unwrap_or(0));
     }
 
-    async fn discard(&mut self, key: &str, name: &str, reason: Reason) -> Result<(), Fault> {
+    async fn discard(&mut self, key: &str, name: &str, reason: Reason) {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
             self.batch.delete(key);
-            self.release(entry.served).await?;
+            self.release(entry.served).await;
         }
         self.batch.notify_removed(key, reply::removed(name, reason));
-        Ok(())
     }
 
     /// Takes the memory for a query and follows its changes. That comes before the first read, so
     /// that no change falls between the two.
-    fn serve(&mut self, query: &Query, size: usize, begin: Begin) -> Result<Served, Failure> {
+    async fn serve(
+        &mut self,
+        query: &Query,
+        size: usize,
+        begin: Begin,
+    ) -> Result<Served, Rejection> {
         let (namespace, cost) = (query.find.namespace.clone(), QueryCost::of(&query.find, size));
         let replaced = self.entries.get(query.routing_key()).and_then(|it| it.served.as_ref());
         self.budget.check(cost, replaced.map(|served| served.cost))?;
-        self.subscriptions.add(&namespace, begin)?;
+        if let Err(failure) = self.subscriptions.add(&namespace, begin).await? {
+            // Each binding that the broker refuses costs a connection.
+            if failure.code == Code::NamespaceNotAllowed {
+                self.batch.checked.insert(namespace, Err(failure.clone()));
+            }
+            return Err(failure.into());
+        }
         self.budget.take(cost);
         Ok(Served { namespace, cost })
     }
 
-    async fn release(&mut self, served: Option<Served>) -> Result<(), Fault> {
-        let Some(Served { namespace, cost }) = served else { return Ok(()) };
-        self.budget.release(cost);
-        if self.subscriptions.remove(&namespace).await? {
-            self.batch.checked.clear();
+    async fn release(&mut self, served: Option<Served>) {
+        if let Some(Served { namespace, cost }) = served {
+            self.budget.release(cost);
+            self.subscriptions.remove(&namespace).await;
         }
-        Ok(())
     }
 }

@@ -156,11 +156,10 @@ impl RequestReader<'_> {
             let failure = match address {
                 Ok(address) => {
                     let request = request(&address, &delivery);
-                    let refusal = match is_removal {
+                    match is_removal {
                         true => registrar.remove(&request).await,
-                        false => registrar.register(&request).await,
-                    };
-                    refusal.map_err(Stop::EndSession)?
+                        false => registrar.register(&request).await.map_err(Stop::EndSession)?,
+                    }
                 }
                 Err(failure) => {
                     setup.handle.state().status.refusals += 1;

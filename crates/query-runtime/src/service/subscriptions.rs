@@ -3,79 +3,69 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use dispatcher_amqp_link::{Error, ErrorKind, Link};
 use dispatcher_core::Fault;
 use dispatcher_query::{Code, Failure, Namespace};
+use tokio::time::Instant;
 
 use super::feeds::{Begin, MAX_DATABASES};
 use super::session::LeaderSession;
 use crate::Topology;
 use crate::amqp;
 
+/// A later registration makes a binding again, since an external feed can declare a deleted exchange
+/// again before we have missed it.
+const REBIND_AFTER: Duration = Duration::from_millis(100);
+
 pub(super) struct Subscriptions {
     session: Arc<LeaderSession>,
     /// How many queries need each feed or each binding.
     uses: HashMap<String, usize>,
+    /// When each of those bindings was last made.
+    bound_at: HashMap<String, Instant>,
     /// A connection of its own, because the broker closes it when it refuses a binding.
     link: Option<Link>,
 }
 
 impl Subscriptions {
     pub(super) fn new(session: &Arc<LeaderSession>) -> Self {
-        Self { session: session.clone(), uses: HashMap::new(), link: None }
+        Self {
+            session: session.clone(),
+            uses: HashMap::new(),
+            bound_at: HashMap::new(),
+            link: None,
+        }
     }
 
-    /// Must come before [`Self::add`]. It binds even what should be bound, since an external feed can
-    /// declare a deleted exchange again before we have missed it.
-    pub(super) async fn bind(&mut self, to: &Namespace) -> Result<Result<(), Failure>, Fault> {
-        if self.session.setup.has_own_feed {
-            return Ok(Ok(()));
-        }
-        for key in self.keys(to) {
-            match self.set_binding(&key, true).await {
-                Err(error) if matches!(error.kind(), ErrorKind::Refused(403 | 406)) => {
-                    let message = format!(
-                        "the broker does not let queryd follow the changes of {to}; ask queryd's \
-                         operator to check its permissions: {error}"
-                    );
-                    return Ok(Err(Failure::new(Code::NamespaceNotAllowed, message)));
-                }
-                bound => bound?,
+    /// For a query that the engine is about to be given. A failure is that query's alone.
+    pub(super) async fn add(
+        &mut self,
+        namespace: &Namespace,
+        begin: Begin,
+    ) -> Result<Result<(), Failure>, Fault> {
+        let added = match self.session.setup.has_own_feed {
+            true => self.start_feed(&namespace.database, begin),
+            false => self.bind(namespace).await?,
+        };
+        if added.is_ok() {
+            for key in self.keys(namespace) {
+                *self.uses.entry(key).or_default() += 1;
             }
         }
-        Ok(Ok(()))
+        Ok(added)
     }
 
-    /// For a query that the engine is about to be given.
-    pub(super) fn add(&mut self, namespace: &Namespace, begin: Begin) -> Result<(), Failure> {
-        let LeaderSession { setup, feeds, .. } = &*self.session;
-        if setup.has_own_feed && !self.uses.contains_key(&namespace.database) {
-            if self.uses.len() >= MAX_DATABASES {
-                let message = format!(
-                    "{MAX_DATABASES} databases are watched, which is the limit; \
-                     remove all queries on one of them first"
-                );
-                return Err(Failure::new(Code::TooManyQueries, message));
-            }
-            feeds.start(&namespace.database, begin);
-        }
-        for key in self.keys(namespace) {
-            *self.uses.entry(key).or_default() += 1;
-        }
-        Ok(())
-    }
-
-    /// Undoes [`Self::add`], and says whether that has ended a feed or a binding.
-    pub(super) async fn remove(&mut self, namespace: &Namespace) -> Result<bool, Fault> {
-        let mut has_ended = false;
+    /// Undoes [`Self::add`].
+    pub(super) async fn remove(&mut self, namespace: &Namespace) {
         for key in self.keys(namespace) {
             if let Some(uses) = self.uses.get_mut(&key).filter(|uses| **uses > 1) {
                 *uses -= 1;
                 continue;
             }
             self.uses.remove(&key);
-            has_ended = true;
+            self.bound_at.remove(&key);
             if self.session.setup.has_own_feed {
                 self.session.feeds.stop(&key);
             } else if let Err(error) = self.set_binding(&key, false).await {
@@ -83,15 +73,49 @@ impl Subscriptions {
                 self.session.setup.handle.warn(&error.into());
             }
         }
-        Ok(has_ended)
     }
 
     /// The name of the feed, or the binding keys.
     fn keys(&self, namespace: &Namespace) -> Vec<String> {
         match self.session.setup.has_own_feed {
             true => vec![namespace.database.clone()],
-            false => vec![binding_key(&namespace.database), binding_key(&namespace.to_string())],
+            false => vec![binding_key(&namespace.to_string()), binding_key(&namespace.database)],
         }
+    }
+
+    fn start_feed(&self, database: &str, begin: Begin) -> Result<(), Failure> {
+        if self.uses.contains_key(database) {
+            return Ok(());
+        }
+        if self.uses.len() >= MAX_DATABASES {
+            let message = format!(
+                "{MAX_DATABASES} databases are watched, which is the limit; \
+                 remove all queries on one of them first"
+            );
+            return Err(Failure::new(Code::TooManyQueries, message));
+        }
+        self.session.feeds.start(database, begin);
+        Ok(())
+    }
+
+    async fn bind(&mut self, namespace: &Namespace) -> Result<Result<(), Failure>, Fault> {
+        for key in self.keys(namespace) {
+            if self.bound_at.get(&key).is_some_and(|at| at.elapsed() < REBIND_AFTER) {
+                continue;
+            }
+            match self.set_binding(&key, true).await {
+                Err(error) if matches!(error.kind(), ErrorKind::Refused(403 | 406)) => {
+                    let message = format!(
+                        "the broker does not let queryd follow the changes of {namespace}; ask \
+                         queryd's operator to check its permissions: {error}"
+                    );
+                    return Ok(Err(Failure::new(Code::NamespaceNotAllowed, message)));
+                }
+                bound => bound?,
+            }
+            self.bound_at.insert(key, Instant::now());
+        }
+        Ok(Ok(()))
     }
 
     async fn set_binding(&mut self, key: &str, is_bound: bool) -> Result<(), Error> {
