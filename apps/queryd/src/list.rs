@@ -55,6 +55,7 @@ fn object(stored: &Registration) -> Value {
         "last_run_ms": statistics.and_then(last_run_ms),
         "result_documents": statistics.and_then(|it| it.documents),
         "result_bytes": statistics.and_then(|it| it.bytes),
+        "error": statistics.and_then(|it| it.error),
         "matched_by_value": statistics.map(|it| it.is_by_value),
         "request": body(stored),
     })
@@ -74,7 +75,10 @@ fn row(stored: &Registration) -> [String; 12] {
         cell(|it| Some(it.runs.to_string())),
         cell(|it| it.last_run_at.map(format_time)),
         cell(|it| last_run_ms(it).map(|millis| format!("{millis:.1}ms"))),
-        cell(|it| Some(it.documents?.to_string())),
+        cell(|it| match it.error {
+            Some(code) => json!(code).as_str().map(Into::into),
+            None => it.documents.map(|documents| documents.to_string()),
+        }),
         cell(|it| Some(it.bytes?.to_string())),
         cell(|it| Some(if it.is_by_value { "by value" } else { "every change" }.into())),
         body(stored)["query"].to_string(),

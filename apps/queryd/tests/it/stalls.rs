@@ -9,7 +9,7 @@ use dispatcher_testkit::{
 };
 use serde_json::json;
 
-use crate::commands::queryd;
+use crate::commands::{output, queryd};
 use crate::peer::Peer;
 use crate::{registry, rust_client, site, site_on};
 
@@ -127,6 +127,11 @@ async fn results_beyond_the_total_limit_get_an_error_until_there_is_room() {
     }
     assert_eq!((served.len(), daemon.metric("queries").await), (4, 61.0));
     assert!((4_000_000..=LIMIT).contains(&(daemon.metric("result_bytes").await as u64)));
+    assert!(daemon.metric("run_failures_total").await >= 56.0);
+    daemon.wait_for_output("raise limits.max_total_result_size").await;
+    for list in [&["list"][..], &["list", "--json"]] {
+        assert_eq!(output(&daemon, list).await.matches("memory_limit_reached").count(), 56);
+    }
 
     let shorten = doc! { "$set": { "text": "short", "seen": true } };
     orders.update_one(doc! { "_id": 0 }, shorten).await.unwrap();

@@ -65,6 +65,7 @@ fn statistics(session: &LeaderSession, keys: Vec<String>) -> Vec<(String, Option
         last_run_micros: it.last_run.map(|(_, took)| took.as_micros() as u64),
         documents: it.size.map(|(rows, _)| rows as u64),
         bytes: it.size.map(|(_, bytes)| bytes as u64),
+        error: it.error,
         is_by_value: it.is_by_value,
     };
     keys.into_iter().map(|key| (key.clone(), served.get(&*key).map(to_stored))).collect()

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::{LinkError, MongoLink, durable_database};
-use dispatcher_query::{Namespace, request};
+use dispatcher_query::{Code, Namespace, request};
 use dispatcher_store_mongo::MongoStore;
 use futures_util::TryStreamExt;
 use mongodb::Collection;
@@ -77,6 +77,8 @@ pub struct Statistics {
     pub documents: Option<u64>,
     /// The bytes of their JSON.
     pub bytes: Option<u64>,
+    /// Why it has no result, if it has failed.
+    pub error: Option<Code>,
     /// Whether it is matched by value. Otherwise a change to any document can make it run.
     #[serde(rename = "byValue")]
     pub is_by_value: bool,

@@ -47,10 +47,22 @@ async fn answer(session: Arc<LeaderSession>, limits: Arc<RunLimits>, run: Run) {
         let depends_on_catalog = !is_collection || run.find.depends_on_indexes();
         if depends_on_catalog { CATALOG_RECHECK } else { EXTERNAL_RECHECK }
     });
-    session.engine.update(|engine, now| {
-        engine.finished(&run, outcome, took, now);
+    let has_rows = matches!(outcome, Outcome::Rows(_) | Outcome::RowsWithoutSnapshot(_));
+    let error = session.engine.update(|engine, now| {
+        let error = engine.finished(&run, outcome, took, now);
         recheck.inspect(|wait| engine.run_again_at(&run, now + *wait));
+        error
     });
+    let handle = &session.setup.handle;
+    handle.state().status.run_failures += u64::from(!has_rows || error.is_some());
+    if error == Some(Code::MemoryLimitReached) {
+        handle.warn(
+            &Fault::transient("a query gets no result, because all results together are too large")
+                .with_fix(
+                    "raise limits.max_total_result_size, or see `queryd list` for large results",
+                ),
+        );
+    }
 }
 
 async fn execute(session: &LeaderSession, limits: &RunLimits, run: &Run) -> (Reading, Duration) {
@@ -80,9 +92,6 @@ async fn execute(session: &LeaderSession, limits: &RunLimits, run: &Run) -> (Rea
         reading = Box::pin(reader.read()) => reading,
         never = release_permit => never,
     };
-    let status = &mut session.setup.handle.state().status;
-    status.runs += 1;
-    status.run_failures +=
-        u64::from(!matches!(reading.outcome, Outcome::Rows(_) | Outcome::RowsWithoutSnapshot(_)));
+    session.setup.handle.state().status.runs += 1;
     (reading, started.elapsed().saturating_sub(reader.waited))
 }

@@ -69,7 +69,14 @@ impl Group {
     }
 
     pub(super) fn statistics(&self, is_by_value: bool) -> Statistics {
-        Statistics { runs: self.runs, last_run: self.last_run, size: self.extent(), is_by_value }
+        let error = self.answer.as_deref().and_then(|it| it.as_ref().err()).map(|it| it.code);
+        Statistics {
+            runs: self.runs,
+            last_run: self.last_run,
+            size: self.extent(),
+            error,
+            is_by_value,
+        }
     }
 
     pub(super) fn refresh(&mut self, now: Duration) {

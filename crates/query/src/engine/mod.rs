@@ -26,7 +26,7 @@ pub use self::work::{
     Statistics, Ticket,
 };
 use crate::change::Event;
-use crate::{Change, Namespace, Query};
+use crate::{Change, Code, Namespace, Query};
 
 /// The registered queries, with their results and what their clients have. Each query is known by
 /// the routing key of its replies.
@@ -206,26 +206,31 @@ impl Engine {
         self.update_group(id, |group| group.start(id, latest, last_change, now))
     }
 
-    /// A run has ended, after MongoDB worked on it for `took`.
-    pub fn finished(&mut self, run: &Run, outcome: Outcome, took: Duration, now: Duration) {
-        let Some(group) = self.groups.get(&run.group) else { return };
+    /// A run has ended, after MongoDB worked on it for `took`. Gives the code of the error that its
+    /// clients get, which can also be that its result has no room.
+    pub fn finished(
+        &mut self,
+        run: &Run,
+        outcome: Outcome,
+        took: Duration,
+        now: Duration,
+    ) -> Option<Code> {
+        let group = self.groups.get(&run.group)?;
         let (old, others) = (group.answer.clone(), self.total_size - group.size());
         let room = self.max_total_size.saturating_sub(others);
-        let Some((contents, size, new)) = self.update_group(run.group, |group| {
+        let (contents, size, new) = self.update_group(run.group, |group| {
             (group.finish(outcome, room, took, now), group.size(), group.answer.clone())
-        }) else {
-            return;
-        };
+        })?;
         self.total_size = others + size;
         let is_answered = contents.is_some();
         let collection = self.collections.get_mut(&run.find.namespace);
         if collection.is_some_and(|collection| collection.run_ended(run, contents)) {
             self.update_group(run.group, |group| group.repeat(now));
         }
-        if is_answered {
-            let replaced = old.filter(|old| new.is_some_and(|new| !Arc::ptr_eq(old, &new)));
-            self.each_member(run.group, now, |member| member.run_answered(replaced.as_ref()));
-        }
+        let new = new.filter(|_| is_answered)?;
+        let replaced = old.filter(|old| !Arc::ptr_eq(old, &new));
+        self.each_member(run.group, now, |member| member.run_answered(replaced.as_ref()));
+        (*new).as_ref().err().map(|failure| failure.code)
     }
 
     /// Runs the query again at `at`, unless something else does so first.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bson::{Document, Timestamp};
 
 use crate::matching::QueryId;
-use crate::{Failure, Find, Namespace, Rows};
+use crate::{Code, Failure, Find, Namespace, Rows};
 
 /// How many sequence numbers are set aside in the registry at a time.
 pub const SEQUENCE_BLOCK: i64 = 1000;
@@ -68,6 +68,8 @@ pub struct Statistics {
     pub last_run: Option<(Duration, Duration)>,
     /// The number of rows in the result and the bytes of their JSON, unless there is no result.
     pub size: Option<(usize, usize)>,
+    /// Why it has no result, if it has failed.
+    pub error: Option<Code>,
     /// Whether the values in a changed document can rule a run out.
     pub is_by_value: bool,
 }
