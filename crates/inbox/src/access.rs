@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bson::{Document, doc};
 use dispatcher_mongo_link::{Deployment, LinkError, MongoLink, durable_database};
-use mongodb::error::{ErrorKind as DriverErrorKind, Result as DriverResult, WriteFailure};
+use mongodb::error::Result as DriverResult;
 use mongodb::{Client, Collection, Database};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -197,15 +197,6 @@ impl Access {
         let call = self.link.call(&action, limit, |client| work(self.collection(&client)));
         call.await.map_err(|error| self.failed(error))
     }
-}
-
-/// A raw write command reports success even where a statement failed, so its reply is checked.
-pub(crate) fn check_write_errors(reply: Document) -> DriverResult<Document> {
-    let Some(first) = reply.get_array("writeErrors").ok().and_then(|errors| errors.first()) else {
-        return Ok(reply);
-    };
-    let error = bson::deserialize_from_bson(first.clone())?;
-    Err(DriverErrorKind::Write(WriteFailure::WriteError(error)).into())
 }
 
 /// A duration for arithmetic on the server's dates. A century stands in for anything longer.

@@ -2,10 +2,11 @@
 
 use bson::spec::BinarySubtype;
 use bson::{Binary, Bson, Document, doc};
+use dispatcher_mongo_link::check_write_errors;
 use futures_util::TryStreamExt;
 use mongodb::error::Error as DriverError;
 
-use crate::access::{Access, check_write_errors};
+use crate::access::Access;
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_name;
 use crate::transaction::Failure;

@@ -43,6 +43,7 @@ mod tls;
 mod uri;
 mod uri_options;
 mod uri_rules;
+mod write_reply;
 
 pub use batch::Batch;
 pub use cursor::Cursor;
@@ -55,3 +56,4 @@ pub use number::whole_number;
 pub use oplog::oplog_operations;
 pub use plan::Plan;
 pub use privileges::{Privilege, Privileges};
+pub use write_reply::check_write_errors;

@@ -68,6 +68,12 @@ impl MongoLink {
     }
 }
 
+impl From<Document> for Plan {
+    fn from(explained: Document) -> Self {
+        Self(explained)
+    }
+}
+
 impl Plan {
     /// Every stage of this name, such as `IXSCAN`.
     pub fn stages(&self, name: &str) -> Vec<&Document> {

@@ -10,11 +10,11 @@ use serde::de::Error;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-type Object<'a> = IndexMap<String, &'a RawValue>;
+pub(crate) type Object<'a> = IndexMap<String, &'a RawValue>;
 
 /// An object that is a document, whatever the names of its fields.
-pub(crate) fn document(json: &RawValue) -> serde_json::Result<Document> {
-    fields(serde_json::from_str(json.get())?, MAX_DEPTH)
+pub(crate) fn document(object: Object<'_>) -> serde_json::Result<Document> {
+    fields(object, MAX_DEPTH)
 }
 
 pub(crate) fn value(json: &RawValue) -> serde_json::Result<Bson> {

@@ -80,7 +80,7 @@ impl Find {
 
     /// Whether the projection leaves `_id` out.
     pub(crate) fn hides_id(&self) -> bool {
-        !self.computes_id() && self.projection.get("_id").and_then(includes) == Some(false)
+        self.projection.get("_id").and_then(includes) == Some(false) && !self.computes_id()
     }
 
     /// Whether the projection puts something else in the place of `_id`.

@@ -46,7 +46,9 @@ impl Rows {
             Failure::new(Code::QueryFailed, message)
         })?;
         self.spans.push(Span { end: self.json.len(), id });
-        self.ids.extend(IdHash::of_document(document));
+        if !find.is_count {
+            self.ids.extend(IdHash::of_document(document));
+        }
         Ok(())
     }
 
@@ -84,9 +86,7 @@ impl Rows {
         self.json.shrink_to_fit();
         self.spans.shrink_to_fit();
         let mut ids = std::mem::take(&mut self.ids);
-        if find.is_count {
-            ids.clear();
-        } else if find.computes_id() || ids.len() < self.len() {
+        if !find.is_count && (find.computes_id() || ids.len() < self.len()) {
             return Contents::Unknown;
         }
         ids.sort_unstable();

@@ -176,7 +176,7 @@ impl View {
 }
 
 fn item(json: &RawValue) -> serde_json::Result<Item> {
-    let fields: HashMap<String, &RawValue> = serde_json::from_str(json.get())?;
+    let fields: extended_json::Object = serde_json::from_str(json.get())?;
     let id = fields.get("_id").map_or("", |id| id.get());
-    Ok((Text { id: id.into(), whole: json.get().into() }, extended_json::document(json)?))
+    Ok((Text { id: id.into(), whole: json.get().into() }, extended_json::document(fields)?))
 }

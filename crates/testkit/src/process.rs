@@ -129,16 +129,17 @@ impl Process {
 
     /// The most memory that it has held resident, in bytes. Needs Linux's `/proc`.
     pub fn peak_memory(&self) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+        self.memory("VmHWM:")
+    }
+
+    /// The memory that it holds resident now, in bytes. Needs Linux's `/proc`.
+    pub fn resident_memory(&self) -> Option<u64> {
+        self.memory("VmRSS:")
     }
 
     /// The memory that it holds now, apart from mapped files, in bytes. Needs Linux's `/proc`.
     pub fn heap_memory(&self) -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+        self.memory("RssAnon:")
     }
 
     /// The processor time that it has used, in steps of 10 ms. Needs Linux's `/proc`.
@@ -147,6 +148,12 @@ impl Process {
         let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
         let ticks: Option<u64> = user_and_system.map(|field| field.parse::<u64>().ok()).sum();
         Some(Duration::from_millis(ticks? * 10))
+    }
+
+    fn memory(&self, label: &str) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix(label))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use bson::{Bson, Document, RawDocumentBuf, Uuid, doc};
-use dispatcher_mongo_link::error_code;
+use dispatcher_mongo_link::{check_write_errors, error_code};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
 use mongodb::error::Error as DriverError;
@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::schema::{self, DEAD, INFLIGHT, PENDING, by_id};
 use super::{Claim, MessageStore};
-use crate::access::{check_write_errors, millis};
+use crate::access::millis;
 use crate::limits::check_event;
 use crate::{Error, MAX_BATCH};
 

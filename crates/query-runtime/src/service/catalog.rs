@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use bson::{Bson, Document, doc};
+use bson::doc;
 use dispatcher_core::{Fault, FaultClass};
-use dispatcher_mongo_link::{LinkError, MongoLink};
+use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use dispatcher_query::{Code, Failure, Namespace};
 
 /// What a call may take beyond the time that MongoDB may work on it.
@@ -63,11 +63,12 @@ pub(super) async fn has_simple_collation(
     let Namespace { database, collection } = namespace;
     let command = doc! { "explain": { "find": collection }, "verbosity": "queryPlanner" };
     let action = format!("look up the collation of {namespace}");
+    // Unlike `MongoLink::explain`, this fails if there is no plan, which would read as no collation.
     let plan = mongo.call(&action, ANSWER_TIME, async |client| {
-        let explained = client.database(database).run_command(command).await?;
-        Ok(!names_collation(explained.get_document("queryPlanner")?))
+        let reply = client.database(database).run_command(command).await?;
+        Ok(Plan::from(reply.get_document("queryPlanner")?.clone()))
     });
-    Ok(Some(plan.await?))
+    Ok(Some(plan.await?.collation().is_none()))
 }
 
 /// Whether the error says nothing about the query or the collection.
@@ -77,16 +78,4 @@ pub(super) fn is_transient(error: &LinkError) -> bool {
         Some(UNAUTHORIZED) => Fault::from(error.clone()).class() == FaultClass::Transient,
         code => code.is_none_or(|code| TRANSIENT.contains(&code)),
     }
-}
-
-/// A router gives a plan for each shard.
-fn names_collation(plan: &Document) -> bool {
-    let is_within = |value: &Bson| value.as_document().is_some_and(names_collation);
-    plan.iter().any(|(key, value)| match value {
-        Bson::Document(collation) if key == "collation" => {
-            collation.get_str("locale").ok() != Some("simple")
-        }
-        Bson::Array(items) => items.iter().any(is_within),
-        _ => is_within(value),
-    })
 }

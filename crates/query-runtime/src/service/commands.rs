@@ -11,7 +11,7 @@ use dispatcher_mongo_link::{MongoLink, whole_number};
 use mongodb::options::ReturnDocument;
 use tokio::time::{Instant, sleep};
 
-use super::registry::Registry;
+use super::registry::{MAX_STATEMENTS, Registry};
 
 const KEY: &str = "commands";
 const FORMAT: i32 = 1;
@@ -33,7 +33,7 @@ impl Registry {
     pub async fn remove(&self, mongo: &MongoLink, name: &str) -> Result<Removal, Fault> {
         let named = self.read_all(mongo).await?.into_iter().filter(|query| query.name == name);
         let keys = Vec::from_iter(named.map(|query| query.key));
-        for batch in keys.chunks(1000) {
+        for batch in keys.chunks(MAX_STATEMENTS) {
             self.call(mongo, "remove a query", &self.collection, async |queries| {
                 let mark = doc! { "$set": { "removed": true } };
                 queries.update_many(doc! { "_id": { "$in": batch } }, mark).await

@@ -5,19 +5,17 @@ use std::sync::Arc;
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::{Fault, FaultClass};
-use dispatcher_mongo_link::{LinkError, MongoLink, whole_number};
+use dispatcher_mongo_link::{LinkError, MongoLink, check_write_errors, whole_number};
 use dispatcher_query::engine::SEQUENCE_BLOCK;
 use futures_util::TryStreamExt;
 use mongodb::Collection;
 use mongodb::error::{ErrorKind, WriteFailure};
 
 use super::installation;
-use super::registry::{DUPLICATE_KEY, FORMAT, Registration, Registry, Statistics};
+use super::registry::{DUPLICATE_KEY, FORMAT, MAX_STATEMENTS, Registration, Registry, Statistics};
 
 const FLOOR_FORMAT: i32 = 1;
 const FLOOR_KEY: &str = "sequence";
-/// The most queries in one command.
-const MAX_STATEMENTS: usize = 1000;
 
 /// Changes to queries, by routing key. They take effect in the order of these fields.
 #[derive(Default)]
@@ -195,7 +193,7 @@ impl FencedRegistry {
             let command =
                 doc! { "update": queries.name(), "updates": updates, "writeConcern": concern };
             let database = queries.client().database(&self.registry.database);
-            require_written(&database.run_command(command).await?)
+            check_write_concern(&check_write_errors(database.run_command(command).await?)?)
         })
         .await
     }
@@ -221,13 +219,9 @@ impl FencedRegistry {
     }
 }
 
-/// A write command reports its failures in a reply that is `ok`.
-fn require_written(reply: &Document) -> mongodb::error::Result<()> {
-    let first_error = reply.get_array("writeErrors").ok().and_then(|errors| errors.first());
-    let failure = match (first_error.cloned(), reply.get("writeConcernError").cloned()) {
-        (Some(error), _) => WriteFailure::WriteError(bson::deserialize_from_bson(error)?),
-        (_, Some(error)) => WriteFailure::WriteConcernError(bson::deserialize_from_bson(error)?),
-        (None, None) => return Ok(()),
-    };
-    Err(ErrorKind::Write(failure).into())
+/// A raw write command also reports success where a majority does not have the write.
+fn check_write_concern(reply: &Document) -> mongodb::error::Result<()> {
+    let Some(error) = reply.get("writeConcernError") else { return Ok(()) };
+    let error = bson::deserialize_from_bson(error.clone())?;
+    Err(ErrorKind::Write(WriteFailure::WriteConcernError(error)).into())
 }

@@ -76,7 +76,10 @@ impl Service {
             broker,
             topology: Topology::default(),
             registry: Registry::default(),
-            policy: Policy::default(),
+            policy: Policy {
+                reserved: Registry::default().namespaces().into(),
+                ..Policy::default()
+            },
             has_own_feed: true,
             lease_ttl: Settings::default().lease_ttl,
             handle: Handle::new(),
@@ -103,6 +106,7 @@ impl Service {
 
     /// Stores the registered queries in another database or collection.
     pub fn registry(mut self, registry: Registry) -> Self {
+        self.0.policy.reserved = registry.namespaces().into();
         self.0.registry = registry;
         self
     }
@@ -138,8 +142,7 @@ impl Service {
     /// # Errors
     ///
     /// A fault that only an operator can fix. Outages are retried for ever.
-    pub async fn run(mut self) -> Result<(), Fault> {
-        self.0.policy.reserved = self.0.registry.namespaces().into();
+    pub async fn run(self) -> Result<(), Fault> {
         let setup = Arc::new(self.0);
         let result = leader::serve(&setup).await;
         let phase = if result.is_ok() { Phase::Stopped } else { Phase::Halted };

@@ -12,6 +12,8 @@ use mongodb::Collection;
 use serde::{Deserialize, Serialize};
 
 pub(super) const FORMAT: i32 = 2;
+/// The most queries that one command writes.
+pub(super) const MAX_STATEMENTS: usize = 1000;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
 pub(super) const DUPLICATE_KEY: i32 = 11000;
 

@@ -23,15 +23,11 @@ pub(crate) struct DocumentId {
 }
 
 impl IdHash {
-    pub(crate) fn of(id: Value<'_>) -> Self {
+    pub(crate) fn of_document(document: &RawDocument) -> Option<Self> {
+        let (_, id) = Fields::of(document).flatten().find(|(name, _)| name == b"_id")?;
         let mut hasher = DefaultHasher::new();
         write(id, MAX_DEPTH, &mut hasher);
-        Self(hasher.finish())
-    }
-
-    pub(crate) fn of_document(document: &RawDocument) -> Option<Self> {
-        let mut fields = Fields::of(document).flatten();
-        fields.find(|(name, _)| name == b"_id").map(|(_, id)| Self::of(id))
+        Some(Self(hasher.finish()))
     }
 }
 

@@ -5,18 +5,16 @@ mod namespaces;
 mod stored;
 
 use dispatcher_config::{Finding, Verdict};
-use dispatcher_query::Policy;
 
 use super::installation::{self, State};
 use super::setup::Setup;
 
 /// Without a server, the checks that need it are left out, since each would only say the same.
 pub(super) async fn check(setup: &Setup) -> Vec<Finding> {
-    let Setup { mongo, registry, topology, .. } = setup;
+    let Setup { mongo, registry, topology, policy, .. } = setup;
     if let Err(fault) = topology.check().and_then(|()| registry.check()) {
         return vec![Finding::of_fault(Verdict::Fail, "config", &fault)];
     }
-    let policy = Policy { reserved: registry.namespaces().into(), ..setup.policy.clone() };
     let allowed = Vec::from_iter(policy.allowed.iter().map(ToString::to_string)).join(", ");
     let feed = if setup.has_own_feed { "the embedded feed" } else { "an external feed" };
     let config = if allowed.is_empty() {
@@ -32,8 +30,8 @@ pub(super) async fn check(setup: &Setup) -> Vec<Finding> {
     let mut findings = [vec![config], mongodb].concat();
     let mut lease = None;
     if deployment.is_some() {
-        findings.extend(namespaces::check(setup, &policy).await);
-        match stored::check(setup, &policy).await {
+        findings.extend(namespaces::check(setup).await);
+        match stored::check(setup).await {
             Ok(stored) => {
                 findings.extend(stored.findings);
                 lease = Some(stored.has_active_instance);

@@ -21,7 +21,8 @@ const CONCURRENCY: usize = 16;
 /// for a database in which a pattern matches nothing yet.
 type Allowed = BTreeSet<(String, Option<String>)>;
 
-pub(super) async fn check(setup: &Setup, policy: &Policy) -> Vec<Finding> {
+pub(super) async fn check(setup: &Setup) -> Vec<Finding> {
+    let policy = &setup.policy;
     let (mut patterns, mut allowed) = (Vec::new(), Allowed::new());
     for pattern in &policy.allowed {
         let finding = check_pattern(&setup.mongo, policy, pattern, &mut allowed).await;

@@ -6,7 +6,7 @@ use bson::DateTime;
 use dispatcher_config::{Finding, Verdict};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::NamespaceKind;
-use dispatcher_query::{Code, Failure, Namespace, Policy, request};
+use dispatcher_query::{Code, Failure, Namespace, request};
 
 use crate::service::catalog::check_kind;
 use crate::service::installation;
@@ -22,8 +22,8 @@ pub(super) struct Stored {
 }
 
 /// Fails if the service could not take the registry over.
-pub(super) async fn check(setup: &Setup, policy: &Policy) -> Result<Stored, Fault> {
-    let Setup { mongo, registry, .. } = setup;
+pub(super) async fn check(setup: &Setup) -> Result<Stored, Fault> {
+    let Setup { mongo, registry, policy, .. } = setup;
     let Registry { database, collection, .. } = registry;
     let kind = mongo.namespace_kind(database, collection).await?;
     if matches!(kind, NamespaceKind::View | NamespaceKind::TimeSeries) {
@@ -63,21 +63,17 @@ pub(super) async fn check(setup: &Setup, policy: &Policy) -> Result<Stored, Faul
         Finding::new(Verdict::Warn, QUERIES, detail)
             .with_fix("give each client a reply_key, and free the name with `queryd remove NAME`")
     }));
-    findings.extend(check_admission(setup, policy, &others).await?);
+    findings.extend(check_admission(setup, &others).await?);
     Ok(Stored { findings, has_active_instance: lease.owner.is_some() })
 }
 
 /// One warning for each kind of refusal, since thousands of queries may have the same.
-async fn check_admission(
-    setup: &Setup,
-    policy: &Policy,
-    queries: &[&Registration],
-) -> Result<Vec<Finding>, Fault> {
+async fn check_admission(setup: &Setup, queries: &[&Registration]) -> Result<Vec<Finding>, Fault> {
     let mut kinds: HashMap<Namespace, Option<Failure>> = HashMap::new();
     let mut refused: Vec<(Code, usize, String)> = Vec::new();
     for stored in queries {
         let refusal =
-            match policy.admit(stored.request.as_bytes()).map(|query| query.find.namespace) {
+            match setup.policy.admit(stored.request.as_bytes()).map(|query| query.find.namespace) {
                 Ok(namespace) if kinds.contains_key(&namespace) => kinds[&namespace].clone(),
                 Ok(namespace) => {
                     let refusal = check_kind(&setup.mongo, &namespace).await?.err();

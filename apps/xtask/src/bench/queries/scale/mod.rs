@@ -70,7 +70,7 @@ async fn measure(
     let starts = write(&orders, &writes).await?;
     catch_up(&mut clients, &shop).await?;
     let (after, cpu_after) = (Counters::read(site).await?, cpu_time(&daemon)?);
-    let steady_bytes = resident_bytes(&daemon)?;
+    let steady_bytes = daemon.resident_memory().context("memory needs Linux")?;
     let latencies = latencies(&writes, &starts, &clients.received);
 
     // Before the second registration, which would replace a stale result.
@@ -93,7 +93,7 @@ async fn measure(
         p99_ms: percentile(latencies, 99.0),
         cpu_ms: (cpu_after - cpu_before).as_secs_f64() * 1000.0 / count,
         result_mb: results.map(|result| result.json_bytes).sum::<usize>() as f64 / 1e6,
-        steady_mb: steady_bytes / 1e6,
+        steady_mb: steady_bytes as f64 / 1e6,
         peak_mb: peak_bytes as f64 / 1e6,
         register_seconds: register.as_secs_f64(),
         register_again_seconds: register_again.as_secs_f64(),
@@ -188,12 +188,4 @@ fn latencies(writes: &[Write], starts: &[Instant], received: &[Vec<Received>]) -
 
 fn cpu_time(daemon: &Daemon) -> Result<Duration> {
     daemon.cpu_time().context("processor time needs Linux")
-}
-
-/// Unlike `Process::heap_memory`, this includes the program's own code, as the peak does.
-fn resident_bytes(daemon: &Daemon) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-    let kibibytes = line.and_then(|line| line.split_whitespace().next()).context("no VmRSS")?;
-    Ok(kibibytes.parse::<f64>()? * 1024.0)
 }
