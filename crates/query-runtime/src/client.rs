@@ -96,10 +96,10 @@ impl Client {
     /// after a missed reply or a lost connection, and at a third of the query's `ttl`, which is
     /// five minutes unless the query sets one.
     pub fn watch(&self, query: Query) -> Watch {
-        let mistake = (query.mode == Mode::Count).then(|| {
+        let refusal = (query.mode == Mode::Count).then(|| {
             Failure::new(Code::InvalidRequest, "a count has no documents; call Client::count")
         });
-        self.start(query, mistake, |view| view.documents().to_vec())
+        self.start(query, refusal, |view| view.documents().to_vec())
     }
 
     /// Like [`Self::watch`], for the number of the query's documents. It sets the mode to
@@ -111,7 +111,7 @@ impl Client {
     fn start<T: Clone + Send + Sync + 'static>(
         &self,
         query: Query,
-        mistake: Option<Failure>,
+        refusal: Option<Failure>,
         read: fn(&View) -> T,
     ) -> Watch<T> {
         let mut query = query.number_long();
@@ -125,7 +125,7 @@ impl Client {
         task.spawn(async move {
             let mut connection = None;
             tokio::select! {
-                () = watch_task.run(mistake, &mut connection) => None,
+                () = watch_task.run(refusal, &mut connection) => None,
                 _ = stopped => connection,
             }
         });
@@ -289,8 +289,8 @@ struct WatchTask<T> {
 
 impl<T> WatchTask<T> {
     /// Keeps its connection in `connection`, so that the connection outlives a cancellation.
-    async fn run(&self, mistake: Option<Failure>, connection: &mut Option<Connection>) {
-        if let Some(failure) = mistake.or(request::address(self.query.to_json().as_bytes()).err()) {
+    async fn run(&self, refusal: Option<Failure>, connection: &mut Option<Connection>) {
+        if let Some(failure) = refusal.or(request::address(self.query.to_json().as_bytes()).err()) {
             return self.emit(Err(failure.into()));
         }
         let mut reconnect = Reconnect::default();

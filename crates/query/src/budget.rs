@@ -12,7 +12,8 @@ const REGISTRATION_BYTES: usize = 1024;
 const QUERY_BYTES: usize = 1536;
 const FIELD_BYTES: usize = 640;
 const ITEM_BYTES: usize = 256;
-/// How often a query's text is held: parsed, as its identity, and in its conditions.
+/// An estimate of how many copies of a query's text are held, in its parsed form, its identity, its
+/// conditions and their indexes.
 const COPIES: usize = 6;
 
 /// The memory that queries have been granted. Identical queries share most of theirs.

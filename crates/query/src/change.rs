@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use crate::extended_json;
-use crate::matching::DocumentId;
+use crate::matching::LookupId;
 
 /// A change to a collection, or to all collections of a database.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub(crate) enum Event {
 pub(crate) struct Write {
     pub(crate) operation: Operation,
     pub(crate) time: Timestamp,
-    pub(crate) id: Option<DocumentId>,
+    pub(crate) id: Option<LookupId>,
     /// The fields that an update touches.
     pub(crate) paths: Option<Vec<String>>,
     /// All of the document after an insert or a replace, and the new values of an update.
@@ -85,7 +85,7 @@ impl Change {
         if let Event::Write(write) = &mut event {
             // That character may stand for bytes that are not UTF-8.
             let id = id.filter(|json| !json.get().contains(char::REPLACEMENT_CHARACTER));
-            write.id = id.and_then(|json| DocumentId::new(extended_json::value(json).ok()?));
+            write.id = id.and_then(|json| LookupId::new(extended_json::value(json).ok()?));
             let truncated = truncated.into_iter().flatten().map(|array| array.field);
             let others = truncated.chain(removed.into_iter().flatten());
             let updated = updated.filter(|_| write.operation == Operation::Update);
@@ -102,7 +102,7 @@ impl Change {
             let mut read = Event::new(op, event.get_timestamp("clusterTime").ok());
             if let Event::Write(write) = &mut read {
                 let is_update = write.operation == Operation::Update;
-                write.id = event.get_document("key").ok().and_then(DocumentId::of_key);
+                write.id = event.get_document("key").ok().and_then(LookupId::of_key);
                 write.paths = texts(event, "paths").filter(|_| is_update);
                 write.after = document(if is_update { "updated" } else { "document" });
                 write.before = document("before");

@@ -1,4 +1,4 @@
-//! The requests that are stored with one write. Nothing is started or told before that write.
+//! The requests that are stored with one write. No query starts and no reply is sent before that write.
 
 use std::collections::{HashMap, HashSet};
 
@@ -36,7 +36,7 @@ enum Effect {
 impl Batch {
     /// Whether a registration may join. After a crash, the requests of a stored batch can come again,
     /// and a removal must not then end the query that was registered after it.
-    pub(super) fn admits(&self, address: &Address) -> bool {
+    pub(super) fn can_add(&self, address: &Address) -> bool {
         let names = [address.routing_key(), &address.name];
         self.bytes < MAX_BYTES && !names.iter().any(|name| self.removed.contains(*name))
     }

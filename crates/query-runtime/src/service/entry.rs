@@ -19,26 +19,26 @@ pub(super) struct Entry {
     pub(super) is_private: bool,
     /// What a shared query asks for, unless it cannot be parsed or has been stopped by a conflict. A
     /// stored query that today's settings refuse is kept, in case they are wrong.
-    pub(super) asked: Option<Asked>,
-    pub(super) served: Option<Served>,
+    pub(super) shared: Option<SharedQuery>,
+    pub(super) resources: Option<Resources>,
     pub(super) is_in_conflict: bool,
     pub(super) owner: Option<String>,
     pub(super) expires_at: Option<DateTime>,
 }
 
-pub(super) struct Asked {
+pub(super) struct SharedQuery {
     fingerprint: Vec<u8>,
     pub(super) mode: Mode,
 }
 
 /// What a query holds while it is served.
-pub(super) struct Served {
+pub(super) struct Resources {
     /// Its changes are followed.
     pub(super) namespace: Namespace,
     pub(super) cost: QueryCost,
 }
 
-impl Asked {
+impl SharedQuery {
     /// `None` for a private query, which is never compared with another.
     pub(super) fn of(query: &Query) -> Option<Self> {
         let is_shared = query.reply_key.is_none();
@@ -54,10 +54,11 @@ impl Entry {
     /// Whether a registration with this entry's routing key starts a conflict. `query` is `None`
     /// for a malformed one, whose client listens all the same.
     pub(super) fn conflicts_with(&self, query: Option<&Query>) -> bool {
-        let is_same = |(ours, theirs): (&Asked, Asked)| ours.fingerprint == theirs.fingerprint;
+        let is_same =
+            |(ours, theirs): (&SharedQuery, SharedQuery)| ours.fingerprint == theirs.fingerprint;
         !self.is_private
             && !self.is_in_conflict
-            && !self.asked.as_ref().zip(query.and_then(Asked::of)).is_some_and(is_same)
+            && !self.shared.as_ref().zip(query.and_then(SharedQuery::of)).is_some_and(is_same)
     }
 
     /// Decides on a request with this entry's routing key.

@@ -33,7 +33,7 @@ async fn answer(session: Arc<LeaderSession>, permits: Arc<Semaphore>, lookup: Lo
     match lookup {
         Lookup::Collation(lookup) => {
             let found = async {
-                // From then on, a change tells when the answer no longer holds.
+                // Once the feed runs, it reports any drop or rename that outdates the answer.
                 feeds.ready(&lookup.namespace.database).await.ok()?;
                 let _permit = permits.acquire().await;
                 let found = Box::pin(has_simple_collation(&setup.mongo, &lookup.namespace)).await;

@@ -54,10 +54,10 @@ pub(super) struct Reader<'a> {
 impl Reader<'_> {
     pub(super) async fn read(&mut self) -> Reading {
         let (Setup { handle, policy, .. }, Run { find, after, .. }) = (self.setup, self.run);
-        // A count has no option that a view refuses, so the name is checked on both sides of it.
+        // A count has no option that a view refuses, so the name is checked before and after the run.
         if find.is_count
             && after.is_none()
-            && let Err(reading) = self.exists().await
+            && let Err(reading) = self.check_namespace().await
         {
             return reading;
         }
@@ -81,14 +81,14 @@ impl Reader<'_> {
             }
             Err(error) => failure(&error, policy.limits.max_run_time),
         };
-        match self.exists().await {
+        match self.check_namespace().await {
             Ok(is_collection) => Reading { outcome, is_collection },
             Err(reading) => reading,
         }
     }
 
-    /// Fails unless the name is a collection's, or is free.
-    async fn exists(&self) -> Result<bool, Reading> {
+    /// Says whether the collection exists, and fails if a view or a time series has its name.
+    async fn check_namespace(&self) -> Result<bool, Reading> {
         let kind = check_kind(&self.setup.mongo, &self.run.find.namespace).await;
         kind.map_err(interrupted)?
             .map_err(|failure| Reading { outcome: Outcome::Failed(failure), is_collection: false })

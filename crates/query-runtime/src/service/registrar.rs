@@ -16,7 +16,7 @@ use tokio::task::yield_now;
 
 use super::batch::{Batch, MAX_REQUESTS};
 use super::catalog::check_kind;
-use super::entry::{Asked, Entry, Served, name_conflict, not_owner};
+use super::entry::{Entry, Resources, SharedQuery, name_conflict, not_owner};
 use super::feeds::Begin;
 use super::fenced::Saved;
 use super::registry::Registration;
@@ -80,8 +80,8 @@ impl Registrar {
     }
 
     /// Whether this registration may be made before the next commit.
-    pub(super) fn admits(&self, address: &Address) -> bool {
-        self.batch.admits(address)
+    pub(super) fn can_add_to_batch(&self, address: &Address) -> bool {
+        self.batch.can_add(address)
     }
 
     /// Stores what the requests since the last commit have changed, and then answers them.
@@ -173,8 +173,8 @@ impl Registrar {
         let mut entry = Entry {
             name: name.clone(),
             is_private,
-            asked: shared.as_ref().and_then(Asked::of),
-            served: None,
+            shared: shared.as_ref().and_then(SharedQuery::of),
+            resources: None,
             is_in_conflict,
             owner: record.owner,
             expires_at: record.expires_at,
@@ -186,7 +186,8 @@ impl Registrar {
                     return Err(name_conflict(&name, &self.session.setup.topology).into());
                 }
                 let query = self.admit(request.as_bytes()).await?;
-                entry.served = Some(self.serve(&query, request.len(), Begin::AtCheckpoint).await?);
+                entry.resources =
+                    Some(self.acquire(&query, request.len(), Begin::AtCheckpoint).await?);
                 Ok(query)
             };
             match admitted.await {
@@ -200,7 +201,7 @@ impl Registrar {
                 Err(Rejection::Failed(fault)) => return Err(fault),
             }
         }
-        if entry.served.is_none() {
+        if entry.resources.is_none() {
             self.floor = self.floor.max(last);
         }
         self.entries.insert(key.clone(), entry);
@@ -221,7 +222,7 @@ impl Registrar {
                 return Err(name_conflict(key, &self.session.setup.topology).into());
             }
             // A client in diff mode reads whole results too, and the reverse is not true.
-            let sends_results = entry.asked.as_ref().is_none_or(|old| old.mode == Mode::Results);
+            let sends_results = entry.shared.as_ref().is_none_or(|old| old.mode == Mode::Results);
             if !entry.is_private && sends_results && query.mode == Mode::Diff {
                 (query.mode, text) = (Mode::Results, request::without_mode(body)?);
             }
@@ -232,7 +233,7 @@ impl Registrar {
             );
             return Err(Failure::new(Code::TooManyQueries, message).into());
         }
-        let served = self.serve(&query, text.len(), Begin::Now).await?;
+        let resources = self.acquire(&query, text.len(), Begin::Now).await?;
         let last =
             self.session.engine.inspect(|engine, _| engine.sequence(key)).unwrap_or(self.floor);
         let sequence = Sequence { last, reserved: last + SEQUENCE_BLOCK };
@@ -240,8 +241,8 @@ impl Registrar {
         let entry = Entry {
             name: address.name.clone(),
             is_private: address.reply_key.is_some(),
-            asked: Asked::of(&query),
-            served: Some(served),
+            shared: SharedQuery::of(&query),
+            resources: Some(resources),
             is_in_conflict: false,
             owner: user.map(Into::into),
             expires_at,
@@ -250,7 +251,7 @@ impl Registrar {
         self.batch.save(key, Saved { request: text, owner, expires_at, reserved });
         self.batch.start(query, sequence);
         let replaced = self.entries.insert(key.into(), entry);
-        self.release(replaced.and_then(|entry| entry.served)).await;
+        self.release(replaced.and_then(|entry| entry.resources)).await;
         Ok(())
     }
 
@@ -265,11 +266,11 @@ impl Registrar {
     async fn start_conflict(&mut self, name: &str) {
         self.forget(name);
         let Some(entry) = self.entries.get_mut(name) else { return };
-        (entry.is_in_conflict, entry.asked) = (true, None);
-        let served = entry.served.take();
+        (entry.is_in_conflict, entry.shared) = (true, None);
+        let resources = entry.resources.take();
         tracing::warn!("{}", name_conflict(name, &self.session.setup.topology));
         self.batch.mark_conflict(name);
-        self.release(served).await;
+        self.release(resources).await;
     }
 
     /// Each batch checks a namespace once.
@@ -296,22 +297,22 @@ impl Registrar {
         if let Some(entry) = self.entries.remove(key) {
             self.forget(key);
             self.batch.delete(key);
-            self.release(entry.served).await;
+            self.release(entry.resources).await;
         }
         self.batch.notify_removed(key, reply::removed(name, reason));
     }
 
     /// Takes the memory for a query and follows its changes. That comes before the first read, so
     /// that no change falls between the two.
-    async fn serve(
+    async fn acquire(
         &mut self,
         query: &Query,
         size: usize,
         begin: Begin,
-    ) -> Result<Served, Rejection> {
+    ) -> Result<Resources, Rejection> {
         let (namespace, cost) = (query.find.namespace.clone(), QueryCost::of(&query.find, size));
-        let replaced = self.entries.get(query.routing_key()).and_then(|it| it.served.as_ref());
-        self.budget.check(cost, replaced.map(|served| served.cost))?;
+        let replaced = self.entries.get(query.routing_key()).and_then(|it| it.resources.as_ref());
+        self.budget.check(cost, replaced.map(|resources| resources.cost))?;
         if let Err(failure) = self.subscriptions.add(&namespace, begin).await? {
             // Each binding that the broker refuses costs a connection.
             if failure.code == Code::NamespaceNotAllowed {
@@ -320,11 +321,11 @@ impl Registrar {
             return Err(failure.into());
         }
         self.budget.take(cost);
-        Ok(Served { namespace, cost })
+        Ok(Resources { namespace, cost })
     }
 
-    async fn release(&mut self, served: Option<Served>) {
-        if let Some(Served { namespace, cost }) = served {
+    async fn release(&mut self, resources: Option<Resources>) {
+        if let Some(Resources { namespace, cost }) = resources {
             self.budget.release(cost);
             self.subscriptions.remove(&namespace).await;
         }

@@ -148,7 +148,9 @@ impl RequestReader<'_> {
         while let Some(delivery) = next {
             let address = request::address(&delivery.body);
             let is_removal = delivery.exchange == setup.topology.remove_exchange;
-            if !is_removal && address.as_ref().is_ok_and(|address| !registrar.admits(address)) {
+            if !is_removal
+                && address.as_ref().is_ok_and(|address| !registrar.can_add_to_batch(address))
+            {
                 registrar.commit().await.map_err(Stop::EndSession)?;
                 requests.ack(last_tag).await;
             }

@@ -16,7 +16,7 @@ use crate::Topology;
 use crate::amqp;
 
 /// A later registration makes a binding again, since an external feed can declare a deleted exchange
-/// again before we have missed it.
+/// again before queryd notices the deletion.
 const REBIND_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Subscriptions {

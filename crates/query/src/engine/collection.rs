@@ -44,7 +44,8 @@ enum Collation {
     Wanted,
     /// By the lookup with this number.
     Asked(u64),
-    /// The next write makes it wanted again, since an external feed tells of no new collection.
+    /// The lookup failed or found no collection. The next write repeats it, since an external feed
+    /// does not report new collections.
     Unknown,
     Simple,
     Other,
@@ -88,25 +89,25 @@ impl Collection {
         }
         let touched = write.paths.as_deref();
         let Some(id) = write.id.as_ref().filter(|_| self.collation == Collation::Simple) else {
-            return self.matcher.using(touched).into_iter().collect();
+            return self.matcher.queries_using(touched).into_iter().collect();
         };
-        let mut groups = BTreeSet::from_iter(self.matcher.holding(id.hash, touched));
+        let mut groups = BTreeSet::from_iter(self.matcher.queries_holding(id.hash, touched));
         if write.operation != Operation::Insert {
             self.remember(id.hash, number);
-            groups.extend(self.matcher.counting(write.before.as_deref(), touched));
+            groups.extend(self.matcher.counts_it_may_leave(write.before.as_deref(), touched));
         }
         if write.operation == Operation::Delete {
             return groups;
         }
-        groups.extend(self.matcher.gaining_any(touched));
+        groups.extend(self.matcher.unconditional_queries_for(touched));
         if groups.len() == self.matcher.len() || !self.matcher.needs_document(touched) {
             return groups;
         }
         if let Some(document) = self.document_after(write) {
-            groups.extend(self.matcher.gaining(Some(document), touched));
+            groups.extend(self.matcher.queries_it_may_enter(Some(document), touched));
         } else if !self.lookups.push(number, id, touched) {
             self.lookups.clear();
-            groups.extend(self.matcher.gaining(None, None));
+            groups.extend(self.matcher.queries_it_may_enter(None, None));
         }
         groups
     }

@@ -64,7 +64,7 @@ impl Group {
     }
 
     /// The memory that its result takes.
-    pub(super) fn size(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         self.rows().map_or(0, Rows::memory)
     }
 
@@ -73,7 +73,7 @@ impl Group {
         Statistics {
             runs: self.runs,
             last_run: self.last_run,
-            size: self.extent(),
+            size: self.result_size(),
             error,
             is_by_value,
         }
@@ -113,7 +113,7 @@ impl Group {
             find: self.find.clone(),
             after: latest.filter(|_| !reads_present),
             last_took: self.last_run.unwrap_or_default().1,
-            last_size: self.extent().unwrap_or_default(),
+            last_size: self.result_size().unwrap_or_default(),
             group: id,
             last_change,
         }
@@ -141,7 +141,7 @@ impl Group {
             }
             Outcome::RowsWithoutSnapshot(mut rows) => {
                 rows.take_contents(&self.find);
-                (Ok(rows), Contents::Unstable)
+                (Ok(rows), Contents::WithoutSnapshot)
             }
             Outcome::Failed(failure) => (Err(failure), Contents::Unknown),
             Outcome::FailedTemporarily(failure) => {
@@ -179,7 +179,7 @@ impl Group {
         self.answer.as_deref()?.as_ref().ok()
     }
 
-    fn extent(&self) -> Option<(usize, usize)> {
+    fn result_size(&self) -> Option<(usize, usize)> {
         self.rows().map(|rows| (rows.len(), rows.size()))
     }
 

@@ -9,7 +9,7 @@ use bson::{Bson, RawDocument, RawDocumentBuf};
 use dispatcher_core::raw::Fields;
 
 use super::work::GroupId;
-use crate::matching::{DocumentId, IdHash, Matcher, Touched};
+use crate::matching::{IdHash, LookupId, Matcher, Touched};
 
 const MAX_WAITING: usize = 10_000;
 const MAX_BATCH: usize = 500;
@@ -26,13 +26,13 @@ pub(super) struct Lookups {
 #[derive(Debug)]
 struct Waiting {
     change: u64,
-    id: DocumentId,
+    id: LookupId,
     touched: Option<Vec<String>>,
 }
 
 impl Lookups {
     /// Says whether there was room.
-    pub(super) fn push(&mut self, change: u64, id: &DocumentId, touched: Touched<'_>) -> bool {
+    pub(super) fn push(&mut self, change: u64, id: &LookupId, touched: Touched<'_>) -> bool {
         if self.waiting.len() == MAX_WAITING {
             return false;
         }
@@ -71,7 +71,11 @@ impl Lookups {
         };
         let Some(documents) = documents else {
             let last = batch.last().map_or(0, |write| write.change);
-            return matcher.gaining(None, None).into_iter().map(|group| (group, last)).collect();
+            return matcher
+                .queries_it_may_enter(None, None)
+                .into_iter()
+                .map(|group| (group, last))
+                .collect();
         };
         let mut writes = HashMap::<IdHash, Waiting>::new();
         for mut write in batch {
@@ -86,7 +90,7 @@ impl Lookups {
             let write = IdHash::of_document(document).and_then(|id| writes.get(&id));
             let Some(Waiting { change, touched, .. }) = write else { continue };
             let known = Some(&**document).filter(|document| !repeats_a_field(document));
-            for group in matcher.gaining(known, touched.as_deref()) {
+            for group in matcher.queries_it_may_enter(known, touched.as_deref()) {
                 let last = found.entry(group).or_default();
                 *last = u64::max(*last, *change);
             }

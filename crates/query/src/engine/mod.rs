@@ -216,10 +216,10 @@ impl Engine {
         now: Duration,
     ) -> Option<Code> {
         let group = self.groups.get(&run.group)?;
-        let (old, others) = (group.answer.clone(), self.total_size - group.size());
+        let (old, others) = (group.answer.clone(), self.total_size - group.memory());
         let room = self.max_total_size.saturating_sub(others);
         let (contents, size, new) = self.update_group(run.group, |group| {
-            (group.finish(outcome, room, took, now), group.size(), group.answer.clone())
+            (group.finish(outcome, room, took, now), group.memory(), group.answer.clone())
         })?;
         self.total_size = others + size;
         let is_answered = contents.is_some();
@@ -287,7 +287,7 @@ impl Engine {
         self.update_subscriber(key, now, |subscriber| subscriber.reserved(up_to));
     }
 
-    /// Those that have queries: the collection or, with none given, all of the database.
+    /// The namespaces that have queries: this collection or, with none given, all of the database.
     fn namespaces_in(&self, database: &str, collection: Option<&str>) -> Vec<Namespace> {
         let first =
             Namespace { database: database.into(), collection: collection.unwrap_or("").into() };
@@ -338,7 +338,7 @@ impl Engine {
         if let Some(due) = group.due() {
             self.runs.remove(&(due, id));
         }
-        self.total_size -= group.size();
+        self.total_size -= group.memory();
         let Some(collection) = self.collections.get_mut(&group.find.namespace) else { return };
         collection.remove(id, &group.find);
         if collection.is_empty() {

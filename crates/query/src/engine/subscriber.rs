@@ -60,8 +60,8 @@ impl Subscriber {
         self.full_results_by_this_run |= std::mem::take(&mut self.full_results_by_next_run);
     }
 
-    /// `replaced` is the answer before, if the new one differs. Otherwise each client that the
-    /// broker holds up could keep a different result in memory.
+    /// `replaced` is the previous answer, if the new one differs. A large result that is older still
+    /// is dropped, or each client that the broker delays could keep a different one in memory.
     pub(super) fn run_answered(&mut self, replaced: Option<&Answer>) {
         let is_large =
             |it: &Answer| it.as_ref().as_ref().is_ok_and(|it| it.size() > MAX_OUTDATED_BYTES);

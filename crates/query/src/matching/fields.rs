@@ -9,7 +9,7 @@ use crate::find::includes;
 
 /// The paths that a query reads. `None` stands for any path, here and in an update.
 #[derive(Debug)]
-pub(super) struct Fields {
+pub(super) struct UsedPaths {
     /// Those that decide whether a document is in the result.
     selecting: Option<Vec<String>>,
     /// Those that decide only how and where it appears there.
@@ -23,7 +23,7 @@ pub(super) struct PathCounts {
     any: usize,
 }
 
-impl Fields {
+impl UsedPaths {
     pub(super) fn of(find: &Find) -> Self {
         let (mut selecting, mut showing) = (Vec::from_iter(find.group_by.clone()), Vec::new());
         // With a limit, the order decides which documents are left out.
@@ -41,12 +41,13 @@ impl Fields {
     }
 
     /// Whether the update can bring a document into the result, or take one out.
-    pub(super) fn select_by(&self, touched: Option<&[String]>) -> bool {
+    pub(super) fn touches_selecting(&self, touched: Option<&[String]>) -> bool {
         self.selecting.as_ref().is_none_or(|used| is_touched(used, touched))
     }
 
     pub(super) fn are_touched(&self, touched: Option<&[String]>) -> bool {
-        self.select_by(touched) || self.showing.as_ref().is_none_or(|it| is_touched(it, touched))
+        self.touches_selecting(touched)
+            || self.showing.as_ref().is_none_or(|it| is_touched(it, touched))
     }
 }
 

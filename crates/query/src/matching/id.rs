@@ -17,7 +17,7 @@ pub(crate) struct IdHash(u64);
 
 /// An id by which the document can be read again.
 #[derive(Clone, Debug)]
-pub(crate) struct DocumentId {
+pub(crate) struct LookupId {
     pub(crate) value: Bson,
     pub(crate) hash: IdHash,
 }
@@ -31,7 +31,7 @@ impl IdHash {
     }
 }
 
-impl DocumentId {
+impl LookupId {
     pub(crate) fn new(value: Bson) -> Option<Self> {
         let key = RawDocumentBuf::try_from(doc! { "_id": &value }).ok()?;
         let hash = IdHash::of_document(&key).filter(|_| key.as_bytes().len() <= MAX_BYTES)?;

@@ -16,8 +16,8 @@ use std::collections::{BTreeSet, HashMap};
 use bson::RawDocument;
 
 use self::condition::Condition;
-use self::fields::{Fields, PathCounts};
-pub(crate) use self::id::{DocumentId, IdHash};
+use self::fields::{PathCounts, UsedPaths};
+pub(crate) use self::id::{IdHash, LookupId};
 use self::index::ConditionIndex;
 pub(crate) use self::index::QueryId;
 use self::values::DocumentValues;
@@ -34,7 +34,7 @@ pub(crate) enum Contents {
     /// Any document may be in it, or may be why the query has failed.
     Unknown,
     /// It was read with no snapshot, so an update of any indexed field may have hidden a document.
-    Unstable,
+    WithoutSnapshot,
 }
 
 /// The queries of one collection.
@@ -45,9 +45,9 @@ pub(crate) struct Matcher {
     index: ConditionIndex,
     /// The paths that those conditions test.
     tested: PathCounts,
-    /// The paths that decide whether a document is in the result of one of those queries.
+    /// The paths that decide whether a document is in the result of a query that has a condition.
     selecting: PathCounts,
-    /// Those of them that are counts.
+    /// The counts that have a condition.
     counts: BTreeSet<QueryId>,
     without_condition: BTreeSet<QueryId>,
     by_id: BTreeSet<(IdHash, QueryId)>,
@@ -56,7 +56,7 @@ pub(crate) struct Matcher {
 
 #[derive(Debug)]
 struct Entry {
-    fields: Fields,
+    fields: UsedPaths,
     condition: Option<Condition>,
     contents: Contents,
     is_count: bool,
@@ -64,7 +64,7 @@ struct Entry {
 
 impl Matcher {
     pub(crate) fn insert(&mut self, query: QueryId, find: &Find) {
-        let (fields, condition) = (Fields::of(find), Condition::of(&find.filter));
+        let (fields, condition) = (UsedPaths::of(find), Condition::of(&find.filter));
         if let Some(condition) = &condition {
             self.index.insert(query, condition);
             self.tested.add(Some(paths(condition)));
@@ -105,7 +105,7 @@ impl Matcher {
         self.by_id.extend(new.ids_not_in(old).map(|id| (id, query)));
         match new {
             Contents::Ids(_) => self.without_ids.remove(&query),
-            Contents::Unknown | Contents::Unstable => self.without_ids.insert(query),
+            Contents::Unknown | Contents::WithoutSnapshot => self.without_ids.insert(query),
         };
         *old = new;
     }
@@ -114,24 +114,24 @@ impl Matcher {
         !self.without_condition.contains(&query) && !self.without_ids.contains(&query)
     }
 
-    /// The top-level fields that [`Self::gaining`] reads.
+    /// The top-level fields that [`Self::queries_it_may_enter`] reads.
     pub(crate) fn tested_fields(&self) -> BTreeSet<&str> {
         self.tested.paths().filter_map(|path| path.split('.').next()).collect()
     }
 
     /// The queries that use a touched field, whichever document was written.
-    pub(crate) fn using(&self, touched: Touched<'_>) -> Vec<QueryId> {
-        self.those(self.queries.keys().copied(), |entry| entry.uses(touched))
+    pub(crate) fn queries_using(&self, touched: Touched<'_>) -> Vec<QueryId> {
+        self.filter(self.queries.keys().copied(), |entry| entry.uses(touched))
     }
 
     /// The queries whose result may have been made from the document with this id.
-    pub(crate) fn holding(&self, id: IdHash, touched: Touched<'_>) -> Vec<QueryId> {
+    pub(crate) fn queries_holding(&self, id: IdHash, touched: Touched<'_>) -> Vec<QueryId> {
         let holders = self.by_id.range((id, 0)..=(id, QueryId::MAX)).map(|(_, query)| query);
-        self.those(holders.chain(&self.without_ids).copied(), |entry| entry.uses(touched))
+        self.filter(holders.chain(&self.without_ids).copied(), |entry| entry.uses(touched))
     }
 
     /// The counts that may have included a document, given its state `before` if that is known.
-    pub(crate) fn counting(
+    pub(crate) fn counts_it_may_leave(
         &self,
         before: Option<&RawDocument>,
         touched: Touched<'_>,
@@ -139,44 +139,47 @@ impl Matcher {
         let mut candidates = Vec::from_iter(self.without_condition.iter().copied());
         if !self.counts.is_empty() && self.selecting.are_touched(touched) {
             match before {
-                Some(before) => candidates.extend(self.meeting(before)),
+                Some(before) => candidates.extend(self.conditions_met_by(before)),
                 None => candidates.extend(&self.counts),
             }
         }
-        self.those(candidates, |entry| entry.is_count && entry.fields.select_by(touched))
+        self.filter(candidates, |entry| entry.is_count && entry.fields.touches_selecting(touched))
     }
 
-    /// The queries with no condition that a document may enter.
-    pub(crate) fn gaining_any(&self, touched: Touched<'_>) -> Vec<QueryId> {
-        self.those(self.without_condition.iter().copied(), |it| it.fields.select_by(touched))
+    /// The queries with no condition whose result a document may enter.
+    pub(crate) fn unconditional_queries_for(&self, touched: Touched<'_>) -> Vec<QueryId> {
+        self.filter(self.without_condition.iter().copied(), |it| {
+            it.fields.touches_selecting(touched)
+        })
     }
 
-    /// Whether [`Self::gaining`] can find anything.
+    /// Whether [`Self::queries_it_may_enter`] can find anything.
     pub(crate) fn needs_document(&self, touched: Touched<'_>) -> bool {
         self.selecting.are_touched(touched)
     }
 
-    /// The queries with a condition that a document may enter, given its new state if that is known.
-    pub(crate) fn gaining(
+    /// The queries with a condition whose result a document may enter, given its new state if that is known.
+    pub(crate) fn queries_it_may_enter(
         &self,
         document: Option<&RawDocument>,
         touched: Touched<'_>,
     ) -> Vec<QueryId> {
-        let may_gain = |entry: &Entry| entry.condition.is_some() && entry.fields.select_by(touched);
+        let may_gain =
+            |entry: &Entry| entry.condition.is_some() && entry.fields.touches_selecting(touched);
         match document {
-            Some(document) => self.those(self.meeting(document), may_gain),
-            None => self.those(self.queries.keys().copied(), may_gain),
+            Some(document) => self.filter(self.conditions_met_by(document), may_gain),
+            None => self.filter(self.queries.keys().copied(), may_gain),
         }
     }
 
-    fn meeting(&self, document: &RawDocument) -> Vec<QueryId> {
+    fn conditions_met_by(&self, document: &RawDocument) -> Vec<QueryId> {
         let mut values = DocumentValues::new(document);
         let candidates = self.index.candidates(&mut values).into_iter();
         let condition = |query: &QueryId| self.queries.get(query)?.condition.as_ref();
         candidates.filter(|it| condition(it).is_some_and(|it| it.may_be_met(&mut values))).collect()
     }
 
-    fn those(
+    fn filter(
         &self,
         queries: impl IntoIterator<Item = QueryId>,
         is_wanted: impl Fn(&Entry) -> bool,
@@ -187,7 +190,7 @@ impl Matcher {
 
 impl Entry {
     fn uses(&self, touched: Touched<'_>) -> bool {
-        self.contents == Contents::Unstable || self.fields.are_touched(touched)
+        self.contents == Contents::WithoutSnapshot || self.fields.are_touched(touched)
     }
 }
 
