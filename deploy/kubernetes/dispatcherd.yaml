@@ -6,6 +6,8 @@ metadata:
   name: dispatcherd
 data:
   dispatcher.toml: |
+    watch_config = true
+
     [mongodb]
     uri_file = "/run/secrets/dispatcherd/mongodb-uri"
 
@@ -25,7 +27,7 @@ kind: Deployment
 metadata:
   name: dispatcherd
 spec:
-  # A lease in MongoDB lets one work, and the other stands by.
+  # One pod runs each feed, and the other stands by. With [state] in the config, they share the feeds.
   replicas: 2
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
@@ -60,8 +62,9 @@ spec:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 10
             timeoutSeconds: 5
+          # /readyz fails for one halted feed, which would block the rollout of its fix.
           readinessProbe:
-            httpGet: { path: /readyz, port: http }
+            httpGet: { path: /readyz/instance, port: http }
             periodSeconds: 5
             timeoutSeconds: 5
           resources:

@@ -25,7 +25,7 @@ fn all(pattern: &str, text: &str) -> BTreeSet<String> {
 async fn the_alerts_and_the_dashboard_use_only_metrics_that_exist() {
     let (feed, _) = shared_feed().await;
     let (_, page) = feed.start().await.get("/metrics").await.unwrap();
-    let served = all(r"(?m)^(dispatcher_\w+)\{", &page);
+    let served = all(r"(?m)^(dispatcher_\w+)[{ ]", &page);
 
     let dashboard = read("deploy/grafana/dashboard.json");
     dashboard.parse::<serde_json::Value>().unwrap();

@@ -33,6 +33,7 @@ followed! {
     the_consuming_guide_works: "docs/guides/consuming.md",
     the_embedding_guide_works: "docs/guides/embedding.md",
     the_operating_guide_works: "docs/guides/operating.md",
+    the_guide_to_many_tenants_works: "docs/guides/many-tenants.md",
 }
 
 #[test]
