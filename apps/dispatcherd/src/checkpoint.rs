@@ -1,4 +1,4 @@
-//! `checkpoint show` and `checkpoint reset`.
+//! `checkpoint show`, `reset` and `move-back`.
 
 use dispatcher::config::format_time;
 use dispatcher::{Fault, Feed, Feeds, Reset, Start, StoredCheckpoint, describe};
@@ -6,12 +6,21 @@ use dispatcher_daemon::{one_line, report};
 use serde_json::{Value, json};
 
 use crate::cli::{Checkpoint, Format};
+use crate::control::print_results;
 use crate::output::of_feed;
 
 pub(crate) async fn execute(feeds: &Feeds, verb: Checkpoint) -> Result<(), Fault> {
     match verb {
         Checkpoint::Show(format) => show(feeds, format).await,
         Checkpoint::Reset { to, force, format } => reset(feeds.only()?, to, force, format).await,
+        Checkpoint::MoveBack(format) => {
+            let results = feeds.for_each(Feed::move_checkpoint_back).await;
+            print_results(
+                results,
+                |has_moved| if has_moved { "moved" } else { "unchanged" },
+                format,
+            )
+        }
     }
 }
 
@@ -58,6 +67,7 @@ fn text(feed: &Feed, saved: &StoredCheckpoint) -> String {
         ("saved at", saved.updated_at.map(format_time)),
         ("owner", saved.owner.clone()),
         ("lease ends", saved.lease_expires_at.map(format_time)),
+        ("paused", saved.is_paused.then(|| "yes".to_owned())),
         ("halt", saved.halt_fault().map(|halt| halt.message().to_owned())),
     ];
     report::table(rows.map(|(name, value)| [name.to_owned(), value.unwrap_or_default()]))
@@ -72,6 +82,7 @@ fn json(feed: &Feed, saved: &StoredCheckpoint) -> Value {
         "saved_at": saved.updated_at.map(format_time),
         "owner": saved.owner,
         "lease_expires_at": saved.lease_expires_at.map(format_time),
+        "paused": saved.is_paused,
         "halt": saved.halt.as_ref().map(|halt| {
             json!({ "reason": halt.reason, "fix": halt.fix, "at": format_time(halt.at) })
         }),

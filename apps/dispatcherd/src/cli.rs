@@ -19,7 +19,7 @@ pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
 ///
 /// dispatcherd publishes an outbox, the commits of a tapeworm event store, or the changes to any
 /// collection. A feed reads one collection, publishes to one exchange, and saves its position in a checkpoint.
-/// With no command, dispatcherd runs its feeds until SIGTERM or SIGINT.
+/// With no command, dispatcherd runs its feeds until SIGTERM or SIGINT, and reloads its config on SIGHUP.
 #[derive(Parser)]
 #[command(name = "dispatcherd", version = VERSION.as_str(), args_override_self = true)]
 #[command(after_help = "\
@@ -41,13 +41,13 @@ pub(crate) struct Cli {
     pub(crate) flags: Flags,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct Flags {
     /// A TOML config file, or a folder of them; may be repeated, and later files override earlier ones [env: DISPATCHERD_CONFIG]
     #[arg(long, global = true, value_name = "PATH")]
     pub(crate) config: Vec<PathBuf>,
-    /// Use only the feed [feeds.NAME] of the config; may be repeated
+    /// Use only this feed, given by its name, by a pattern with *, or by a discovered database; may be repeated
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) feed: Vec<String>,
     /// The MongoDB replica set or sharded cluster to read, such as mongodb://localhost [env: MONGODB_URI]
@@ -152,7 +152,22 @@ servers, and leaves a URI that has a password out of the file.")]
     Config(Format),
     /// Show which instance runs each feed, its position and its lag; works while the daemon is stopped
     #[command(after_help = "Example:\n  dispatcherd status --config dispatcher.toml --json")]
-    Status(Format),
+    Status {
+        /// Show each feed's owner, phase, rate, lag and last error every 2 s, the worst first
+        #[arg(long)]
+        watch: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Stop feeds cleanly on whichever instance runs them, until they are resumed
+    #[command(after_help = "Examples:\n  dispatcherd pause acme\n  dispatcherd pause 'tenants/*'")]
+    Pause(Chosen),
+    /// Let paused feeds run again
+    #[command(after_help = "Example:\n  dispatcherd resume acme")]
+    Resume(Chosen),
+    /// Have the running instances start halted feeds again
+    #[command(after_help = "Example:\n  dispatcherd retry acme")]
+    Retry(Chosen),
     /// Publish stored commits or outbox documents again, each stream in order, without moving the checkpoint
     #[command(after_help = "\
 Examples:
@@ -196,6 +211,15 @@ pub(crate) struct Format {
 }
 
 #[derive(Args)]
+pub(crate) struct Chosen {
+    /// A feed's name, a pattern with *, or a discovered database; needed if there are several feeds
+    #[arg(value_name = "FEED")]
+    pub(crate) feeds: Vec<String>,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Args)]
 pub(crate) struct Replay {
     /// Only commits or documents made at or after this time, such as 2025-03-01T12:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -221,7 +245,7 @@ pub(crate) enum Checkpoint {
     /// Print the stored checkpoint
     #[command(after_help = "Example:\n  dispatcherd checkpoint show --json")]
     Show(Format),
-    /// Move the checkpoint and print the old one; stop the feed first
+    /// Move the checkpoint and print the old one; pause or stop the feed first
     #[command(after_help = "\
 Examples:
   dispatcherd checkpoint reset --feed acme --to beginning
@@ -236,6 +260,9 @@ Examples:
         #[command(flatten)]
         format: Format,
     },
+    /// Move checkpoints from the database of [state] back to their feeds' own databases; stop the feeds first
+    #[command(after_help = "Example:\n  dispatcherd checkpoint move-back --config dispatcher.toml")]
+    MoveBack(Format),
 }
 
 #[derive(Subcommand)]

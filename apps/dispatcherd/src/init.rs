@@ -44,9 +44,9 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
         return Err(exists(output));
     }
     let given = config::layers(flags)?.finish();
-    if !given.named_sections().is_empty() {
+    if ["feeds", "discover"].iter().any(|parent| !given.named_sections(parent).is_empty()) {
         return Err(Fault::config("init writes one feed, and the environment names several")
-            .with_fix("unset each variable that begins with DISPATCHERD_FEEDS__"));
+            .with_fix("unset each variable that begins with DISPATCHERD_FEEDS__ or DISPATCHERD_DISCOVER__"));
     }
     if given.section("feed").origin("database").is_none() {
         return Err(Fault::config("init needs the name of the database to look at")

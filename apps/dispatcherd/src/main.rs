@@ -4,14 +4,17 @@
 mod checkpoint;
 mod cli;
 mod config;
+mod control;
 mod init;
 mod output;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
+mod reload;
 mod replay;
 mod run;
 mod snapshot;
 mod status;
+mod watch;
 
 use dispatcher::Fault;
 use dispatcher_daemon::{man_page, report};
@@ -24,15 +27,13 @@ fn main() -> std::process::ExitCode {
 }
 
 async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
-    let feeds = || config::feeds(&config::read(&flags, Level::WARN)?, &flags);
+    let configured = || config::feeds(&config::read(&flags, Level::WARN)?, &flags);
+    let feeds = async || configured()?.discover().await;
     match command {
-        None => {
-            let config = config::read(&flags, Level::INFO)?;
-            run::run(&config, &config::feeds(&config, &flags)?).await
-        }
+        None => run::run(&flags).await,
         Some(Command::Init { output }) => init::init(&flags, &output).await,
         Some(Command::Check(format)) => {
-            report::print_checks(async { feeds()?.check().await }.await, format.json)
+            report::print_checks(async { feeds().await?.check().await }.await, format.json)
         }
         Some(Command::Config(format)) => {
             let config = config::read(&flags, Level::WARN)?;
@@ -40,12 +41,16 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
             report::print(&report::config(&config, format.json))?;
             config::feeds(&config, &flags)?.validate_publishers()
         }
-        Some(Command::Status(format)) => status::status(&feeds()?, format).await,
-        Some(Command::Replay(arguments)) => replay::replay(feeds()?.only()?, arguments).await,
-        Some(Command::Snapshot(format)) => snapshot::snapshot(flags, format).await,
-        Some(Command::Checkpoint(verb)) => checkpoint::execute(&feeds()?, verb).await,
+        Some(Command::Status { watch: true, format }) => watch::watch(configured()?, format).await,
+        Some(Command::Status { format, .. }) => status::status(&feeds().await?, format).await,
+        Some(Command::Pause(chosen)) => control::pause(&flags, chosen).await,
+        Some(Command::Resume(chosen)) => control::resume(&flags, chosen).await,
+        Some(Command::Retry(chosen)) => control::retry(&flags, chosen).await,
+        Some(Command::Replay(arguments)) => replay::replay(feeds().await?.only()?, arguments).await,
+        Some(Command::Snapshot(format)) => snapshot::snapshot(flags.clone(), format).await,
+        Some(Command::Checkpoint(verb)) => checkpoint::execute(&feeds().await?, verb).await,
         #[cfg(feature = "store-mongo")]
-        Some(Command::Quarantine(verb)) => quarantine::execute(&feeds()?, verb).await,
+        Some(Command::Quarantine(verb)) => quarantine::execute(&feeds().await?, verb).await,
         #[cfg(not(feature = "store-mongo"))]
         Some(Command::Quarantine(_)) => {
             Err(Fault::config("this build lacks the Cargo feature `store-mongo`")

@@ -1,36 +1,64 @@
 //! Runs the feeds.
 
-use dispatcher::config::Config;
-use dispatcher::{Fault, Feeds, Handle, Status};
+use dispatcher::{Fault, Fleet};
 use dispatcher_daemon::prometheus_client::registry::Registry;
-use dispatcher_daemon::{FeedMetrics, Http, Signals};
+use dispatcher_daemon::{FeedMetrics, Http, Signals, raise_open_files_limit};
+use tracing::Level;
 
-use crate::cli::VERSION;
+use crate::cli::{Flags, VERSION};
+use crate::config;
+use crate::reload::Reloader;
 
-pub(crate) async fn run(config: &Config, feeds: &Feeds) -> Result<(), Fault> {
+/// A reload can add feeds, and this many files are enough for any number of them.
+const OPEN_FILES: usize = 1024;
+
+pub(crate) async fn run(flags: &Flags) -> Result<(), Fault> {
+    let config = config::read(flags, Level::INFO)?;
+    let feeds = config::feeds(&config, flags)?;
     feeds.validate_publishers()?;
     let mut signals = Signals::listen()?;
+    let reloader = Reloader::new(flags, &config, feeds.watches_config())?;
     tracing::info!(feeds = feeds.all().len(), "dispatcherd {}", *VERSION);
-    let http = Http::bind(config).await?;
+    raise_open_files_limit(feeds.most_open_files(), OPEN_FILES);
+    let http = Http::bind(&config).await?;
     let running = feeds.start()?;
     if let Some(http) = http {
-        serve(http, running.handles().to_vec());
+        serve(http, running.fleet(), &reloader);
     }
+    let reloads = reloader.run(running.fleet());
     let stop = async {
-        let signal = signals.stop_requested().await;
-        tracing::info!("stopping on {signal}");
+        tokio::select! {
+            signal = signals.stop_requested() => tracing::info!("stopping on {signal}"),
+            never = reloads => match never {},
+        }
     };
     running.run_until(stop).await
 }
 
-fn serve(http: Http, feeds: Vec<(String, Handle)>) {
-    let statuses =
-        move || feeds.iter().map(|(name, feed)| (name.clone(), feed.status())).collect::<Vec<_>>();
-    let mut metrics = Registry::default();
-    metrics.register_collector(Box::new(FeedMetrics(statuses.clone())));
-    tokio::spawn(http.serve(metrics, move || statuses().iter().filter_map(not_ready).collect()));
+fn serve(http: Http, fleet: Fleet, reloader: &Reloader) {
+    let (mut metrics, measured, probed) = (Registry::default(), fleet.clone(), fleet.clone());
+    metrics.register_collector(Box::new(FeedMetrics(move || measured.statuses())));
+    reloader.register(&mut metrics);
+    let http = http.with_instance_probe(move || {
+        let fleet = probed.clone();
+        async move { fleet.problems().await.into_iter().map(instance_not_ready).collect() }
+    });
+    tokio::spawn(http.serve(metrics, move || not_ready(&fleet)));
 }
 
-fn not_ready((name, status): &(String, Status)) -> Option<String> {
-    dispatcher_daemon::not_ready(&format!("feed {name:?}"), status.phase, status.reason.as_ref())
+fn not_ready(fleet: &Fleet) -> Vec<String> {
+    let feeds = fleet.statuses().into_iter().filter_map(|(name, status)| {
+        dispatcher_daemon::not_ready(
+            &format!("feed {name:?}"),
+            status.phase,
+            status.reason.as_ref(),
+        )
+    });
+    let starting =
+        fleet.is_starting().then(|| instance_not_ready("it has yet to read the central state"));
+    starting.into_iter().chain(feeds).collect()
+}
+
+fn instance_not_ready(problem: &str) -> String {
+    format!("the instance is not ready: {problem}")
 }

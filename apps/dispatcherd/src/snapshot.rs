@@ -15,6 +15,7 @@ pub(crate) async fn snapshot(mut flags: Flags, format: Format) -> Result<(), Fau
         flags.collection.clone_from(&chosen);
         config::feeds(&config::layers(&flags)?.finish(), &flags)
     })?;
+    let feeds = feeds.discover().await?;
     let (feed, collection) =
         (feeds.only()?, chosen.as_deref().map(str::trim).filter(|it| *it != "*"));
     let owner = feed.request_snapshot(collection).await?.owner;

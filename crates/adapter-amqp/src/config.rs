@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A feed's exchange, and the broker that has it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct AmqpConfig {
     keys: ExchangeKeys,
     routing: Routing,
@@ -19,7 +19,7 @@ pub struct AmqpConfig {
     broker: Result<Connector, Fault>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct ExchangeKeys {
     exchange: String,
     exchange_type: Option<Kind>,

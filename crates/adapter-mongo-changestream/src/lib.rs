@@ -15,6 +15,7 @@
 mod builder;
 mod changes;
 mod fragments;
+mod idle;
 mod invalidations;
 mod options;
 mod shards;

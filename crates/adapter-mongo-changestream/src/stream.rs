@@ -7,6 +7,7 @@ use dispatcher_core::{Entry, Fault, Point, Position, Source};
 use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
 
 use crate::fragments::Fragments;
+use crate::idle::Idle;
 use crate::shards::Shards;
 use crate::token;
 use crate::watch::{Features, Watch, unreadable};
@@ -21,6 +22,7 @@ pub(crate) struct Stream {
     pub(crate) link: MongoLink,
     pub(crate) watch: Watch,
     cursor: Cursor,
+    idle: Idle,
     features: Features,
     fragments: Fragments,
     shards: Shards,
@@ -33,10 +35,12 @@ impl Stream {
     pub(crate) fn new(link: &MongoLink, watch: Watch) -> Self {
         let cursor =
             Cursor::new(link, &watch.database, format!("read the change stream of {watch}"));
+        let scope = (watch.database.clone(), watch.collection.clone());
         Self {
             link: link.clone(),
+            idle: Idle::new(link, scope.clone()),
             shards: Shards::new(link, cursor.sibling()),
-            cursor: cursor.following(watch.namespace()),
+            cursor: cursor.following(scope),
             watch,
             features: Features::Basic,
             fragments: Fragments::default(),
@@ -60,16 +64,14 @@ impl Stream {
         max_bytes: usize,
         wait: Duration,
     ) -> Result<Vec<Entry>, Fault> {
-        let position = self.position.take();
-        let mut position =
-            position.ok_or_else(|| Fault::transient("the change stream is not open"))?;
-        if let Some(known) = &position.history.shards
-            && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
-        {
-            position.history.shards = Some(self.shards.list(&self.watch, known).await?.into());
-            self.shards_seen_at = Instant::now();
+        let generation = self.link.watcher_generation();
+        if self.idle.was_interrupted() {
+            return Err(Fault::transient(
+                "the change stream that idle feeds share was interrupted",
+            ));
         }
-        // A drop or a rename ends the stream, and a new one starts after it.
+        let mut position = self.take_position().await?;
+        // An idle stream has closed its cursor. So does a drop or a rename.
         if !self.cursor.is_open() {
             self.start(start_after(&position)).await?;
         }
@@ -94,8 +96,23 @@ impl Stream {
                 entries.push(Entry::Position(position.clone()));
             }
         }
+        self.idle.record(generation, batch.is_empty() && self.cursor.is_open());
         self.position = Some(position);
         Ok(entries)
+    }
+
+    /// The position, with the shards listed again if that is due.
+    async fn take_position(&mut self) -> Result<Position, Fault> {
+        let position = self.position.take();
+        let mut position =
+            position.ok_or_else(|| Fault::transient("the change stream is not open"))?;
+        if let Some(known) = &position.history.shards
+            && self.shards_seen_at.elapsed() >= SHARDS_INTERVAL
+        {
+            position.history.shards = Some(self.shards.list(&self.watch, known).await?.into());
+            self.shards_seen_at = Instant::now();
+        }
+        Ok(position)
     }
 
     async fn reset(&mut self) -> Result<Deployment, Fault> {
@@ -165,6 +182,7 @@ impl Source for Stream {
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        let generation = self.link.watcher_generation();
         let deployment = self.reset().await?;
         deployment.recognize(from)?;
         self.start(start_after(from)).await?;
@@ -178,10 +196,17 @@ impl Source for Stream {
         }
         position.origin = Some(deployment.origin);
         self.position = Some(position);
+        self.idle.record(generation, true);
         Ok(())
     }
 
     async fn read(&mut self, max_bytes: usize) -> Result<Vec<Entry>, Fault> {
+        let mut position = self.take_position().await?;
+        let is_idle = self.idle.wait(&mut self.cursor, &mut position).await;
+        let position = self.position.insert(position);
+        if is_idle {
+            return Ok(vec![Entry::Position(position.clone())]);
+        }
         self.read_within(max_bytes, IDLE_WAIT).await
     }
 }

@@ -43,7 +43,8 @@ enum Step {
 
 impl Tail {
     pub(crate) fn new(link: &MongoLink, target: Target) -> Self {
-        let cursor = Cursor::oplog(link).following(target.namespace.clone());
+        let (database, collection) = target.namespace.split_once('.').unwrap_or_default();
+        let cursor = Cursor::oplog(link).following((database.into(), Some(collection.into())));
         Self {
             link: link.clone(),
             target,

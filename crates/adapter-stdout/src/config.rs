@@ -6,7 +6,7 @@ use dispatcher_core::Fault;
 use crate::StdoutPublisher;
 
 /// Standard output has no keys, and nothing to check.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StdoutConfig;
 
 impl PublisherConfig for StdoutConfig {

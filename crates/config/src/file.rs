@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use config::{FileFormat, Format, Map, Value};
 use dispatcher_core::Fault;
@@ -30,6 +31,16 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>, Fault> {
     }
     files.sort();
     Ok(files)
+}
+
+/// Each config file under `paths`, with the time of its last change and its size, where those can be
+/// read. The answer differs after any edit, and after a file is added or removed.
+pub fn file_versions(paths: &[PathBuf]) -> Vec<(PathBuf, Option<(SystemTime, u64)>)> {
+    let version = |file: PathBuf| {
+        let facts = file.metadata().ok().filter(|facts| facts.is_file());
+        (file, facts.and_then(|facts| Some((facts.modified().ok()?, facts.len()))))
+    };
+    paths.iter().flat_map(|path| expand(path).unwrap_or_default()).map(version).collect()
 }
 
 /// The file's text, with `\n` for line ends.

@@ -8,7 +8,7 @@ use dispatcher_core::Fault;
 
 use crate::declared::{self, Declared, Kind};
 use crate::keys::Keys;
-use crate::section::{Config, Flag};
+use crate::section::{Config, Flag, NamedTables};
 use crate::tree::{self, Path, dotted, fold, split};
 use crate::{file, literal};
 
@@ -49,16 +49,23 @@ impl Layers {
         self
     }
 
-    /// Gives each table `[parent.NAME]` the keys of `[defaults]`. See [`Config::named_sections`].
+    /// Gives each table `[parent.NAME]` the keys of `[defaults]`, and the keys `lists`, which come
+    /// with their descriptions. See [`Config::named_sections`].
     #[must_use]
-    pub fn named_tables(mut self, parent: &'static str, defaults: &'static str) -> Self {
-        self.config.named = Some((parent, defaults));
+    pub fn named_tables(
+        mut self,
+        parent: &'static str,
+        defaults: &'static str,
+        lists: &'static [(&'static str, &'static str)],
+    ) -> Self {
+        self.config.named.push(NamedTables { parent, defaults, lists });
         self
     }
 
     /// Adds files, and the `*.toml` files of folders, in order. A key whose name ends in `_file`
     /// is a path, which starts from its file's folder.
     pub fn files(mut self, paths: &[PathBuf]) -> Result<Self, Fault> {
+        self.config.paths.extend_from_slice(paths);
         for path in paths {
             for path in file::expand(path)? {
                 let mut layer = tree::leaves(&[], &file::parse(&path)?);
@@ -165,7 +172,8 @@ impl Layers {
     /// Variables cannot spell case or `-`, so `FEEDS__ACME_EU` finds `[feeds.Acme-eu]`.
     fn path_of_variable(&self, key: &str) -> Path {
         let mut path: Path = key.to_lowercase().split("__").map(str::to_owned).collect();
-        let names = self.config.table_names();
+        let named = self.config.named_under(&path[0]);
+        let names = named.map(|named| self.config.table_names(named.parent)).unwrap_or_default();
         if let [_, name, _, ..] = path.as_mut_slice()
             && !names.contains(&name.as_str())
             && let Some(known) = names.iter().find(|known| fold(known) == fold(name))
@@ -177,10 +185,9 @@ impl Layers {
 
     /// Whether `path` is a [map](Self::map), in its own table or in a named table.
     fn is_map(&self, path: &[String]) -> bool {
-        let path = match (self.config.named, path) {
-            (Some((parent, defaults)), [first, _, rest @ ..]) if first == parent => {
-                [&split(defaults), rest].concat()
-            }
+        let named = path.first().and_then(|first| self.config.named_under(first));
+        let path = match (named, path) {
+            (Some(named), [_, _, rest @ ..]) => [&split(named.defaults), rest].concat(),
             _ => path.to_vec(),
         };
         self.config.declared.iter().any(|(known, key)| key.kind == Kind::Map && *known == path)
@@ -190,13 +197,14 @@ impl Layers {
         let keys = || self.config.declared.iter().map(|(key, _)| key);
         let mut known: Vec<Path> = keys().cloned().collect();
         known.sort();
-        if let Some((parent, defaults)) = self.config.named {
+        for &NamedTables { parent, defaults, lists } in &self.config.named {
             // `[feed.outbox]` is a known table, so `[feeds.outbox]` must not be suggested for it.
             let is_known_table = path.len() > 2 && keys().any(|key| key.starts_with(&path[..2]));
             let name = path.get(1).filter(|_| path.len() > 2 || path[0] == parent);
             let table = [parent.to_owned(), name.map_or("NAME", String::as_str).to_owned()];
             let named = keys().filter(|key| key[0] == defaults && !is_known_table);
             known.extend(named.map(|key| [&table, &key[1..]].concat()));
+            known.extend(lists.iter().map(|(key, _)| [&table[..], &split(key)].concat()));
         }
         let is_entry = path.split_last().is_some_and(|(_, table)| self.is_map(table));
         let is_key = is_entry || !self.is_map(path) && known.iter().any(|key| key == path);

@@ -37,6 +37,7 @@ mod tree;
 mod value;
 
 pub use adapter::{Finding, PublisherConfig, Target, Verdict};
+pub use file::file_versions;
 pub use keys::Keys;
 pub use layers::Layers;
 pub use lease::Lease;

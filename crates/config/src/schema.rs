@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::declared::{Declared, Kind};
-use crate::section::Config;
+use crate::section::{Config, NamedTables};
 
 /// One or more numbers, each with a unit, or nothing.
 const DURATION: &str = r"^\s*([0-9.]+\s*[A-Za-zµ]+\s*)*$";
@@ -25,11 +25,24 @@ impl Config {
             });
             *place = of_key(key);
         }
-        if let Some((parent, defaults)) = self.named {
+        for &NamedTables { parent, defaults, lists } in &self.named {
+            let mut each = json!({ "$ref": format!("#/properties/{defaults}") });
+            if !lists.is_empty() {
+                each = table();
+                let keys = root["properties"][defaults]["properties"].as_object();
+                for key in keys.into_iter().flat_map(|keys| keys.keys()) {
+                    let reference = format!("#/properties/{defaults}/properties/{key}");
+                    each["properties"][key] = json!({ "$ref": reference });
+                }
+            }
+            for &(key, description) in lists {
+                let (kind, description) = (Kind::List, Some(description));
+                each["properties"][key] = of_key(&Declared { kind, default: None, description });
+            }
             root["properties"][parent] = json!({
                 "type": "object",
                 "description": format!("Each table here takes the keys of [{defaults}], which holds their defaults."),
-                "additionalProperties": { "$ref": format!("#/properties/{defaults}") },
+                "additionalProperties": each,
             });
         }
         root

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use config::{Value, ValueKind};
 use dispatcher_core::Fault;
@@ -16,20 +17,32 @@ use crate::tree::{self, Path, dotted, split};
 use crate::value::{Error, ValueDeserializer};
 
 /// The merged layers. It holds known keys only.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     pub(crate) root: Value,
     /// The keys that the program accepts, in the order of their declaration.
     pub(crate) declared: Vec<(Path, Declared)>,
     /// For each key, the number of the last layer that set it.
     pub(crate) layers: HashMap<Path, usize>,
-    /// The parent of the named tables, and the table that has their defaults.
-    pub(crate) named: Option<(&'static str, &'static str)>,
+    pub(crate) named: Vec<NamedTables>,
+    /// The files and folders that it was read from.
+    pub(crate) paths: Vec<PathBuf>,
     pub(crate) prefix: Option<&'static str>,
     pub(crate) flags: Vec<Flag>,
 }
 
+/// The tables `[parent.NAME]`.
+#[derive(Clone, Copy)]
+pub(crate) struct NamedTables {
+    pub(crate) parent: &'static str,
+    /// The table whose keys they take, and which holds their defaults.
+    pub(crate) defaults: &'static str,
+    /// Further keys, each a list, with their descriptions.
+    pub(crate) lists: &'static [(&'static str, &'static str)],
+}
+
 /// A command-line flag that sets a key.
+#[derive(Clone)]
 pub struct Flag {
     /// Such as `--database`.
     pub name: &'static str,
@@ -61,19 +74,30 @@ pub struct Section<'a> {
 }
 
 impl Config {
-    /// The table with this dotted name.
+    /// The table with this dotted name. The empty name gives the keys that are in no table.
     pub fn section(&self, name: &str) -> Section<'_> {
         Section { config: self, tables: vec![split(name)] }
     }
 
-    /// Each [named table](crate::Layers::named_tables), sorted, with the table of defaults below it.
-    pub fn named_sections(&self) -> Vec<(&str, Section<'_>)> {
-        let Some((parent, defaults)) = self.named else { return Vec::new() };
-        let tables = |name: &str| vec![vec![parent.to_owned(), name.to_owned()], split(defaults)];
-        self.table_names()
+    /// Each [named table](crate::Layers::named_tables) of `parent`, sorted, with the table of defaults
+    /// below it.
+    pub fn named_sections(&self, parent: &str) -> Vec<(&str, Section<'_>)> {
+        let Some(named) = self.named_under(parent) else { return Vec::new() };
+        let tables =
+            |name: &str| vec![vec![parent.to_owned(), name.to_owned()], split(named.defaults)];
+        self.table_names(parent)
             .into_iter()
             .map(|name| (name, Section { config: self, tables: tables(name) }))
             .collect()
+    }
+
+    /// The files and folders that it was read from.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    pub(crate) fn named_under(&self, parent: &str) -> Option<NamedTables> {
+        self.named.iter().copied().find(|named| named.parent == parent)
     }
 
     /// Every value, sorted by key.
@@ -98,9 +122,8 @@ impl Config {
         self.flags.iter().find(|flag| split(flag.key) == path)
     }
 
-    pub(crate) fn table_names(&self) -> Vec<&str> {
-        let parent =
-            self.named.and_then(|(parent, _)| tree::table(tree::get(&self.root, &split(parent))?));
+    pub(crate) fn table_names(&self, parent: &str) -> Vec<&str> {
+        let parent = tree::get(&self.root, &split(parent)).and_then(tree::table);
         let mut names: Vec<_> =
             parent.into_iter().flatten().map(|(name, _)| name.as_str()).collect();
         names.sort_unstable();
@@ -149,6 +172,36 @@ impl<'a> Section<'a> {
             let read = read.map_err(|cause| invalid_value(&path, value, cause))?;
             add(all, name, read).map_err(|cause| invalid_value(&path, value, cause))
         })
+    }
+
+    /// The text of each key that is set, also in the tables within the section. It is for comparing
+    /// two sections, and not for showing: no secret is masked.
+    pub fn texts(&self) -> BTreeMap<String, String> {
+        let mut texts =
+            BTreeMap::from_iter(self.leaves().map(|(key, _, value)| (key, tree::text(&value))));
+        texts.retain(|_, text| !text.is_empty());
+        texts
+    }
+
+    /// Hands `read` a copy of the section that has other texts for some keys. Each keeps its origin.
+    /// The keys are spelt as in [`texts`](Self::texts).
+    pub fn with_texts<T>(
+        &self,
+        texts: &BTreeMap<String, String>,
+        read: impl FnOnce(&Section) -> T,
+    ) -> T {
+        let mut config = self.config.clone();
+        let known =
+            BTreeMap::from_iter(self.leaves().map(|(key, path, value)| (key, (path, value))));
+        for (key, text) in texts {
+            let (path, origin) = match known.get(key) {
+                Some((path, value)) => (path.clone(), value.origin().unwrap_or_default()),
+                None => (split(key), "default"),
+            };
+            let value = Value::new(Some(&origin.to_owned()), text.as_str());
+            tree::set(&mut config.root, &[self.tables[0].clone(), path].concat(), value);
+        }
+        read(&Section { config: &config, tables: self.tables.clone() })
     }
 
     /// The whole config, for the keys of other tables.
@@ -212,6 +265,15 @@ impl<'a> Section<'a> {
             None => "set the key in the config".to_owned(),
         };
         Fault::config(format!("{} {problem}", self.describe(key))).with_fix(fix)
+    }
+
+    /// Each value with its key, as text and in parts. One that overrides another comes after it.
+    fn leaves(&self) -> impl Iterator<Item = (String, Path, Value)> {
+        let tables = self.tables.iter().rev();
+        let tables = tables.filter_map(|path| tree::table(tree::get(&self.config.root, path)?));
+        let leaves = tables.flat_map(|members| tree::leaves(&[], members));
+        let values = leaves.filter(|(_, value)| tree::table(value).is_none());
+        values.map(|(path, value)| (dotted(&path), path, value))
     }
 
     fn describe(&self, key: &str) -> String {

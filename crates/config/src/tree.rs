@@ -8,7 +8,7 @@ use crate::mask::mask;
 pub(crate) type Path = Vec<String>;
 
 pub(crate) fn split(key: &str) -> Path {
-    key.split('.').map(str::to_owned).collect()
+    key.split('.').filter(|part| !part.is_empty()).map(str::to_owned).collect()
 }
 
 /// The key as TOML spells it.

@@ -66,6 +66,8 @@ pub enum Ownership {
         /// That instance's name.
         owner: String,
     },
+    /// An operator has paused the feed, so no instance gets the lease.
+    Paused,
 }
 
 impl LeaseKeeper {
@@ -84,7 +86,7 @@ impl LeaseKeeper {
     pub fn due(&self, now: Uptime) -> Option<LeaseRequest> {
         (now >= self.due_at).then_some(match self.ownership {
             Some(Ownership::Sole | Ownership::Leased { .. }) => LeaseRequest::Renew,
-            Some(Ownership::Standby { .. }) | None => LeaseRequest::Acquire,
+            Some(Ownership::Standby { .. } | Ownership::Paused) | None => LeaseRequest::Acquire,
         })
     }
 
@@ -114,7 +116,8 @@ impl LeaseKeeper {
     /// Reports a request that failed, or any write that got [`Fault::deposed`]. Only that fault
     /// ends the lease early.
     pub fn failed(&mut self, fault: &Fault, now: Uptime) {
-        if fault.class() == FaultClass::Deposed || self.other_owner().is_some() {
+        if fault.class() == FaultClass::Deposed || self.other_owner().is_some() || self.is_paused()
+        {
             self.ownership = None;
         }
         if self.ownership != Some(Ownership::Sole) {
@@ -133,7 +136,7 @@ impl LeaseKeeper {
         match self.ownership {
             Some(Ownership::Sole) => Uptime::MAX,
             Some(Ownership::Leased { .. }) => self.granted_at.saturating_add(self.ttl / 10 * 9),
-            Some(Ownership::Standby { .. }) | None => Uptime::ZERO,
+            Some(Ownership::Standby { .. } | Ownership::Paused) | None => Uptime::ZERO,
         }
     }
 
@@ -151,6 +154,11 @@ impl LeaseKeeper {
             Some(Ownership::Standby { owner }) => Some(owner),
             _ => None,
         }
+    }
+
+    /// Whether the last answer was that the feed is paused.
+    pub fn is_paused(&self) -> bool {
+        self.ownership == Some(Ownership::Paused)
     }
 
     fn standby_wait(&self) -> Duration {

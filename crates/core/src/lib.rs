@@ -8,6 +8,7 @@
 //! | Find the position that is safe to save | [`Tracker`] |
 //! | Keep a checkpoint that later releases can open | [`ResumeState`] |
 //! | Let one of several instances work | [`LeaseKeeper`] |
+//! | Share feeds evenly between instances | [`balance`] |
 //! | Write BSON as JSON, or in an envelope | [`json`], [`envelope`] |
 //! | Drive a whole feed from a loop of your own | [`machine`] |
 //!
@@ -35,7 +36,9 @@
 //! ```
 
 mod backoff;
+pub mod balance;
 mod commit;
+mod control;
 mod document_id;
 pub mod envelope;
 mod fault;
@@ -65,6 +68,7 @@ pub use backoff::Backoff;
 pub use bson;
 pub use bytes;
 pub use commit::{Commit, CommitEvent, StreamId, StreamKey, token_floor, token_time};
+pub use control::{Control, Report};
 pub use document_id::DocumentId;
 pub use fault::{Fault, FaultClass};
 pub use halt::Halt;

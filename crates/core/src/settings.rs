@@ -21,6 +21,8 @@ pub struct Settings {
     pub max_in_flight_bytes: NonZeroUsize,
     /// How soon a delivery is saved, which bounds the duplicates after a crash; 250 ms by default.
     pub checkpoint_interval: Duration,
+    /// How often a position is saved that has moved without any delivery; 5 s by default.
+    pub idle_checkpoint_interval: Duration,
     /// How far before the lost position a replay's window begins; 5 minutes by default.
     pub replay_lookback: Duration,
     /// Whether that window is enough where a replay cannot be shown to be complete. It can then
@@ -47,6 +49,7 @@ impl Default for Settings {
             max_in_flight: NonZeroUsize::MIN.saturating_add(1024 - 1),
             max_in_flight_bytes: NonZeroUsize::MIN.saturating_add((16 << 20) - 1),
             checkpoint_interval: Duration::from_millis(250),
+            idle_checkpoint_interval: Duration::from_secs(5),
             replay_lookback: Duration::from_secs(5 * 60),
             accept_replay_window: false,
             lease_ttl: Duration::from_secs(6),

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{Fault, Progress, RecordRef, SnapshotProgress};
+use serde::{Deserialize, Serialize};
+
+use crate::{ClusterTime, Fault, Progress, RecordRef, SnapshotProgress};
 
 /// Something that happened to a feed.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,7 +49,8 @@ pub enum Event {
 }
 
 /// What a feed is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Phase {
     /// It cannot work until it reaches a server.
@@ -55,6 +58,8 @@ pub enum Phase {
     Connecting,
     /// Another instance owns it.
     Standby,
+    /// An operator has paused it.
+    Paused,
     /// It publishes stored commits.
     Replaying,
     /// It publishes commits as they are written.
@@ -68,9 +73,21 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// Whether the feed is doing its job: live, replaying or on standby.
+    /// Every phase, from the one that most needs an operator to the one that least does.
+    pub const WORST_FIRST: [Self; 8] = [
+        Self::Halted,
+        Self::Stalled,
+        Self::Connecting,
+        Self::Stopped,
+        Self::Paused,
+        Self::Replaying,
+        Self::Live,
+        Self::Standby,
+    ];
+
+    /// Whether the feed is doing what was asked of it: live, replaying, on standby or paused.
     pub fn is_ready(self) -> bool {
-        matches!(self, Self::Live | Self::Replaying | Self::Standby)
+        matches!(self, Self::Live | Self::Replaying | Self::Standby | Self::Paused)
     }
 }
 
@@ -79,6 +96,7 @@ impl std::fmt::Display for Phase {
         f.pad(match self {
             Self::Connecting => "connecting",
             Self::Standby => "standby",
+            Self::Paused => "paused",
             Self::Replaying => "replaying",
             Self::Live => "live",
             Self::Stalled => "stalled",
@@ -122,6 +140,8 @@ pub struct Status {
     pub in_flight: usize,
     /// The age of the oldest undelivered work; zero for a feed that is up to date.
     pub lag: Duration,
+    /// Everything written before this time has been delivered. `None` during a replay.
+    pub position: Option<ClusterTime>,
     /// Time since this owner last saved, or loaded, the checkpoint.
     pub checkpoint_age: Option<Duration>,
     /// How much of a snapshot has been delivered, while one is under way or due.

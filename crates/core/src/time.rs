@@ -37,6 +37,14 @@ impl ClusterTime {
         }
     }
 
+    /// The earliest reading after this one.
+    pub fn next(self) -> Self {
+        match self.increment.checked_add(1) {
+            Some(increment) => Self { increment, ..self },
+            None => Self { seconds: self.seconds.saturating_add(1), increment: 0 },
+        }
+    }
+
     /// The time in a change stream's token, which is hex and opens with 0x82 and a timestamp.
     pub fn of_resume_token(data: &str) -> Option<Self> {
         let word =

@@ -60,7 +60,7 @@ impl TryFrom<Scalar> for Address {
 
 /// A bound port that does not answer yet.
 #[derive(Debug)]
-pub struct Http(TcpListener);
+pub struct Http(TcpListener, Router);
 
 impl Http {
     /// Takes the port that `http.listen` names, if any, and logs which one it is.
@@ -75,7 +75,20 @@ impl Http {
         let listener = TcpListener::bind(&address).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         tracing::info!(%address, "serving /healthz, /readyz and /metrics");
-        Ok(Some(Self(listener)))
+        Ok(Some(Self(listener, Router::new())))
+    }
+
+    /// Adds `/readyz/instance`. `problems` lists what keeps the process itself from working.
+    #[must_use]
+    pub fn with_instance_probe<F: Future<Output = Vec<String>> + Send + 'static>(
+        self,
+        problems: impl Fn() -> F + Clone + Send + Sync + 'static,
+    ) -> Self {
+        let answer = move || {
+            let problems = problems();
+            async { readiness(problems.await) }
+        };
+        Self(self.0, self.1.route("/readyz/instance", get(answer)))
     }
 
     /// Answers for ever. `not_ready` lists what keeps the program from being ready, a line each.
@@ -84,7 +97,8 @@ impl Http {
         metrics: Registry,
         not_ready: impl Fn() -> Vec<String> + Send + Sync + 'static,
     ) {
-        let service = TowerToHyperService::new(routes(Arc::new(metrics), Arc::new(not_ready)));
+        let service =
+            TowerToHyperService::new(routes(Arc::new(metrics), Arc::new(not_ready)).merge(self.1));
         let mut open = VecDeque::<AbortHandle>::new();
         loop {
             let (socket, _) = Listener::accept(&mut self.0).await;
@@ -112,14 +126,16 @@ pub fn not_ready(subject: &str, phase: Phase, reason: Option<&Fault>) -> Option<
     (!phase.is_ready()).then(|| format!("{subject} is {phase}{}", kind.unwrap_or_default()))
 }
 
+fn readiness(reasons: Vec<String>) -> (StatusCode, String) {
+    let lines = reasons.into_iter().map(|reason| one_line(&mask_words(&reason)) + "\n");
+    match lines.collect::<String>() {
+        none if none.is_empty() => (StatusCode::OK, "ready\n".to_owned()),
+        reasons => (StatusCode::SERVICE_UNAVAILABLE, reasons),
+    }
+}
+
 fn routes(metrics: Arc<Registry>, not_ready: Arc<dyn Fn() -> Vec<String> + Send + Sync>) -> Router {
-    let ready = move || {
-        let lines = not_ready().into_iter().map(|reason| one_line(&mask_words(&reason)) + "\n");
-        std::future::ready(match lines.collect::<String>() {
-            none if none.is_empty() => (StatusCode::OK, "ready\n".to_owned()),
-            reasons => (StatusCode::SERVICE_UNAVAILABLE, reasons),
-        })
-    };
+    let ready = move || std::future::ready(readiness(not_ready()));
     let scrape = move || {
         let mut text = String::new();
         let content_type = [(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)];

@@ -25,18 +25,21 @@ const COUNTERS: [Metric<u64>; 8] = [
     ("dispatcher_reconnects", "Times that a working connection was lost.", |s| s.reconnects),
 ];
 
-const GAUGES: [Metric<f64>; 9] = [
+const GAUGES: [Metric<f64>; 10] = [
     ("dispatcher_in_flight", "Messages that await a confirm.", |s| s.in_flight as f64),
     ("dispatcher_lag_seconds", "Age of the oldest undelivered work.", |s| s.lag.as_secs_f64()),
     ("dispatcher_checkpoint_age_seconds", "Time since this owner saved the checkpoint.", |s| {
         s.checkpoint_age.unwrap_or_default().as_secs_f64()
     }),
     ("dispatcher_leader", "1 while this instance owns the feed.", |s| s.leader.into()),
-    ("dispatcher_ready", "1 while the feed is live, replaying or on standby.", |s| {
+    ("dispatcher_ready", "1 while the feed is live, replaying, paused or on standby.", |s| {
         s.phase.is_ready().into()
     }),
     ("dispatcher_halted", "1 once the feed has ended with a failure.", |s| {
         (s.phase == Phase::Halted).into()
+    }),
+    ("dispatcher_paused", "1 while an operator has paused the feed.", |s| {
+        (s.phase == Phase::Paused).into()
     }),
     ("dispatcher_snapshot_collections", "Collections whose snapshot is under way or due.", |s| {
         let count =
@@ -55,6 +58,13 @@ impl<F: Fn() -> Vec<(String, Status)> + Send + Sync + 'static> Collector for Fee
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let feeds: Vec<_> =
             self.0().into_iter().map(|(name, status)| ([("feed", name)], status)).collect();
+        let help = "How many feeds are in each phase on this instance.";
+        let mut metric =
+            encoder.encode_descriptor("dispatcher_feeds", help, None, MetricType::Gauge)?;
+        for phase in Phase::WORST_FIRST {
+            let count = feeds.iter().filter(|(_, status)| status.phase == phase).count() as i64;
+            metric.encode_family(&[("phase", phase.to_string())])?.encode_gauge(&count)?;
+        }
         for (name, help, read) in COUNTERS {
             let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             for (label, status) in &feeds {

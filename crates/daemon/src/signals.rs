@@ -9,6 +9,9 @@ use dispatcher_core::Fault;
 /// Whether the program should end when its terminal closes.
 static ENDS_WITH_TERMINAL: AtomicBool = AtomicBool::new(false);
 
+/// Whether SIGHUP reloads the config, and so is not ignored.
+static RELOADS: AtomicBool = AtomicBool::new(false);
+
 /// The signals that ask for a clean stop, caught from the moment that this is made: SIGTERM, SIGINT
 /// and SIGQUIT, and SIGHUP for a command that prints to a terminal.
 #[derive(Debug)]
@@ -39,6 +42,23 @@ impl Signals {
     }
 }
 
+/// SIGHUP, for a daemon that reloads its config. It is caught from the moment that this is made.
+#[derive(Debug)]
+pub struct ReloadSignal(Signals);
+
+impl ReloadSignal {
+    /// Starts catching it.
+    pub fn listen() -> Result<Self, Fault> {
+        RELOADS.store(true, Ordering::Relaxed);
+        Ok(Self(Signals(platform::reloading().map_err(failed)?)))
+    }
+
+    /// Waits for it. Cancelling it loses no signal.
+    pub async fn received(&mut self) {
+        self.0.next().await;
+    }
+}
+
 /// Notes that the program runs a command, and not the daemon. A command ends with its terminal.
 /// `nohup` takes both outputs off the terminal, so a command under it goes on.
 pub(crate) fn run_as_command() {
@@ -53,7 +73,9 @@ pub(crate) fn ignore_others() -> Result<(), Fault> {
     tokio::spawn(async move {
         loop {
             let name = signals.next().await;
-            tracing::warn!("ignoring {name}; SIGTERM stops the program");
+            if name != "SIGHUP" || !RELOADS.load(Ordering::Relaxed) {
+                tracing::warn!("ignoring {name}; SIGTERM stops the program");
+            }
         }
     });
     Ok(())
@@ -92,6 +114,10 @@ mod platform {
         IGNORED.into_iter().chain((!with_terminal).then_some(HANGUP)).map(listen).collect()
     }
 
+    pub(super) fn reloading() -> Result<Vec<(&'static str, Listener)>> {
+        Ok(vec![listen(HANGUP)?])
+    }
+
     fn listen((name, kind): (&'static str, SignalKind)) -> Result<(&'static str, Listener)> {
         Ok((name, signal(kind)?))
     }
@@ -125,6 +151,10 @@ mod platform {
     }
 
     pub(super) fn ignored(_: bool) -> Result<Vec<(&'static str, Listener)>> {
+        Ok(Vec::new())
+    }
+
+    pub(super) fn reloading() -> Result<Vec<(&'static str, Listener)>> {
         Ok(Vec::new())
     }
 }

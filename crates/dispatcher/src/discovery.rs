@@ -1,203 +1,155 @@
-//! Looks at a database to propose the keys of a new feed.
+//! A table `[discover.NAME]`, which makes a feed for each database that matches its pattern.
 
-use dispatcher_config::{Config, Keys};
+use std::collections::BTreeMap;
+use std::fmt;
+
+use dispatcher_config::{Config, Keys, Section};
 use dispatcher_core::Fault;
-use dispatcher_mongo_history::Shape;
-use dispatcher_mongo_link::{LinkError, MongoLink, NamespaceKind};
-use serde::Deserialize;
+use wildmatch::WildMatchPattern;
 
-use crate::keys::{Content, check_database_name};
+use crate::adapters::RESERVED_DATABASES;
+use crate::feed::{Context, Feed};
+use crate::pattern::{Captures, Pattern, fill};
 
-/// The most collections that are searched for an event store or an outbox.
-const MAX_SEARCHED: usize = 200;
-/// The most names that a message lists.
-const MAX_LISTED: usize = 20;
-/// The name in the sample configs.
-const COMMITS_EXCHANGE: &str = "tw.commits.exchange";
+pub(crate) const PARENT: &str = "discover";
+pub(crate) const LISTS: &[(&str, &str)] = &[(
+    "exclude",
+    "The databases to leave out, by their names or by what the pattern captures. * stands for any text.",
+)];
+/// The keys that take captures and no other placeholder.
+const PLAIN_KEYS: [&str; 2] = ["tenant", "exchange"];
+const TEMPLATE_KEYS: [&str; 2] = ["routing_key", "message_type"];
 
-/// The keys that a feed's config still lacks, chosen by what its database holds.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Proposal {
-    /// What the collection holds and what the feed will publish, as a sentence.
-    pub summary: String,
-    /// Dotted keys and their values.
-    pub values: Vec<(&'static str, String)>,
-    /// Whether the feed publishes an outbox.
-    pub is_outbox: bool,
+/// A name in which `*` stands for any text. No name has a NUL.
+pub(crate) type Wildcard = WildMatchPattern<'*', '\0'>;
+
+pub(crate) struct Discovery {
+    pub(crate) name: String,
+    pattern: Pattern,
+    exclude: Vec<Wildcard>,
+    config: Config,
+    /// The feed of a database that need not exist.
+    pub(crate) example: Feed,
 }
 
-/// The keys of `[feed]` that a proposal depends on.
-#[derive(Deserialize)]
-struct Given {
+#[derive(serde::Deserialize)]
+struct DiscoveryKeys {
     database: String,
-    collection: Option<String>,
-    exchange: Option<String>,
     #[serde(default)]
-    publish: Content,
+    exclude: Vec<String>,
 }
 
-impl Keys for Given {}
+impl Keys for DiscoveryKeys {}
 
-#[derive(Clone, Copy, PartialEq)]
-enum Holds {
-    Missing,
-    Nothing,
-    Commits,
-    Outbox,
-    Documents,
-    Collections,
-}
+impl Discovery {
+    pub(crate) fn read(
+        name: &str,
+        section: &Section,
+        context: &mut Context,
+    ) -> Result<Self, Fault> {
+        let DiscoveryKeys { database, exclude } = section.read()?;
+        let pattern = Pattern::parse(&database).map_err(|cause| {
+            section.invalid("database", cause).with_fix("write a pattern such as \"lx3_{tenant}\"")
+        })?;
+        if name.trim().is_empty() || context.state.is_none() {
+            let fix = "name the table, as in [discover.tenants], and add [state] with database = \"dispatcher\"";
+            let cause = format!("[discover.{name}] needs a name, and the key state.database");
+            return Err(Fault::config(cause).with_fix(fix));
+        } else if section.origin("tenant") == Some("variable TENANT") {
+            let refusal = section.invalid("tenant", "every discovered feed would send this tenant");
+            return Err(refusal.with_fix("unset TENANT"));
+        }
+        let example = pattern.example();
+        let captures = pattern.captures(&example).unwrap_or_default();
+        let texts = section.texts();
+        let has_unknown = |key: &&str| {
+            texts.get(*key).is_some_and(|text| fill(text, &captures).contains(['{', '}']))
+        };
+        if let Some(key) = PLAIN_KEYS.into_iter().find(has_unknown) {
+            let names =
+                Vec::from_iter(captures.keys().map(|name| format!("{{{name}}}"))).join(", ");
+            let refusal = section.invalid(key, "it has a placeholder that is not a capture");
+            return Err(refusal.with_fix(format!("use only what database captures: {names}")));
+        }
+        let example = read_feed(name, section, (&example, &captures), false, context)?;
+        context.share_publisher(&example);
+        Ok(Self {
+            name: name.to_owned(),
+            pattern,
+            exclude: exclude.iter().map(|name| Wildcard::new(name)).collect(),
+            config: section.config().clone(),
+            example,
+        })
+    }
 
-impl Proposal {
-    /// Reads `[mongodb]` and `[feed]`, and two documents of each collection that is in question. It
-    /// changes nothing.
-    pub async fn discover(config: &Config) -> Result<Self, Fault> {
-        let (link, section) = (MongoLink::from_config(config)?, config.section("feed"));
-        let Given { database, collection, exchange, mut publish } = section.read()?;
-        check_database_name(&section, &database)?;
-        if let Some(collection) = &collection {
-            MongoLink::check_collection_name(&section, "collection", collection)?;
-        }
-        link.deployment().await?;
-        link.require_database(&database).await?;
+    pub(crate) fn matches(&self, database: &str, context: &Context) -> bool {
+        self.captures(database, context).is_some()
+    }
 
-        let mut values = Vec::new();
-        let collection = match collection {
-            Some(collection) => collection,
-            None if publish == Content::Changes || section.origin("collections").is_some() => {
-                values.push(("feed.collection", "*".to_owned()));
-                "*".to_owned()
-            }
-            None => {
-                let found = only_source(&link, &database).await?;
-                values.push(("feed.collection", found.clone()));
-                found
-            }
-        };
-        let holds = match &*collection {
-            "*" => Holds::Collections,
-            name if link.require_collection(&database, name).await? == NamespaceKind::Missing => {
-                Holds::Missing
-            }
-            name => sample(&link, &database, name)
-                .await
-                .map_err(|error| error.needing(&format!("the action find on {database}.{name}")))?,
-        };
-        let found = match holds {
-            Holds::Commits => "is an event store",
-            Holds::Outbox => "is an outbox",
-            Holds::Documents if publish == Content::Outbox => "has documents of its own shape",
-            Holds::Documents => "is not an event store",
-            Holds::Collections => "is the whole database",
-            Holds::Nothing => "is empty",
-            Holds::Missing => "does not exist yet",
-        };
-        let found = format!("{database}.{collection} {found}");
-        if section.origin("publish") == Some("default") {
-            match holds {
-                Holds::Outbox | Holds::Nothing | Holds::Missing
-                    if holds == Holds::Outbox || is_named_as_outbox(&collection) =>
-                {
-                    publish = Content::Outbox;
-                    values.push(("feed.publish", "outbox".to_owned()));
-                }
-                Holds::Documents if is_named_as_outbox(&collection) => {
-                    return Err(Fault::config(format!("{database}.{collection} is named as an outbox, but its documents have an unknown shape")).with_fix(
-                        "set the variable DISPATCHERD_FEED__PUBLISH to outbox, and name its fields \
-                         with variables such as DISPATCHERD_FEED__OUTBOX__BODY=/data and \
-                         DISPATCHERD_FEED__OUTBOX__KEY=/orderId",
-                    ));
-                }
-                Holds::Documents | Holds::Collections => {
-                    publish = Content::Changes;
-                    values.push(("feed.publish", "changes".to_owned()));
-                }
-                // An event store needs a unique index that would break any other application.
-                Holds::Nothing | Holds::Missing if !is_named_by_tapeworm(&collection) => {
-                    return Err(Fault::config(format!("{found}, so its purpose is unknown")).with_fix(
-                        "set the variable DISPATCHERD_FEED__PUBLISH to commits for an event store, \
-                         to outbox for an outbox, or to changes for any other collection",
-                    ));
-                }
-                _ => {}
-            }
+    /// The feed of a database that [`matches`](Self::matches). A new one starts at its beginning.
+    pub(crate) fn feed(
+        &self,
+        database: &str,
+        is_new: bool,
+        context: &Context,
+    ) -> Result<Feed, Fault> {
+        let mut sections = self.config.named_sections(PARENT);
+        sections.retain(|(name, _)| *name == self.name);
+        let found = sections.first().zip(self.captures(database, context));
+        let ((name, section), captures) = found
+            .ok_or_else(|| Fault::config(format!("{database:?} does not match the pattern")))?;
+        if database.contains(['*', '?', '{', '}', ',']) {
+            return Err(Fault::config(
+                "a feed cannot read a database with any of * ? { } , in its name",
+            )
+            .with_fix("add the database to the key exclude"));
         }
-        if exchange.is_none() {
-            let name = match publish {
-                Content::Commits => COMMITS_EXCHANGE.to_owned(),
-                Content::Events | Content::Outbox => format!("{database}.events"),
-                Content::Changes => format!("{database}.changes"),
-            };
-            values.push(("feed.exchange", name));
-        }
-        let each = match publish {
-            Content::Commits => "commit",
-            Content::Events | Content::Outbox => "event",
-            Content::Changes => "insert, update and delete",
-        };
-        let summary = format!("{found}. The feed publishes each {each}.");
-        Ok(Self { summary, values, is_outbox: publish == Content::Outbox })
+        read_feed(name, section, (database, &captures), is_new, context)
+    }
+
+    fn captures(&self, database: &str, context: &Context) -> Option<Captures> {
+        let captures = self.pattern.captures(database)?;
+        let is_state = context.state.as_ref().is_some_and(|state| state.database() == database);
+        let excludes = |name: &str| self.exclude.iter().any(|it| it.matches(name));
+        let is_excluded = excludes(database) || captures.values().any(|value| excludes(value));
+        (!is_excluded && !is_state && !RESERVED_DATABASES.contains(&database)).then_some(captures)
     }
 }
 
-async fn only_source(link: &MongoLink, database: &str) -> Result<String, Fault> {
-    let mut names = link.collection_names(database).await?;
-    names.retain(|name| !name.starts_with("system."));
-    names.sort();
-    let choose = |problem: String, names: &[String]| {
-        let more = if names.len() > MAX_LISTED { ", and others" } else { "" };
-        let listed = names[..names.len().min(MAX_LISTED)].join(", ");
-        Fault::config(problem).with_fix(format!(
-            "pass --collection with one of {listed}{more}, or with '*' for the changes of all"
-        ))
+pub(crate) fn feed_name(discovery: &str, database: &str) -> String {
+    format!("{discovery}/{database}")
+}
+
+fn read_feed(
+    name: &str,
+    section: &Section,
+    (database, captures): (&str, &Captures),
+    is_new: bool,
+    context: &Context,
+) -> Result<Feed, Fault> {
+    let takes_captures = |key: &str| {
+        PLAIN_KEYS.contains(&key) || TEMPLATE_KEYS.contains(&key) || key.starts_with("headers.")
     };
-    if names.is_empty() {
-        return Err(Fault::config(format!(
-            "the database {database:?} has no collection that this user may see"
-        ))
-        .with_fix("check --database, or pass --collection with the name that it will have"));
-    } else if names.len() > MAX_SEARCHED {
-        let problem = format!("the database {database:?} has too many collections to search");
-        return Err(choose(problem, &names));
+    let templates = section.texts().into_iter().filter(|(key, _)| takes_captures(key));
+    let mut texts = BTreeMap::from_iter(templates.map(|(key, text)| (key, fill(&text, captures))));
+    if let Some(tenant) = captures.get("tenant") {
+        texts.entry("tenant".to_owned()).or_insert_with(|| tenant.clone());
     }
-    let mut stores = Vec::new();
-    for name in &names {
-        match sample(link, database, name).await {
-            Ok(Holds::Commits | Holds::Outbox) => stores.push(name.clone()),
-            Ok(Holds::Nothing) if is_named_by_tapeworm(name) || is_named_as_outbox(name) => {
-                stores.push(name.clone())
-            }
-            Err(error) if !error.is_refusal() => return Err(error.into()),
-            _ => {}
-        }
-    }
-    match &*stores {
-        [store] => Ok(store.clone()),
-        [] => Err(choose(
-            format!("no collection of {database:?} holds commits or is an outbox"),
-            &names,
-        )),
-        _ => Err(choose(
-            format!("several collections of {database:?} hold commits or are outboxes"),
-            &stores,
-        )),
-    }
+    texts.extend(is_new.then(|| ("start".to_owned(), "beginning".to_owned())));
+    // Excluding another database must not count as a change to this feed.
+    texts.extend([
+        ("database".to_owned(), database.to_owned()),
+        ("exclude".to_owned(), String::new()),
+    ]);
+    let mut feed = section
+        .with_texts(&texts, |section| Feed::read(&feed_name(name, database), section, context))?;
+    feed.is_discovered = true;
+    feed.excluded.extend(feed.store.collection().map(str::to_owned));
+    Ok(feed)
 }
 
-async fn sample(link: &MongoLink, database: &str, collection: &str) -> Result<Holds, LinkError> {
-    Ok(match Shape::read(link, database, collection).await? {
-        Shape::Empty => Holds::Nothing,
-        Shape::Commits => Holds::Commits,
-        Shape::Outbox => Holds::Outbox,
-        _ => Holds::Documents,
-    })
-}
-
-fn is_named_by_tapeworm(collection: &str) -> bool {
-    collection.starts_with("tw_") && collection.ends_with("_commits")
-}
-
-fn is_named_as_outbox(collection: &str) -> bool {
-    collection.to_lowercase().contains("outbox")
+impl fmt::Debug for Discovery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Discovery").field("name", &self.name).finish_non_exhaustive()
+    }
 }

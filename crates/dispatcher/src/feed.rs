@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use dispatcher_config::{Finding, Section, Target};
@@ -12,16 +13,20 @@ use dispatcher_runtime::Dispatcher;
 use dispatcher_runtime::encode::Headers;
 
 use crate::adapters::{
-    AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, PublisherCheck,
-    PublisherName, Records, WatchMode,
+    AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, CentralState,
+    PublisherCheck, PublisherName, Records, WatchMode,
 };
 use crate::keys::{AfterDelivery, Content, FeedKeys, check_database_name};
 use crate::outbox_keys::OutboxKeys;
 use crate::requests::WithRequests;
 
 /// One feed of a config: a collection, where it is published, and where its checkpoint is kept.
+#[derive(Clone)]
 pub struct Feed {
     pub(crate) name: String,
+    /// A hash of its name and its keys, by which a reload finds the feeds that have changed.
+    pub(crate) definition: u64,
+    pub(crate) is_discovered: bool,
     pub(crate) keys: FeedKeys,
     pub(crate) headers: Headers,
     /// `None` unless it publishes an outbox.
@@ -35,8 +40,27 @@ pub struct Feed {
     pub(crate) excluded: BTreeSet<String>,
 }
 
+/// What all the feeds of a process share, and a reload keeps.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub(crate) mongo: MongoLink,
+    pub(crate) lease_ttl: Duration,
+    pub(crate) state: Option<CentralState>,
+    /// The first config of each kind, whose connections the later ones use.
+    pub(crate) publishers: Vec<AnyPublisherConfig>,
+}
+
+impl Context {
+    pub(crate) fn share_publisher(&mut self, feed: &Feed) {
+        let kind = std::mem::discriminant(&feed.publisher);
+        if !self.publishers.iter().any(|known| std::mem::discriminant(known) == kind) {
+            self.publishers.push(feed.publisher.clone());
+        }
+    }
+}
+
 impl Feed {
-    /// `NAME` for `[feeds.NAME]`, and otherwise `default`.
+    /// `NAME` for `[feeds.NAME]`, `NAME/DATABASE` for `[discover.NAME]`, and otherwise `default`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -65,13 +89,8 @@ impl Feed {
         Ok(dispatcher.name(&*self.name).settings(self.settings.clone()))
     }
 
-    pub(crate) fn read(
-        name: &str,
-        section: &Section,
-        mongo: &MongoLink,
-        lease_ttl: Duration,
-        earlier: &[Self],
-    ) -> Result<Self, Fault> {
+    pub(crate) fn read(name: &str, section: &Section, context: &Context) -> Result<Self, Fault> {
+        let Context { mongo, lease_ttl, state, publishers } = context;
         if name.trim().is_empty() {
             return Err(Fault::config("a feed has an empty name")
                 .with_fix("name each one, as in [feeds.acme]"));
@@ -79,17 +98,21 @@ impl Feed {
         let keys = FeedKeys::read(section)?;
         check_database_name(section, &keys.database)?;
         MongoLink::check_collection_name(section, "collection", &keys.collection)?;
-        let (publisher, earlier) = (
-            keys.publisher.unwrap_or(PublisherName::Amqp),
-            earlier.iter().map(|feed| &feed.publisher),
-        );
+        if state.as_ref().is_some_and(|state| state.database() == keys.database) {
+            let refusal = section.invalid("database", "it is the database of [state] too");
+            return Err(refusal.with_fix("give state.database a database of its own"));
+        }
+        let publisher = keys.publisher.unwrap_or(PublisherName::Amqp);
         let feed = Self {
             name: name.to_owned(),
+            definition: BuildHasherDefault::<DefaultHasher>::default()
+                .hash_one((name, section.texts())),
+            is_discovered: false,
             mongo: mongo.clone(),
             source: AnySourceConfig::read(keys.watch_mode, section)?,
-            publisher: AnyPublisherConfig::read(publisher, section, earlier)?,
-            store: AnyStoreConfig::read(section)?,
-            settings: keys.settings(section, lease_ttl)?,
+            publisher: AnyPublisherConfig::read(publisher, section, publishers.iter())?,
+            store: AnyStoreConfig::read(section, state.as_ref())?,
+            settings: keys.settings(section, *lease_ttl)?,
             headers: section.map("headers", Headers::new(), Headers::template)?,
             outbox: (keys.publish == Content::Outbox)
                 .then(|| OutboxKeys::read(section))
@@ -101,6 +124,11 @@ impl Feed {
             Some((key, cause, fix)) => Err(section.invalid(key, cause).with_fix(fix)),
             None => Ok(feed),
         }
+    }
+
+    /// Tells its checkpoint from that of every other feed.
+    pub(crate) fn id(&self) -> String {
+        self.store.id()
     }
 
     pub(crate) fn new_source(&self) -> AnySource {

@@ -1,33 +1,66 @@
-//! All the feeds of a config, and the rules that span them.
+//! All the feeds of a config.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
-use dispatcher_config::{Config, Keys, Layers, Lease, Section, Size};
+use dispatcher_config::{Config, Keys, Layers, Lease, Size};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::MongoLink;
 
 use crate::adapters::{
     AnyPublisherConfig, AnySourceConfig, AnyStoreConfig, KEYS_OF_CHANGES, KEYS_OF_EVERY_BUILD,
+    StateKeys,
 };
-use crate::feed::Feed;
-use crate::keys::FeedKeys;
+use crate::conflicts;
+use crate::discovery::{self, Discovery, PARENT};
+use crate::feed::{Context, Feed};
+use crate::keys::{FeedKeys, check_database_name};
 use crate::outbox_keys::OutboxKeys;
+use crate::selection::{Selection, names};
 
 /// How many feeds an operation asks the servers about at a time.
 pub(crate) const CONCURRENCY: usize = 32;
+const MAX_POOL_SIZE: usize = 256;
+const MAX_BROKER_CONNECTIONS: usize = 256;
+/// For the central state, the monitoring of MongoDB's members and the HTTP routes.
+const OTHER_FILES: usize = 128;
 
 const HEADERS: &str = "Headers to add to every message, each as a template. A name that ends in * takes a JSON Pointer to a subdocument, and adds all of its fields.";
 
 /// The feeds of a config, which share one pool of MongoDB connections and one limit on memory.
-#[derive(Debug)]
+#[derive(Clone)]
 pub struct Feeds {
     pub(crate) mongo: MongoLink,
+    /// The chosen feeds. Only [`discover`](Self::discover) adds the discovered ones.
     pub(crate) feeds: Vec<Feed>,
+    /// Every feed that has a table of its own, chosen or not.
+    pub(crate) configured: Arc<[Feed]>,
+    pub(crate) discoveries: Vec<Arc<Discovery>>,
+    /// The discovered feeds that could not be made, by name.
+    pub(crate) refused: Vec<(String, Fault)>,
+    pub(crate) selection: Selection,
+    pub(crate) context: Context,
     pub(crate) limits: Limits,
+    /// Whether the process goes on when all of its feeds have halted.
+    pub(crate) outlives_halts: bool,
+    watch_config: bool,
+    process_keys: BTreeMap<String, String>,
 }
 
-#[derive(Debug, serde::Deserialize)]
+#[derive(serde::Deserialize)]
+struct Reloading {
+    watch_config: bool,
+}
+
+impl Keys for Reloading {
+    const DEFAULTS: &[(&str, &str)] = &[("watch_config", "false")];
+    const DESCRIPTIONS: &[(&str, &str)] =
+        &[("watch_config", "Whether to reload the config when its files change, as on SIGHUP.")];
+}
+
+#[derive(Clone, Debug, serde::Deserialize)]
 pub(crate) struct Limits {
     pub(crate) max_in_flight_bytes: Size,
 }
@@ -56,40 +89,101 @@ impl Feeds {
         let layers = layers.allow(KEYS_OF_CHANGES.map(|key| format!("feed.{key}")));
         let layers = AnySourceConfig::declare(layers);
         let layers = AnyStoreConfig::declare(AnyPublisherConfig::declare(layers));
-        layers.table::<Lease>("lease").table::<Limits>("limits").named_tables("feeds", "feed")
+        let layers = layers.table::<Lease>("lease").table::<Limits>("limits");
+        let layers = layers.table::<StateKeys>("state").table::<Reloading>("");
+        layers.named_tables("feeds", "feed", &[]).named_tables(PARENT, "feed", discovery::LISTS)
     }
 
-    /// Reads a config that was made from [`layers`](Self::layers), and keeps the feeds with the
-    /// `chosen` names, or all if there are none.
+    /// Reads a config that was made from [`layers`](Self::layers), and keeps the `chosen` feeds, or
+    /// all if there are none. A choice is a name, a pattern with `*`, or a discovered feed's database.
     pub fn from_config(config: &Config, chosen: &[String]) -> Result<Self, Fault> {
-        let (mongo, lease_ttl) = (MongoLink::from_config(config)?, Lease::ttl(config)?);
-        let mut sections = config.named_sections();
-        if sections.is_empty() {
+        let feeds = Self::read(config, Context::read(config)?, Selection::new(chosen))?;
+        if !feeds.has_discovery() {
+            feeds.selection.require_matches(&feeds.configured)?;
+        }
+        check_pool(&feeds.mongo, feeds.most_feeds())?;
+        Ok(feeds)
+    }
+
+    /// The feeds of a new config, on the present connections and state. It also gives the keys whose
+    /// changes that ignores.
+    pub(crate) fn reloaded(&self, config: &Config) -> Result<(Self, Vec<String>), Fault> {
+        // What the next start would refuse is refused now.
+        Self::read(config, Context::read(config)?, self.selection.clone())?
+            .validate_publishers()?;
+        let mut feeds = Self::read(config, self.context.clone(), self.selection.clone())?;
+        let new = std::mem::replace(&mut feeds.process_keys, self.process_keys.clone());
+        let keys = BTreeSet::from_iter(new.keys().chain(self.process_keys.keys()));
+        let changed = keys.into_iter().filter(|key| new.get(*key) != self.process_keys.get(*key));
+        Ok((feeds, changed.cloned().collect()))
+    }
+
+    fn read(config: &Config, mut context: Context, selection: Selection) -> Result<Self, Fault> {
+        let (mut sections, patterns) =
+            (config.named_sections("feeds"), config.named_sections(PARENT));
+        if sections.is_empty() && patterns.is_empty() {
             sections.push(("default", config.section("feed")));
         }
-        let mut feeds = Vec::new();
+        let (mut feeds, mut discoveries) = (Vec::new(), Vec::new());
         for (name, section) in &sections {
-            feeds.push(Feed::read(name, section, &mongo, lease_ttl, &feeds)?);
+            let feed = Feed::read(name, section, &context)?;
+            context.share_publisher(&feed);
+            feeds.push(feed);
         }
-        refuse_shared_checkpoints(&feeds)?;
-        refuse_shared_deletion(&feeds)?;
+        for (name, section) in &patterns {
+            discoveries.push(Arc::new(Discovery::read(name, section, &mut context)?));
+        }
+        conflicts::refuse_between(&feeds)?;
+        let examples = Vec::from_iter(discoveries.iter().map(|it| it.example.clone()));
+        conflicts::refuse_between(&examples)?;
         // In `[feed]`, they may be meant for only some of several feeds.
-        if feeds.iter().all(|feed| feed.outbox.is_none()) {
-            sections.iter().try_for_each(|(_, section)| OutboxKeys::refuse(section))?;
+        if feeds.iter().chain(&examples).all(|feed| feed.outbox.is_none()) {
+            sections
+                .iter()
+                .chain(&patterns)
+                .try_for_each(|(_, section)| OutboxKeys::refuse(section))?;
         }
-        refuse_leftover_tenant(&feeds, &sections)?;
-        hide_checkpoints_from_change_feeds(&mut feeds);
-        if let Some(name) = chosen.iter().find(|name| feeds.iter().all(|feed| feed.name != **name))
-        {
-            return Err(Fault::config(format!("the config has no feed {name:?} (flag --feed)"))
-                .with_fix(format!("choose from {}", names(&feeds))));
-        }
-        feeds.retain(|feed| chosen.is_empty() || chosen.contains(&feed.name));
+        conflicts::refuse_leftover_tenant(&feeds, &sections)?;
+        conflicts::hide_checkpoints_from_change_feeds(&mut feeds);
+        let Reloading { watch_config } = config.section("").read()?;
         Ok(Self {
-            mongo: size_pool(mongo, feeds.len())?,
-            feeds,
+            mongo: context.mongo.clone(),
+            feeds: feeds.iter().filter(|feed| selection.includes(feed)).cloned().collect(),
+            configured: feeds.into(),
+            discoveries,
+            refused: Vec::new(),
+            selection,
             limits: config.section("limits").read()?,
+            watch_config,
+            outlives_halts: watch_config || context.state.is_some(),
+            process_keys: process_keys(config),
+            context,
         })
+    }
+
+    /// Whether the config asks to be reloaded when its files change.
+    pub fn watches_config(&self) -> bool {
+        self.watch_config
+    }
+
+    /// About how many files and connections the running feeds can have open at once.
+    pub fn most_open_files(&self) -> usize {
+        let files = self.feeds.iter().filter(|feed| feed.store.collection().is_none()).count();
+        let feeds = self.most_feeds();
+        wanted_pool(feeds) + feeds.min(MAX_BROKER_CONNECTIONS) + files + OTHER_FILES
+    }
+
+    pub(crate) fn has_discovery(&self) -> bool {
+        !self.discoveries.is_empty()
+    }
+
+    /// The feeds, and for each discovery one that stands for those that it will find.
+    pub(crate) fn with_examples(&self) -> impl Iterator<Item = &Feed> {
+        self.feeds.iter().chain(self.discoveries.iter().map(|discovery| &discovery.example))
+    }
+
+    fn most_feeds(&self) -> usize {
+        if self.has_discovery() { MAX_POOL_SIZE } else { self.feeds.len() }
     }
 
     /// The feeds, sorted by name.
@@ -101,6 +195,9 @@ impl Feeds {
     pub fn only(&self) -> Result<&Feed, Fault> {
         match self.all() {
             [feed] => Ok(feed),
+            [] => Err(Fault::config("no database matches the config's patterns").with_fix(
+                "check database and exclude in [discover.NAME], and the user's privileges",
+            )),
             feeds => Err(Fault::config("this command works on one feed, and there are several")
                 .with_fix(format!("pass --feed with one of {}", names(feeds)))),
         }
@@ -109,16 +206,47 @@ impl Feeds {
     /// Fails if a publisher's config is missing or wrong. Operations that publish nothing work
     /// without that config.
     pub fn validate_publishers(&self) -> Result<(), Fault> {
-        self.feeds.iter().try_for_each(|feed| feed.dispatcher().map(drop))
+        self.with_examples().try_for_each(|feed| feed.dispatcher().map(drop))
     }
 }
 
-/// A feed can keep one connection in a waiting `getMore`. It needs a second for its saves and
-/// its lease, and the pool opens connections only as they are needed.
-fn size_pool(link: MongoLink, feeds: usize) -> Result<MongoLink, Fault> {
-    let waiting = MongoLink::waiting_connections(feeds);
-    let feeds = u32::try_from(feeds).unwrap_or(u32::MAX);
-    let wanted = feeds.saturating_mul(2).saturating_add(4);
+impl Context {
+    fn read(config: &Config) -> Result<Self, Fault> {
+        // A reload can add feeds, and the pool opens connections only as they are needed.
+        let mongo = MongoLink::from_config(config)?.pool_size(MAX_POOL_SIZE as u32);
+        let (section, lease_ttl) = (config.section("state"), Lease::ttl(config)?);
+        let keys: StateKeys = section.read()?;
+        keys.database.iter().try_for_each(|name| check_database_name(&section, name))?;
+        Ok(Self { state: keys.open(config, &mongo)?, mongo, lease_ttl, publishers: Vec::new() })
+    }
+}
+
+impl fmt::Debug for Feeds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut feeds = f.debug_struct("Feeds");
+        feeds
+            .field("feeds", &self.feeds)
+            .field("discoveries", &self.discoveries)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The texts of the keys that belong to no feed. They hold secrets.
+fn process_keys(config: &Config) -> BTreeMap<String, String> {
+    let mut texts = config.section("").texts();
+    texts.retain(|key, _| {
+        !["feed", "feeds", PARENT].contains(&key.split('.').next().unwrap_or(key))
+    });
+    texts
+}
+
+/// A feed can keep one connection in a waiting `getMore`, and needs a second for its saves and its lease.
+fn wanted_pool(feeds: usize) -> usize {
+    (2 * feeds + 4).min(MAX_POOL_SIZE)
+}
+
+fn check_pool(link: &MongoLink, feeds: usize) -> Result<(), Fault> {
+    let (waiting, wanted) = (MongoLink::waiting_connections(feeds), wanted_pool(feeds));
     match link.pool_limit() {
         Some(limit) if limit as usize <= waiting => {
             return Err(Fault::config(format!(
@@ -127,7 +255,7 @@ fn size_pool(link: MongoLink, feeds: usize) -> Result<MongoLink, Fault> {
             ))
             .with_fix(format!("remove maxPoolSize, or raise it to {wanted}")));
         }
-        Some(limit) if limit < feeds.saturating_mul(2) => {
+        Some(limit) if (limit as usize) < wanted.min(2 * feeds) => {
             tracing::warn!(
                 "maxPoolSize={limit} can make feeds wait for each other; raise it to {wanted} in \
                  the MongoDB URI"
@@ -135,80 +263,5 @@ fn size_pool(link: MongoLink, feeds: usize) -> Result<MongoLink, Fault> {
         }
         _ => {}
     }
-    Ok(link.pool_size(wanted))
-}
-
-fn refuse_shared_checkpoints(feeds: &[Feed]) -> Result<(), Fault> {
-    let mut owners = HashMap::new();
-    for Feed { name, store, .. } in feeds {
-        if let Some(other) = owners.insert(store.location(), name) {
-            let key =
-                if store.collection().is_some() { "checkpoint_key" } else { "checkpoint_file" };
-            let checkpoint = store.location();
-            return Err(Fault::config(format!(
-                "the feeds {other:?} and {name:?} would share the checkpoint {checkpoint}"
-            ))
-            .with_fix(format!("set a different {key} for each of them")));
-        }
-    }
     Ok(())
-}
-
-/// A replay of the other feed would miss what the deleting feed has already delivered.
-fn refuse_shared_deletion(feeds: &[Feed]) -> Result<(), Fault> {
-    for feed in feeds.iter().filter(|feed| feed.deletes()) {
-        let FeedKeys { database, collection, .. } = &feed.keys;
-        let shares = |other: &&Feed| {
-            (&other.keys.database, &other.keys.collection) == (database, collection)
-                && other.name != feed.name
-                && !other.publishes_changes()
-        };
-        if let Some(other) = feeds.iter().find(shares) {
-            return Err(Fault::config(format!(
-                "the feed {:?} would delete documents of {database}.{collection} that the feed {:?} \
-                 may not have sent",
-                feed.name, other.name
-            ))
-            .with_fix("set after_delivery = \"keep\", or use one feed and bind more queues to its exchange"));
-        }
-    }
-    Ok(())
-}
-
-/// The Node tool ran one database a process. Its `TENANT`, left in the environment, would send
-/// another database's commits to that tenant's queues.
-fn refuse_leftover_tenant(feeds: &[Feed], sections: &[(&str, Section)]) -> Result<(), Fault> {
-    for (feed, (_, section)) in feeds.iter().zip(sections) {
-        let shares = |other: &&Feed| {
-            other.keys.tenant == feed.keys.tenant && other.keys.database != feed.keys.database
-        };
-        if section.origin("tenant") == Some("variable TENANT")
-            && let Some(other) = feeds.iter().find(shares)
-        {
-            let cause = format!(
-                "the feeds {:?} and {:?} read different databases, but would both send this \
-                 tenant",
-                feed.name, other.name
-            );
-            return Err(section
-                .invalid("tenant", cause)
-                .with_fix("unset TENANT, or set tenant for each feed"));
-        }
-    }
-    Ok(())
-}
-
-/// Two feeds that each published the other's saves would wake each other for ever.
-fn hide_checkpoints_from_change_feeds(feeds: &mut [Feed]) {
-    let checkpoint =
-        |feed: &Feed| Some((feed.keys.database.clone(), feed.store.collection()?.to_owned()));
-    let checkpoints: Vec<_> = feeds.iter().filter_map(checkpoint).collect();
-    for feed in feeds.iter_mut().filter(|feed| feed.publishes_changes()) {
-        let own = checkpoints.iter().filter(|(database, _)| *database == feed.keys.database);
-        feed.excluded.extend(own.map(|(_, collection)| collection.clone()));
-    }
-}
-
-fn names(feeds: &[Feed]) -> String {
-    feeds.iter().map(|feed| feed.name.as_str()).collect::<Vec<_>>().join(", ")
 }

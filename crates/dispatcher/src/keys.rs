@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::adapters::{KEYS_OF_CHANGES, PublisherName, WatchMode};
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub(crate) struct FeedKeys {
     pub(crate) database: String,
     /// `*` is the whole database, for changes only.
@@ -53,7 +53,10 @@ impl Keys for FeedKeys {
         ("on_poison", "halt"),
     ];
     const DESCRIPTIONS: &[(&str, &str)] = &[
-        ("database", "The database to read."),
+        (
+            "database",
+            "The database to read. In [discover.NAME] it is a pattern, such as \"lx3_{tenant}\".",
+        ),
         (
             "collection",
             "The collection to read. With publish = \"changes\", \"*\" is the whole database.",
@@ -203,7 +206,7 @@ pub(crate) fn check_database_name(section: &Section, name: &str) -> Result<(), F
         let cause = "names are literal, and patterns and lists are not supported";
         return Err(section
             .invalid("database", cause)
-            .with_fix("give each database a feed of its own, as [feeds.NAME]"));
+            .with_fix("give each database a feed of its own, as [feeds.NAME], or find them with a pattern in [discover.NAME]"));
     }
     if name.len() > 63 || name.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
         let cause = "a database's name has at most 63 bytes, and no space or any of / \\ . \" $";

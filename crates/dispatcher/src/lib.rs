@@ -25,24 +25,30 @@ mod adapters;
 mod backlog;
 mod check;
 mod checkpoint;
+mod conflicts;
+mod control;
 mod discovery;
 mod encoder;
 mod feed;
 mod feeds;
+mod fleet;
 mod keys;
 mod outbox_keys;
+mod overview;
+mod pattern;
+mod proposal;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
 mod replay;
 mod requests;
 mod resend;
-mod running;
+mod resolve;
+mod selection;
 mod snapshot;
 mod status;
 
 pub use adapters::{StoredCheckpoint, features};
 pub use checkpoint::{Reset, describe};
-pub use discovery::Proposal;
 #[cfg(feature = "amqp")]
 pub use dispatcher_adapter_amqp::{AmqpPublisher, Connector, Tls};
 #[cfg(feature = "changestream")]
@@ -65,9 +71,11 @@ pub use dispatcher_store_file::FileStore;
 pub use dispatcher_store_mongo::{MongoStore, Quarantined};
 pub use feed::Feed;
 pub use feeds::Feeds;
+pub use fleet::{Fleet, Running};
 pub use mongodb;
+pub use overview::FeedOverview;
+pub use proposal::Proposal;
 #[cfg(feature = "store-mongo")]
 pub use quarantine::{Redrive, RedriveResult};
 pub use replay::{ReplayReport, ReplayRequest};
-pub use running::Running;
 pub use status::FeedStatus;

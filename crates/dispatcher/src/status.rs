@@ -18,8 +18,8 @@ pub struct FeedStatus {
     pub feed: String,
     /// The instance that holds its lease.
     pub owner: Option<String>,
-    /// One of `new`, `live`, `stopped`, `saved`, `replaying`, `replay-pending`, `lost`, `halted`
-    /// and `unknown`.
+    /// One of `new`, `live`, `stopped`, `saved`, `replaying`, `replay-pending`, `lost`, `paused`,
+    /// `halted` and `unknown`.
     pub phase: &'static str,
     /// The time of its checkpoint.
     pub position: Option<DateTime>,
@@ -43,18 +43,28 @@ impl Feeds {
         let oldest = if sharded { None } else { self.mongo.oplog_start().await.ok() };
         let oldest = oldest.map(|time| time.to_datetime());
         let reads: Vec<_> = self.feeds.iter().map(|feed| FeedStatus::read(feed, oldest)).collect();
-        Ok(stream::iter(reads).buffered(CONCURRENCY).collect().await)
+        let mut all: Vec<_> = stream::iter(reads).buffered(CONCURRENCY).collect().await;
+        all.extend(self.refused.iter().cloned().map(|(feed, fault)| FeedStatus {
+            feed,
+            phase: "halted",
+            error: Some(fault),
+            ..FeedStatus::default()
+        }));
+        Ok(all)
     }
 }
 
 impl FeedStatus {
     async fn read(feed: &Feed, oldest: Option<DateTime>) -> Self {
         let mut status = Self { feed: feed.name.clone(), phase: "unknown", ..Self::default() };
-        let mut halt = None;
-        status.error = status.fill(feed, oldest, &mut halt).await.err();
+        let (mut halt, mut is_paused) = (None, false);
+        status.error = status.fill(feed, oldest, &mut halt, &mut is_paused).await.err();
         // What would halt the feed now matters more than what did.
         if halt.is_some() && status.phase != "halted" {
             (status.phase, status.error) = ("halted", halt);
+        }
+        if is_paused && status.owner.is_none() {
+            status.phase = "paused";
         }
         status
     }
@@ -64,10 +74,12 @@ impl FeedStatus {
         feed: &Feed,
         oldest: Option<DateTime>,
         halt: &mut Option<Fault>,
+        is_paused: &mut bool,
     ) -> Result<(), Fault> {
         let (mut store, mut source) = (feed.new_store(), feed.new_source());
         let saved = store.inspect().await?;
         *halt = saved.halt_fault().filter(|_| saved.state.is_ok());
+        *is_paused = saved.is_paused;
         (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
         let Some(state) = saved.state? else {
             let begins = plan(&Beginning::new_feed(feed.settings.start), feed, &mut source).await;

@@ -14,6 +14,7 @@ use tokio::sync::Mutex;
 use crate::activity::is_writable;
 use crate::notifier::Subscription;
 use crate::timeout::AdaptiveTimeout;
+use crate::write_index::Scope;
 use crate::{Batch, LinkError, MongoLink};
 
 const CURSOR_NOT_FOUND: i32 = 43;
@@ -26,7 +27,7 @@ const LARGE_BATCH: usize = 1 << 20;
 /// Runs one query at a time. After an error or a cancellation it must be opened again.
 pub struct Cursor {
     pub(crate) link: MongoLink,
-    database: String,
+    pub(crate) database: String,
     action: String,
     timeout: AdaptiveTimeout,
     /// The last batch that held anything: how many documents, and their bytes.
@@ -34,8 +35,8 @@ pub struct Cursor {
     /// Whether documents are likely to be waiting: it is new, or its last batch was full.
     is_behind: bool,
     open: Option<ServerCursor>,
-    /// The one namespace whose writes a tailing cursor looks for.
-    pub(crate) followed: Option<String>,
+    /// Whose writes a tailing cursor looks for.
+    pub(crate) followed: Option<Scope>,
     pub(crate) subscription: Option<Subscription>,
     /// Whether the last read found nothing while the shared oplog cursor covered the namespace.
     pub(crate) is_idle: bool,
@@ -73,8 +74,8 @@ impl Cursor {
 
     /// Lets [`follow`](Self::follow) share one wait on the server with the link's other cursors.
     #[must_use]
-    pub fn following(self, namespace: impl Into<Option<String>>) -> Self {
-        Self { followed: namespace.into(), ..self }
+    pub fn following(self, scope: Scope) -> Self {
+        Self { followed: Some(scope), ..self }
     }
 
     /// A new cursor on the same database. The two share one adaptive time limit.

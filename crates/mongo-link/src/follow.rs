@@ -9,29 +9,82 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::cursor::POLL_WAIT;
 use crate::error::UNAUTHORIZED;
+use crate::notifier::{MAX_WAITING, MIN_SUBSCRIBERS};
 use crate::{Batch, Cursor, LinkError, MongoLink, oplog_operations};
 
 const LISTEN_WAIT: Duration = Duration::from_secs(1);
 /// The pause after a notification, so that a busy collection's writes come in batches.
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
+const WATCHED_POLL_PAUSE: Duration = Duration::from_millis(20);
 const MAX_RECONNECT_WAIT: Duration = Duration::from_secs(30);
 const BATCH_BYTES: usize = 64 << 10;
 
 impl Cursor {
     /// The next batch of a tailing cursor, which is empty if nothing comes for about `wait`.
     pub async fn follow(&mut self, max_bytes: usize, wait: Duration) -> Result<Batch, LinkError> {
-        let Some(namespace) = &self.followed else { return self.more(max_bytes, Some(wait)).await };
+        // The link's `WriteWatcher` ends the wait of an idle change stream, so few need wait on the server.
+        let scope = self.followed.as_ref().filter(|_| self.database != "local");
+        if scope.is_some_and(|scope| self.link.write_index().covers(scope)) {
+            (self.subscription, self.is_idle) = (None, false);
+            return self.wait_or_poll(max_bytes, wait, MIN_SUBSCRIBERS, WATCHED_POLL_PAUSE).await;
+        }
+        let Some((database, Some(collection))) = &self.followed else {
+            return self.wait_or_poll(max_bytes, wait, MAX_WAITING, wait).await;
+        };
         let subscription = self.subscription.get_or_insert_with(|| {
-            self.link.notifier().namespaces.entry(namespace.clone()).or_default().subscribe()
+            let namespace = format!("{database}.{collection}");
+            self.link.notifier().namespaces.entry(namespace).or_default().subscribe()
         });
         Listener::start_if_needed(&self.link);
         // A notification can come before a majority has the write, so a full wait follows it.
         let only_polls = self.is_idle && timeout(wait, subscription.changed()).await.is_err();
         let is_covered = only_polls || *subscription.borrow_and_update();
         self.is_idle = false;
-        let batch = self.more(max_bytes, Some(if only_polls { POLL_WAIT } else { wait })).await?;
+        let batch = if only_polls {
+            self.more(max_bytes, Some(POLL_WAIT)).await?
+        } else {
+            self.wait_or_poll(max_bytes, wait, MAX_WAITING, wait).await?
+        };
         self.is_idle = is_covered && batch.is_empty();
         Ok(batch)
+    }
+
+    /// Waits on the server, unless `most` cursors already do. It then polls, and `pause` follows a
+    /// poll that found nothing.
+    async fn wait_or_poll(
+        &mut self,
+        max_bytes: usize,
+        wait: Duration,
+        most: usize,
+        pause: Duration,
+    ) -> Result<Batch, LinkError> {
+        if let Some(_waiting) = Waiting::begin(&self.link, most) {
+            return self.more(max_bytes, Some(wait)).await;
+        }
+        let batch = self.more(max_bytes, Some(POLL_WAIT)).await?;
+        if batch.is_empty() {
+            sleep(pause.min(wait)).await;
+        }
+        Ok(batch)
+    }
+}
+
+/// Counts a cursor as waiting on the server, until it is dropped.
+struct Waiting(MongoLink);
+
+impl Waiting {
+    fn begin(link: &MongoLink, most: usize) -> Option<Self> {
+        let mut notifier = link.notifier();
+        (notifier.waiting < most).then(|| {
+            notifier.waiting += 1;
+            Self(link.clone())
+        })
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.notifier().waiting -= 1;
     }
 }
 

@@ -43,7 +43,9 @@ mod tls;
 mod uri;
 mod uri_options;
 mod uri_rules;
+mod write_index;
 mod write_reply;
+mod write_watcher;
 
 pub use batch::Batch;
 pub use cursor::Cursor;
@@ -56,4 +58,6 @@ pub use number::whole_number;
 pub use oplog::oplog_operations;
 pub use plan::Plan;
 pub use privileges::{Privilege, Privileges};
+pub use write_index::{Scope, Writes};
 pub use write_reply::check_write_errors;
+pub use write_watcher::WriteWatcher;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dispatcher_core::Fault;
 use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
@@ -11,9 +11,10 @@ use mongodb::{Client, Database};
 use crate::LinkError;
 use crate::activity::MAX_ABANDONED;
 use crate::managed::ManagedClient;
-use crate::notifier::{MIN_SUBSCRIBERS, OplogNotifier};
+use crate::notifier::{MAX_WAITING, MIN_SUBSCRIBERS, OplogNotifier};
 use crate::receiving::ReceiveLimit;
 use crate::uri::Uri;
+use crate::write_index::WriteIndex;
 
 /// A way to reach one MongoDB deployment. Making one opens no connection.
 ///
@@ -24,8 +25,13 @@ use crate::uri::Uri;
 pub struct MongoLink {
     source: ClientSource,
     notifier: Arc<Mutex<OplogNotifier>>,
+    write_index: Arc<Mutex<WriteIndex>>,
     pub(crate) receive_limit: ReceiveLimit,
+    pub(crate) listed_databases: Arc<Mutex<Option<ListedDatabases>>>,
 }
+
+/// The names of the databases, and when they were read.
+pub(crate) type ListedDatabases = (Instant, Arc<[String]>);
 
 #[derive(Clone)]
 enum ClientSource {
@@ -57,6 +63,15 @@ impl MongoLink {
         self
     }
 
+    /// A link to the same deployment with a pool of its own, whose calls wait for no call of this one.
+    #[must_use]
+    pub fn separate(&self) -> Self {
+        Self::new(match &self.source {
+            ClientSource::Given(client) => ClientSource::Given(client.clone()),
+            ClientSource::Managed(managed) => ClientSource::Managed(Arc::new(managed.separate())),
+        })
+    }
+
     /// The `maxPoolSize` that the URI sets, if any.
     pub fn pool_limit(&self) -> Option<u32> {
         let ClientSource::Managed(managed) = &self.source else { return None };
@@ -71,7 +86,7 @@ impl MongoLink {
 
     /// How many connections this many tailing cursors can keep waiting at once.
     pub fn waiting_connections(cursors: usize) -> usize {
-        cursors + usize::from(cursors >= MIN_SUBSCRIBERS)
+        cursors.min(MAX_WAITING) + 2 * usize::from(cursors >= MIN_SUBSCRIBERS)
     }
 
     /// The driver's client. Ask for it at each use, since the link can replace it.
@@ -133,13 +148,24 @@ impl MongoLink {
         self.notifier.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn write_index(&self) -> MutexGuard<'_, WriteIndex> {
+        self.write_index.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn managed(uri: Uri, file: Option<PathBuf>) -> Self {
+        uri.log_warnings();
         let managed = ManagedClient::new(uri, file);
         Self::new(ClientSource::Managed(Arc::new(managed)))
     }
 
     fn new(source: ClientSource) -> Self {
-        Self { source, notifier: Arc::default(), receive_limit: ReceiveLimit::default() }
+        Self {
+            source,
+            notifier: Arc::default(),
+            write_index: Arc::default(),
+            listed_databases: Arc::default(),
+            receive_limit: ReceiveLimit::default(),
+        }
     }
 }
 

@@ -48,7 +48,6 @@ pub(crate) struct BuiltClient {
 
 impl ManagedClient {
     pub(crate) fn new(uri: Uri, file: Option<PathBuf>) -> Self {
-        uri.log_warnings();
         Self {
             uri,
             file,
@@ -59,6 +58,10 @@ impl ManagedClient {
             building: tokio::sync::Mutex::default(),
             searching: Arc::default(),
         }
+    }
+
+    pub(crate) fn separate(&self) -> Self {
+        Self::new(self.uri.clone(), self.file.clone())
     }
 
     pub(crate) fn raise_pool_size(&self, connections: u32) {

@@ -2,6 +2,9 @@
 //!
 //! A user with any privilege on a collection may ask all of this.
 
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
 use bson::{Bson, RawDocumentBuf, doc, rawdoc};
 use dispatcher_core::Fault;
 
@@ -10,6 +13,9 @@ use crate::{Cursor, LinkError, MongoLink};
 const MAX_SUGGESTIONS: usize = 3;
 /// How many typing mistakes a database's name may be away from a suggested one.
 const MAX_TYPOS: usize = 2;
+/// A list of this many databases is reused, since the feed of each one would otherwise read it.
+const LONG_LIST: usize = 200;
+const LIST_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What a name in a database stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,15 +196,21 @@ impl MongoLink {
     }
 
     /// They only improve a message, so a failure gives none.
-    async fn database_names(&self) -> Vec<String> {
-        self.databases().await.unwrap_or_default()
+    async fn database_names(&self) -> Arc<[String]> {
+        let listed = || self.listed_databases.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, names)) = listed().as_ref().filter(|(at, _)| at.elapsed() < LIST_LIFETIME) {
+            return Arc::clone(names);
+        }
+        let names: Arc<[String]> = self.databases().await.unwrap_or_default().into();
+        *listed() = (names.len() >= LONG_LIST).then(|| (Instant::now(), Arc::clone(&names)));
+        names
     }
 
     async fn similar_databases(&self, database: &str) -> Vec<String> {
         let typos = |name: &String| {
             strsim::damerau_levenshtein(&name.to_lowercase(), &database.to_lowercase())
         };
-        let mut names = self.database_names().await;
+        let mut names = self.database_names().await.to_vec();
         names.retain(|name| name != database && typos(name) <= MAX_TYPOS);
         names.sort_by_key(typos);
         names.truncate(MAX_SUGGESTIONS);

@@ -13,6 +13,8 @@ use tokio::time::Instant;
 
 /// Fewer waiting cursors than this cost the server about as much as the shared cursor does.
 pub(crate) const MIN_SUBSCRIBERS: usize = 16;
+/// The most cursors that wait on the server at once. Each holds a connection, so the others poll.
+pub(crate) const MAX_WAITING: usize = 192;
 /// The shared cursor closes if no subscriber has read for this long. A standby keeps its cursors,
 /// and reads none of them.
 const UNUSED_LIMIT: Duration = Duration::from_secs(60);
@@ -27,6 +29,8 @@ pub(crate) struct OplogNotifier {
     pub(crate) last_used: Option<Instant>,
     /// Whether the task with the shared cursor is running.
     pub(crate) has_listener: bool,
+    /// How many cursors are waiting on the server.
+    pub(crate) waiting: usize,
 }
 
 impl OplogNotifier {

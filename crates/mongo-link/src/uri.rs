@@ -12,6 +12,7 @@ use crate::uri_options::{Options, refused};
 const ESCAPE: &str = "the user name or password holds a character that must be escaped";
 
 /// A checked URI. It has no `Debug`, since it holds the password.
+#[derive(Clone)]
 pub(crate) struct Uri {
     pub(crate) parsed: ConnectionString,
     pub(crate) warnings: Vec<String>,

@@ -53,6 +53,11 @@ impl Handle {
         self.machine().status(self.uptime(), DateTime::now())
     }
 
+    /// Changes [`Settings::idle_checkpoint_interval`] while the feed runs.
+    pub fn set_idle_checkpoint_interval(&self, interval: Duration) {
+        self.machine().set_idle_checkpoint_interval(interval);
+    }
+
     /// Waits until the feed is in `phase`. It looks every 10 ms, so it can miss a shorter phase.
     ///
     /// # Errors

@@ -21,6 +21,8 @@ const MOST_PARTITIONS: usize = 100;
 pub(crate) struct Reader {
     pub(crate) feed: Option<Feed>,
     pub(crate) node: Option<NodeSettings>,
+    /// With central state, where the checkpoint would be without it.
+    pub(crate) home: Option<Location>,
 }
 
 /// Why a feed does not use a checkpoint.
@@ -45,9 +47,18 @@ impl Reader {
                 is_other_source,
             })
         };
-        let state = stored.state();
+        if let Some(place) = stored.moved_to().filter(|_| self.home.is_none()) {
+            let fix = "run this feed with the config that has [state], or run `dispatcherd \
+                       checkpoint move-back` with that config";
+            return Ok(refuse(
+                &format!("has moved to the central state in {place}"),
+                fix.to_owned(),
+                true,
+            ));
+        }
+        let (state, home) = (stored.state(), self.home.as_ref().unwrap_or(location));
         let last = state.as_ref().ok().and_then(Option::as_ref);
-        let Some(mismatch) = self.mismatch(stored, &state, location, is_reset).await? else {
+        let Some(mismatch) = self.mismatch(stored, &state, home, is_reset).await? else {
             return Ok(state.or_else(|unreadable| {
                 let fix = format!("{}, or {RESET}` to replace it {OTHER_FEEDS}", unreadable.fix);
                 refuse(&unreadable.cause, fix, false)

@@ -1,21 +1,26 @@
 //! The checkpoint document. docs/reference/formats.md describes it.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, doc};
-use dispatcher_core::{Fault, Halt, ResumeState, SnapshotRequest};
+use dispatcher_core::{Control, Fault, Halt, Report, ResumeState, SnapshotRequest};
 use dispatcher_mongo_link::whole_number;
 use serde::Deserialize;
+use uuid::Uuid;
 
 use crate::identity::Feed;
 use crate::node;
 
-const FORMAT: i32 = 2;
+pub(crate) const FORMAT: i32 = 2;
+const MAX_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// The document as read, with the server's time at that moment.
 pub(crate) struct Stored {
     pub(crate) document: Document,
     pub(crate) now: DateTime,
+    /// For a shared lease, the expiry in its instance's document, if that exists.
+    pub(crate) holder_expiry: Option<DateTime>,
 }
 
 /// Why a document gives no state.
@@ -35,6 +40,11 @@ struct OwnFields {
 }
 
 impl Stored {
+    /// For a reader that does not ask whether the lease has ended.
+    pub(crate) fn undated(document: Document) -> Self {
+        Self { document, now: DateTime::MIN, holder_expiry: None }
+    }
+
     /// Where its feed stands, after any move by the Node tool.
     pub(crate) fn state(&self) -> Result<Option<ResumeState>, Unreadable> {
         let unreadable = |why: &dyn Display| Unreadable {
@@ -72,6 +82,27 @@ impl Stored {
         bson::deserialize_from_bson(self.own("halt")?.clone()).ok()
     }
 
+    pub(crate) fn report(&self) -> Option<Report> {
+        bson::deserialize_from_bson(self.own("report")?.clone()).ok()
+    }
+
+    pub(crate) fn control(&self) -> Control {
+        Control {
+            is_paused: self.own("paused") == Some(&Bson::Boolean(true)),
+            retry: self.own("retry").and_then(Bson::as_str).map(str::to_owned),
+        }
+    }
+
+    /// The database and collection that have taken the checkpoint over.
+    pub(crate) fn moved_to(&self) -> Option<&str> {
+        self.own("movedTo")?.as_str()
+    }
+
+    /// Whether a feed has run with it, and has not moved it since.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.epoch() > 0 && self.moved_to().is_none()
+    }
+
     pub(crate) fn requests(&self) -> Vec<SnapshotRequest> {
         let stored = self.own("snapshotRequests").cloned();
         stored.and_then(|list| bson::deserialize_from_bson(list).ok()).unwrap_or_default()
@@ -87,11 +118,21 @@ impl Stored {
         self.lease()?.get_str("instance").ok()
     }
 
+    /// The instance whose own lease stands for this one, unless it has released the feed.
+    pub(crate) fn shared_holder(&self) -> Option<&str> {
+        self.instance()
+            .filter(|_| self.lease().is_some_and(|it| it.get_bool("shared").unwrap_or(false)))
+    }
+
     /// The owner and the expiry of a lease that has not ended.
     pub(crate) fn live_lease(&self) -> Option<(&str, DateTime)> {
         let lease = self.lease()?;
-        let expiry = *lease.get_datetime("expiresAt").ok()?;
-        (expiry > self.now).then(|| (lease.get_str("owner").unwrap_or("unknown"), expiry))
+        let expiry = self.holder_expiry.or(lease.get_datetime("expiresAt").ok().copied())?;
+        self.last_owner().zip((expiry > self.now).then_some(expiry))
+    }
+
+    pub(crate) fn last_owner(&self) -> Option<&str> {
+        Some(self.lease()?.get_str("owner").unwrap_or("unknown"))
     }
 
     fn lease(&self) -> Option<&Document> {
@@ -115,7 +156,30 @@ pub(crate) fn begin_epoch(epoch: i64, feed: Option<&Feed>, lease: Bson) -> Vec<D
         fields.insert("dispatcherd.feed", doc! { "$literal": feed });
     }
     fields.insert("dispatcherd.lease", lease);
-    vec![doc! { "$set": fields }, doc! { "$unset": "dispatcherd.halt" }]
+    vec![doc! { "$set": fields }, doc! { "$unset": ["dispatcherd.halt", "dispatcherd.report"] }]
+}
+
+/// The expression for the time at which a lease of `ttl` ends.
+pub(crate) fn expiry(ttl: Duration) -> Document {
+    doc! { "$add": ["$$NOW", ttl.min(MAX_LEASE).as_millis() as i64] }
+}
+
+/// The update that releases a lease.
+pub(crate) fn end_lease() -> Document {
+    doc! {
+        "$set": { "dispatcherd.lease.expiresAt": Bson::Null },
+        "$unset": { "dispatcherd.lease.shared": true },
+    }
+}
+
+/// The update stage that asks the instances to start a halted feed again.
+pub(crate) fn retry() -> Document {
+    doc! { "$set": { "dispatcherd.retry": Uuid::new_v4().to_string() } }
+}
+
+/// The name under which this process holds leases.
+pub(crate) fn owner_name() -> String {
+    format!("{}:{}", gethostname::gethostname().display(), std::process::id())
 }
 
 /// The update stage that gives the document the two fields without which the Node tool refuses it.
@@ -150,7 +214,7 @@ mod tests {
     const TOKEN: &str = "01a2ab25-b0ba-731c-9a25-e28ed2588c0a";
 
     fn read(document: Document) -> Result<Option<ResumeState>, Unreadable> {
-        Stored { document, now: DateTime::MIN }.state()
+        Stored::undated(document).state()
     }
 
     fn originals() -> [Document; 5] {

@@ -1,15 +1,16 @@
 //! The keys of a feed whose checkpoint is in MongoDB.
 
 use std::fmt;
-use std::time::Duration;
 
-use bson::{Document, doc};
+use bson::doc;
 use dispatcher_config::{Keys, Section};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::{MongoLink, Privilege};
 
 use crate::MongoStore;
+use crate::central::CentralState;
 use crate::identity::NodeSettings;
+use crate::instance::Instance;
 
 /// Which document holds a feed's checkpoint.
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -22,6 +23,10 @@ pub struct MongoStoreConfig {
     tenant: Option<String>,
     #[serde(default)]
     watch_mode: WatchMode,
+    #[serde(skip)]
+    central: Option<CentralState>,
+    #[serde(skip)]
+    instance: Option<Instance>,
 }
 
 #[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
@@ -56,14 +61,24 @@ impl Keys for MongoStoreConfig {
 }
 
 impl MongoStoreConfig {
-    /// Reads a feed's keys.
-    pub fn read(feed: &Section) -> Result<Self, Fault> {
+    /// Reads a feed's keys. With a `central` state, they tell which checkpoint that takes over.
+    pub fn read(feed: &Section, central: Option<&CentralState>) -> Result<Self, Fault> {
         let config: Self = feed.read()?;
         MongoLink::check_collection_name(feed, "resume_collection", &config.resume_collection)?;
-        Ok(config)
+        Ok(Self { central: central.cloned(), ..config })
     }
 
-    /// The collection that holds the checkpoint.
+    /// Makes its stores rely on the lease of `instance`.
+    pub fn share_lease(&mut self, instance: &Instance) {
+        self.instance = Some(instance.clone());
+    }
+
+    /// The checkpoint's `_id` in a central state.
+    pub fn id(&self) -> String {
+        format!("{}.{}/{}", self.database, self.resume_collection, self.checkpoint_key)
+    }
+
+    /// The collection of the feed's database that holds the checkpoint, or held it before a central state.
     pub fn collection(&self) -> &str {
         &self.resume_collection
     }
@@ -72,6 +87,10 @@ impl MongoStoreConfig {
     pub fn build(&self, link: &MongoLink, collection: &str, destination: &str) -> MongoStore {
         let store = MongoStore::new(link, &self.database).collection(&self.resume_collection);
         let mut store = store.key(&self.checkpoint_key).feed(collection, destination);
+        if let Some(central) = &self.central {
+            let home = std::mem::replace(&mut store.location, central.checkpoint(&self.id()));
+            (store.reader.home, store.shared) = (Some(home), self.instance.clone());
+        }
         store.reader.node = Some(NodeSettings {
             feed_id: self.feed_id.clone(),
             watch_mode: match self.watch_mode {
@@ -86,6 +105,10 @@ impl MongoStoreConfig {
 
     /// What the MongoDB user needs.
     pub fn privileges(&self, quarantines: bool) -> Vec<Privilege> {
+        if let Some(central) = &self.central {
+            let predecessor = Privilege::new(&self.database, &self.resume_collection, &["find"]);
+            return [central.privileges(), vec![predecessor]].concat();
+        }
         let quarantine = quarantines.then(|| format!("{}_quarantine", self.resume_collection));
         let collections = [self.resume_collection.clone()].into_iter().chain(quarantine);
         collections
@@ -95,17 +118,18 @@ impl MongoStoreConfig {
 
     /// The stored document as text, whether or not a feed can open it.
     pub async fn content(&self, link: &MongoLink) -> Option<String> {
-        let read = link.call("read the checkpoint", Duration::from_secs(5), async |client| {
-            let checkpoints =
-                client.database(&self.database).collection::<Document>(&self.resume_collection);
-            checkpoints.find_one(doc! { "_id": &self.checkpoint_key }).await
-        });
-        Some(read.await.ok()??.to_string())
+        let location = self.build(link, "", "").location;
+        let found =
+            location.find_all("read the checkpoint", doc! { "_id": &location.key }, doc! {});
+        Some(found.await.ok()?.pop()?.to_string())
     }
 }
 
 impl fmt::Display for MongoStoreConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(central) = &self.central {
+            return write!(f, "{:?} in {}", self.id(), central.checkpoint("").namespace());
+        }
         write!(f, "{:?} in {}.{}", self.checkpoint_key, self.database, self.resume_collection)
     }
 }

@@ -1,13 +1,15 @@
 //! What an operator can see of a checkpoint, and do to it.
 
 use bson::{DateTime, doc};
-use dispatcher_core::{Fault, Halt, Progress, ResumeState};
+use dispatcher_core::{Fault, Halt, Progress, Report, ResumeState};
 
 use crate::MongoStore;
-use crate::checkpoint::{Stored, begin_epoch, write_state};
-use crate::fitness;
+use crate::checkpoint::{Stored, begin_epoch, retry, write_state};
 use crate::identity::NodeIdentity;
+use crate::location::Location;
 use crate::store::MAX_RACES;
+use crate::transfer::transfer;
+use crate::{fitness, quarantine};
 
 /// A checkpoint at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,23 +25,68 @@ pub struct Inspection {
     pub updated_at: Option<DateTime>,
     /// Why the feed halted, unless it has started again since.
     pub halt: Option<Halt>,
+    /// Whether an operator has paused the feed.
+    pub is_paused: bool,
+    /// What its owner last reported.
+    pub report: Option<Report>,
     /// The server's clock.
     pub server_time: DateTime,
     /// How many records are in quarantine; 0 for a user who may not read them.
     pub quarantined: u64,
 }
 
+impl Inspection {
+    /// All that the document alone tells.
+    pub(crate) fn summary(stored: Option<&Stored>, location: &Location, now: DateTime) -> Self {
+        let state = stored.map_or(Ok(None), Stored::state);
+        let lease = stored.and_then(Stored::live_lease);
+        let saved = stored.filter(|_| !matches!(state, Ok(None)));
+        Self {
+            state: state.map_err(|why| Fault::fatal(format!("{location} {}", why.cause))),
+            owner: lease.map(|(owner, _)| owner.into()),
+            lease_expires_at: lease.map(|(_, expiry)| expiry),
+            updated_at: saved.and_then(|s| s.document.get_datetime("updatedAt").ok().copied()),
+            halt: stored.and_then(Stored::halt),
+            is_paused: stored.is_some_and(|stored| stored.control().is_paused),
+            report: stored.and_then(Stored::report).filter(|_| lease.is_some()),
+            server_time: now,
+            quarantined: 0,
+        }
+    }
+}
+
 impl MongoStore {
     /// Reads the checkpoint and its lease, and writes nothing.
     pub async fn inspect(&self) -> Result<Inspection, Fault> {
         fitness::verify(&self.location).await?;
-        Ok(self.describe(self.location.read().await?.as_ref(), false).await?.0)
+        let (location, stored, is_paused) = self.current().await?;
+        let (inspection, _) = self.describe(stored.as_ref(), location, false).await?;
+        Ok(Inspection { is_paused: is_paused || inspection.is_paused, ..inspection })
+    }
+
+    /// Like [`inspect`](Self::inspect), with fewer calls. It does not count the quarantine, and does
+    /// not find out whether the feed would accept the checkpoint.
+    pub async fn summary(&self) -> Result<Inspection, Fault> {
+        let (location, stored, is_paused) = self.current().await?;
+        let now = stored.as_ref().map_or_else(DateTime::now, |stored| stored.now);
+        let summary = Inspection::summary(stored.as_ref(), location, now);
+        Ok(Inspection { is_paused: is_paused || summary.is_paused, ..summary })
+    }
+
+    /// The document that holds the feed's position, and whether the store's own document is paused.
+    async fn current(&self) -> Result<(&Location, Option<Stored>, bool), Fault> {
+        let stored = self.location.read().await?;
+        let is_paused = stored.as_ref().is_some_and(|stored| stored.control().is_paused);
+        Ok(match self.predecessor(stored.as_ref()).await? {
+            Some((home, own)) => (home, Some(own), is_paused),
+            None => (&self.location, stored, is_paused),
+        })
     }
 
     /// Replaces the checkpoint, even one that the feed refuses, and returns what it was.
     ///
     /// It fails while a lease is held, and on the checkpoint of another collection. It ends the
-    /// epoch, so that no earlier owner can undo it.
+    /// epoch, so that no earlier owner can undo it. A paused feed stays paused.
     pub async fn reset(&self, progress: Progress) -> Result<Inspection, Fault> {
         self.replace(progress, false).await
     }
@@ -54,21 +101,32 @@ impl MongoStore {
         let mut state = ResumeState::new(progress);
         for _ in 0..MAX_RACES {
             let stored = self.location.read().await?;
-            let seen = stored.as_ref();
-            let (old, is_other_source) = self.describe(seen, true).await?;
+            let predecessor = self.predecessor(stored.as_ref()).await?;
+            let (location, seen) = match &predecessor {
+                Some((home, own)) => (*home, Some(own)),
+                None => (&self.location, stored.as_ref()),
+            };
+            let (old, is_other_source) = self.describe(seen, location, true).await?;
             if let (Err(refusal), true) = (&old.state, is_other_source && !force) {
                 return Err(refusal.clone());
             }
-            if let Some(owner) = &old.owner {
-                let fix = "stop every instance that runs this feed, then run the reset again";
-                let why = format!("{owner:?} holds the lease on {}", self.location);
+            if let Some(owner) = location.owner_of(seen).await? {
+                let fix = "run `dispatcherd pause`, or stop every instance that runs this feed, \
+                           then run the reset again";
+                let why = format!("{owner:?} holds the lease on {location}");
                 return Err(Fault::fatal(why).with_fix(fix));
+            }
+            if let Some((home, own)) = &predecessor {
+                transfer((home, own), (&self.location, stored.as_ref())).await?;
+                continue;
             }
             state.version.epoch = seen.map_or(0, Stored::epoch).saturating_add(1);
             let feed = self.reader.feed.as_ref();
             let mut stages = vec![doc! { "$unset": ["dispatcherd", "feed"] }];
             stages.extend(begin_epoch(state.version.epoch, feed, bson::Bson::Null));
             stages.extend(write_state(&state)?);
+            stages.push(retry());
+            stages.extend(old.is_paused.then(|| doc! { "$set": { "dispatcherd.paused": true } }));
             let identity = seen.and_then(|seen| NodeIdentity::read(&seen.document)?.ok());
             stages.extend(self.identity_stage(identity.as_ref().filter(|_| !is_other_source)));
             if self.location.compare_and_swap("reset the checkpoint", seen, stages).await? {
@@ -83,23 +141,18 @@ impl MongoStore {
     async fn describe(
         &self,
         stored: Option<&Stored>,
+        location: &Location,
         is_reset: bool,
     ) -> Result<(Inspection, bool), Fault> {
-        let (state, server_time) = match stored {
-            Some(stored) => (self.reader.open(stored, &self.location, is_reset).await?, stored.now),
-            None => (Ok(None), self.location.server_time().await?),
+        let (state, now) = match stored {
+            Some(stored) => (self.reader.open(stored, location, is_reset).await?, stored.now),
+            None => (Ok(None), location.server_time().await?),
         };
         let is_other_source = state.as_ref().is_err_and(|refusal| refusal.is_other_source);
-        let lease = stored.and_then(Stored::live_lease);
-        let saved = stored.filter(|_| !matches!(state, Ok(None)));
         let inspection = Inspection {
             state: state.map_err(|refusal| refusal.fault),
-            owner: lease.map(|(owner, _)| owner.into()),
-            lease_expires_at: lease.map(|(_, expiry)| expiry),
-            updated_at: saved.and_then(|s| s.document.get_datetime("updatedAt").ok().copied()),
-            halt: stored.and_then(Stored::halt),
-            server_time,
-            quarantined: self.count_quarantined().await?,
+            quarantined: quarantine::count(location).await?,
+            ..Inspection::summary(stored, location, now)
         };
         Ok((inspection, is_other_source))
     }

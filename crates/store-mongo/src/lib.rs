@@ -2,7 +2,8 @@
 //!
 //! A feed's checkpoint and lease share one document, which the Node package
 //! `tapeworm_dispatcher_mdb_rmq` can read and write as well. The store needs the actions `find`,
-//! `insert` and `update`, and no others.
+//! `insert` and `update`, and no others. A [`CentralState`] keeps the documents of many feeds in one
+//! database, where it needs `remove` too.
 //!
 //! ```
 //! use dispatcher_mongo_link::MongoLink;
@@ -17,18 +18,24 @@
 //! ```
 
 mod adoption;
+mod central;
 mod checkpoint;
 mod config;
+mod control;
 mod fitness;
 mod identity;
 mod inspect;
+mod instance;
 mod location;
 mod node;
 mod quarantine;
 mod requests;
 mod store;
+mod transfer;
 
+pub use central::{CentralState, CheckpointView};
 pub use config::MongoStoreConfig;
 pub use inspect::Inspection;
+pub use instance::{FleetView, Instance};
 pub use quarantine::Quarantined;
 pub use store::MongoStore;

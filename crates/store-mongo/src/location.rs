@@ -5,11 +5,14 @@ use std::time::Duration;
 use bson::{Bson, DateTime, Document, RawDocumentBuf, Utf8Lossy, doc};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::{LinkError, MongoLink, durable_database};
+use futures_util::TryStreamExt;
 use mongodb::Collection;
 use mongodb::options::UpdateModifications;
 
 use crate::checkpoint::Stored;
 
+/// The collection of the instances, beside the checkpoints of a central state.
+pub(crate) const INSTANCES: &str = "instances";
 const CALL_LIMIT: Duration = Duration::from_secs(5);
 /// Shorter than the call's limit, so that a lost majority is reported as such.
 const MAJORITY_LIMIT: Duration = Duration::from_secs(4);
@@ -31,6 +34,10 @@ impl Location {
         Self { collection: format!("{}_quarantine", self.collection), ..self.clone() }
     }
 
+    pub(crate) fn namespace(&self) -> String {
+        format!("{}.{}", self.database, self.collection)
+    }
+
     /// `cause` is the end of a sentence that begins with the collection.
     pub(crate) fn unfit(&self, cause: &str) -> Fault {
         Fault::fatal(format!(
@@ -49,7 +56,7 @@ impl Location {
         verb: &str,
         work: impl FnOnce(Collection<Document>) -> F,
     ) -> Result<T, LinkError> {
-        let namespace = format!("{}.{}", self.database, self.collection);
+        let namespace = self.namespace();
         let action = format!("{verb} in {namespace}");
         // A state is true from the moment it is sent, so one that is not yet replicated is safe to
         // read, while a majority read could miss the first save just after a failover.
@@ -82,10 +89,75 @@ impl Location {
                 Err(self.unfit(&cause).with_fix("give this feed another checkpoint_key"))
             }
             (Some(Bson::Document(document)), Some(Bson::DateTime(now))) => {
-                Ok(Some(Stored { document, now }))
+                let mut stored = Stored { document, now, holder_expiry: None };
+                if let Some(id) = stored.shared_holder() {
+                    let (instances, expiry) = (self.instances(), doc! { "expiresAt": 1 });
+                    let found = instances.find_all("read the lease", doc! { "_id": id }, expiry);
+                    let found = found.await?.pop();
+                    stored.holder_expiry =
+                        found.and_then(|it| it.get_datetime("expiresAt").ok().copied());
+                }
+                Ok(Some(stored))
             }
             _ => Err(Fault::transient("MongoDB sent the checkpoint without its own time")),
         }
+    }
+
+    /// Who holds the lease on `stored`. After `None`, only a write to that document can give it an owner.
+    pub(crate) async fn owner_of(&self, stored: Option<&Stored>) -> Result<Option<String>, Fault> {
+        let Some(stored) = stored else { return Ok(None) };
+        if let Some((owner, _)) = stored.live_lease() {
+            return Ok(Some(owner.to_owned()));
+        }
+        match stored.shared_holder().filter(|_| stored.holder_expiry.is_some()) {
+            Some(id) if !self.instances().end_instance(id).await? => {
+                Ok(stored.last_owner().map(str::to_owned))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Deletes an instance's document from this collection if it has expired, so that no late
+    /// renewal can succeed. It says whether the document has gone.
+    pub(crate) async fn end_instance(&self, id: &str) -> Result<bool, Fault> {
+        let verb = "end an expired lease";
+        let expired = doc! { "_id": id, "renewals": { "$exists": true }, "$expr": { "$lte": ["$expiresAt", "$$NOW"] } };
+        Ok(self.delete(verb, expired).await?
+            || self.find_all(verb, doc! { "_id": id }, doc! { "_id": 1 }).await?.is_empty())
+    }
+
+    /// An empty `projection` gives whole documents.
+    pub(crate) async fn find_all(
+        &self,
+        verb: &str,
+        filter: Document,
+        projection: Document,
+    ) -> Result<Vec<Document>, Fault> {
+        let found = self.call(verb, async |all| {
+            all.find(filter).projection(projection).batch_size(10_000).await?.try_collect().await
+        });
+        Ok(found.await?)
+    }
+
+    /// Says whether any document matched.
+    pub(crate) async fn delete(&self, verb: &str, filter: Document) -> Result<bool, Fault> {
+        let result = self.call(verb, async |all| all.delete_many(filter).await).await;
+        let needed = format!("the action remove on {}", self.namespace());
+        Ok(result.map_err(|error| error.needing(&needed))?.deleted_count > 0)
+    }
+
+    pub(crate) async fn upsert(
+        &self,
+        verb: &str,
+        change: impl Into<UpdateModifications>,
+    ) -> Result<(), Fault> {
+        let id = doc! { "_id": &self.key };
+        let result = self.call(verb, async |all| all.update_one(id, change).upsert(true).await);
+        Ok(result.await.map(drop)?)
+    }
+
+    fn instances(&self) -> Self {
+        Self { collection: INSTANCES.to_owned(), ..self.clone() }
     }
 
     /// Says whether the document matched `condition`.

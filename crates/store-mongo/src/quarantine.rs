@@ -6,11 +6,13 @@ use futures_util::TryStreamExt;
 use serde::Deserialize;
 use uuid::Uuid;
 
+use crate::location::Location;
 use crate::{MongoStore, fitness};
 
 const FORMAT: i32 = 1;
 /// A record can be poison for the very length of its id.
 const MAX_TEXT_BYTES: usize = 1024;
+const COPY_PAGE: i64 = 100;
 const UNAUTHORIZED: i32 = 13;
 
 /// A record that a feed skipped.
@@ -36,19 +38,19 @@ pub struct Quarantined {
 impl MongoStore {
     /// Up to `limit` of this feed's quarantined records, oldest first, after the first `skip`.
     pub async fn quarantined(&self, skip: u64, limit: u32) -> Result<Vec<Quarantined>, Fault> {
-        self.select(self.pending(), skip, limit).await
+        self.select(pending(&self.location), skip, limit).await
     }
 
     /// The quarantined record with this key or commit id.
     pub async fn find_quarantined(&self, name: &str) -> Result<Option<Quarantined>, Fault> {
-        let mut filter = self.pending();
+        let mut filter = pending(&self.location);
         filter.insert("$or", vec![doc! { "_id": name }, doc! { "id": clip(name) }]);
         Ok(self.select(filter, 0, 1).await?.pop())
     }
 
     /// Takes a record out of quarantine, and says whether it was there.
     pub async fn remove_quarantined(&self, record: &Quarantined) -> Result<bool, Fault> {
-        let mut filter = self.pending();
+        let mut filter = pending(&self.location);
         filter.insert("_id", &record.key);
         let location = self.location.quarantine();
         // Marking needs no privilege beyond those that the feed runs with; deleting would.
@@ -63,11 +65,7 @@ impl MongoStore {
         record: &RecordRef,
         reason: &str,
     ) -> Result<(), Fault> {
-        let identity = doc! { "k": &self.location.key, "i": &record.id, "d": &record.document_id };
-        let identity = identity.to_vec().map_err(|error| {
-            Fault::fatal(format!("cannot quarantine {:?}: {error}", clip(&record.id)))
-        })?;
-        let key = Uuid::new_v5(&Uuid::NAMESPACE_OID, &identity).to_string();
+        let key = key_of(&self.location, &record.id, &record.document_id)?;
         let change = doc! {
             "$set": {
                 "format": FORMAT,
@@ -86,18 +84,6 @@ impl MongoStore {
             records.update_one(doc! { "_id": key }, change).upsert(true).await
         });
         Ok(result.await.map(drop)?)
-    }
-
-    pub(crate) async fn count_quarantined(&self) -> Result<u64, Fault> {
-        let location = self.location.quarantine();
-        let count = location.call("count quarantine records", async |records| {
-            records.count_documents(self.pending()).await
-        });
-        match count.await {
-            // Only feeds that quarantine need to be granted that collection.
-            Err(error) if error.code() == Some(UNAUTHORIZED) => Ok(0),
-            count => Ok(count?),
-        }
     }
 
     async fn select(
@@ -128,10 +114,58 @@ impl MongoStore {
         };
         found.await?.into_iter().map(read).collect()
     }
+}
 
-    fn pending(&self) -> Document {
-        doc! { "checkpointKey": &self.location.key, "removedAt": Bson::Null }
+pub(crate) async fn count(checkpoint: &Location) -> Result<u64, Fault> {
+    let location = checkpoint.quarantine();
+    let count = location.call("count quarantine records", async |records| {
+        records.count_documents(pending(checkpoint)).await
+    });
+    match count.await {
+        // Only feeds that quarantine need to be granted that collection.
+        Err(error) if error.code() == Some(UNAUTHORIZED) => Ok(0),
+        count => Ok(count?),
     }
+}
+
+fn pending(checkpoint: &Location) -> Document {
+    doc! { "checkpointKey": &checkpoint.key, "removedAt": Bson::Null }
+}
+
+/// Copies a checkpoint's records, also those that were removed, over any earlier copies.
+pub(crate) async fn copy(from: &Location, to: &Location) -> Result<(), Fault> {
+    let (source, mut last) = (from.quarantine(), String::new());
+    loop {
+        let filter = doc! { "checkpointKey": &from.key, "_id": { "$gt": &last } };
+        let page = source.call("read quarantine records", async |records| {
+            records.find(filter).sort(doc! { "_id": 1 }).limit(COPY_PAGE).await?.try_collect().await
+        });
+        let page: Vec<Document> = match page.await {
+            // Only feeds that quarantine need to be granted that collection.
+            Err(error) if error.code() == Some(UNAUTHORIZED) => {
+                let place = source.namespace();
+                tracing::warn!("the user may not read {place}, so any records there are not moved");
+                return Ok(());
+            }
+            page => page?,
+        };
+        let Some(end) = page.last() else { return Ok(()) };
+        last = end.get_str("_id").unwrap_or_default().to_owned();
+        for mut record in page {
+            let document_id = record.get("documentId").unwrap_or(&Bson::Null);
+            let key = key_of(to, record.get_str("id").unwrap_or_default(), document_id)?;
+            record.extend(doc! { "_id": &key, "checkpointKey": &to.key });
+            let replace = vec![doc! { "$replaceWith": { "$literal": record } }];
+            Location { key, ..to.quarantine() }.upsert("copy a quarantine record", replace).await?;
+        }
+    }
+}
+
+fn key_of(checkpoint: &Location, id: &str, document_id: &Bson) -> Result<String, Fault> {
+    let identity = doc! { "k": &checkpoint.key, "i": id, "d": document_id }.to_vec();
+    let identity = identity
+        .map_err(|error| Fault::fatal(format!("cannot quarantine {:?}: {error}", clip(id))))?;
+    Ok(Uuid::new_v5(&Uuid::NAMESPACE_OID, &identity).to_string())
 }
 
 fn clip(text: &str) -> &str {

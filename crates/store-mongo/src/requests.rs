@@ -12,6 +12,9 @@ const FIELD: &str = "dispatcherd.snapshotRequests";
 impl MongoStore {
     /// The stored requests, including those that the feed has accepted.
     pub async fn snapshot_requests(&self) -> Result<Vec<SnapshotRequest>, Fault> {
+        if let Some(instance) = &self.shared {
+            return Ok(instance.snapshot_requests(&self.location.key));
+        }
         Ok(self.location.read().await?.as_ref().map(Stored::requests).unwrap_or_default())
     }
 

@@ -2,20 +2,23 @@
 
 use std::time::Duration;
 
-use bson::{Bson, DateTime, Document, doc};
+use bson::{DateTime, Document, doc};
 use dispatcher_core::{Fault, Halt, Ownership, RecordRef, ResumeState, Store, Version};
 use dispatcher_mongo_link::MongoLink;
 use uuid::Uuid;
 
 use crate::adoption::Reader;
-use crate::checkpoint::{Stored, begin_epoch, write_identity, write_state};
+use crate::checkpoint::{
+    Stored, begin_epoch, end_lease, expiry, owner_name, write_identity, write_state,
+};
 use crate::fitness;
 use crate::identity::{Feed, NodeIdentity};
+use crate::instance::Instance;
 use crate::location::Location;
+use crate::transfer::transfer;
 
 /// A contender that loses a race sees the winner at its next read, so a few tries are plenty.
 pub(crate) const MAX_RACES: usize = 4;
-const MAX_LEASE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// One feed's checkpoint document, as seen by one instance.
 ///
@@ -27,8 +30,10 @@ pub struct MongoStore {
     pub(crate) location: Location,
     pub(crate) reader: Reader,
     owner: String,
-    /// Unlike `owner`, never shared by two stores.
+    /// Unlike `owner`, never shared by two stores of one checkpoint.
     instance: String,
+    /// The instance whose lease stands for this feed's.
+    pub(crate) shared: Option<Instance>,
     held: Option<HeldLease>,
     is_verified: bool,
     last_epoch: i64,
@@ -56,7 +61,8 @@ impl MongoStore {
         Self {
             location,
             reader: Reader::default(),
-            owner: format!("{}:{}", gethostname::gethostname().display(), std::process::id()),
+            owner: owner_name(),
+            shared: None,
             instance: Uuid::new_v4().to_string(),
             held: None,
             is_verified: false,
@@ -97,7 +103,29 @@ impl MongoStore {
 
     /// The update stage that lets the Node tool take the document over, if it could run this feed.
     pub(crate) fn identity_stage(&self, stored: Option<&NodeIdentity>) -> Option<Document> {
-        Some(write_identity(&self.reader.node_identity(&self.location.database, stored)?))
+        let home = self.reader.home.as_ref().unwrap_or(&self.location);
+        Some(write_identity(&self.reader.node_identity(&home.database, stored)?))
+    }
+
+    /// Moves the checkpoint to the central state, unless an instance without that state holds its lease.
+    async fn take_over(&self) -> Result<Option<Ownership>, Fault> {
+        for _ in 0..MAX_RACES {
+            let central = self.location.read().await?;
+            if central.as_ref().is_some_and(|central| central.control().is_paused) {
+                return Ok(Some(Ownership::Paused));
+            }
+            let Some((home, own)) = self.predecessor(central.as_ref()).await? else {
+                return Ok(None);
+            };
+            self.reader.open(&own, home, false).await?.map_err(|refusal| refusal.fault)?;
+            if let Some(owner) = home.owner_of(Some(&own)).await? {
+                return Ok(Some(Ownership::Standby { owner }));
+            }
+            if transfer((home, &own), (&self.location, central.as_ref())).await? {
+                return Ok(None);
+            }
+        }
+        Err(Fault::transient(format!("{} keeps changing while it is taken over", self.location)))
     }
 
     /// Reads the document, and remembers its state and epoch unless it is refused.
@@ -113,10 +141,10 @@ impl MongoStore {
     }
 
     async fn claim(&self, held: HeldLease, seen: Option<&Stored>) -> Result<bool, Fault> {
-        let lease = doc! {
-            "owner": { "$literal": &self.owner },
-            "instance": &self.instance,
-            "expiresAt": expiry(held.ttl),
+        let mut lease = doc! { "owner": { "$literal": &self.owner }, "instance": &self.instance };
+        match self.shared {
+            Some(_) => lease.insert("shared", true),
+            None => lease.insert("expiresAt", expiry(held.ttl)),
         };
         let mut stages = begin_epoch(held.epoch, self.reader.feed.as_ref(), lease.into());
         if seen.is_none() {
@@ -224,13 +252,26 @@ impl Store for MongoStore {
             fitness::verify(&self.location).await?;
             self.is_verified = true;
         }
+        if let Some(instance) = &self.shared {
+            self.instance = instance.held_for(ttl).await?;
+        }
+        if self.reader.home.is_some()
+            && let Some(refusal) = Box::pin(self.take_over()).await?
+        {
+            return Ok(refusal);
+        }
         for _ in 0..MAX_RACES {
             let seen = self.refresh().await?;
-            if let Some(stored) = &seen
-                && let Some((owner, _)) = stored.live_lease()
-                && stored.instance() != Some(&self.instance)
-            {
-                return Ok(Ownership::Standby { owner: owner.into() });
+            if let Some(stored) = &seen {
+                if stored.control().is_paused {
+                    return Ok(Ownership::Paused);
+                } else if stored.moved_to().is_some() {
+                    break;
+                } else if stored.instance() != Some(&self.instance)
+                    && let Some(owner) = self.location.owner_of(Some(stored)).await?
+                {
+                    return Ok(Ownership::Standby { owner });
+                }
             }
             let held = HeldLease { epoch: self.last_epoch.saturating_add(1), ttl };
             // Set first, so that `release` can end a lease that was granted with no reply.
@@ -245,6 +286,10 @@ impl Store for MongoStore {
 
     async fn renew(&mut self, ttl: Duration) -> Result<(), Fault> {
         let held = HeldLease { ttl, ..self.held()? };
+        if let Some(instance) = &self.shared {
+            let is_held = instance.held_for(ttl).await? == self.instance;
+            return if is_held { Ok(()) } else { Err(self.deposed(None)) };
+        }
         let extend = vec![doc! { "$set": { "dispatcherd.lease.expiresAt": expiry(ttl) } }];
         if self.location.update("renew the lease", self.while_held(held), extend).await? {
             return Ok(());
@@ -254,8 +299,10 @@ impl Store for MongoStore {
 
     async fn release(&mut self) -> Result<(), Fault> {
         let Some(held) = self.held else { return Ok(()) };
-        let end = doc! { "$set": { "dispatcherd.lease.expiresAt": Bson::Null } };
-        self.location.update("release the lease", self.while_held(held), end).await.map(drop)
+        self.location
+            .update("release the lease", self.while_held(held), end_lease())
+            .await
+            .map(drop)
     }
 
     async fn record_halt(&mut self, fault: &Fault) -> Result<(), Fault> {
@@ -268,8 +315,4 @@ impl Store for MongoStore {
     async fn quarantine(&mut self, record: &RecordRef, reason: &str) -> Result<(), Fault> {
         self.add_quarantined(record, reason).await
     }
-}
-
-fn expiry(ttl: Duration) -> Document {
-    doc! { "$add": ["$$NOW", ttl.min(MAX_LEASE).as_millis() as i64] }
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use crate::{Progress, ResumeState, Uptime, Version};
-
-/// How often a position is saved when it moved without any delivery.
-const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+use crate::{Progress, ResumeState, Settings, Uptime, Version};
 
 #[derive(Debug)]
 pub(super) struct Checkpoint {
     interval: Duration,
+    idle_interval: Duration,
+    /// Until then, a position that moved without any delivery is not saved.
+    first_idle_save_at: Uptime,
     version: Version,
     settled: Option<ResumeState>,
     need: Need,
@@ -30,11 +30,19 @@ impl Checkpoint {
     pub(super) fn new(
         loaded: Option<ResumeState>,
         epoch: i64,
-        interval: Duration,
+        settings: &Settings,
+        seed: u64,
         now: Uptime,
     ) -> Self {
+        let interval = settings.checkpoint_interval;
+        // Many feeds that start together would otherwise all save together, for ever.
+        let spread = settings
+            .idle_checkpoint_interval
+            .saturating_sub(Settings::default().idle_checkpoint_interval);
         Self {
             interval,
+            idle_interval: interval.max(settings.idle_checkpoint_interval),
+            first_idle_save_at: now.saturating_add(spread / 1024 * (seed % 1024) as u32),
             version: Version { epoch, revision: 0 },
             saved_at: loaded.is_some().then_some(now),
             settled: loaded,
@@ -42,6 +50,10 @@ impl Checkpoint {
             uncovered: false,
             asked_at: None,
         }
+    }
+
+    pub(super) fn set_idle_interval(&mut self, interval: Duration) {
+        self.idle_interval = self.interval.max(interval);
     }
 
     /// A record that is still unfinished is saved too, with how many of its messages have settled.
@@ -72,7 +84,10 @@ impl Checkpoint {
     pub(super) fn due_at(&self) -> Option<Uptime> {
         let wait = match self.need {
             Need::None => return None,
-            Need::Idle => self.interval.max(IDLE_INTERVAL),
+            Need::Idle if self.asked_at.is_none_or(|at| at < self.first_idle_save_at) => {
+                return Some(self.first_idle_save_at);
+            }
+            Need::Idle => self.idle_interval,
             Need::Soon => self.interval,
         };
         Some(self.asked_at.map_or(Uptime::ZERO, |at| at.saturating_add(wait)))

@@ -8,7 +8,7 @@ use super::link::PUBLISHER_FAILED;
 use super::stall::Stall;
 use super::state::{LeaderSession, Machine, Role, RunState};
 use super::turn::Turn;
-use crate::{Fault, Phase, Status, Uptime};
+use crate::{Fault, Phase, Progress, Status, Uptime};
 
 /// A feed has stalled once a failing store or an unfinished deletion has held its checkpoint back
 /// for this long.
@@ -27,6 +27,10 @@ impl Machine {
             status.checkpoint_age = session.checkpoint.saved_at().map(|at| now.saturating_sub(at));
             status.snapshot =
                 session.settled().and_then(|state| state.progress.snapshots()?.progress());
+            status.position = match session.checkpoint.settled().map(|state| &state.progress) {
+                Some(Progress::Live(position)) => Some(position.time),
+                _ => None,
+            };
             status.lag = session.lag(now, clock);
         }
         status
@@ -43,6 +47,7 @@ impl Machine {
         let session = match &self.role {
             Role::Owner(session) => session,
             Role::Candidate if self.lease.other_owner().is_some() => return (Phase::Standby, None),
+            Role::Candidate if self.lease.is_paused() => return (Phase::Paused, None),
             _ => return (Phase::Connecting, store_fault),
         };
         let source_fault =

@@ -99,11 +99,12 @@ impl Machine {
 
     fn on_acquired(&mut self, ownership: Ownership, asked_at: Uptime) {
         let Role::Candidate = self.role else { return };
-        if matches!(ownership, Ownership::Standby { .. }) {
+        if matches!(ownership, Ownership::Standby { .. } | Ownership::Paused) {
             self.last_saved = None;
         }
         match &ownership {
             Ownership::Sole | Ownership::Leased { .. } => self.role = Role::Loading,
+            Ownership::Paused => {}
             Ownership::Standby { owner } if self.lease.other_owner() == Some(owner) => {}
             Ownership::Standby { owner } => {
                 self.events.push_back(Event::Standby { owner: owner.clone() });
@@ -128,7 +129,7 @@ impl Machine {
             reader,
             scheduler: Scheduler::new(&self.settings, partial_record),
             deletions: Deletions::new(self.seed.rotate_left(48)),
-            checkpoint: Checkpoint::new(state, epoch, self.settings.checkpoint_interval, self.now),
+            checkpoint: Checkpoint::new(state, epoch, &self.settings, self.seed, self.now),
             poison: None,
             reported_stall: None,
             just_renewed: false,

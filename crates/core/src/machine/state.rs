@@ -131,6 +131,14 @@ impl Machine {
         }
     }
 
+    /// Changes [`Settings::idle_checkpoint_interval`].
+    pub fn set_idle_checkpoint_interval(&mut self, interval: Duration) {
+        self.settings.idle_checkpoint_interval = interval;
+        if let Role::Owner(session) = &mut self.role {
+            session.checkpoint.set_idle_interval(interval);
+        }
+    }
+
     pub(super) fn session(&self) -> Option<&LeaderSession> {
         match &self.role {
             Role::Owner(session) => Some(session),

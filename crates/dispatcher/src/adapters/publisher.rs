@@ -15,6 +15,7 @@ macro_rules! publishers {
             $(#[serde(rename = $name)] $variant,)+
         }
 
+        #[derive(Clone)]
         pub(crate) enum AnyPublisherConfig {
             $(#[cfg(feature = $name)] $variant(Box<$config>),)+
         }

@@ -24,6 +24,7 @@ pub(crate) enum WatchMode {
 }
 
 /// A [`WatchMode`] that this build has.
+#[derive(Clone)]
 pub(crate) enum AnySourceConfig {
     #[cfg(feature = "changestream")]
     ChangeStream(Box<ChangeOptions>),

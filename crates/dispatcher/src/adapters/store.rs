@@ -2,22 +2,24 @@
 
 use std::time::Duration;
 
-use dispatcher_config::{Layers, Section, format_time};
-use dispatcher_core::bson::DateTime;
+use dispatcher_config::{Layers, Section};
 use dispatcher_core::{
-    Fault, Halt, Ownership, Progress, RecordRef, ResumeState, SnapshotRequest, Store,
+    Control, Fault, Ownership, Progress, RecordRef, Report, ResumeState, SnapshotRequest, Store,
 };
 use dispatcher_mongo_link::{MongoLink, Privilege};
 #[cfg(feature = "store-file")]
 use dispatcher_store_file::{FileStore, FileStoreConfig};
 #[cfg(feature = "store-mongo")]
-use dispatcher_store_mongo::{Inspection, MongoStore, MongoStoreConfig};
+use dispatcher_store_mongo::{Instance, MongoStore, MongoStoreConfig};
 
 use super::features::missing_feature;
+use super::state::CentralState;
+use super::stored::StoredCheckpoint;
 
+#[derive(Clone)]
 pub(crate) enum AnyStoreConfig {
     #[cfg(feature = "store-mongo")]
-    Mongo(MongoStoreConfig),
+    Mongo(Box<MongoStoreConfig>),
     #[cfg(feature = "store-file")]
     File(FileStoreConfig),
 }
@@ -29,34 +31,12 @@ pub(crate) enum AnyStore {
     File(FileStore),
 }
 
-/// What a feed's store holds at one moment.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct StoredCheckpoint {
-    /// What the feed would load, or why it would refuse to.
-    pub state: Result<Option<ResumeState>, Fault>,
-    /// Who holds a lease that has not ended.
-    pub owner: Option<String>,
-    /// When that lease ends unless it is renewed.
-    pub lease_expires_at: Option<DateTime>,
-    /// When the position was last saved.
-    pub updated_at: Option<DateTime>,
-    /// Why the feed halted, unless it has started again since.
-    pub halt: Option<Halt>,
-    /// The store's own clock.
-    pub now: DateTime,
-    /// How many records are in quarantine.
-    pub quarantined: u64,
-}
-
-impl StoredCheckpoint {
-    /// The recorded halt, as an error to show.
-    pub fn halt_fault(&self) -> Option<Fault> {
-        let Halt { reason, fix, at, .. } = self.halt.as_ref()?;
-        let fix = fix.as_deref().unwrap_or("remove the cause");
-        let fault = Fault::fatal(format!("it halted at {}: {reason}", format_time(*at)));
-        Some(fault.with_fix(format!("{fix}; then start the feed again")))
-    }
+/// What an operator can ask of a feed through its store.
+#[derive(Clone, Copy)]
+pub(crate) enum Command {
+    Pause,
+    Resume,
+    Retry,
 }
 
 impl AnyStoreConfig {
@@ -69,10 +49,13 @@ impl AnyStoreConfig {
     }
 
     #[allow(unreachable_patterns, reason = "a build may have every store")]
-    pub(crate) fn read(feed: &Section) -> Result<Self, Fault> {
+    pub(crate) fn read(feed: &Section, state: Option<&CentralState>) -> Result<Self, Fault> {
         match feed.origin("checkpoint_file") {
             #[cfg(feature = "store-mongo")]
-            None => MongoStoreConfig::read(feed).map(Self::Mongo),
+            None => Ok(Self::Mongo(Box::new(MongoStoreConfig::read(feed, state)?))),
+            Some(_) if state.is_some() => Err(feed
+                .invalid("checkpoint_file", "with [state], every checkpoint is in that database")
+                .with_fix("remove one of the two, or run this feed in a process of its own")),
             #[cfg(feature = "store-file")]
             Some(_) => FileStoreConfig::read(feed).map(Self::File),
             Some(_) => Err(missing_feature(feed, "checkpoint_file", "store-file")),
@@ -89,6 +72,25 @@ impl AnyStoreConfig {
             }
             #[cfg(feature = "store-file")]
             Self::File(ref config) => AnyStore::File(config.build(collection, destination)),
+        }
+    }
+
+    /// Tells the checkpoint from every other. In a central state it is the document's `_id`.
+    pub(crate) fn id(&self) -> String {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => config.id(),
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => config.to_string(),
+        }
+    }
+
+    #[cfg(feature = "store-mongo")]
+    pub(crate) fn share_lease(&mut self, instance: &Instance) {
+        match *self {
+            Self::Mongo(ref mut config) => config.share_lease(instance),
+            #[cfg(feature = "store-file")]
+            Self::File(_) => {}
         }
     }
 
@@ -173,6 +175,57 @@ impl AnyStore {
         }
     }
 
+    /// Like `inspect`, with only what the checkpoint's document tells.
+    pub(crate) async fn summary(&self) -> Result<StoredCheckpoint, Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.summary().await.map(StoredCheckpoint::from),
+            #[cfg(feature = "store-file")]
+            Self::File(_) => self.inspect().await,
+        }
+    }
+
+    pub(crate) async fn control(&self) -> Result<Control, Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.control().await,
+            #[cfg(feature = "store-file")]
+            Self::File(_) => Ok(Control::default()),
+        }
+    }
+
+    pub(crate) async fn report(&self, report: &Report) -> Result<(), Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.report(report).await,
+            #[cfg(feature = "store-file")]
+            Self::File(_) => Ok(()),
+        }
+    }
+
+    pub(crate) async fn command(&self, command: Command) -> Result<(), Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => match command {
+                Command::Pause => store.pause().await,
+                Command::Resume => store.resume().await,
+                Command::Retry => store.retry().await,
+            },
+            #[cfg(feature = "store-file")]
+            Self::File(_) => Err(Fault::config("a feed with a checkpoint file takes no commands")
+                .with_fix("stop its process, or send SIGHUP to start a halted feed again")),
+        }
+    }
+
+    pub(crate) async fn move_back(&self) -> Result<bool, Fault> {
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref store) => store.move_back().await,
+            #[cfg(feature = "store-file")]
+            Self::File(_) => Ok(false),
+        }
+    }
+
     /// Gives what it replaced. Only `force` replaces the checkpoint of another source.
     pub(crate) async fn reset(
         &mut self,
@@ -195,38 +248,6 @@ impl AnyStore {
                 }
                 Ok(old)
             }
-        }
-    }
-}
-
-#[cfg(feature = "store-file")]
-impl StoredCheckpoint {
-    async fn of_file(store: &FileStore) -> Self {
-        let (state, halt, now) = (store.inspect().await, store.halt().await, DateTime::now());
-        Self {
-            state,
-            owner: None,
-            lease_expires_at: None,
-            updated_at: None,
-            halt,
-            now,
-            quarantined: 0,
-        }
-    }
-}
-
-#[cfg(feature = "store-mongo")]
-impl From<Inspection> for StoredCheckpoint {
-    fn from(seen: Inspection) -> Self {
-        let Inspection { state, owner, lease_expires_at, updated_at, halt, quarantined, .. } = seen;
-        Self {
-            state,
-            owner,
-            lease_expires_at,
-            updated_at,
-            halt,
-            now: seen.server_time,
-            quarantined,
         }
     }
 }

@@ -30,6 +30,14 @@ impl Feeds {
         );
         let (mongodb, publishers) = tokio::join!(self.check_mongodb(), self.check_publishers());
         let mut findings = [vec![config], mongodb, publishers?].concat();
+        if count == 0 {
+            let detail = "no database that the MongoDB user may see matches the patterns";
+            findings.push(Finding::new(Verdict::Warn, "discovery", detail));
+        }
+        for (name, fault) in &self.refused {
+            findings.push(Finding::of_fault(Verdict::Fail, "discovery", fault));
+            findings.last_mut().into_iter().for_each(|finding| finding.feed = Some(name.clone()));
+        }
         findings.sort_by(|a, b| a.feed.cmp(&b.feed));
         Ok(findings)
     }
@@ -70,6 +78,9 @@ impl Feeds {
     async fn check_publishers(&self) -> Result<Vec<Finding>, Fault> {
         let mut findings = Vec::new();
         let mut rest: Vec<&Feed> = self.feeds.iter().collect();
+        if let (None, Some(example)) = (rest.first(), self.with_examples().next()) {
+            findings.extend(example.check_publisher(&Target::Feed, PublisherCheck::Server).await?);
+        }
         while let Some(&first) = rest.first() {
             let kind = std::mem::discriminant(&first.publisher);
             let feeds: Vec<_> = rest

@@ -15,7 +15,7 @@ async fn open_streams(link: &MongoLink, database: &Database, size: usize) -> Vec
     join_all((0..size).map(async |number| {
         let name = format!("c{number}");
         let mut cursor = Cursor::new(link, database.name(), "watch".to_owned())
-            .following(format!("{}.{name}", database.name()));
+            .following((database.name().to_owned(), Some(name.clone())));
         let watch = doc! { "aggregate": name, "pipeline": [{ "$changeStream": {} }], "cursor": {} };
         cursor.open(watch).await.unwrap();
         cursor.follow(1024, SHORT_WAIT).await.unwrap();

@@ -1,0 +1,64 @@
+//! Pauses, retries and reports, which are kept in the checkpoint's document.
+
+use bson::{Document, doc};
+use dispatcher_core::{Control, Fault, Report};
+
+use crate::checkpoint::{FORMAT, Stored, owner_name, retry};
+use crate::store::MAX_RACES;
+use crate::{MongoStore, fitness};
+
+impl MongoStore {
+    /// What operators have asked of the feed.
+    pub async fn control(&self) -> Result<Control, Fault> {
+        Ok(self.location.read().await?.as_ref().map(Stored::control).unwrap_or_default())
+    }
+
+    /// Keeps every instance from taking the lease. The owner stops once it has read the
+    /// [`control`](Self::control).
+    pub async fn pause(&self) -> Result<(), Fault> {
+        self.command("pause the feed", vec![doc! { "$set": { "dispatcherd.paused": true } }]).await
+    }
+
+    /// Ends a pause, and does what [`retry`](Self::retry) does.
+    pub async fn resume(&self) -> Result<(), Fault> {
+        self.command("resume the feed", vec![doc! { "$unset": "dispatcherd.paused" }, retry()])
+            .await
+    }
+
+    /// Asks each instance on which the feed has halted to start it again.
+    pub async fn retry(&self) -> Result<(), Fault> {
+        self.command("retry the feed", vec![retry()]).await
+    }
+
+    /// Stores how the feed is doing, if this process took the lease last.
+    pub async fn report(&self, report: &Report) -> Result<(), Fault> {
+        let report = bson::serialize_to_bson(report)
+            .map_err(|error| Fault::fatal(format!("cannot encode the report: {error}")))?;
+        let owned = doc! { "dispatcherd.lease.owner": owner_name() };
+        let change = doc! { "$set": { "dispatcherd.report": report } };
+        self.location.update("report on the feed", owned, change).await.map(drop)
+    }
+
+    async fn command(&self, verb: &str, mut stages: Vec<Document>) -> Result<(), Fault> {
+        self.location.link.require_mongodb().await?;
+        fitness::verify(&self.location).await?;
+        // A release that knows no pause refuses this format.
+        stages.push(doc! { "$set": { "dispatcherd.format": FORMAT } });
+        for _ in 0..MAX_RACES {
+            let Some(stored) = self.location.read().await? else {
+                match self.location.compare_and_swap(verb, None, stages.clone()).await? {
+                    true => return Ok(()),
+                    false => continue,
+                }
+            };
+            // It may be another feed's, or no checkpoint at all.
+            let state = self.reader.open(&stored, &self.location, false).await?;
+            state.map_err(|refusal| refusal.fault)?;
+            if self.location.update(verb, doc! {}, stages.clone()).await? {
+                return Ok(());
+            }
+        }
+        Err(Fault::transient(format!("{} keeps changing", self.location))
+            .with_fix("run the command again"))
+    }
+}
