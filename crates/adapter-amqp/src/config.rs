@@ -1,5 +1,7 @@
 //! The keys and the checks of `publisher = "amqp"`.
 
+use std::sync::Arc;
+
 use dispatcher_amqp_link::Connector;
 use dispatcher_config::{Finding, Keys, Layers, PublisherConfig, Section, Target, Verdict};
 use dispatcher_core::{Fault, Settings};
@@ -8,18 +10,22 @@ use serde::Deserialize;
 use crate::{
     AmqpPublisher, TargetState,
     check::{FeedCheck, Routing, require_write},
+    pool::Pool,
+    target,
 };
 
 /// A feed's exchange, and the broker that has it.
-#[derive(Debug)]
+///
+/// Its clones, and the configs that were read with it as `earlier`, share connections to the broker.
+#[derive(Clone, Debug)]
 pub struct AmqpConfig {
     keys: ExchangeKeys,
     routing: Routing,
     /// The commands that only read MongoDB work without a broker's address.
-    broker: Result<Connector, Fault>,
+    broker: Result<Arc<Pool>, Fault>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct ExchangeKeys {
     exchange: String,
     exchange_type: Option<Kind>,
@@ -63,7 +69,7 @@ impl PublisherConfig for AmqpConfig {
         Ok(Self {
             keys,
             routing: feed.read()?,
-            broker: broker.unwrap_or_else(|| Connector::from_config(feed.config())),
+            broker: broker.unwrap_or_else(|| Connector::from_config(feed.config()).map(Pool::new)),
         })
     }
 
@@ -72,16 +78,17 @@ impl PublisherConfig for AmqpConfig {
     }
 
     fn build(&self, feed: &str, target: &Target) -> Result<AmqpPublisher, Fault> {
-        let (broker, keys) = (self.broker.clone()?, &self.keys);
+        let (pool, keys) = (self.broker.clone()?, &self.keys);
+        let to = |target| AmqpPublisher::to(pool, target);
         let publisher = match target {
             Target::Feed => {
-                let publisher =
-                    AmqpPublisher::new(broker, &keys.exchange).declare(keys.declare_exchange);
+                let exchange = target::Target::Exchange(keys.exchange.clone());
+                let publisher = to(exchange).declare(keys.declare_exchange);
                 let kind = keys.exchange_type.map(|kind| format!("{kind:?}").to_lowercase());
                 kind.into_iter().fold(publisher, AmqpPublisher::exchange_type)
             }
-            Target::Exchange(name) => AmqpPublisher::new(broker, name).declare(false),
-            Target::Queue(name) => AmqpPublisher::to_queue(broker, name).declare(false),
+            Target::Exchange(name) => to(target::Target::Exchange(name.clone())).declare(false),
+            Target::Queue(name) => to(target::Target::Queue(name.clone())).declare(false),
         };
         Ok(publisher.connection_name(format!("dispatcherd {feed}")))
     }

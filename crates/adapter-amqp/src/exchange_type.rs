@@ -1,6 +1,6 @@
 //! Whether an existing exchange routes as the publisher expects.
 
-use dispatcher_amqp_link::{Connector, Error, ErrorKind};
+use dispatcher_amqp_link::{Connector, Error, ErrorKind, Link};
 use dispatcher_core::Fault;
 
 use crate::{fault, target};
@@ -38,13 +38,16 @@ impl ExchangeType {
 
     /// Fails with a fatal fault if the existing exchange `name` is of an unfit type, and otherwise
     /// says whether the broker would tell. AMQP has no way to ask but to declare it again.
+    ///
+    /// It asks on `spare`, which a refusal ends, or else on a new connection.
     pub(crate) async fn verify(
         &self,
         connector: &Connector,
         connection_name: &str,
+        spare: Option<&Link>,
         name: &str,
     ) -> Result<bool, Fault> {
-        let compare = async |kind| compare(connector, connection_name, name, kind).await;
+        let compare = async |kind| compare(connector, connection_name, spare, name, kind).await;
         let actual = match self {
             Self::Any => return Ok(true),
             _ => match compare(self.to_declare()).await? {
@@ -80,18 +83,26 @@ impl ExchangeType {
     }
 }
 
-/// On a connection of its own, since a refusal ends one.
 async fn compare(
     connector: &Connector,
     connection_name: &str,
+    spare: Option<&Link>,
     name: &str,
     kind: &str,
 ) -> Result<Comparison, Fault> {
-    let link = connector.open(connection_name).await.map_err(fault::transient)?;
-    let Err(error) = link.declare_exchange(target::durable(name, kind)).await else {
-        link.close().await;
-        return Ok(Comparison::Same);
+    let exchange = target::durable(name, kind);
+    let answer = match spare.filter(|link| link.liveness().failure().is_none()) {
+        Some(link) => link.declare_exchange(exchange).await,
+        None => {
+            let link = connector.open(connection_name).await.map_err(fault::transient)?;
+            let answer = link.declare_exchange(exchange).await;
+            if answer.is_ok() {
+                link.close().await;
+            }
+            answer
+        }
     };
+    let Err(error) = answer else { return Ok(Comparison::Same) };
     Ok(match error.kind() {
         ErrorKind::Refused(403) => Comparison::NotAllowed,
         ErrorKind::Refused(406) if error.message().contains("- inequivalent arg 'type'") => {

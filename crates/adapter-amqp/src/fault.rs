@@ -38,8 +38,13 @@ pub(crate) fn fatal(error: Error) -> Fault {
     classed(FaultClass::Fatal, error)
 }
 
+pub(crate) fn not_connected() -> Fault {
+    Fault::transient("there is no connection to the broker")
+}
+
 fn classed(class: FaultClass, error: Error) -> Fault {
     let summary = match error.kind() {
+        _ if error.is_about_open_files() => "the limit on open files is reached",
         ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
         ErrorKind::Tls => "cannot set up TLS to the broker",
         ErrorKind::Login => "cannot log in to the broker",

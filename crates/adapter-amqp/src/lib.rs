@@ -10,12 +10,15 @@
 //!
 //! The feature `tls`, on by default, adds `amqps://`.
 
+mod attachment;
 mod check;
 mod config;
 mod exchange_type;
 mod fault;
+mod pool;
 mod properties;
 mod publisher;
+mod session;
 mod stalled;
 mod target;
 

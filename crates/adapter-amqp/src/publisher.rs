@@ -1,22 +1,19 @@
 //! The publisher port.
 
-use std::{
-    num::NonZeroUsize,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
-use dispatcher_amqp_link::{
-    Confirm, Connector, Error, Link, Permission, Publication, PublishLink, short,
-};
+use dispatcher_amqp_link::{Connector, Error, Link, Permission, Publication, short};
 use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
 use lru::LruCache;
-use tokio::sync::Notify;
 
 use crate::{
     Probe, TargetState,
+    attachment::Attachment,
     exchange_type::ExchangeType,
     fault,
+    pool::{Member, Pool},
     properties::{self, CorrelationIds},
+    session::Session,
     stalled::Stalled,
     target::{self, Target},
 };
@@ -24,43 +21,35 @@ use crate::{
 /// How many names of per-message exchanges are remembered as declared.
 const KNOWN_EXCHANGES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-/// Publishes persistent, mandatory messages on a connection of its own.
+/// Publishes persistent, mandatory messages on a connection of its own. Those that are built from
+/// one [`AmqpConfig`](crate::AmqpConfig) share connections once 16 of them run.
 pub struct AmqpPublisher {
-    connector: Connector,
+    pool: Arc<Pool>,
     target: Target,
     pub(crate) exchange_type: ExchangeType,
     pub(crate) uses_routing_keys: bool,
     declare: bool,
     name: String,
-    session: Option<Session>,
+    attachment: Option<Attachment>,
+    member: Option<Member>,
+    /// The URI at which the target was verified.
+    peer: String,
+    known_exchanges: LruCache<String, ()>,
     stalled: Stalled,
     /// The broker's limit, if the session before this one ended over a larger message.
     max_message_size: Option<usize>,
     correlation_ids: CorrelationIds,
 }
 
-struct Session {
-    link: PublishLink<Tag>,
-    answers: Arc<Answers>,
-    known_exchanges: LruCache<String, ()>,
-}
-
-/// Outcomes that have not been collected: at most one for each message in flight.
-#[derive(Default)]
-struct Answers {
-    outcomes: Mutex<Vec<(Tag, Outcome)>>,
-    arrived: Notify,
-}
-
 impl AmqpPublisher {
     /// Publishes to `exchange`, and declares it if it is missing.
     pub fn new(connector: Connector, exchange: impl Into<String>) -> Self {
-        Self::to(connector, Target::Exchange(exchange.into()))
+        Self::to(Pool::new(connector), Target::Exchange(exchange.into()))
     }
 
     /// Publishes straight to an existing queue, ignoring each message's key and exchange.
     pub fn to_queue(connector: Connector, queue: impl Into<String>) -> Self {
-        Self::to(connector, Target::Queue(queue.into()))
+        Self::to(Pool::new(connector), Target::Queue(queue.into()))
     }
 
     /// Sets the exchange's type. A missing exchange is declared with this type, and an existing
@@ -99,9 +88,9 @@ impl AmqpPublisher {
     /// Logs in and looks for the exchange or queue. It changes nothing on the broker.
     pub async fn probe(&self) -> Result<Probe, Fault> {
         self.target.check()?;
-        let link = self.connector.open(&self.name).await.map_err(fault::transient)?;
+        let link = self.pool.connector().open(&self.name).await.map_err(fault::transient)?;
         let target = match self.target.exists(&link).await {
-            Ok(true) => match self.verify_type().await {
+            Ok(true) => match self.verify_type(None).await {
                 Ok(true) => TargetState::Exists,
                 Ok(false) => TargetState::ExistsUnverified,
                 Err(fault) if fault.class() == FaultClass::Fatal => TargetState::Unfit(fault),
@@ -119,17 +108,20 @@ impl AmqpPublisher {
         &self,
         question: impl FnOnce(Link) -> F,
     ) -> Permission {
-        self.connector.ask(&self.name, question).await
+        self.pool.connector().ask(&self.name, question).await
     }
 
-    fn to(connector: Connector, target: Target) -> Self {
+    pub(crate) fn to(pool: Arc<Pool>, target: Target) -> Self {
         Self {
-            connector,
+            pool,
             target,
             exchange_type: ExchangeType::Any,
             declare: true,
             name: "dispatcher".to_owned(),
-            session: None,
+            attachment: None,
+            member: None,
+            peer: String::new(),
+            known_exchanges: LruCache::sparse(KNOWN_EXCHANGES),
             stalled: Stalled::default(),
             max_message_size: None,
             correlation_ids: CorrelationIds::new(),
@@ -141,25 +133,85 @@ impl AmqpPublisher {
     fn end_session(&mut self) -> Result<Option<Arc<Link>>, Fault> {
         let mut refused = None;
         self.max_message_size = None;
-        if let Some(Session { link, .. }) = self.session.take() {
-            let limit = link.link().liveness().failure().and_then(Error::size_limit);
-            refused = limit.map(|_| link.link().clone());
-            self.stalled.add(link.into_current());
+        if let Some(session) = self.attachment.take().and_then(Attachment::end) {
+            let limit = session.link().liveness().failure().and_then(Error::size_limit);
+            refused = limit.map(|_| session.link().clone());
+            self.stalled.add(session.publishing.into_current());
         }
         self.stalled.check_room().map(|()| refused)
     }
 
-    async fn open_session(&self) -> Result<Session, Fault> {
-        let answers = Arc::new(Answers::default());
-        let sink = answers.clone();
-        let report = move |tag, confirm| sink.push(tag, confirm);
-        let link = PublishLink::open(&self.connector, &self.name, report).await;
-        let link = link.map_err(fault::transient)?;
-        Ok(Session { link, answers, known_exchanges: LruCache::sparse(KNOWN_EXCHANGES) })
+    async fn open_session(&self, shares: bool) -> Result<Session, Fault> {
+        match shares {
+            true => self.pool.take().await,
+            false => Session::open(self.pool.connector(), &self.name).await,
+        }
+    }
+
+    /// Makes sure that the target exists and fits. That may end a shared connection.
+    async fn prepare(&mut self, mut session: Session, shares: bool) -> Result<Session, Fault> {
+        if self.declare && !self.target.exists(session.link()).await.map_err(fault::transient)? {
+            drop(session);
+            session = self.create_target(shares).await?;
+        } else {
+            self.verify_type(shares.then_some(&**session.link())).await?;
+        }
+        self.peer = session.link().peer().to_owned();
+        self.known_exchanges.clear();
+        Ok(session)
+    }
+
+    async fn attach(&mut self) -> Result<(), Fault> {
+        let refused = self.end_session()?;
+        self.member.get_or_insert_with(|| self.pool.join());
+        let sharing = match self.pool.is_shared() {
+            true => Some((self.pool.monitor().await?, self.pool.turn_to_verify().await?)),
+            false => None,
+        };
+        let session = self.open_session(sharing.is_some()).await?;
+        let session = self.prepare(session, sharing.is_some()).await?;
+        self.max_message_size = refused.and_then(|old| old.size_limit_for(session.link()));
+        self.attachment = Some(match sharing {
+            Some((monitor, _turn)) => {
+                self.pool.give_back(session);
+                Attachment::shared(self.pool.clone(), monitor)
+            }
+            None => Attachment::own(session),
+        });
+        Ok(())
+    }
+
+    /// Waits until there is a connection for the next message.
+    async fn ready(&mut self) -> Result<(), Fault> {
+        if !self.attachment()?.needs_session()? {
+            return Ok(());
+        }
+        let turn = self.pool.turn_to_publish().await?;
+        let mut session = self.pool.take().await?;
+        // What was declared and learnt may not hold for another broker, vhost or user.
+        if session.link().peer() != self.peer {
+            self.max_message_size = None;
+            session = Box::pin(self.prepare(session, true)).await?;
+            if !session.is_alive() {
+                session = self.pool.take().await?;
+            }
+        }
+        self.attachment()?.lend(session, turn);
+        Ok(())
+    }
+
+    fn attachment(&mut self) -> Result<&mut Attachment, Fault> {
+        self.attachment.as_mut().ok_or_else(fault::not_connected)
+    }
+
+    async fn ensure_fanout(&self, name: &str) -> Result<(), Fault> {
+        let _turn = self.pool.turn_to_open().await?;
+        let ensure = target::ensure_exchange(self.pool.connector(), &self.name, name, "fanout");
+        ensure.await.map_err(fault::transient)
     }
 
     /// Being told that the target is missing has ended the last session, so this opens another.
-    async fn create_target(&self) -> Result<Session, Fault> {
+    async fn create_target(&self, shares: bool) -> Result<Session, Fault> {
         let name = match &self.target {
             Target::Exchange(name) => name,
             Target::Queue(name) => {
@@ -167,17 +219,17 @@ impl AmqpPublisher {
                     .with_fix("create it, or check its name and the vhost"));
             }
         };
-        let session = self.open_session().await?;
+        let session = self.open_session(shares).await?;
         let exchange = target::durable(name, self.exchange_type.to_declare());
-        session.link.link().declare_exchange(exchange).await.map_err(fault::of_declare)?;
+        session.link().declare_exchange(exchange).await.map_err(fault::of_declare)?;
         Ok(session)
     }
 
     /// Says whether the type is known to fit.
-    async fn verify_type(&self) -> Result<bool, Fault> {
+    async fn verify_type(&self, spare: Option<&Link>) -> Result<bool, Fault> {
         match &self.target {
             Target::Exchange(name) if self.declare => {
-                self.exchange_type.verify(&self.connector, &self.name, name).await
+                self.exchange_type.verify(self.pool.connector(), &self.name, spare, name).await
             }
             Target::Exchange(_) => Ok(self.exchange_type == ExchangeType::Any),
             Target::Queue(_) => Ok(true),
@@ -196,22 +248,12 @@ impl Publisher for AmqpPublisher {
     async fn connect(&mut self) -> Result<(), Fault> {
         self.target.check()?;
         short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;
-        let refused = self.end_session()?;
-        let mut session = self.open_session().await?;
-        if self.declare
-            && !self.target.exists(session.link.link()).await.map_err(fault::transient)?
-        {
-            session = self.create_target().await?;
-        } else {
-            self.verify_type().await?;
-        }
-        self.max_message_size = refused.and_then(|old| old.size_limit_for(session.link.link()));
-        self.session = Some(session);
-        Ok(())
+        // Boxed, so that an idle feed does not keep the memory of this step.
+        Box::pin(self.attach()).await
     }
 
     async fn publish(&mut self, tag: Tag, message: &Message) -> Result<(), Fault> {
-        let session = self.session.as_mut().ok_or_else(not_connected)?;
+        self.ready().await?;
         let size = message.body.len();
         if let Some(limit) = self.max_message_size.filter(|limit| size > *limit) {
             let cause = format!("the body is {size} bytes long, and the broker allows {limit}");
@@ -223,15 +265,13 @@ impl Publisher for AmqpPublisher {
             (Target::Queue(queue), _) => ("", &**queue),
             (Target::Exchange(exchange), None) => (&**exchange, &*message.routing_key),
             (Target::Exchange(_), Some(fanout)) => {
-                if session.known_exchanges.get(fanout).is_none() {
+                if self.known_exchanges.get(fanout).is_none() {
                     check_fanout(fanout)?;
                     if self.declare {
                         // Boxed, so that this rare step does not swell every call's future.
-                        let ensure =
-                            target::ensure_exchange(&self.connector, &self.name, fanout, "fanout");
-                        Box::pin(ensure).await.map_err(fault::transient)?;
+                        Box::pin(self.ensure_fanout(fanout)).await?;
                     }
-                    session.known_exchanges.put(fanout.clone(), ());
+                    self.known_exchanges.put(fanout.clone(), ());
                 }
                 (&**fanout, &*message.routing_key)
             }
@@ -239,27 +279,11 @@ impl Publisher for AmqpPublisher {
         let body = message.body.to_vec();
         let (exchange, routing_key) = (exchange.to_owned(), routing_key.to_owned());
         let publication = Publication { exchange, routing_key, mandatory: true, properties, body };
-        session.link.publish(publication, tag).await.map_err(fault::of_message)
+        self.attachment()?.publish(publication, tag).await
     }
 
     async fn outcomes(&mut self) -> Result<Vec<(Tag, Outcome)>, Fault> {
-        let Session { link, answers, .. } = self.session.as_mut().ok_or_else(not_connected)?;
-        loop {
-            // Read first: the confirms that came before a failure must be handed over before it.
-            let failure = link.link().liveness().failure();
-            let outcomes = std::mem::take(&mut *answers.outcomes());
-            if !outcomes.is_empty() {
-                return Ok(outcomes);
-            }
-            if let Some(failure) = failure {
-                return Err(fault::transient(failure.clone()));
-            }
-            tokio::select! {
-                biased;
-                () = answers.arrived.notified() => {}
-                _ = link.ended() => {}
-            }
-        }
+        self.attachment()?.outcomes().await
     }
 
     fn max_message_size(&self) -> Option<usize> {
@@ -275,27 +299,11 @@ impl Publisher for AmqpPublisher {
 
     async fn close(&mut self) {
         self.stalled = Stalled::default();
-        if let Some(session) = self.session.take() {
-            session.link.link().close().await;
+        if let Some(session) = self.attachment.take().and_then(Attachment::end) {
+            session.link().close().await;
         }
-    }
-}
-
-impl Answers {
-    fn outcomes(&self) -> MutexGuard<'_, Vec<(Tag, Outcome)>> {
-        self.outcomes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn push(&self, tag: Tag, confirm: Confirm) {
-        let outcome = match confirm {
-            Confirm::Taken => Outcome::Confirmed,
-            Confirm::Refused => Outcome::Refused,
-            Confirm::Unroutable => Outcome::Unroutable,
-        };
-        let mut outcomes = self.outcomes();
-        outcomes.push((tag, outcome));
-        if outcomes.len() == 1 {
-            self.arrived.notify_one();
+        if let Some(member) = self.member.take() {
+            member.leave().await;
         }
     }
 }
@@ -308,14 +316,10 @@ fn check_fanout(name: &str) -> Result<(), Fault> {
     Err(Fault::poison(format!("the exchange name {name:?} is empty or holds a line break")))
 }
 
-fn not_connected() -> Fault {
-    Fault::transient("there is no connection to the broker")
-}
-
 impl std::fmt::Debug for AmqpPublisher {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("AmqpPublisher")
-            .field("connector", &self.connector)
+            .field("connector", self.pool.connector())
             .field("target", &self.target)
             .finish_non_exhaustive()
     }

@@ -5,29 +5,36 @@
 
 use amqprs::channel::BasicQosArguments;
 use dispatcher_amqp_link::ConfirmLink;
-use dispatcher_core::{Fault, Tag};
-use tokio::task::JoinHandle;
+use dispatcher_core::Fault;
+use tokio::task::JoinSet;
+
+use crate::session::Receipt;
 
 const MOST_LINKS: usize = 2;
 
-/// Each link, with a request that was sent behind its last message.
+/// A task for each link, which holds it for as long as the broker has not read it.
 #[derive(Default)]
-pub(crate) struct Stalled(Vec<(ConfirmLink<Tag>, JoinHandle<()>)>);
+pub(crate) struct Stalled(JoinSet<()>);
 
 impl Stalled {
-    pub(crate) fn add(&mut self, link: ConfirmLink<Tag>) {
-        if !is_waiting(&link) {
+    pub(crate) fn add(&mut self, link: ConfirmLink<Receipt>) {
+        if !link.link().is_open() || link.is_settled() {
             return;
         }
         // A confirm can be lost for good. An answer to this shows that the broker reads all the same.
         let channel = link.link().channel().clone();
+        // In a task of its own, because amqprs panics when a request is cancelled.
         let ask = async move { drop(channel.basic_qos(BasicQosArguments::default()).await) };
-        self.0.push((link, tokio::spawn(ask)));
+        let answer = tokio::spawn(ask);
+        self.0.spawn(async move {
+            let _ = answer.await;
+            drop(link);
+        });
     }
 
     /// Fails while another connection would be one too many.
     pub(crate) fn check_room(&mut self) -> Result<(), Fault> {
-        self.0.retain(|(link, request)| is_waiting(link) && !request.is_finished());
+        while self.0.try_join_next().is_some() {}
         if self.0.len() < MOST_LINKS {
             return Ok(());
         }
@@ -35,8 +42,4 @@ impl Stalled {
             .with_fix("check the broker for a memory or disk alarm")
             .with_summary("the broker confirms nothing; look for a memory or disk alarm"))
     }
-}
-
-fn is_waiting(link: &ConfirmLink<Tag>) -> bool {
-    link.link().is_open() && !link.is_settled()
 }

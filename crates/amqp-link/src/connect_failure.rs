@@ -38,7 +38,7 @@ pub(crate) fn explain(cause: &amqprs::error::Error, endpoint: &Endpoint) -> Erro
 }
 
 pub(crate) fn unreachable(cause: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unreachable, cause.to_string()).with_fix(ADDRESS_FIX)
+    Error::new(ErrorKind::Unreachable, cause.to_string()).with_fix(ADDRESS_FIX).explain_open_files()
 }
 
 pub(crate) fn io_failure(cause: std::io::Error) -> Error {

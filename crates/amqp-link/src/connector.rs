@@ -18,6 +18,7 @@ use tokio::{net::TcpStream, time::timeout};
 use crate::{
     Error, ErrorKind, Link, Tls,
     connect_failure::{explain, io_failure, no_answer, unreachable},
+    connection_limit::{ConnectionLimit, Slot},
     endpoint::Endpoint,
     file::{self, Readers},
     options::LEAST_HEARTBEAT,
@@ -37,6 +38,7 @@ pub struct Connector {
     timeout: Duration,
     repairs: bool,
     readers: Readers,
+    limit: Option<ConnectionLimit>,
 }
 
 impl Connector {
@@ -79,6 +81,14 @@ impl Connector {
         self
     }
 
+    /// Limits the connections of this connector and its later clones. A connection counts until its
+    /// socket is closed. At the limit, [`open`](Self::open) waits as long as for a request.
+    #[must_use]
+    pub fn max_connections(mut self, most: u16) -> Self {
+        self.limit = Some(ConnectionLimit::new(most));
+        self
+    }
+
     /// Uses a private CA or a client certificate. It fails if a file is unusable, or if a URI is
     /// not `amqps://`. These files take the place of any that a URI names.
     pub fn tls(mut self, tls: Tls) -> Result<Self, Error> {
@@ -93,10 +103,14 @@ impl Connector {
 
     /// Opens a connection with one channel. The broker's management pages show `name`.
     pub async fn open(&self, name: &str) -> Result<Link, Error> {
+        let slot = match &self.limit {
+            Some(limit) => limit.reserve(self.timeout).await?,
+            None => None,
+        };
         let endpoints = self.current_endpoints().await;
         let mut failure: Option<Error> = None;
         for endpoint in endpoints {
-            match self.open_endpoint(&endpoint, name).await {
+            match self.open_endpoint(&endpoint, name, &slot).await {
                 Ok(link) => {
                     let mut endpoints = self.endpoints();
                     let index = endpoints.iter().position(|known| *known == endpoint);
@@ -146,6 +160,7 @@ impl Connector {
             timeout: Duration::from_secs(15),
             repairs: false,
             readers: Readers::new(),
+            limit: None,
         }
     }
 
@@ -219,13 +234,18 @@ impl Connector {
         Ok(arguments)
     }
 
-    async fn open_endpoint(&self, endpoint: &Endpoint, name: &str) -> Result<Link, Error> {
+    async fn open_endpoint(
+        &self,
+        endpoint: &Endpoint,
+        name: &str,
+        slot: &Slot,
+    ) -> Result<Link, Error> {
         let lookup = tokio::net::lookup_host((&*endpoint.host, endpoint.port));
         let addresses = timeout(self.timeout, lookup)
             .await
             .map_err(|_| unreachable("looking up the host name timed out"))?
             .map_err(io_failure)?;
-        self.open_any(addresses.collect(), endpoint, name).await
+        self.open_any(addresses.collect(), endpoint, name, slot).await
     }
 
     /// Tries every address of the host, each with its own time limit.
@@ -234,6 +254,7 @@ impl Connector {
         addresses: Vec<SocketAddr>,
         endpoint: &Endpoint,
         name: &str,
+        slot: &Slot,
     ) -> Result<Link, Error> {
         let mut arguments = if endpoint.secure {
             let (this, endpoint, name) = (self.clone(), endpoint.clone(), name.to_owned());
@@ -255,7 +276,7 @@ impl Connector {
                     let relay = self.start_relay(address, endpoint, secret).await?;
                     arguments.host(&relay.ip().to_string()).port(relay.port());
                 }
-                self.log_in(arguments, endpoint).await
+                self.log_in(arguments, endpoint, slot.clone()).await
             };
             match attempt.await {
                 Ok(link) => return Ok(link),
@@ -290,13 +311,14 @@ impl Connector {
         &self,
         arguments: OpenConnectionArguments,
         endpoint: &Endpoint,
+        slot: Slot,
     ) -> Result<Link, Error> {
         let (limit, request_time) = (self.login_time(endpoint), self.timeout);
         let endpoint = endpoint.clone();
         let handshake = async move {
             let connection =
                 Connection::open(&arguments).await.map_err(|cause| explain(&cause, &endpoint))?;
-            Link::start(connection, &endpoint, request_time).await
+            Link::start(connection, &endpoint, request_time, slot).await
         };
         // In a task of its own, because amqprs panics when some of these steps are cancelled.
         match tokio::spawn(timeout(limit, handshake)).await {
@@ -360,9 +382,9 @@ mod tests {
         let v6 = SocketAddr::from((Ipv6Addr::LOCALHOST, proxy.port()));
         let v4 = SocketAddr::from((Ipv4Addr::LOCALHOST, proxy.port()));
 
-        let alone = connector.open_any(vec![v6], &endpoint, "test").await;
+        let alone = connector.open_any(vec![v6], &endpoint, "test", &None).await;
         assert_eq!(alone.unwrap_err().kind(), ErrorKind::Unreachable);
-        connector.open_any(vec![v6, v4], &endpoint, "test").await.unwrap().close().await;
+        connector.open_any(vec![v6, v4], &endpoint, "test", &None).await.unwrap().close().await;
         assert_eq!(proxy.counts().accepted, 1);
     }
 }

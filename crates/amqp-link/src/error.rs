@@ -4,6 +4,9 @@ use std::fmt;
 
 use dispatcher_core::Fault;
 
+/// How the operating system's `EMFILE` and `ENFILE` end. amqprs keeps only the text of a failure.
+const OUT_OF_FILES: [&str; 2] = ["(os error 24)", "(os error 23)"];
+
 /// A failure to configure, reach or use the broker. Its text never holds a password.
 ///
 /// `Display` gives the cause alone; the alternate form, `{:#}`, adds the fix on a second line.
@@ -66,6 +69,23 @@ impl Error {
     pub fn is_about_internal_exchange(&self) -> bool {
         self.kind == ErrorKind::Refused(403)
             && self.message().contains("ACCESS_REFUSED - cannot publish to internal exchange")
+    }
+
+    /// Whether a socket or a file could not be opened because too many are open.
+    pub fn is_about_open_files(&self) -> bool {
+        cfg!(unix) && OUT_OF_FILES.iter().any(|sign| self.message().contains(sign))
+    }
+
+    /// Names the limit on open files, if that is the cause.
+    pub(crate) fn explain_open_files(self) -> Self {
+        if !self.is_about_open_files() {
+            return self;
+        }
+        let fault = self.fault.with_context("the limit on open files is reached").with_fix(
+            "raise the limit with `ulimit -n`, with LimitNOFILE in a systemd unit, or with \
+             `--ulimit nofile` for a container",
+        );
+        Self { fault, ..self }
     }
 
     /// Whether the user's topic permissions do not match a routing key.

@@ -13,7 +13,9 @@ const MAX_READING_THREADS: usize = 8;
 /// The file's text, without a byte order mark. It blocks.
 pub(crate) fn read(path: &Path) -> Result<String, Error> {
     let text = read_text(path).map_err(|cause| {
-        Error::config(format!("cannot read {}: {cause}", path.display())).with_source(cause)
+        Error::config(format!("cannot read {}: {cause}", path.display()))
+            .with_source(cause)
+            .explain_open_files()
     })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -19,6 +19,7 @@
 mod config;
 mod confirm;
 mod connect_failure;
+mod connection_limit;
 mod connector;
 mod endpoint;
 mod error;

@@ -11,6 +11,7 @@ use tokio::{runtime::Handle, task::JoinHandle, time::timeout};
 
 use crate::{
     Error, ErrorKind, Liveness,
+    connection_limit::Slot,
     endpoint::Endpoint,
     listener::{ChannelListener, ConnectionListener, LinkState, lost},
     short,
@@ -33,10 +34,11 @@ impl Link {
         connection: Connection,
         endpoint: &Endpoint,
         limit: Duration,
+        slot: Slot,
     ) -> Result<Self, Error> {
         let state = Arc::new(LinkState::default());
         connection
-            .register_callback(ConnectionListener(state.clone()))
+            .register_callback(ConnectionListener { state: state.clone(), _slot: slot })
             .await
             .map_err(|_| lost())?;
         let channel = connection.open_channel(None).await.map_err(|_| lost())?;

@@ -12,7 +12,7 @@ use amqprs::{
 use async_trait::async_trait;
 use tokio::sync::SetOnce;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, connection_limit::Slot};
 
 /// Tells whether a link has ended, and why. It does not keep the link open.
 #[derive(Clone, Debug, Default)]
@@ -49,13 +49,17 @@ pub(crate) struct LinkState {
     reason: OnceLock<Error>,
 }
 
-pub(crate) struct ConnectionListener(pub(crate) Arc<LinkState>);
+pub(crate) struct ConnectionListener {
+    pub(crate) state: Arc<LinkState>,
+    /// amqprs drops this callback with the socket, which can be long after the link was dropped.
+    pub(crate) _slot: Slot,
+}
 
 #[async_trait]
 impl ConnectionCallback for ConnectionListener {
     async fn close(&mut self, _: &Connection, close: Close) -> Result<(), DriverError> {
         let (code, text) = (close.reply_code(), close.reply_text());
-        let _ = self.0.reason.set(match code {
+        let _ = self.state.reason.set(match code {
             // A shutdown or an operator closed it, or the broker failed: no request was at fault.
             320 | 541 => {
                 Error::new(ErrorKind::Lost, format!("the broker closed the connection: {text}"))

@@ -55,6 +55,22 @@ impl<T: Send + 'static> PublishLink<T> {
         self.current.link()
     }
 
+    /// Whether every message has had its answer.
+    pub fn is_settled(&self) -> bool {
+        self.current.is_settled()
+    }
+
+    /// Waits until [`Self::is_settled`], or for the link to end. It is cancel-safe.
+    pub async fn settled(&self) {
+        self.current.settled().await;
+    }
+
+    /// Whether the connection holds too much memory. An owner that will not await [`Self::ended`]
+    /// should then drop the link.
+    pub fn is_due_for_replacement(&self) -> bool {
+        self.buffer.is_excess() || !matches!(self.next, Next::None)
+    }
+
     /// Gives up all but the current connection.
     pub fn into_current(self) -> ConfirmLink<T> {
         self.current

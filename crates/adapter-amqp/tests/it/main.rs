@@ -3,9 +3,11 @@
 
 mod fixture;
 mod large_messages;
+mod limits;
 mod links;
 mod login;
 mod messages;
+mod sharing;
 mod targets;
 #[cfg(feature = "tls")]
 mod tls;
