@@ -7,8 +7,11 @@ use std::sync::LazyLock;
 
 use clap::{Args, Parser, Subcommand};
 use dispatcher::Start;
-use dispatcher::bson::DateTime;
-use dispatcher::config::{Flag, parse_start, parse_time};
+use dispatcher::config::{Flag, parse_start};
+
+use crate::failed::Failed;
+use crate::replay::Replay;
+use crate::trace::TraceArguments;
 
 /// The release and its Cargo features.
 pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
@@ -157,8 +160,18 @@ servers, and leaves a URI that has a password out of the file.")]
     #[command(after_help = "\
 Examples:
   dispatcherd replay --feed acme --to-queue projections.rebuild
-  dispatcherd replay --since 2025-03-01T00:00:00Z --stream order-42")]
+  dispatcherd replay --since 2025-03-01T00:00:00Z --stream order-42
+  dispatcherd replay --stream order-42 --sequence 5..9 --dry-run
+  dispatcherd replay --to-queue projections.rebuild --rate 500 --job rebuild")]
     Replay(Replay),
+    /// Show whether a commit or an outbox document is stored, whether the checkpoint has passed it, and its messages
+    #[command(after_help = "\
+Example:
+  dispatcherd trace 0b9d3c1e-7a52-4f0e-9c1b-5d6f2a8e4b77 --config dispatcher.toml
+
+Without --feed it searches every feed. It changes nothing, and needs no broker. The exit status is 0
+only if the checkpoint has passed the commit, and the commit is neither in quarantine nor poison.")]
+    Trace(TraceArguments),
     /// Ask a feed of changes to send the documents that exist, between its live changes
     #[command(after_help = "\
 Examples:
@@ -175,6 +188,10 @@ Here --collection chooses among the collections that the feed watches. Without i
     #[command(subcommand)]
     #[command(after_help = "Example:\n  dispatcherd quarantine list --feed acme")]
     Quarantine(Quarantine),
+    /// List, redrive or purge the messages that a subscriber of the bus could not handle; needs only the broker's address
+    #[command(subcommand)]
+    #[command(after_help = "Example:\n  dispatcherd failed list shop.billing.subscribe")]
+    Failed(Failed),
     /// Print the config's JSON Schema, with which editors complete and verify a config file
     #[command(after_help = "Example:\n  dispatcherd schema > dispatcher.schema.json")]
     Schema,
@@ -193,27 +210,6 @@ pub(crate) struct Format {
     /// Print the report as JSON
     #[arg(long)]
     pub(crate) json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Replay {
-    /// Only commits or documents made at or after this time, such as 2025-03-01T12:00:00Z
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    pub(crate) since: Option<DateTime>,
-    /// Only commits or documents made at or before this time, such as 2025-03-01T18:00:00Z
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    pub(crate) until: Option<DateTime>,
-    /// Only the commits with this streamId, or the outbox documents with this key
-    #[arg(long, value_name = "ID")]
-    pub(crate) stream: Option<String>,
-    /// Publish to this existing exchange instead of the feed's own
-    #[arg(long, value_name = "NAME", value_parser = amqp_name, conflicts_with = "to_queue")]
-    pub(crate) to_exchange: Option<String>,
-    /// Publish straight to this existing queue, so that no other consumer sees the messages
-    #[arg(long, value_name = "NAME", value_parser = amqp_name)]
-    pub(crate) to_queue: Option<String>,
-    #[command(flatten)]
-    pub(crate) format: Format,
 }
 
 #[derive(Subcommand)]
@@ -269,8 +265,4 @@ pub(crate) enum Quarantine {
         #[command(flatten)]
         format: Format,
     },
-}
-
-fn amqp_name(text: &str) -> Result<String, &'static str> {
-    if (1..=255).contains(&text.len()) { Ok(text.to_owned()) } else { Err("use 1 to 255 bytes") }
 }

@@ -4,6 +4,7 @@
 mod checkpoint;
 mod cli;
 mod config;
+mod failed;
 mod init;
 mod output;
 #[cfg(feature = "store-mongo")]
@@ -12,6 +13,7 @@ mod replay;
 mod run;
 mod snapshot;
 mod status;
+mod trace;
 
 use dispatcher::Fault;
 use dispatcher_daemon::{man_page, report};
@@ -42,6 +44,7 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         }
         Some(Command::Status(format)) => status::status(&feeds()?, format).await,
         Some(Command::Replay(arguments)) => replay::replay(feeds()?.only()?, arguments).await,
+        Some(Command::Trace(arguments)) => trace::trace(&feeds()?, arguments).await,
         Some(Command::Snapshot(format)) => snapshot::snapshot(flags, format).await,
         Some(Command::Checkpoint(verb)) => checkpoint::execute(&feeds()?, verb).await,
         #[cfg(feature = "store-mongo")]
@@ -50,6 +53,9 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         Some(Command::Quarantine(_)) => {
             Err(Fault::config("this build lacks the Cargo feature `store-mongo`")
                 .with_fix("build dispatcherd with --features store-mongo"))
+        }
+        Some(Command::Failed(verb)) => {
+            failed::execute(&config::read(&flags, Level::WARN)?, verb).await
         }
         Some(Command::Schema) => {
             report::print(&report::json(config::declared().finish().schema("dispatcherd's config")))

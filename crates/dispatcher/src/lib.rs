@@ -27,9 +27,12 @@ mod check;
 mod checkpoint;
 mod discovery;
 mod encoder;
+#[cfg(feature = "amqp")]
+mod failed;
 mod feed;
 mod feeds;
 mod keys;
+mod lookup;
 mod outbox_keys;
 #[cfg(feature = "store-mongo")]
 mod quarantine;
@@ -39,6 +42,7 @@ mod resend;
 mod running;
 mod snapshot;
 mod status;
+mod trace;
 
 pub use adapters::{StoredCheckpoint, features};
 pub use checkpoint::{Reset, describe};
@@ -54,6 +58,8 @@ pub use dispatcher_adapter_mongo_changestream::{
 pub use dispatcher_adapter_mongo_oplog::OplogSource;
 #[cfg(feature = "stdout")]
 pub use dispatcher_adapter_stdout::StdoutPublisher;
+#[cfg(feature = "amqp")]
+pub use dispatcher_bus::FailedMessage;
 pub use dispatcher_config as config;
 pub use dispatcher_core::*;
 pub use dispatcher_mongo_history::{HistorySource, MongoDeleter};
@@ -63,11 +69,14 @@ pub use dispatcher_runtime::*;
 pub use dispatcher_store_file::FileStore;
 #[cfg(feature = "store-mongo")]
 pub use dispatcher_store_mongo::{MongoStore, Quarantined};
+#[cfg(feature = "amqp")]
+pub use failed::{FailedRedrive, FailureQueue};
 pub use feed::Feed;
 pub use feeds::Feeds;
 pub use mongodb;
 #[cfg(feature = "store-mongo")]
 pub use quarantine::{Redrive, RedriveResult};
-pub use replay::{ReplayReport, ReplayRequest};
+pub use replay::{JobRun, PreviewedMessage, ReplayPreview, ReplayReport, ReplayRequest};
 pub use running::Running;
 pub use status::FeedStatus;
+pub use trace::{Passed, Trace, TracedRecord};

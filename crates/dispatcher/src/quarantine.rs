@@ -8,7 +8,7 @@ use dispatcher_store_mongo::{MongoStore, Quarantined};
 
 use crate::adapters::AnyStore;
 use crate::feed::Feed;
-use crate::resend::Ending;
+use crate::resend::{Ending, NoStore};
 
 const PAGE: u32 = 100;
 
@@ -96,13 +96,12 @@ impl Feed {
         }
         let mut settings = self.settings.clone();
         (settings.on_poison, settings.on_unroutable) = (OnPoison::Halt, OnUnroutable::Ignore);
-        match self
-            .resend((source, self.new_encoder(None), &Target::Feed), settings, stop, drop)
-            .await?
-        {
+        let ports = (source, NoStore, self.new_encoder(None));
+        let resend = self.prepare_resend(ports, &Target::Feed, settings)?;
+        match resend.run(stop, drop).await {
             (_, Ending::Interrupted(reason)) => Err(reason),
             (_, Ending::Halted(fault)) => Ok(RedriveResult::Failed(fault)),
-            (status, Ending::Finished) if status.unroutable > 0 => Ok(RedriveResult::Unroutable),
+            (counts, Ending::Finished) if counts.unroutable > 0 => Ok(RedriveResult::Unroutable),
             (_, Ending::Finished) => {
                 store.remove_quarantined(record).await.map(|_| RedriveResult::Published)
             }
@@ -132,7 +131,7 @@ impl Feed {
         }
     }
 
-    fn mongo_store(&self) -> Option<Box<MongoStore>> {
+    pub(crate) fn mongo_store(&self) -> Option<Box<MongoStore>> {
         match self.new_store() {
             AnyStore::Mongo(store) => Some(store),
             #[cfg(feature = "store-file")]

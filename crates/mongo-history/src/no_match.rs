@@ -43,6 +43,26 @@ pub(crate) async fn require_match(
         .with_fix(format!("give the id exactly as a message's header streamId shows it{example}")))
 }
 
+/// Fails unless a commit matches `filter`, which selects a range of the stream `id`.
+pub(crate) async fn require_in_sequence(
+    commits: &mut Collection,
+    id: &str,
+    filter: Document,
+) -> Result<(), Fault> {
+    if has_any(commits, Index::Stream, filter).await? {
+        return Ok(());
+    }
+    let find = doc! {
+        "filter": stream_filter::of(id), "sort": { "commitSequence": -1 },
+        "projection": { "commitSequence": 1 },
+    };
+    let last = commits.first(Index::Stream, find).await?;
+    let last = last.and_then(|last| Commit::read(&last).sequence());
+    let last = last.map(|last| format!("; its last commitSequence is {last}")).unwrap_or_default();
+    Err(Fault::fatal(format!("the stream {id:?} has no commit in that range{last}"))
+        .with_fix("check --sequence, and any --since or --until"))
+}
+
 /// Fails with the cause if an outbox is empty, or if its documents have no time that `span` could
 /// select by.
 pub(crate) async fn require_outbox_match(

@@ -1,13 +1,15 @@
 //! Stored commits as a source of their own.
 
+use std::ops::RangeInclusive;
+
 use bson::{Bson, DateTime, Document, RawDocumentBuf, doc};
-use dispatcher_core::{Entry, Fault, OutboxFields, Point, Position, Scan, Source};
+use dispatcher_core::{Entry, Fault, OutboxFields, Point, Pointer, Position, Scan, Source};
 use dispatcher_mongo_link::{Cursor, MongoLink};
 use serde::de::DeserializeOwned;
 
 use crate::catalog::Catalog;
 use crate::collection::View;
-use crate::index::Index;
+use crate::index::{Index, index_keys};
 use crate::order::Scope;
 use crate::outbox::{OutboxScan, Selection};
 use crate::scanner::Scanner;
@@ -25,7 +27,9 @@ pub struct HistorySource {
     outbox: Option<Box<OutboxScan>>,
     span: Span,
     stream: Option<String>,
+    sequence: Option<RangeInclusive<i64>>,
     documents: Option<Vec<Bson>>,
+    gives_every_position: bool,
     reading: Option<Reading>,
 }
 
@@ -40,8 +44,16 @@ impl HistorySource {
     /// Every commit of a collection.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let scanner = Scanner::new(Catalog::new(link.into(), database, collection));
-        let span = Span::default();
-        Self { scanner, outbox: None, span, stream: None, documents: None, reading: None }
+        Self {
+            scanner,
+            outbox: None,
+            span: Span::default(),
+            stream: None,
+            sequence: None,
+            documents: None,
+            gives_every_position: false,
+            reading: None,
+        }
     }
 
     /// Every document of an outbox. A stream is then an ordering key, and a document's time is
@@ -78,11 +90,33 @@ impl HistorySource {
         self
     }
 
-    /// Gives only the commits with these values of `_id`.
+    /// Gives only these values of `commitSequence`, of the commits of one [`stream`](Self::stream).
+    #[must_use]
+    pub fn sequence(mut self, range: RangeInclusive<i64>) -> Self {
+        self.sequence = Some(range);
+        self
+    }
+
+    /// Gives only the commits with these values of `_id`. An outbox's documents then come in the
+    /// order of their order field, or else of their `_id`.
     #[must_use]
     pub fn documents(mut self, ids: impl IntoIterator<Item = Bson>) -> Self {
         self.documents = Some(ids.into_iter().collect());
         self
+    }
+
+    /// Gives a position after each commit of a scan, instead of one for each read. That is slower,
+    /// and repeats less after a restart.
+    #[must_use]
+    pub fn with_every_position(mut self) -> Self {
+        self.gives_every_position = true;
+        self
+    }
+
+    /// Whether it gives positions. For one stream of commits or for given ids it has none, and gives
+    /// everything again, in the same order, each time that it is opened.
+    pub fn has_positions(&self) -> bool {
+        self.selection().is_none()
     }
 
     /// About how many commits it will give, for a progress bar.
@@ -99,7 +133,7 @@ impl HistorySource {
         self.scanner.commits.count(filter).await
     }
 
-    /// Checks that a stored commit matches the stream and the times.
+    /// Checks that a stored commit matches the stream, the sequence and the times.
     ///
     /// # Errors
     ///
@@ -113,7 +147,13 @@ impl HistorySource {
         commits
             .verify(if self.stream.is_some() { &[Index::Stream] } else { &Index::OF_TAPEWORM })
             .await?;
-        no_match::require_match(&mut commits, self.span, self.stream.as_deref()).await
+        no_match::require_match(&mut commits, self.span, self.stream.as_deref()).await?;
+        match (&self.stream, &self.sequence, self.selection()) {
+            (Some(id), Some(_), Some((_, filter))) => {
+                no_match::require_in_sequence(&mut commits, id, filter).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The index and the filter, if only one stream or some ids are wanted.
@@ -122,6 +162,10 @@ impl HistorySource {
         let mut index = None;
         if let Some(id) = self.stream.as_ref().filter(|_| self.outbox.is_none()) {
             filter.extend(stream_filter::of(id));
+            if let Some(range) = &self.sequence {
+                let between = doc! { "$gte": range.start(), "$lte": range.end() };
+                filter.insert("commitSequence", between);
+            }
             index = Some(Index::Stream);
         }
         if let Some(ids) = &self.documents {
@@ -129,6 +173,21 @@ impl HistorySource {
             index = Some(Index::Id);
         }
         Some((index?, filter))
+    }
+
+    /// The order of a selection, which leaves no two documents equal.
+    fn sort(&self, index: Index) -> Document {
+        let mut sort = match &self.outbox {
+            None => Index::Stream.keys(),
+            Some(scan) => {
+                let order = scan.fields.order.as_ref().and_then(Pointer::query_path);
+                index_keys(order.as_slice(), 1)
+            }
+        };
+        if index == Index::Id {
+            sort.insert("_id", 1);
+        }
+        sort
     }
 }
 
@@ -155,7 +214,7 @@ impl Source for HistorySource {
                 self.scanner.commits.verify(indexes).await?;
                 let mut query = self.scanner.commits.cursor();
                 let mut find =
-                    doc! { "filter": filter, "sort": Index::Stream.keys(), "allowDiskUse": true };
+                    doc! { "filter": filter, "sort": self.sort(index), "allowDiskUse": true };
                 find.insert("readConcern", doc! { "level": "majority", "afterClusterTime": bson::Timestamp::from(from.time) });
                 let first = self.scanner.commits.open(&mut query, index, find).await?;
                 Reading::Selection(Box::new(query), first)
@@ -181,14 +240,15 @@ impl Source for HistorySource {
                     Some(scan) => scan.read(max_bytes).await?,
                     None => self.scanner.read(max_bytes).await?,
                 };
-                let last_scan =
-                    entries.iter_mut().rfind(|entry| matches!(entry, Entry::Scanned(_)));
-                if let Some(entry) = last_scan
-                    && let Entry::Scanned(scan) = entry
-                    && let Ok(data) = serde_json::to_string(scan)
-                {
-                    let point = Point::Token { data: data.into() };
-                    *entry = Entry::Position(Position::new(start.time, point));
+                let scans =
+                    entries.iter_mut().rev().filter(|entry| matches!(entry, Entry::Scanned(_)));
+                for entry in scans.take(if self.gives_every_position { usize::MAX } else { 1 }) {
+                    if let Entry::Scanned(scan) = entry
+                        && let Ok(data) = serde_json::to_string(scan)
+                    {
+                        let point = Point::Token { data: data.into() };
+                        *entry = Entry::Position(Position::new(start.time, point));
+                    }
                 }
                 entries.retain(|entry| !matches!(entry, Entry::Scanned(_)));
                 Ok(entries)

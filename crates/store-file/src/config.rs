@@ -29,6 +29,14 @@ impl FileStoreConfig {
         Ok(Self { database, checkpoint_file: std::path::absolute(&path).unwrap_or(path) })
     }
 
+    /// Another file in the same folder, whose name is the checkpoint's followed by `suffix`.
+    #[must_use]
+    pub fn with_name_suffix(&self, suffix: &str) -> Self {
+        let mut path = self.checkpoint_file.clone().into_os_string();
+        path.push(suffix);
+        Self { checkpoint_file: path.into(), ..self.clone() }
+    }
+
     /// The store of a feed that takes `collection` to `destination`.
     pub fn build(&self, collection: &str, destination: &str) -> FileStore {
         FileStore::new(

@@ -68,6 +68,13 @@ impl MongoStoreConfig {
         &self.resume_collection
     }
 
+    /// The same place, under the feed's key followed by `suffix`. A store that is built from it has
+    /// a state and a lease of its own.
+    #[must_use]
+    pub fn with_key_suffix(&self, suffix: &str) -> Self {
+        Self { checkpoint_key: format!("{}{suffix}", self.checkpoint_key), ..self.clone() }
+    }
+
     /// The store of a feed that takes `collection` to `destination`.
     pub fn build(&self, link: &MongoLink, collection: &str, destination: &str) -> MongoStore {
         let store = MongoStore::new(link, &self.database).collection(&self.resume_collection);

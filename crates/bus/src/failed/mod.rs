@@ -1,5 +1,6 @@
 //! Listing and redriving a failure queue.
 
+mod find;
 mod scan;
 
 pub use self::scan::FailedMessage;
@@ -29,9 +30,25 @@ impl Broker {
     pub fn failed(&self, route: &Route) -> FailedMessages {
         FailedMessages { broker: self.clone(), topology: route.topology().with_failure_queue() }
     }
+
+    /// The failure queue of a queue that is known only by name, whichever route it belongs to.
+    /// `queue` is the name of the queue that a subscriber consumes, or of its failure queue.
+    pub async fn find_failed(&self, queue: &str) -> Result<FailedMessages, Error> {
+        Ok(self.failed(&find::route_of(self, queue).await?))
+    }
 }
 
 impl FailedMessages {
+    /// The failure queue's name. It is `None` for a route that has no failure queue.
+    pub fn queue(&self) -> Option<&str> {
+        self.topology.failed.as_deref()
+    }
+
+    /// The name of the queue to which a redrive moves the messages.
+    pub fn redrive_queue(&self) -> Option<&str> {
+        self.topology.consume_from.as_deref()
+    }
+
     /// How many messages it holds. The broker gives 0 for a quorum queue that is slow to answer or
     /// has no leader; [`Self::list`] waits for such a queue.
     pub async fn count(&self) -> Result<u32, Error> {

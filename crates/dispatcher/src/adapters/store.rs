@@ -92,6 +92,17 @@ impl AnyStoreConfig {
         }
     }
 
+    /// The place beside the checkpoint in which the replay job `name` keeps its state.
+    pub(crate) fn of_job(&self, name: &str) -> Self {
+        let suffix = format!(".replay.{name}");
+        match *self {
+            #[cfg(feature = "store-mongo")]
+            Self::Mongo(ref config) => Self::Mongo(config.with_key_suffix(&suffix)),
+            #[cfg(feature = "store-file")]
+            Self::File(ref config) => Self::File(config.with_name_suffix(&suffix)),
+        }
+    }
+
     /// Where the checkpoint is, in words.
     pub(crate) fn location(&self) -> String {
         match *self {
