@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use bson::{Binary, doc, oid::ObjectId, spec::BinarySubtype};
 use dispatcher_testkit::{Commit, Feed, Mongo, MongoOptions, Rabbit, eventually};
+use mongodb::options::WriteConcern;
 use serde_json::{Value, json};
 
 use crate::program::{DISPATCHERD, run, shared_feed};
@@ -14,7 +15,8 @@ fn commit(id: &str) -> Commit {
 
 /// The only record that is found, after a run that ends with `status`.
 async fn traced(feed: &Feed, id: &str, status: i32) -> Value {
-    let report = run(feed, &["trace", id, "--json"]).await.assert(status, &[]).json();
+    let report =
+        run(feed, &["trace", id, "--json", "--timeout=100"]).await.assert(status, &[]).json();
     assert_eq!(report["found"].as_array().unwrap().len(), 1, "{report}");
     report["found"][0].clone()
 }
@@ -50,6 +52,28 @@ async fn a_commit_is_passed_or_pending_in_a_change_stream() {
 #[tokio::test]
 async fn a_commit_is_passed_or_pending_in_the_oplog() {
     the_checkpoint_decides_whatever_the_writers_clock_says(shared_feed().await.0, "oplog").await;
+}
+
+#[tokio::test]
+async fn a_commit_is_passed_or_pending_in_a_sharded_cluster() {
+    let mongo = Mongo::start(MongoOptions::new().sharded()).await;
+    let feed = Feed::create(DISPATCHERD, &mongo, Rabbit::shared().await).await;
+    the_checkpoint_decides_whatever_the_writers_clock_says(feed, "changeStream").await;
+}
+
+#[tokio::test]
+async fn a_commit_that_no_majority_has_is_not_taken_for_passed() {
+    let mongo = Mongo::start(MongoOptions::new().arbiter()).await;
+    let feed = Feed::create(DISPATCHERD, &mongo, Rabbit::shared().await).await;
+    run(&feed, &["checkpoint", "reset", "--to=now"]).await.assert(0, &[]);
+    mongo.kill_node(1 - mongo.primary().await).await;
+    let insert = feed.commits.insert_one(commit("c1").build());
+    insert.write_concern(WriteConcern::nodes(1)).await.unwrap();
+
+    let record = traced(&feed, "c1", 1).await;
+
+    assert_eq!((&record["state"], &record["stored"]), (&json!("unknown"), &json!(true)));
+    assert!(record["reason"].as_str().unwrap().contains("majority"), "{record}");
 }
 
 #[tokio::test]
@@ -189,7 +213,7 @@ async fn an_outbox_document_is_traced_as_it_was_inserted_until_it_is_delivered_a
 #[tokio::test]
 async fn every_feed_is_searched_and_those_that_hold_the_id_are_reported() {
     let ((mut all, _), (other, _)) = tokio::join!(shared_feed(), shared_feed());
-    for number in 0..100 {
+    for number in 0..998 {
         all.set(
             &format!("feeds.empty{number}.database"),
             format!("{}_{number}", other.database.name()),
@@ -202,10 +226,11 @@ async fn every_feed_is_searched_and_those_that_hold_the_id_are_reported() {
     all.set("feeds.live.publish", "changes").set("feeds.live.checkpoint_key", "live");
 
     for (id, feeds) in [("b", json!(["b"])), ("both", json!(["a", "b"])), ("none", json!([]))] {
-        let report = run(&all, &["trace", id, "--json"]).await.assert(1, &[]).json();
+        let report =
+            run(&all, &["trace", id, "--json", "--timeout=100"]).await.assert(1, &[]).json();
         let found = report["found"].as_array().unwrap().iter().map(|record| record["feed"].clone());
         assert_eq!(Value::from_iter(found), feeds);
-        assert_eq!((&report["searched"], &report["not_searched"]), (&json!(102), &json!([])));
+        assert_eq!((&report["searched"], &report["not_searched"]), (&json!(1000), &json!([])));
         assert_eq!(report["feeds_of_changes"], json!(["live"]));
     }
     run(&all, &["trace", "a", "--feed=live"])
@@ -216,7 +241,7 @@ async fn every_feed_is_searched_and_those_that_hold_the_id_are_reported() {
     other.database.collection("twins").insert_many(twins).await.unwrap();
     all.set("feeds.b.collection", "twins");
     let texts = ["yes, in", "NOT SEARCHED", "1 feed could not be searched", "more than 16 commits"];
-    run(&all, &["trace", "a"]).await.assert(1, &texts);
+    run(&all, &["trace", "a", "--timeout=100"]).await.assert(1, &texts);
 }
 
 #[tokio::test]
