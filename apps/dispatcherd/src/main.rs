@@ -5,6 +5,7 @@ mod checkpoint;
 mod cli;
 mod config;
 mod control;
+mod failed;
 mod init;
 mod output;
 #[cfg(feature = "store-mongo")]
@@ -14,6 +15,7 @@ mod replay;
 mod run;
 mod snapshot;
 mod status;
+mod trace;
 mod watch;
 
 use dispatcher::Fault;
@@ -49,12 +51,16 @@ async fn execute(Cli { command, flags }: Cli) -> Result<(), Fault> {
         Some(Command::Replay(arguments)) => replay::replay(feeds().await?.only()?, arguments).await,
         Some(Command::Snapshot(format)) => snapshot::snapshot(flags.clone(), format).await,
         Some(Command::Checkpoint(verb)) => checkpoint::execute(&feeds().await?, verb).await,
+        Some(Command::Trace(arguments)) => trace::trace(&feeds().await?, arguments).await,
         #[cfg(feature = "store-mongo")]
         Some(Command::Quarantine(verb)) => quarantine::execute(&feeds().await?, verb).await,
         #[cfg(not(feature = "store-mongo"))]
         Some(Command::Quarantine(_)) => {
             Err(Fault::config("this build lacks the Cargo feature `store-mongo`")
                 .with_fix("build dispatcherd with --features store-mongo"))
+        }
+        Some(Command::Failed(verb)) => {
+            failed::execute(&config::read(&flags, Level::WARN)?, verb).await
         }
         Some(Command::Schema) => {
             report::print(&report::json(config::declared().finish().schema("dispatcherd's config")))

@@ -29,10 +29,13 @@ mod conflicts;
 mod control;
 mod discovery;
 mod encoder;
+#[cfg(feature = "amqp")]
+mod failed;
 mod feed;
 mod feeds;
 mod fleet;
 mod keys;
+mod lookup;
 mod outbox_keys;
 mod overview;
 mod pattern;
@@ -46,6 +49,7 @@ mod resolve;
 mod selection;
 mod snapshot;
 mod status;
+mod trace;
 
 pub use adapters::{StoredCheckpoint, features};
 pub use checkpoint::{Reset, describe};
@@ -60,6 +64,8 @@ pub use dispatcher_adapter_mongo_changestream::{
 pub use dispatcher_adapter_mongo_oplog::OplogSource;
 #[cfg(feature = "stdout")]
 pub use dispatcher_adapter_stdout::StdoutPublisher;
+#[cfg(feature = "amqp")]
+pub use dispatcher_bus::FailedMessage;
 pub use dispatcher_config as config;
 pub use dispatcher_core::*;
 pub use dispatcher_mongo_history::{HistorySource, MongoDeleter};
@@ -69,6 +75,8 @@ pub use dispatcher_runtime::*;
 pub use dispatcher_store_file::FileStore;
 #[cfg(feature = "store-mongo")]
 pub use dispatcher_store_mongo::{MongoStore, Quarantined};
+#[cfg(feature = "amqp")]
+pub use failed::{FailedRedrive, FailureQueue};
 pub use feed::Feed;
 pub use feeds::Feeds;
 pub use fleet::{Fleet, Running};
@@ -77,5 +85,6 @@ pub use overview::FeedOverview;
 pub use proposal::Proposal;
 #[cfg(feature = "store-mongo")]
 pub use quarantine::{Redrive, RedriveResult};
-pub use replay::{ReplayReport, ReplayRequest};
+pub use replay::{JobRun, PreviewedMessage, ReplayPreview, ReplayReport, ReplayRequest};
 pub use status::FeedStatus;
+pub use trace::{Passed, Trace, TracedRecord};
