@@ -181,25 +181,6 @@ impl AmqpPublisher {
         Ok(())
     }
 
-    /// Waits until there is a connection for the next message.
-    async fn ready(&mut self) -> Result<(), Fault> {
-        if !self.attachment()?.needs_session()? {
-            return Ok(());
-        }
-        let turn = self.pool.turn_to_publish().await?;
-        let mut session = self.pool.take().await?;
-        // What was declared and learnt may not hold for another broker, vhost or user.
-        if session.link().peer() != self.peer {
-            self.max_message_size = None;
-            session = Box::pin(self.prepare(session, true)).await?;
-            if !session.is_alive() {
-                session = self.pool.take().await?;
-            }
-        }
-        self.attachment()?.lend(session, turn);
-        Ok(())
-    }
-
     fn attachment(&mut self) -> Result<&mut Attachment, Fault> {
         self.attachment.as_mut().ok_or_else(fault::not_connected)
     }
@@ -250,6 +231,24 @@ impl Publisher for AmqpPublisher {
         short("exchange type", self.exchange_type.to_declare()).map_err(fault::fatal)?;
         // Boxed, so that an idle feed does not keep the memory of this step.
         Box::pin(self.attach()).await
+    }
+
+    async fn ready(&mut self) -> Result<(), Fault> {
+        if !self.attachment()?.needs_session()? {
+            return Ok(());
+        }
+        let turn = self.pool.turn_to_publish().await?;
+        let mut session = self.pool.take().await?;
+        // What was declared and learnt may not hold for another broker, vhost or user.
+        if session.link().peer() != self.peer {
+            self.max_message_size = None;
+            session = Box::pin(self.prepare(session, true)).await?;
+            if !session.is_alive() {
+                session = self.pool.take().await?;
+            }
+        }
+        self.attachment()?.lend(session, turn);
+        Ok(())
     }
 
     async fn publish(&mut self, tag: Tag, message: &Message) -> Result<(), Fault> {

@@ -124,6 +124,12 @@ pub trait Publisher: Send + 'static {
     /// failed `publish`, the feed collects `outcomes` for a short time before it reconnects.
     fn connect(&mut self) -> impl Future<Output = Result<(), Fault>> + Send;
 
+    /// Waits until `publish` would not have to, as for a free connection. The feed calls it before
+    /// each message, and checks its lease afterwards.
+    fn ready(&mut self) -> impl Future<Output = Result<(), Fault>> + Send {
+        std::future::ready(Ok(()))
+    }
+
     /// Queues a message behind the earlier ones, without waiting for its outcome. No two messages
     /// in flight have the same id. Return [`Fault::poison`] to reject only this message and keep
     /// the connection.

@@ -339,6 +339,7 @@ impl<P: Publisher> PublisherWorker<P> {
     }
 
     async fn send(&mut self, Publish { tag, message, before }: Publish) -> Result<(), Fault> {
+        self.publisher.ready().await?;
         if self.started_at.elapsed() >= before {
             return Err(Fault::transient(
                 "the lease ran out with messages waiting; the feed's next owner will send them",

@@ -14,6 +14,7 @@ use tracing::{error, info, warn};
 
 use super::dropped::Dropped;
 use super::shared::Shared;
+use crate::feed::Feed;
 use crate::feeds::Feeds;
 use crate::resolve::Resolved;
 
@@ -147,7 +148,7 @@ impl Coordinator<'_> {
         if !is_reload && changes.added > 0 && config.has_discovery() {
             info!(added = changes.added, feeds = resolved.feeds.len(), "discovered feeds");
         }
-        self.shared.watch_writes(&resolved.feeds, early_position(view));
+        self.shared.watch_writes(&resolved.feeds, early_position(&resolved.feeds, view));
         (self.inputs, self.resolved) = (Some(inputs), resolved);
         Ok(())
     }
@@ -197,8 +198,9 @@ impl Coordinator<'_> {
 
 /// A time before nine tenths of the positions. A shared stream that begins there saves those feeds a
 /// search of the oplog each, and a feed that was stopped long ago does not hold it up.
-fn early_position(view: &FleetView) -> Option<ClusterTime> {
-    let mut positions = Vec::from_iter(view.checkpoints.values().filter_map(|it| it.position));
+fn early_position(feeds: &[Feed], view: &FleetView) -> Option<ClusterTime> {
+    let mut positions =
+        Vec::from_iter(feeds.iter().filter_map(|it| view.checkpoints.get(&it.id())?.position));
     positions.sort();
     positions.get(positions.len() / 10).map(|time| time.previous())
 }
