@@ -7,7 +7,7 @@ use dispatcher_core::{ClusterTime, Control, Fault, SnapshotRequest};
 use dispatcher_mongo_link::{MongoLink, Privilege, whole_number};
 
 use crate::checkpoint::{Stored, end_lease};
-use crate::inspect::Inspection;
+use crate::inspection::Inspection;
 use crate::location::{INSTANCES, Location};
 
 const CHECKPOINTS: &str = "checkpoints";
@@ -108,7 +108,7 @@ impl CentralState {
         self.checkpoint(id).update("release the lease", unchanged, end_lease()).await.map(drop)
     }
 
-    /// Deletes a checkpoint and its quarantine records, unless its feed has started or was paused
+    /// Deletes a checkpoint with its quarantine records and replay jobs, unless its feed has started or was paused
     /// since it was `seen`. It says whether it did.
     pub async fn delete(&self, id: &str, seen: &CheckpointView) -> Result<bool, Fault> {
         let location = self.checkpoint(id);
@@ -116,6 +116,10 @@ impl CentralState {
         if !location.delete("delete the checkpoint", unchanged).await? {
             return Ok(false);
         }
+        // Its replay jobs are kept under keys that begin with this.
+        let jobs =
+            doc! { "_id": { "$gt": format!("{id}.replay."), "$lt": format!("{id}.replay/") } };
+        location.delete("delete replay jobs", jobs).await?;
         let records = doc! { "checkpointKey": id };
         location.quarantine().delete("delete quarantine records", records).await.map(|_| true)
     }

@@ -1,59 +1,16 @@
-//! What an operator can see of a checkpoint, and do to it.
+//! Inspects and resets a checkpoint.
 
 use bson::{DateTime, doc};
-use dispatcher_core::{Fault, Halt, Progress, Report, ResumeState};
+use dispatcher_core::{Fault, Progress, ResumeState};
 
 use crate::MongoStore;
 use crate::checkpoint::{Stored, begin_epoch, retry, write_state};
 use crate::identity::NodeIdentity;
+use crate::inspection::Inspection;
 use crate::location::Location;
 use crate::store::MAX_RACES;
-use crate::transfer::transfer;
-use crate::{fitness, quarantine};
-
-/// A checkpoint at one moment.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Inspection {
-    /// What a feed would load, or why it would refuse the document.
-    pub state: Result<Option<ResumeState>, Fault>,
-    /// Who holds a lease that has not ended.
-    pub owner: Option<String>,
-    /// When that lease ends unless it is renewed, by the server's clock.
-    pub lease_expires_at: Option<DateTime>,
-    /// When the position was last saved.
-    pub updated_at: Option<DateTime>,
-    /// Why the feed halted, unless it has started again since.
-    pub halt: Option<Halt>,
-    /// Whether an operator has paused the feed.
-    pub is_paused: bool,
-    /// What its owner last reported.
-    pub report: Option<Report>,
-    /// The server's clock.
-    pub server_time: DateTime,
-    /// How many records are in quarantine; 0 for a user who may not read them.
-    pub quarantined: u64,
-}
-
-impl Inspection {
-    /// All that the document alone tells.
-    pub(crate) fn summary(stored: Option<&Stored>, location: &Location, now: DateTime) -> Self {
-        let state = stored.map_or(Ok(None), Stored::state);
-        let lease = stored.and_then(Stored::live_lease);
-        let saved = stored.filter(|_| !matches!(state, Ok(None)));
-        Self {
-            state: state.map_err(|why| Fault::fatal(format!("{location} {}", why.cause))),
-            owner: lease.map(|(owner, _)| owner.into()),
-            lease_expires_at: lease.map(|(_, expiry)| expiry),
-            updated_at: saved.and_then(|s| s.document.get_datetime("updatedAt").ok().copied()),
-            halt: stored.and_then(Stored::halt),
-            is_paused: stored.is_some_and(|stored| stored.control().is_paused),
-            report: stored.and_then(Stored::report).filter(|_| lease.is_some()),
-            server_time: now,
-            quarantined: 0,
-        }
-    }
-}
+use crate::transfer::{predecessor, transfer};
+use crate::{fitness, quarantine_records};
 
 impl MongoStore {
     /// Reads the checkpoint and its lease, and writes nothing.
@@ -77,10 +34,12 @@ impl MongoStore {
     async fn current(&self) -> Result<(&Location, Option<Stored>, bool), Fault> {
         let stored = self.location.read().await?;
         let is_paused = stored.as_ref().is_some_and(|stored| stored.control().is_paused);
-        Ok(match self.predecessor(stored.as_ref()).await? {
-            Some((home, own)) => (home, Some(own), is_paused),
-            None => (&self.location, stored, is_paused),
-        })
+        Ok(
+            match predecessor((&self.location, stored.as_ref()), self.reader.home.as_ref()).await? {
+                Some((home, own)) => (home, Some(own), is_paused),
+                None => (&self.location, stored, is_paused),
+            },
+        )
     }
 
     /// Replaces the checkpoint, even one that the feed refuses, and returns what it was.
@@ -101,7 +60,8 @@ impl MongoStore {
         let mut state = ResumeState::new(progress);
         for _ in 0..MAX_RACES {
             let stored = self.location.read().await?;
-            let predecessor = self.predecessor(stored.as_ref()).await?;
+            let predecessor =
+                predecessor((&self.location, stored.as_ref()), self.reader.home.as_ref()).await?;
             let (location, seen) = match &predecessor {
                 Some((home, own)) => (*home, Some(own)),
                 None => (&self.location, stored.as_ref()),
@@ -151,7 +111,7 @@ impl MongoStore {
         let is_other_source = state.as_ref().is_err_and(|refusal| refusal.is_other_source);
         let inspection = Inspection {
             state: state.map_err(|refusal| refusal.fault),
-            quarantined: quarantine::count(location).await?,
+            quarantined: quarantine_records::count(location).await?,
             ..Inspection::summary(stored, location, now)
         };
         Ok((inspection, is_other_source))

@@ -15,7 +15,7 @@ use crate::fitness;
 use crate::identity::{Feed, NodeIdentity};
 use crate::instance::Instance;
 use crate::location::Location;
-use crate::transfer::transfer;
+use crate::transfer::{predecessor, transfer};
 
 /// A contender that loses a race sees the winner at its next read, so a few tries are plenty.
 pub(crate) const MAX_RACES: usize = 4;
@@ -114,7 +114,9 @@ impl MongoStore {
             if central.as_ref().is_some_and(|central| central.control().is_paused) {
                 return Ok(Some(Ownership::Paused));
             }
-            let Some((home, own)) = self.predecessor(central.as_ref()).await? else {
+            let Some((home, own)) =
+                predecessor((&self.location, central.as_ref()), self.reader.home.as_ref()).await?
+            else {
                 return Ok(None);
             };
             self.reader.open(&own, home, false).await?.map_err(|refusal| refusal.fault)?;

@@ -7,69 +7,34 @@
 use bson::{Bson, doc};
 use dispatcher_core::Fault;
 
-use crate::MongoStore;
 use crate::checkpoint::{FORMAT, Stored};
 use crate::location::Location;
-use crate::{fitness, quarantine};
+use crate::quarantine_records;
 
-impl MongoStore {
-    /// Moves the checkpoint and the quarantine from the central state to the feed's own database. It
-    /// fails while a lease is held, and says whether there was anything to move.
-    pub async fn move_back(&self) -> Result<bool, Fault> {
-        let home = self.reader.home.as_ref().ok_or_else(|| {
-            Fault::config("the config has no central state to move the checkpoint from")
-                .with_fix("run this command with the config that has [state]")
-        })?;
-        let (central, own) = (self.location.read().await?, home.read().await?);
-        let Some(central) = central.filter(|central| central.epoch() > 0) else { return Ok(false) };
-        if own.as_ref().is_some_and(|own| own.epoch() > central.epoch()) {
-            return Ok(false);
-        }
-        for (stored, location) in [(Some(&central), &self.location), (own.as_ref(), home)] {
-            if let Some(owner) = location.owner_of(stored).await? {
-                return Err(Fault::fatal(format!("{owner:?} holds the lease on {location}"))
-                    .with_fix(
-                        "stop every instance that runs this feed, then run the command again",
-                    ));
-            }
-        }
-        fitness::verify(home).await?;
-        if transfer((&self.location, &central), (home, own.as_ref())).await? {
-            return Ok(true);
-        }
-        Err(Fault::transient(format!("{} has changed meanwhile", self.location))
-            .with_fix("stop every instance that runs this feed, then run the command again"))
-    }
-
-    /// The checkpoint in the feed's own database, if the `central` one has yet to take it over.
-    pub(crate) async fn predecessor(
-        &self,
-        central: Option<&Stored>,
-    ) -> Result<Option<(&Location, Stored)>, Fault> {
-        let home = self.reader.home.as_ref().filter(|_| !central.is_some_and(Stored::is_in_use));
-        let Some(home) = home else { return Ok(None) };
-        let own = home.read().await?;
-        let epoch = |stored: Option<&Stored>| stored.map_or(0, Stored::epoch);
-        if epoch(own.as_ref()) < epoch(central) {
-            return Err(Fault::fatal(format!(
-                "{} has not arrived in {}",
-                self.location,
-                home.namespace()
-            ))
+/// The checkpoint in the feed's own database, if the `central` one has yet to take it over.
+pub(crate) async fn predecessor<'a>(
+    (location, central): (&Location, Option<&Stored>),
+    home: Option<&'a Location>,
+) -> Result<Option<(&'a Location, Stored)>, Fault> {
+    let home = home.filter(|_| !central.is_some_and(Stored::is_in_use));
+    let Some(home) = home else { return Ok(None) };
+    let own = home.read().await?;
+    let epoch = |stored: Option<&Stored>| stored.map_or(0, Stored::epoch);
+    if epoch(own.as_ref()) < epoch(central) {
+        return Err(Fault::fatal(format!("{} has not arrived in {}", location, home.namespace()))
             .with_fix("run `dispatcherd checkpoint move-back` again")
             .with_summary("its checkpoint cannot be used"));
-        }
-        match own.as_ref().and_then(Stored::moved_to) {
-            Some(place) if place != self.location.namespace() => {
-                Err(Fault::fatal(format!("{home} has moved to {place}"))
-                    .with_fix(
-                        "set state.database to that database; to change it, first run \
+    }
+    match own.as_ref().and_then(Stored::moved_to) {
+        Some(place) if place != location.namespace() => {
+            Err(Fault::fatal(format!("{home} has moved to {place}"))
+                .with_fix(
+                    "set state.database to that database; to change it, first run \
                          `dispatcherd checkpoint move-back` with the old value",
-                    )
-                    .with_summary("its checkpoint cannot be used"))
-            }
-            _ => Ok(own.map(|own| (home, own))),
+                )
+                .with_summary("its checkpoint cannot be used"))
         }
+        _ => Ok(own.map(|own| (home, own))),
     }
 }
 
@@ -91,7 +56,7 @@ pub(crate) async fn transfer(
     {
         return Ok(false);
     }
-    quarantine::copy(from, to).await?;
+    quarantine_records::copy(from, to).await?;
     let mut document = source.document.clone();
     let mut own = document.get_document("dispatcherd").cloned().unwrap_or_default();
     own.extend(doc! { "format": FORMAT, "epoch": epoch.saturating_add(1), "lease": Bson::Null });
