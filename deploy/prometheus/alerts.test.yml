@@ -10,6 +10,7 @@ tests:
       - { series: 'dispatcher_leader{job="dispatcherd",instance="b",feed="f"}', values: 0x20 }
       - { series: 'dispatcher_replays_total{job="dispatcherd",instance="a",feed="f"}', values: 0x20 }
       - { series: 'dispatcher_checkpoint_age_seconds{job="dispatcherd",instance="a",feed="f"}', values: 310x20 }
+      - { series: 'dispatcher_checkpoint_age_seconds{job="dispatcherd",instance="b",feed="f"}', values: 900x20 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 15m, exp_samples: [] }
 
@@ -57,6 +58,7 @@ tests:
       - { series: 'dispatcher_lag_seconds{feed="1"}', values: 0+60x20 }
       - { series: 'dispatcher_checkpoint_age_seconds{feed="1"}', values: 0+60x20 }
       - { series: 'dispatcher_leader{feed="2"}', values: 0x20 }
+      - { series: 'dispatcher_leader{feed="1"}', values: 1x20 }
       - { series: 'dispatcher_halted{feed="12"}', values: 1x20 }
     promql_expr_test:
       - expr: count by (alertname, feed) (ALERTS{alertstate="firing"})
