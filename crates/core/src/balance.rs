@@ -7,9 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-/// How long an instance must have run before feeds are handed over to it. One that crashes at each
+/// How long an instance must have been ready before feeds are handed over to it. One that crashes at each
 /// start then moves nothing.
 pub const SETTLING_TIME: Duration = Duration::from_secs(5);
+
+/// An instance that has not been ready for this long gives up the feeds that a ready one can run.
+/// After an outage the instances recover within a shorter time of each other, and nothing moves.
+pub const GIVING_UP_TIME: Duration = Duration::from_secs(15);
 
 /// An instance, as the others see it. `K` names a feed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +22,7 @@ pub struct Member<K> {
     pub feeds: BTreeSet<K>,
     /// Whether it reaches its servers.
     pub is_ready: bool,
-    /// How long it has run.
+    /// How long it has been ready, or not ready.
     pub age: Duration,
 }
 
@@ -34,7 +38,7 @@ pub struct Steps<K> {
 /// The member that should run each feed, as an index into `members`. `owners` gives the member that
 /// holds each lease. All instances must list the members in the same order.
 ///
-/// A feed stays with its owner, and one with no owner goes to the member that has the fewest. Feeds
+/// A feed stays with its owner, and one with no owner goes to the ready member with the fewest. Feeds
 /// then move one at a time from the member with the most to the member with the fewest, until no two
 /// differ by more than one.
 pub fn assign<'a, K: Ord>(
@@ -44,9 +48,17 @@ pub fn assign<'a, K: Ord>(
     let mut shares: Vec<Vec<&K>> = vec![Vec::new(); members.len()];
     let mut free = Vec::new();
     for feed in BTreeSet::from_iter(members.iter().flat_map(|member| &member.feeds)) {
-        let can_run =
-            |owner: &&usize| members.get(**owner).is_some_and(|it| it.feeds.contains(feed));
-        match owners.get(feed).filter(can_run) {
+        let has_lasted = |member: &Member<K>, is_ready: bool| {
+            member.is_ready == is_ready
+                && member.age >= GIVING_UP_TIME
+                && member.feeds.contains(feed)
+        };
+        let keeps = |owner: &Member<K>| {
+            let gives_up =
+                has_lasted(owner, false) && members.iter().any(|it| has_lasted(it, true));
+            owner.feeds.contains(feed) && !gives_up
+        };
+        match owners.get(feed).filter(|owner| members.get(**owner).is_some_and(keeps)) {
             Some(owner) => shares[*owner].push(feed),
             None => free.push(feed),
         }

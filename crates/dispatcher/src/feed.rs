@@ -16,6 +16,7 @@ use crate::adapters::{
     AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, CentralState,
     PublisherCheck, PublisherName, Records, WatchMode,
 };
+use crate::index_wait::IndexWait;
 use crate::keys::{AfterDelivery, Content, FeedKeys, check_database_name};
 use crate::outbox_keys::OutboxKeys;
 use crate::requests::WithRequests;
@@ -82,6 +83,7 @@ impl Feed {
             self.new_source(),
             self.publishes_changes().then(|| self.new_store()),
         );
+        let source = IndexWait { source, waits: self.is_discovered };
         let dispatcher = self.publisher.dispatcher(to, source, self.new_store(), encoder)?;
         let FeedKeys { database, collection, .. } = &self.keys;
         let deleter = self.deletes().then(|| MongoDeleter::new(&self.mongo, database, collection));

@@ -111,6 +111,12 @@ impl Feeds {
         // What the next start would refuse is refused now.
         Self::read(config, Context::read(config)?, self.selection.clone())?
             .validate_publishers()?;
+        if self.context.state.is_none() && !config.named_sections(PARENT).is_empty() {
+            return Err(Fault::config(
+                "discovery needs [state], and the change of state.database needs a restart",
+            )
+            .with_fix("restart the process"));
+        }
         let mut feeds = Self::read(config, self.context.clone(), self.selection.clone())?;
         let new = std::mem::replace(&mut feeds.process_keys, self.process_keys.clone());
         let keys = BTreeSet::from_iter(new.keys().chain(self.process_keys.keys()));

@@ -34,6 +34,7 @@ mod failed;
 mod feed;
 mod feeds;
 mod fleet;
+mod index_wait;
 mod keys;
 mod lookup;
 mod outbox_keys;

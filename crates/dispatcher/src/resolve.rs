@@ -96,7 +96,11 @@ impl Feed {
 
 /// Adds a discovered feed to those of its database, unless a configured feed replaces it.
 fn add(others: &mut Vec<Feed>, feed: Feed) -> Result<(), Fault> {
-    if others.iter().any(|other| !other.is_discovered && other.id() == feed.id()) {
+    let replaces = |other: &Feed| {
+        !other.is_discovered
+            && (other.id(), &other.keys.collection) == (feed.id(), &feed.keys.collection)
+    };
+    if others.iter().any(replaces) {
         return Ok(());
     }
     others.push(feed);

@@ -36,6 +36,9 @@ pub async fn check_indexes(
     choose(&Catalog::new(link.clone(), database, collection), &Index::OF_TAPEWORM).await?.map(drop)
 }
 
+/// The [`summary`](Fault::summary) of a fault that an index would cure.
+pub const LACKS_INDEX: &str = "its collection lacks an index that a replay needs";
+
 /// The options of a `find` that make it use one index.
 pub(crate) type Hint = Document;
 
@@ -71,7 +74,7 @@ pub(crate) async fn choose(
     };
     Ok(Err(Fault::new(class, format!("cannot scan {catalog}: {}", causes.join("; ")))
         .with_fix(fix)
-        .with_summary("its collection lacks an index that a replay needs")))
+        .with_summary(LACKS_INDEX)))
 }
 
 /// Whether `hint` stood for an unfit index at `time`. A snapshot has the indexes of its own moment,

@@ -42,7 +42,7 @@ mod stream_filter;
 mod survey;
 
 pub use commit_source::CommitSource;
-pub use hints::check_indexes;
+pub use hints::{LACKS_INDEX, check_indexes};
 pub use layout::collection_warnings;
 pub use lookup::IdLookup;
 pub use outbox::{MongoDeleter, OutboxSource};

@@ -5,7 +5,7 @@ use dispatcher_core::{Fault, OutboxFields, Pointer, StorageOrder};
 use dispatcher_mongo_link::{Deployment, MongoLink};
 
 use crate::catalog::Catalog;
-use crate::hints::{is_bad_hint, is_set, quoted};
+use crate::hints::{LACKS_INDEX, is_bad_hint, is_set, quoted};
 use crate::index::index_keys;
 
 /// What would halt a replay of an outbox.
@@ -181,5 +181,5 @@ pub(crate) async fn choose_index(
     }
     Ok(Err(Fault::fatal(format!("cannot scan {catalog}: its index on {order} {problem}"))
         .with_fix(fix)
-        .with_summary("its collection lacks an index that a replay needs")))
+        .with_summary(LACKS_INDEX)))
 }

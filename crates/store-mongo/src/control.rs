@@ -21,8 +21,11 @@ impl MongoStore {
 
     /// Ends a pause, and does what [`retry`](Self::retry) does.
     pub async fn resume(&self) -> Result<(), Fault> {
-        self.command("resume the feed", vec![doc! { "$unset": "dispatcherd.paused" }, retry()])
-            .await
+        self.command(
+            "resume the feed",
+            vec![doc! { "$set": { "dispatcherd.paused": false } }, retry()],
+        )
+        .await
     }
 
     /// Asks each instance on which the feed has halted to start it again.

@@ -162,7 +162,11 @@ impl Instance {
             members.push(Member {
                 feeds: feeds.map(str::to_owned).collect(),
                 is_ready: !has_expired && instance.get_bool("ready").unwrap_or(false),
-                age: time("now").saturating_duration_since(time("startedAt")),
+                age: time("now").saturating_duration_since(time(if has_expired {
+                    "now"
+                } else {
+                    "since"
+                })),
             });
         }
         let checkpoints = self.0.state.checkpoints().await?;
@@ -219,7 +223,8 @@ impl Instance {
         let mut fields = doc! { "expiresAt": expiry(self.0.ttl), "renewals": renewals + 1 };
         if let Some(Announcement { feeds, is_ready }) = news {
             fields.insert("feeds", doc! { "$literal": Vec::from_iter(feeds.iter()) });
-            fields.insert("ready", is_ready);
+            let since = doc! { "$cond": [{ "$eq": ["$ready", is_ready] }, "$since", "$$NOW"] };
+            fields.extend(doc! { "ready": is_ready, "since": since });
         }
         if renewals > 0 {
             let unbroken = doc! { "renewals": { "$gte": renewals } };
@@ -228,7 +233,7 @@ impl Instance {
         }
         location.link.require_mongodb().await?;
         let owner = doc! { "$literal": owner_name() };
-        fields.extend(doc! { "format": FORMAT, "owner": owner, "startedAt": "$$NOW" });
+        fields.extend(doc! { "format": FORMAT, "owner": owner });
         location.upsert("register the instance", vec![doc! { "$set": fields }]).await.map(|()| true)
     }
 }

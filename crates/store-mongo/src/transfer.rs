@@ -48,6 +48,7 @@ pub(crate) async fn transfer(
         "dispatcherd.format": FORMAT,
         "dispatcherd.epoch": epoch,
         "dispatcherd.lease": Bson::Null,
+        "dispatcherd.paused": { "$cond": ["$dispatcherd.paused", true, "$$REMOVE"] },
         "dispatcherd.movedTo": { "$literal": to.namespace() },
     } };
     let is_marked = source.moved_to().is_some() && source.epoch().saturating_add(1) == epoch;
@@ -61,10 +62,12 @@ pub(crate) async fn transfer(
     let mut own = document.get_document("dispatcherd").cloned().unwrap_or_default();
     own.extend(doc! { "format": FORMAT, "epoch": epoch.saturating_add(1), "lease": Bson::Null });
     own.remove("movedTo");
-    if target.is_some_and(|target| {
-        !target.is_in_use() && target.moved_to().is_none() && target.control().is_paused
-    }) {
-        own.insert("paused", true);
+    // A pause or a resume that went to the target while it had no position is the newer command.
+    if let Some(target) = target.filter(|target| !target.is_in_use())
+        && let Some(&Bson::Boolean(is_paused)) = target.own("paused")
+        && (!is_paused || target.moved_to().is_none())
+    {
+        own.insert("paused", is_paused);
     }
     document.extend(doc! { "_id": &to.key, "dispatcherd": own });
     let replace = vec![doc! { "$replaceWith": { "$literal": document } }];

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use dispatcher_core::balance::{Member, SETTLING_TIME, assign, steps};
+use dispatcher_core::balance::{GIVING_UP_TIME, Member, SETTLING_TIME, assign, steps};
 use fastrand::Rng;
 
 /// A step is 100 ms.
@@ -204,4 +204,11 @@ fn a_feed_goes_only_to_an_instance_that_has_it_and_can_work() {
     let broken = [member(0..6, true), member(0..7, false)];
     assert_eq!(assigned(&broken, &all_on_first), [0, 0, 0, 0, 0, 0, 1]);
     assert_eq!(assigned(&broken, &[].into()), [0, 0, 0, 0, 0, 0, 1]);
+
+    let shared = (0..4).map(|feed| (feed, feed as usize % 2)).collect();
+    let lasting = |is_ready| Member { age: GIVING_UP_TIME, ..member(0..4, is_ready) };
+    assert_eq!(assigned(&[lasting(true), member(0..4, false)], &shared), [0, 1, 0, 1]);
+    assert_eq!(assigned(&[member(0..4, true), lasting(false)], &shared), [0, 1, 0, 1]);
+    assert_eq!(assigned(&[lasting(false), lasting(false)], &shared), [0, 1, 0, 1]);
+    assert_eq!(assigned(&[lasting(true), lasting(false)], &shared), [0, 0, 0, 0]);
 }

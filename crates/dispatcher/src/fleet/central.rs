@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use dispatcher_core::balance::{self, Steps};
+use dispatcher_core::balance::{self, Member, Steps};
 use dispatcher_core::{ClusterTime, Fault};
 use dispatcher_store_mongo::{CentralState, FleetView, Instance};
 use tokio::time::{sleep, timeout};
@@ -85,24 +85,40 @@ pub(super) async fn coordinate(
 
 impl Coordinator<'_> {
     async fn round(&mut self) -> Result<(), Fault> {
-        let (id, config) = (self.instance.held().await?, self.shared.config());
-        let mut view = self.instance.view().await?;
+        let seen = async { Ok((self.instance.held().await?, self.instance.view().await?)) }.await;
+        let (id, mut view) = seen.inspect_err(|_: &Fault| self.withdraw())?;
+        let config = self.shared.config();
+        // The feeds that are known go on, and take commands, even if no others can be found.
+        let listed = self.find_feeds(config, &view).await;
+        if self.inputs.is_some() {
+            for id in self.take_share(&id, &mut view) {
+                self.state.release(&id, &view.checkpoints[&id]).await?;
+            }
+        }
+        self.dropped.review(self.shared, self.state, &view, &listed?).await
+    }
+
+    /// Gives the databases that exist.
+    async fn find_feeds(
+        &mut self,
+        config: Arc<Feeds>,
+        view: &FleetView,
+    ) -> Result<BTreeSet<String>, Fault> {
         let listed = match config.has_discovery() {
             true => BTreeSet::from_iter(config.mongo.databases().await?),
             false => BTreeSet::new(),
         };
         let is_unlisted = |id: &&String| !listed.contains(CentralState::database_of(id));
         let unlisted = view.checkpoints.keys().filter(is_unlisted).cloned().collect();
-        self.update_feeds(
-            Inputs { config: Arc::clone(&config), listed: listed.clone(), unlisted },
-            &view,
-        )
-        .await?;
-        let stray = self.take_share(&id, &mut view);
-        for id in stray {
-            self.state.release(&id, &view.checkpoints[&id]).await?;
-        }
-        self.dropped.review(self.shared, self.state, &view, &listed).await
+        self.update_feeds(Inputs { config, listed: listed.clone(), unlisted }, view).await?;
+        Ok(listed)
+    }
+
+    /// An instance that cannot see its share would start none of it, so it asks for no more feeds.
+    fn withdraw(&self) {
+        let slots = self.shared.slots();
+        let running = slots.all.iter().filter(|(_, slot)| slot.should_run() && !slots.is_stopping);
+        self.instance.announce(&running.map(|(id, _)| id.clone()).collect(), false);
     }
 
     fn note(&self, fault: Option<Fault>) {
@@ -169,7 +185,8 @@ impl Coordinator<'_> {
 
         let index: HashMap<&str, usize> = ids.iter().map(String::as_str).zip(0..).collect();
         let Some(&me) = index.get(id) else { return Vec::new() };
-        (members[me].feeds, members[me].is_ready) = (feeds, is_ready);
+        let age = if members[me].is_ready == is_ready { members[me].age } else { Duration::ZERO };
+        members[me] = Member { feeds, is_ready, age };
         let mut owners = BTreeMap::new();
         for (id, checkpoint) in checkpoints.iter() {
             let owner = checkpoint.holder.as_deref().and_then(|holder| index.get(holder));

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use dispatcher_core::bson::doc;
-use dispatcher_core::{ClusterTime, Fault};
-use dispatcher_store_mongo::{CentralState, FleetView};
+use dispatcher_core::{ClusterTime, Fault, FaultClass};
+use dispatcher_store_mongo::{CentralState, CheckpointView, FleetView};
 
 use super::shared::Shared;
 use crate::feed::Feed;
@@ -42,11 +42,15 @@ impl Dropped {
             let checkpoint = view.checkpoints.get(&id);
             let unowned =
                 checkpoint.filter(|it| it.holder.as_ref().is_none_or(|id| !view.ids.contains(id)));
-            if let Some(checkpoint) = unowned.filter(|_| has_ended(shared, &id))
+            if let Some(checkpoint) = unowned.filter(|it| has_ended(shared, &id, it))
                 && is_readable(&feed).await?
                 && state.delete(&id, checkpoint).await?
             {
-                tracing::info!(feed = feed.name, "its database was dropped, so the feed has ended");
+                let (ended, feed) = ("its database was dropped, so the feed has ended", &feed.name);
+                match shared.slots().all.get(&id).and_then(|slot| slot.halt.as_ref()) {
+                    Some(halt) => tracing::warn!(feed, "{ended} with records undelivered: {halt}"),
+                    None => tracing::info!(feed, "{ended}"),
+                }
             }
             if let Some(slot) = shared.slots().all.get_mut(&id) {
                 let position = slot.run.as_ref().and_then(|run| run.handle.status().position);
@@ -58,9 +62,14 @@ impl Dropped {
     }
 }
 
-fn has_ended(shared: &Shared, id: &str) -> bool {
+/// A replay has nothing left to read, and a poison record can never be sent. After any other halt the
+/// oplog may hold records that a corrected config can deliver.
+fn has_ended(shared: &Shared, id: &str, checkpoint: &CheckpointView) -> bool {
+    let is_final =
+        |halt: &Fault| checkpoint.position.is_none() || halt.class() == FaultClass::Poison;
     let slots = shared.slots();
-    slots.all.get(id).is_some_and(|it| it.run.is_none() && (it.has_finished || it.halt.is_some()))
+    let slot = slots.all.get(id).filter(|slot| slot.run.is_none());
+    slot.is_some_and(|slot| slot.has_finished || slot.halt.as_ref().is_some_and(is_final))
 }
 
 /// A database is not listed either when the user has lost its privileges, and its feed must then keep

@@ -73,16 +73,16 @@ impl Shared {
 
     /// What keeps this instance from doing its work, whatever single feeds do.
     pub(super) async fn problems(&self) -> Vec<&'static str> {
-        let has_working_feed = {
+        let (has_working_feed, lacks_state) = {
             let slots = self.slots();
             if slots.is_stopping {
                 return vec!["it is stopping"];
-            } else if slots.is_starting || slots.fault.is_some() {
-                return vec!["it cannot read the central state"];
             }
-            slots.has_working_feed()
+            (slots.has_working_feed(), slots.is_starting || slots.fault.is_some())
         };
-        self.probe.problems(&self.config(), has_working_feed).await
+        let mut problems = self.probe.problems(&self.config(), has_working_feed).await;
+        problems.extend(lacks_state.then_some("it cannot read the central state"));
+        problems
     }
 }
 

@@ -136,7 +136,10 @@ impl Slots {
         match &slot.run {
             Some(run) if !run.is_stopping || status.phase != Phase::Stopped => return status,
             Some(_) => {}
-            None => (status.leader, status.lag, status.in_flight) = (false, Duration::ZERO, 0),
+            None => {
+                (status.leader, status.lag, status.in_flight) = (false, Duration::ZERO, 0);
+                (status.checkpoint_age, status.snapshot, status.position) = (None, None, None);
+            }
         }
         (status.phase, status.reason) = match &slot.halt {
             _ if slot.control.is_paused && !self.is_stopping => (Phase::Paused, None),

@@ -1,5 +1,6 @@
 use bson::{Bson, Document, doc};
 use dispatcher_core::{FaultClass, Store};
+use dispatcher_store_mongo::{CentralState, Instance};
 use dispatcher_testkit::store_contract::{LONG, full_state, own, state};
 
 use crate::Site;
@@ -37,6 +38,24 @@ async fn a_checkpoint_of_each_format_opens_and_the_last_is_written_the_same() {
     })
     .await;
     assert_eq!(site.document().await, expected);
+}
+
+#[tokio::test]
+async fn an_instance_and_a_discovery_of_format_1_open() {
+    let Site(database) = Site::new().await;
+    let files = [
+        ("instances", include_str!("instance-1.json")),
+        ("discoveries", include_str!("discovery-1.json")),
+    ];
+    for (name, json) in files {
+        database.collection(name).insert_one(fixture(json)).await.unwrap();
+    }
+    let state = CentralState::new(&database.client().clone().into(), database.name());
+    assert!(state.existing("tenants").await.unwrap().unwrap().contains("lx3_acme"));
+    let members = Instance::new(&state, LONG).view().await.unwrap().members;
+    let [member] = &members[..] else { panic!("{members:?}") };
+    assert!(member.is_ready && member.age > LONG);
+    assert_eq!(Vec::from_iter(&member.feeds), ["lx3_acme.tw_dispatcher_state/dispatcher_resume"]);
 }
 
 #[tokio::test]
