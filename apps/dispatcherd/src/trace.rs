@@ -33,8 +33,8 @@ pub(crate) async fn trace(feeds: &Feeds, arguments: TraceArguments) -> Result<()
     }
     if trace.records.is_empty() {
         return Err(Fault::fatal(format!("nothing has the id {:?}", arguments.id)).with_fix(
-            "check the id and the config; an outbox with after_delivery = \"delete\" keeps no \
-             document that it has delivered",
+            "check the id and the config, and pass --feed if it may have been deleted; an outbox \
+             with after_delivery = \"delete\" keeps no document that it has delivered",
         ));
     }
     let fault = trace.records.iter().find_map(|it| Some(of_feed(&it.feed, &verdict(it).1?)));

@@ -50,6 +50,11 @@ impl Batch {
         cursor.get_document("postBatchResumeToken").ok()
     }
 
+    /// The server's clock when it replied.
+    pub(crate) fn operation_time(&self) -> Option<bson::Timestamp> {
+        self.reply.get_timestamp("operationTime").ok()
+    }
+
     /// The size of the documents together.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes

@@ -16,6 +16,7 @@
 mod activity;
 mod batch;
 mod blocking;
+mod busy;
 #[cfg(feature = "config")]
 mod check;
 mod cleanup;

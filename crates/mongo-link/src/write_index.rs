@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use dispatcher_core::ClusterTime;
 use tokio::sync::oneshot;
 
-/// A source that is further ahead of a stream that is catching up does not wait for it.
+/// A source that is further ahead of the stream does not wait for it.
 const MAX_LEAD_SECONDS: u32 = 600;
 
 /// A database, and one of its collections or all of them.
@@ -31,10 +31,10 @@ pub(crate) struct WriteIndex {
     /// Rises with each interruption.
     generation: u64,
     databases: HashMap<String, Vec<Watched>>,
-    /// The databases and collections whose writes the stream leaves out.
-    excluded: BTreeSet<(String, String)>,
-    /// Whether the stream began in the past, and has yet to reach the present.
-    pub(crate) is_catching_up: bool,
+    /// Whose writes the stream leaves out.
+    excluded: BTreeSet<Scope>,
+    /// Whether the stream is well behind the server's clock.
+    pub(crate) is_lagging: bool,
     /// Whether a task reads the stream.
     pub(crate) has_listener: bool,
 }
@@ -73,21 +73,35 @@ impl WriteIndex {
         self.review();
     }
 
-    /// The stream now gives every write from `time` on, except those of the `excluded` collections.
-    pub(crate) fn opened(&mut self, time: ClusterTime, excluded: BTreeSet<(String, String)>) {
+    /// The stream now gives every write from `time` on, except those that are `excluded`.
+    pub(crate) fn opened(&mut self, time: ClusterTime, excluded: BTreeSet<Scope>) {
         (self.time, self.excluded) = (Some(time), excluded);
         self.review();
     }
 
-    pub(crate) fn interrupted(&mut self) {
-        (self.time, self.generation) = (None, self.generation + 1);
+    /// Call this before the stream is opened at a later time than it had reached.
+    pub(crate) fn forget(&mut self) {
+        self.time = None;
         self.review();
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.databases.values().map(Vec::len).sum()
+    }
+
+    pub(crate) fn has_database(&self, database: &str) -> bool {
+        self.databases.contains_key(database)
+    }
+
+    pub(crate) fn interrupted(&mut self) {
+        (self.generation, self.is_lagging) = (self.generation + 1, false);
+        self.forget();
     }
 
     /// `None` is an event of the whole database.
     pub(crate) fn note(&mut self, database: &str, collection: Option<&str>, time: ClusterTime) {
         for watched in self.databases.get_mut(database).into_iter().flatten() {
-            if watched.collection.as_deref().zip(collection).is_none_or(|(a, b)| a == b) {
+            if overlap(watched.collection.as_deref(), collection) {
                 watched.quiet_since = watched.quiet_since.map(|since| since.max(time.next()));
                 for (_, waiter) in watched.waiting.extract_if(.., |(from, _)| *from <= time) {
                     let _ = waiter.send(time);
@@ -103,16 +117,14 @@ impl WriteIndex {
 
     /// Whether the scope's writes are seen as they happen.
     pub(crate) fn covers(&mut self, scope: &Scope) -> bool {
-        !self.is_catching_up
-            && self.find(scope).is_some_and(|watched| watched.quiet_since.is_some())
+        !self.is_lagging && self.find(scope).is_some_and(|watched| watched.quiet_since.is_some())
     }
 
     pub(crate) fn since(&mut self, scope: &Scope, generation: u64, from: ClusterTime) -> Writes {
         let Some(time) = self.time.filter(|_| generation == self.generation) else {
             return Writes::Unknown;
         };
-        let is_far =
-            self.is_catching_up && from.seconds.saturating_sub(time.seconds) > MAX_LEAD_SECONDS;
+        let is_far = from.seconds.saturating_sub(time.seconds) > MAX_LEAD_SECONDS;
         match self.find(scope).and_then(|watched| watched.quiet_since) {
             Some(since) if since <= from && !is_far => Writes::NoneBefore(time.max(from)),
             _ => Writes::From(from),
@@ -141,7 +153,7 @@ impl WriteIndex {
         for (database, all) in &mut self.databases {
             for watched in all {
                 let is_excluded = self.excluded.iter().any(|(of, name)| {
-                    of == database && watched.collection.as_ref().is_none_or(|own| own == name)
+                    of == database && overlap(watched.collection.as_deref(), name.as_deref())
                 });
                 match self.time.filter(|_| !is_excluded) {
                     // Some events of that very time may have gone by.
@@ -151,6 +163,11 @@ impl WriteIndex {
             }
         }
     }
+}
+
+/// Of two scopes in one database.
+fn overlap(one: Option<&str>, other: Option<&str>) -> bool {
+    one.zip(other).is_none_or(|(one, other)| one == other)
 }
 
 #[cfg(test)]
@@ -187,6 +204,14 @@ mod tests {
     }
 
     #[test]
+    fn history_that_the_stream_has_jumped_over_is_not_quiet() {
+        let (mut index, one, _) = open();
+        index.forget();
+        index.opened(at(30), BTreeSet::new());
+        assert_eq!(index.since(&one, 0, at(11)), Writes::From(at(11)));
+    }
+
+    #[test]
     fn a_waiter_hears_of_the_first_write_after_its_position() {
         let (mut index, one, _) = open();
         let mut waiter = index.subscribe(&one, at(14));
@@ -198,7 +223,7 @@ mod tests {
     fn the_time_in_which_a_collection_was_left_out_is_never_quiet() {
         let (mut index, one, all) = open();
         let mut waiter = index.subscribe(&all, at(11));
-        index.opened(at(12), [("shop".to_owned(), "orders".to_owned())].into());
+        index.opened(at(12), [one.clone()].into());
         assert_eq!(waiter.try_recv(), Err(oneshot::error::TryRecvError::Closed));
         index.opened(at(30), BTreeSet::new());
         for scope in [one, all] {

@@ -1,6 +1,6 @@
 //! One change stream on the whole deployment, which lets idle feeds close their own.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -8,8 +8,9 @@ use bson::{Document, RawDocument, Timestamp, doc};
 use dispatcher_core::ClusterTime;
 use dispatcher_io::Reconnect;
 use tokio::task::AbortHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
+use crate::busy::Busy;
 use crate::error::UNAUTHORIZED;
 use crate::notifier::MIN_SUBSCRIBERS;
 use crate::write_index::{Scope, Writes};
@@ -21,11 +22,12 @@ const WAIT: Duration = Duration::from_secs(1);
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const BATCH_BYTES: usize = 256 << 10;
 const MAX_RECONNECT_WAIT: Duration = Duration::from_secs(10);
-/// A collection with this many writes in a second is left out of the stream. Its events would delay
-/// those of the idle collections, and its feed has a cursor open anyway.
-const BUSY_WRITES: u32 = 100;
-const BUSY_TIME: Duration = Duration::from_secs(60);
-const MAX_BUSY: usize = 64;
+/// How far the stream may be behind after a full batch, and after any other. A router trails an idle
+/// shard by 10 s.
+const MAX_LAG_SECONDS: [u32; 2] = [2, 20];
+/// An event costs the server about as much as this many feeds' own cursors need to pass over it. With
+/// no more feeds than that, a stream that lags leaves the gap to them.
+const FEW_SCOPES: usize = 40;
 
 /// Reads the names of the written collections for a link's idle sources, until it is dropped.
 #[derive(Debug)]
@@ -66,6 +68,8 @@ impl MongoLink {
 
     /// Waits up to `limit` for a write at or after `from`. `generation` must have been read before
     /// the call that last showed `from` to be a position of this deployment's history.
+    ///
+    /// While the stream lags it waits longer, so that the feed reports lag too.
     pub async fn wait_for_write(
         &self,
         scope: &Scope,
@@ -73,16 +77,21 @@ impl MongoLink {
         from: ClusterTime,
         limit: Duration,
     ) -> Writes {
-        let written = {
-            let mut index = self.write_index();
-            match index.since(scope, generation, from) {
-                Writes::NoneBefore(_) => index.subscribe(scope, from),
-                known => return known,
+        loop {
+            let written = {
+                let mut index = self.write_index();
+                match index.since(scope, generation, from) {
+                    Writes::NoneBefore(_) => index.subscribe(scope, from),
+                    known => return known,
+                }
+            };
+            if let Ok(Ok(time)) = timeout(limit, written).await {
+                return Writes::From(time);
             }
-        };
-        match timeout(limit, written).await {
-            Ok(Ok(time)) => Writes::From(time),
-            _ => self.write_index().since(scope, generation, from),
+            let mut index = self.write_index();
+            if !index.is_lagging {
+                return index.since(scope, generation, from);
+            }
         }
     }
 }
@@ -107,21 +116,17 @@ impl Listener {
     }
 
     async fn listen(&self, from: Option<ClusterTime>) -> Result<Infallible, LinkError> {
-        let (mut cursor, mut busy) =
-            (Cursor::new(&self.0, "admin", ACTION.to_owned()), Busy::default());
-        let opened = cursor.open(command(from, &BTreeSet::new())).await?;
-        let time = from.or_else(|| reached(&opened));
-        let time = time.ok_or_else(|| LinkError::transient(ACTION, "the reply has no position"))?;
-        self.0.write_index().opened(time, BTreeSet::new());
-        self.0.write_index().is_catching_up = from.is_some();
+        let mut cursor = Cursor::new(&self.0, "admin", ACTION.to_owned());
+        let mut busy = Busy::new();
+        self.open(&mut cursor, from, BTreeSet::new()).await?;
         while cursor.is_open() {
             let batch = cursor.more(BATCH_BYTES, Some(WAIT)).await?;
-            self.note(&batch, &mut busy)?;
-            self.0.write_index().is_catching_up &= cursor.is_behind();
-            if let Some(excluded) = busy.take_change() {
-                let time = self.0.write_index().time().unwrap_or(time);
-                cursor.open(command(Some(time), &excluded)).await?;
-                self.0.write_index().opened(time, excluded);
+            let is_lagging = self.note(&batch, cursor.is_behind(), &mut busy)?;
+            if is_lagging && self.0.write_index().len() <= FEW_SCOPES && busy.may_reopen() {
+                self.open(&mut cursor, None, busy.scopes()).await?;
+            } else if busy.has_changed(is_lagging) && busy.may_reopen() {
+                let time = self.0.write_index().time();
+                self.open(&mut cursor, time, busy.scopes()).await?;
             } else if !batch.is_empty() && !cursor.is_behind() {
                 sleep(BATCH_PAUSE).await;
             }
@@ -129,18 +134,40 @@ impl Listener {
         Err(LinkError::transient(ACTION, "the server has closed the stream"))
     }
 
-    fn note(&self, batch: &Batch, busy: &mut Busy) -> Result<(), LinkError> {
+    /// `from` is no later than the stream has reached. With `None` it goes on from the present.
+    async fn open(
+        &self,
+        cursor: &mut Cursor,
+        from: Option<ClusterTime>,
+        excluded: BTreeSet<Scope>,
+    ) -> Result<(), LinkError> {
+        let opened = cursor.open(command(from, &excluded)).await?;
+        let time = from.or_else(|| reached(&opened));
+        let time = time.ok_or_else(|| LinkError::transient(ACTION, "the reply has no position"))?;
+        let mut index = self.0.write_index();
+        if from.is_none() {
+            index.forget();
+        }
+        index.opened(time, excluded);
+        Ok(())
+    }
+
+    /// Says whether the stream lags.
+    fn note(&self, batch: &Batch, is_full: bool, busy: &mut Busy) -> Result<bool, LinkError> {
         let unreadable = |why| LinkError::unreadable(ACTION, &why);
         let mut index = self.0.write_index();
         for event in batch.documents() {
             let time = event.get_timestamp("clusterTime").map_err(unreadable)?.into();
             for (database, collection) in ["ns", "to"].into_iter().flat_map(|it| name(event, it)) {
                 index.note(database, collection, time);
-                collection.inspect(|collection| busy.count(database, collection, time));
+                busy.count(database, collection.filter(|_| index.has_database(database)), time);
             }
         }
         reached(batch).inspect(|time| index.advance(*time));
-        Ok(())
+        let times = batch.operation_time().zip(index.time());
+        let lag = times.map_or(0, |(now, time)| now.time.saturating_sub(time.seconds));
+        index.is_lagging = lag > MAX_LAG_SECONDS[usize::from(!is_full)];
+        Ok(index.is_lagging)
     }
 }
 
@@ -152,45 +179,16 @@ impl Drop for Listener {
     }
 }
 
-/// The collections to leave out of the stream.
-#[derive(Default)]
-struct Busy {
-    /// The second of the server's clock whose writes are being counted.
-    second: u32,
-    writes: BTreeMap<(String, String), u32>,
-    since: BTreeMap<(String, String), Instant>,
-    has_changed: bool,
-}
-
-impl Busy {
-    fn count(&mut self, database: &str, collection: &str, time: ClusterTime) {
-        if std::mem::replace(&mut self.second, time.seconds) != time.seconds {
-            self.writes.clear();
-        }
-        let name = (database.to_owned(), collection.to_owned());
-        let writes = self.writes.entry(name.clone()).or_default();
-        *writes += 1;
-        if *writes == BUSY_WRITES && self.since.len() < MAX_BUSY {
-            self.has_changed |= self.since.insert(name, Instant::now()).is_none();
-        }
-    }
-
-    /// The collections, if they differ from the last answer.
-    fn take_change(&mut self) -> Option<BTreeSet<(String, String)>> {
-        let before = self.since.len();
-        self.since.retain(|_, since| since.elapsed() < BUSY_TIME);
-        (std::mem::take(&mut self.has_changed) || self.since.len() < before)
-            .then(|| self.since.keys().cloned().collect())
-    }
-}
-
-fn command(from: Option<ClusterTime>, excluded: &BTreeSet<(String, String)>) -> Document {
+fn command(from: Option<ClusterTime>, excluded: &BTreeSet<Scope>) -> Document {
     let mut start = doc! { "allChangesForCluster": true };
     start
         .extend(from.map(|time| ("startAtOperationTime".to_owned(), Timestamp::from(time).into())));
     let mut pipeline = vec![doc! { "$changeStream": start }];
     if !excluded.is_empty() {
-        let names = excluded.iter().map(|(db, coll)| doc! { "ns.db": db, "ns.coll": coll });
+        let names = excluded.iter().map(|(database, collection)| match collection {
+            Some(collection) => doc! { "ns.db": database, "ns.coll": collection },
+            None => doc! { "ns.db": database },
+        });
         // A rename concerns its target too.
         let filter = [doc! { "operationType": "rename" }, doc! { "$nor": Vec::from_iter(names) }];
         pipeline.push(doc! { "$match": { "$or": &filter[..] } });

@@ -22,6 +22,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the first share waits to learn whether this instance reaches the broker.
 const FIRST_PROBE_WAIT: Duration = Duration::from_secs(2);
+/// How old an idle position can be when it is saved.
+const IDLE_POSITION_AGE_SECONDS: u32 = 15;
 
 struct Coordinator<'a> {
     shared: &'a Shared,
@@ -164,7 +166,9 @@ impl Coordinator<'_> {
         if !is_reload && changes.added > 0 && config.has_discovery() {
             info!(added = changes.added, feeds = resolved.feeds.len(), "discovered feeds");
         }
-        self.shared.watch_writes(&resolved.feeds, early_position(&resolved.feeds, view));
+        let idle_interval = self.shared.slots().idle_checkpoint_interval();
+        self.shared
+            .watch_writes(&resolved.feeds, early_position(&resolved.feeds, view, idle_interval));
         (self.inputs, self.resolved) = (Some(inputs), resolved);
         Ok(())
     }
@@ -213,11 +217,14 @@ impl Coordinator<'_> {
     }
 }
 
-/// A time before nine tenths of the positions. A shared stream that begins there saves those feeds a
-/// search of the oplog each, and a feed that was stopped long ago does not hold it up.
-fn early_position(feeds: &[Feed], view: &FleetView) -> Option<ClusterTime> {
-    let mut positions =
-        Vec::from_iter(feeds.iter().filter_map(|it| view.checkpoints.get(&it.id())?.position));
-    positions.sort();
-    positions.get(positions.len() / 10).map(|time| time.previous())
+/// A time before the position of each feed that was up to date when it last ran. A shared stream that
+/// begins there saves them a search of the oplog each, and one that was far behind does not hold it up.
+fn early_position(
+    feeds: &[Feed],
+    view: &FleetView,
+    idle_interval: Duration,
+) -> Option<ClusterTime> {
+    let newest = feeds.iter().filter_map(|it| view.checkpoints.get(&it.id())?.position).max()?;
+    let spread = idle_interval.as_secs() as u32 + IDLE_POSITION_AGE_SECONDS;
+    Some(ClusterTime { seconds: newest.seconds.saturating_sub(spread), increment: 0 })
 }
