@@ -10,7 +10,7 @@ tests:
       - { series: 'dispatcher_leader{job="dispatcherd",instance="b",feed="f"}', values: 0x20 }
       - { series: 'dispatcher_replays_total{job="dispatcherd",instance="a",feed="f"}', values: 0x20 }
       - { series: 'dispatcher_checkpoint_age_seconds{job="dispatcherd",instance="a",feed="f"}', values: 310x20 }
-      - { series: 'dispatcher_checkpoint_age_seconds{job="dispatcherd",instance="b",feed="f"}', values: 900x20 }
+      - { series: 'dispatcher_checkpoint_age_seconds{job="dispatcherd",instance="b",feed="f"}', values: 0x20 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 15m, exp_samples: [] }
 

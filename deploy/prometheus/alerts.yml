@@ -67,7 +67,7 @@ groups:
       - record: feed:dispatcher:problem
         labels: { problem: checkpoint_stale }
         expr: >-
-          max by (job, feed) (dispatcher_checkpoint_age_seconds * dispatcher_leader) > 600
+          max by (job, feed) (dispatcher_checkpoint_age_seconds) > 600
           unless on (job, feed) feed:dispatcher:problem{problem=~"paused|halted|not_ready"}
 
       # A counter can rise before its first scrape, which increase() alone would miss.
