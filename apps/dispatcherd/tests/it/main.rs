@@ -13,6 +13,7 @@ mod delivery;
 mod deploy;
 mod failed;
 mod feeds;
+mod fleet;
 mod halts;
 mod health;
 mod indexes;
