@@ -131,6 +131,13 @@ impl Feed {
         Daemon::spawn(&self.program, "dispatcher", self.config())
     }
 
+    /// Starts dispatcherd under `ulimit -n`, with a limit that it cannot raise.
+    pub fn spawn_with_file_limit(&self, files: u32) -> Daemon {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!(r#"ulimit -n {files} && exec "$0" "$@""#)]).arg(&self.program);
+        Daemon::run(shell, "dispatcher", self.config())
+    }
+
     /// Starts dispatcherd, and waits until it owns the feed and is ready.
     pub async fn start(&self) -> Daemon {
         let daemon = self.spawn();
@@ -152,10 +159,13 @@ impl Feed {
 
 impl Daemon {
     pub(crate) fn spawn(program: &Path, prefix: &'static str, config: String) -> Self {
+        Self::run(Command::new(program), prefix, config)
+    }
+
+    fn run(mut command: Command, prefix: &'static str, config: String) -> Self {
         let folder = Scratch::new("feed");
         let config_file = folder.write(&format!("{prefix}.toml"), config);
         let http = format!("127.0.0.1:{}", free_port());
-        let mut command = Command::new(program);
         // A developer's own MONGODB_URI would win over the file.
         command.env_clear().arg("--config").arg(&config_file).args(["--http-listen", &http]);
         Self { prefix, process: Process::spawn(&mut command), http, config_file, _folder: folder }

@@ -32,6 +32,9 @@ pub(crate) struct Args {
     /// Leaves the other orderings out of the dispatcher's comparisons. It can be repeated
     #[arg(long, value_parser = ORDERINGS)]
     ordering: Vec<String>,
+    /// How many feeds the dispatcher's `fleet` scenario runs [default: 1000]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(2..))]
+    pub(super) feeds: Option<u16>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -5,6 +5,7 @@ pub(super) mod baseline;
 mod chart;
 mod drain;
 mod feeds;
+mod fleet;
 mod latency;
 mod matrix;
 mod memory;
@@ -24,8 +25,8 @@ use super::Args;
 use crate::cargo;
 
 const USUAL: [&str; 7] = ["drain", "uniform", "bursts", "zipf", "hot", "outbox", "latency"];
-const FURTHER: [&str; 8] =
-    ["large", "tls", "busy", "feeds", "memory", "replay-memory", "stuck-key", "snapshot"];
+const FURTHER: [&str; 9] =
+    ["large", "tls", "busy", "feeds", "fleet", "memory", "replay-memory", "stuck-key", "snapshot"];
 
 pub(super) async fn run(args: &Args) -> Result<()> {
     let scenarios = args.scenarios(&USUAL, &FURTHER)?;
@@ -50,6 +51,7 @@ pub(super) async fn run(args: &Args) -> Result<()> {
             "tls" => over_tls(&rig).await?,
             "busy" => latency::busy(&rig).await?,
             "feeds" => feeds::run(&rig).await?,
+            "fleet" => fleet::run(&rig).await?,
             "memory" => memory::backlog(&rig).await?,
             "replay-memory" => memory::replay(&rig).await?,
             "stuck-key" => memory::stuck_key(&rig).await?,
