@@ -27,7 +27,7 @@ kind: Deployment
 metadata:
   name: dispatcherd
 spec:
-  # One pod runs each feed, and the other stands by. With [state] in the config, they share the feeds.
+  # The pods share the feeds. One runs each feed, and the other stands by.
   replicas: 2
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }

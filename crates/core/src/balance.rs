@@ -96,6 +96,19 @@ pub fn steps<K: Ord + Clone>(
     }
 }
 
+/// The feeds that the instance `me` should ask for, where the instances know of each other only as
+/// the `owners` of feeds. A feed that has been asked for counts as its next owner's.
+pub fn requests<K: Ord + Clone, I: Ord>(me: &I, owners: &BTreeMap<K, I>) -> Vec<K> {
+    let names = Vec::from_iter(BTreeSet::from_iter(owners.values().chain([me])));
+    let index = |name: &I| names.partition_point(|other| *other < name);
+    let member = Member { feeds: owners.keys().collect(), is_ready: true, age: SETTLING_TIME };
+    let members = vec![member; names.len()];
+    let assigned =
+        assign(&members, &owners.iter().map(|(feed, name)| (feed, index(name))).collect());
+    let mine = assigned.into_iter().filter(|(_, member)| *member == index(me));
+    mine.map(|(feed, _)| *feed).filter(|feed| owners[*feed] != *me).cloned().collect()
+}
+
 fn even_out<K: Ord>(members: &[Member<K>], shares: &mut [Vec<&K>]) {
     let takes_over = |i: &usize| members[*i].is_ready && members[*i].age >= SETTLING_TIME;
     let mut pairs: Vec<(usize, usize)> = (0..members.len())

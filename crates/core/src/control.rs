@@ -8,13 +8,17 @@ use crate::{Phase, Status};
 /// An error can quote a server's reply, and a report is written often.
 const MAX_ERROR_BYTES: usize = 512;
 
-/// What operators have asked of a feed.
+/// What operators and other instances have asked of a feed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Control {
     /// Whether no instance may run it.
     pub is_paused: bool,
     /// It changes with each request to start a halted feed again.
     pub retry: Option<String>,
+    /// The instance that holds its lease, unless that is a shared one.
+    pub owner: Option<String>,
+    /// The instance that has asked for its lease, which the owner should give up.
+    pub successor: Option<String>,
 }
 
 /// How a running feed is doing. An idle feed stores none.

@@ -9,7 +9,7 @@ use dispatcher_core::ClusterTime;
 
 use crate::write_index::Scope;
 
-const BUSY_WRITES_PER_SECOND: u32 = 100;
+const BUSY_WRITES_PER_SECOND: u32 = 50;
 const BUSY_TIME: Duration = Duration::from_secs(60);
 const MAX_BUSY: usize = 128;
 /// Opening the stream can take seconds on a sharded cluster, so the pause between two openings doubles.

@@ -86,7 +86,7 @@ impl MongoLink {
 
     /// How many connections this many tailing cursors can keep waiting at once.
     pub fn waiting_connections(cursors: usize) -> usize {
-        cursors.min(MAX_WAITING) + 2 * usize::from(cursors >= MIN_SUBSCRIBERS)
+        cursors.min(MAX_WAITING) + usize::from(cursors >= MIN_SUBSCRIBERS)
     }
 
     /// The driver's client. Ask for it at each use, since the link can replace it.

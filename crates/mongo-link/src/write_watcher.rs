@@ -8,7 +8,7 @@ use bson::{Document, RawDocument, Timestamp, doc};
 use dispatcher_core::ClusterTime;
 use dispatcher_io::Reconnect;
 use tokio::task::AbortHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::busy::Busy;
 use crate::error::UNAUTHORIZED;
@@ -61,6 +61,19 @@ impl Drop for WriteWatcher {
 }
 
 impl MongoLink {
+    /// Waits up to a second for a [`WriteWatcher`] that has just started. A source that opens before
+    /// it has to search the oplog by itself.
+    pub async fn wait_for_watcher(&self) {
+        let is_opening = || {
+            let index = self.write_index();
+            index.has_listener && index.generation().is_none()
+        };
+        let deadline = Instant::now() + WAIT;
+        while is_opening() && Instant::now() < deadline {
+            sleep(BATCH_PAUSE).await;
+        }
+    }
+
     /// Names the uninterrupted run of the link's [`WriteWatcher`], if one is reading.
     pub fn watcher_generation(&self) -> Option<u64> {
         self.write_index().generation()

@@ -90,7 +90,18 @@ impl Stored {
         Control {
             is_paused: self.own("paused") == Some(&Bson::Boolean(true)),
             retry: self.own("retry").and_then(Bson::as_str).map(str::to_owned),
+            owner: self.live_lease().map(|(owner, _)| owner.to_owned()),
+            successor: self.successor().map(str::to_owned),
         }
+    }
+
+    /// The owner for whom the next lease is reserved.
+    pub(crate) fn successor(&self) -> Option<&str> {
+        let handover = self.own("handover")?.as_document()?;
+        handover
+            .get_str("to")
+            .ok()
+            .filter(|_| handover.get_datetime("until").is_ok_and(|it| *it > self.now))
     }
 
     /// The database and collection that have taken the checkpoint over.
@@ -156,7 +167,10 @@ pub(crate) fn begin_epoch(epoch: i64, feed: Option<&Feed>, lease: Bson) -> Vec<D
         fields.insert("dispatcherd.feed", doc! { "$literal": feed });
     }
     fields.insert("dispatcherd.lease", lease);
-    vec![doc! { "$set": fields }, doc! { "$unset": ["dispatcherd.halt", "dispatcherd.report"] }]
+    vec![
+        doc! { "$set": fields },
+        doc! { "$unset": ["dispatcherd.halt", "dispatcherd.report", "dispatcherd.handover"] },
+    ]
 }
 
 /// The expression for the time at which a lease of `ttl` ends.
@@ -178,7 +192,7 @@ pub(crate) fn retry() -> Document {
 }
 
 /// The name under which this process holds leases.
-pub(crate) fn owner_name() -> String {
+pub fn owner_name() -> String {
     format!("{}:{}", gethostname::gethostname().display(), std::process::id())
 }
 

@@ -1,11 +1,16 @@
-//! Pauses, retries and reports, which are kept in the checkpoint's document.
+//! Pauses, retries, handovers and reports, which are kept in the checkpoint's document.
+
+use std::time::Duration;
 
 use bson::{Document, doc};
 use dispatcher_core::{Control, Fault, Report};
 
-use crate::checkpoint::{FORMAT, Stored, owner_name, retry};
+use crate::checkpoint::{FORMAT, Stored, expiry, owner_name, retry};
 use crate::store::MAX_RACES;
 use crate::{MongoStore, fitness};
+
+/// An owner notices a request within 2 s, and waits up to 4 s for its confirms.
+const HANDOVER_TIME: Duration = Duration::from_secs(10);
 
 impl MongoStore {
     /// What operators have asked of the feed.
@@ -31,6 +36,18 @@ impl MongoStore {
     /// Asks each instance on which the feed has halted to start it again.
     pub async fn retry(&self) -> Result<(), Fault> {
         self.command("retry the feed", vec![retry()]).await
+    }
+
+    /// Asks `owner` to stop the feed cleanly, and reserves the next lease for this process for 10 s.
+    /// It does nothing if the feed has another owner, or is reserved already.
+    pub async fn request_handover(&self, owner: &str) -> Result<(), Fault> {
+        let unreserved = doc! {
+            "dispatcherd.lease.owner": owner,
+            "$expr": { "$lte": ["$dispatcherd.handover.until", "$$NOW"] },
+        };
+        let handover = doc! { "to": { "$literal": owner_name() }, "until": expiry(HANDOVER_TIME) };
+        let change = vec![doc! { "$set": { "dispatcherd.handover": handover } }];
+        self.location.update("ask for the lease", unreserved, change).await.map(drop)
     }
 
     /// Stores how the feed is doing, if this process took the lease last.

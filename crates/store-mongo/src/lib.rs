@@ -37,6 +37,7 @@ mod store;
 mod transfer;
 
 pub use central::{CentralState, CheckpointView};
+pub use checkpoint::owner_name;
 pub use config::MongoStoreConfig;
 pub use inspection::Inspection;
 pub use instance::{FleetView, Instance};

@@ -273,6 +273,8 @@ impl Store for MongoStore {
                     && let Some(owner) = self.location.owner_of(Some(stored)).await?
                 {
                     return Ok(Ownership::Standby { owner });
+                } else if let Some(owner) = stored.successor().filter(|it| *it != self.owner) {
+                    return Ok(Ownership::Standby { owner: owner.to_owned() });
                 }
             }
             let held = HeldLease { epoch: self.last_epoch.saturating_add(1), ttl };

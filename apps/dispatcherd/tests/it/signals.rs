@@ -16,7 +16,9 @@ async fn the_daemon_logs_a_signal_that_means_nothing_and_stops_cleanly_on_sigqui
     let (mut feed, rabbit) = shared_feed().await;
     let (daemon, ledger) = (feed.set("lease.ttl", "60s").start().await, Ledger::new(2));
 
-    for signal in [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGALRM] {
+    daemon.signal(Signal::SIGHUP);
+    daemon.wait_for_output("reloaded the config").await;
+    for signal in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGALRM] {
         daemon.signal(signal);
         daemon.wait_for_output(&format!("ignoring {signal}")).await;
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use dispatcher_core::balance::{GIVING_UP_TIME, Member, SETTLING_TIME, assign, steps};
+use dispatcher_core::balance::{GIVING_UP_TIME, Member, SETTLING_TIME, assign, requests, steps};
 use fastrand::Rng;
 
 /// A step is 100 ms.
@@ -211,4 +211,38 @@ fn a_feed_goes_only_to_an_instance_that_has_it_and_can_work() {
     assert_eq!(assigned(&[member(0..4, true), lasting(false)], &shared), [0, 1, 0, 1]);
     assert_eq!(assigned(&[lasting(false), lasting(false)], &shared), [0, 1, 0, 1]);
     assert_eq!(assigned(&[lasting(true), lasting(false)], &shared), [0, 0, 0, 0]);
+}
+
+#[test]
+fn instances_that_ask_for_feeds_from_the_same_late_view_end_even_and_then_ask_no_more() {
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let (instances, owning) = (rng.u32(2..6), rng.u32(1..3));
+        let mut owners = BTreeMap::from_iter((0..rng.u32(1..70)).map(|it| (it, rng.u32(..owning))));
+        let rounds = (0..10).position(|_| {
+            let (view, mut order) = (owners.clone(), Vec::from_iter(0..instances));
+            rng.shuffle(&mut order);
+            for me in order {
+                for feed in requests(&me, &view) {
+                    owners.entry(feed).and_modify(|owner| {
+                        *owner = if *owner == view[&feed] { me } else { *owner };
+                    });
+                }
+            }
+            owners == view
+        });
+        let shares = (0..instances).map(|me| owners.values().filter(|it| **it == me).count());
+        let spread = shares.clone().max().unwrap() - shares.min().unwrap();
+        assert!(
+            spread <= 1 && rounds.is_some_and(|it| it <= 4),
+            "seed {seed}: {rounds:?} {owners:?}"
+        );
+    }
+}
+
+#[test]
+fn one_new_instance_asks_for_no_more_than_its_share() {
+    let owners = BTreeMap::from_iter((0..65).map(|feed| (feed, feed % 2)));
+    assert_eq!(requests(&2, &owners).len(), 21);
+    assert!(requests(&1, &owners).is_empty());
 }

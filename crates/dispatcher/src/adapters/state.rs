@@ -29,7 +29,7 @@ pub(crate) struct StateKeys {
 impl Keys for StateKeys {
     const DESCRIPTIONS: &[(&str, &str)] = &[(
         "database",
-        "One database for the checkpoints, leases and quarantine records of all feeds. Discovery and the even sharing of feeds need it. Unset, each feed keeps them in its own database.",
+        "One database for the checkpoints, leases and quarantine records of all feeds. Discovery needs it. Unset, each feed keeps them in its own database.",
     )];
 }
 

@@ -169,6 +169,9 @@ impl Coordinator<'_> {
         let idle_interval = self.shared.slots().idle_checkpoint_interval();
         self.shared
             .watch_writes(&resolved.feeds, early_position(&resolved.feeds, view, idle_interval));
+        if self.inputs.is_none() {
+            config.mongo.wait_for_watcher().await;
+        }
         (self.inputs, self.resolved) = (Some(inputs), resolved);
         Ok(())
     }

@@ -8,6 +8,8 @@ mod central;
 #[cfg(feature = "store-mongo")]
 mod dropped;
 mod handle;
+#[cfg(feature = "store-mongo")]
+mod handover;
 mod local;
 mod probe;
 mod reports;

@@ -180,6 +180,10 @@ impl Slot {
         self.is_runnable() && self.is_assigned && !self.has_finished
     }
 
+    pub(super) fn restart(&mut self) {
+        self.feed = Arc::new(Feed::clone(&self.feed));
+    }
+
     pub(super) fn set_control(&mut self, control: Control) {
         let feed = &self.feed.name;
         match (self.control.is_paused, control.is_paused) {

@@ -49,6 +49,29 @@ async fn as_few_feeds_as_possible_move_at_a_join_and_a_leave_and_nothing_is_repe
 }
 
 #[tokio::test]
+async fn instances_without_central_state_share_the_feeds_and_repeat_nothing() {
+    let mut site = Site::shared().await;
+    let tenants = site.numbered_tenants(5).await;
+    for tenant in &tenants {
+        site.list(tenant);
+    }
+    let first = site.config.spawn();
+    wait_for_phase(&first, "live", 5).await;
+    let loads = Vec::from_iter(tenants.iter().map(|tenant| tenant.load(100)));
+
+    let second = site.config.spawn();
+    let shares = wait_until_balanced([&first, &second], 5).await;
+    tokio::time::sleep(OBSERVATION).await;
+
+    assert_eq!(wait_until_balanced([&first, &second], 5).await, shares);
+    let handovers =
+        [&first, &second].map(|it| it.output().matches("handing the feed over").count());
+    assert_eq!(handovers, [2, 0]);
+    join_all(loads.into_iter().map(Load::stop)).await;
+    assert_eq!(site.write_and_deliver(&tenants).await, 0);
+}
+
+#[tokio::test]
 async fn a_frozen_instance_publishes_nothing_beside_the_new_owner_when_it_thaws() {
     let mut site = Site::shared().await;
     let tenants = site.discover().set("lease.ttl", "3s").numbered_tenants(4).await;
