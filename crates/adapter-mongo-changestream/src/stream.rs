@@ -182,6 +182,7 @@ impl Source for Stream {
     }
 
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
+        self.link.wait_for_watcher().await;
         let generation = self.link.watcher_generation();
         let deployment = self.reset().await?;
         deployment.recognize(from)?;

@@ -26,8 +26,9 @@ pub enum Writes {
 
 #[derive(Default)]
 pub(crate) struct WriteIndex {
-    /// Every write before this time has been noted. `None` while the stream is not open.
+    /// Every write before this time has been noted. `None` until the stream is first open.
     time: Option<ClusterTime>,
+    is_open: bool,
     /// Rises with each interruption.
     generation: u64,
     databases: HashMap<String, Vec<Watched>>,
@@ -37,6 +38,8 @@ pub(crate) struct WriteIndex {
     pub(crate) is_lagging: bool,
     /// Whether a task reads the stream.
     pub(crate) has_listener: bool,
+    /// Whether the server refused the stream when it was last asked.
+    pub(crate) is_refused: bool,
 }
 
 struct Watched {
@@ -50,7 +53,7 @@ struct Watched {
 impl WriteIndex {
     /// Names the uninterrupted run of the stream, if it is open.
     pub(crate) fn generation(&self) -> Option<u64> {
-        self.time.map(|_| self.generation)
+        self.is_open.then_some(self.generation)
     }
 
     pub(crate) fn time(&self) -> Option<ClusterTime> {
@@ -75,7 +78,7 @@ impl WriteIndex {
 
     /// The stream now gives every write from `time` on, except those that are `excluded`.
     pub(crate) fn opened(&mut self, time: ClusterTime, excluded: BTreeSet<Scope>) {
-        (self.time, self.excluded) = (Some(time), excluded);
+        (self.time, self.excluded, self.is_open) = (Some(time), excluded, true);
         self.review();
     }
 
@@ -93,9 +96,10 @@ impl WriteIndex {
         self.databases.contains_key(database)
     }
 
+    /// Every source has to verify its position again. What has been noted stays.
     pub(crate) fn interrupted(&mut self) {
-        (self.generation, self.is_lagging) = (self.generation + 1, false);
-        self.forget();
+        (self.generation, self.is_open, self.is_lagging) = (self.generation + 1, false, false);
+        self.databases.values_mut().flatten().for_each(|watched| watched.waiting.clear());
     }
 
     /// `None` is an event of the whole database.
@@ -117,7 +121,9 @@ impl WriteIndex {
 
     /// Whether the scope's writes are seen as they happen.
     pub(crate) fn covers(&mut self, scope: &Scope) -> bool {
-        !self.is_lagging && self.find(scope).is_some_and(|watched| watched.quiet_since.is_some())
+        self.is_open
+            && !self.is_lagging
+            && self.find(scope).is_some_and(|watched| watched.quiet_since.is_some())
     }
 
     pub(crate) fn since(&mut self, scope: &Scope, generation: u64, from: ClusterTime) -> Writes {
@@ -199,8 +205,10 @@ mod tests {
         index.note("shop", None, at(21));
         assert_eq!(index.since(&one, 0, at(20)), Writes::From(at(20)));
         index.interrupted();
-        index.opened(at(5), BTreeSet::new());
+        index.opened(at(20), BTreeSet::new());
         assert_eq!(index.since(&one, 0, at(30)), Writes::Unknown);
+        assert_eq!(index.since(&one, 1, at(20)), Writes::From(at(20)));
+        assert_eq!(index.since(&one, 1, at(22)), Writes::NoneBefore(at(22)));
     }
 
     #[test]

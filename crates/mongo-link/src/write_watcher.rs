@@ -21,7 +21,11 @@ const WAIT: Duration = Duration::from_secs(1);
 /// The pause after a batch of events, so that many writes cost few calls.
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const BATCH_BYTES: usize = 256 << 10;
-const MAX_RECONNECT_WAIT: Duration = Duration::from_secs(10);
+const REFUSAL_WAIT: Duration = Duration::from_secs(30);
+/// History lost, a fatal stream error, an overtaken cursor, and an event that is too large.
+const POSITION_LOST: [i32; 4] = [286, 280, 136, 10334];
+/// How long a source waits for the stream to open.
+const OPENING_WAIT: Duration = Duration::from_secs(2);
 /// How far the stream may be behind after a full batch, and after any other. A router trails an idle
 /// shard by 10 s.
 const MAX_LAG_SECONDS: [u32; 2] = [2, 20];
@@ -61,16 +65,16 @@ impl Drop for WriteWatcher {
 }
 
 impl MongoLink {
-    /// Waits up to a second for a [`WriteWatcher`] that has just started. A source that opens before
+    /// Waits up to 2 s for a [`WriteWatcher`] that is opening its stream. A source that opens before
     /// it has to search the oplog by itself.
     pub async fn wait_for_watcher(&self) {
         let is_opening = || {
             let index = self.write_index();
-            index.has_listener && index.generation().is_none()
+            index.has_listener && !index.is_refused && index.generation().is_none()
         };
-        let deadline = Instant::now() + WAIT;
+        let deadline = Instant::now() + OPENING_WAIT;
         while is_opening() && Instant::now() < deadline {
-            sleep(BATCH_PAUSE).await;
+            sleep(OPENING_WAIT / 40).await;
         }
     }
 
@@ -113,33 +117,48 @@ struct Listener(MongoLink);
 
 impl Listener {
     async fn run(self, mut from: Option<ClusterTime>) {
-        let (mut reconnect, mut has_advised) = (Reconnect::new(MAX_RECONNECT_WAIT), false);
+        let (mut cursor, mut busy) =
+            (Cursor::new(&self.0, "admin", ACTION.to_owned()), Busy::new());
+        let mut reconnect = Reconnect::new(WAIT);
         loop {
-            let Err(error) = self.listen(from.take()).await;
-            self.0.write_index().interrupted();
-            if error.code() == Some(UNAUTHORIZED) && !std::mem::replace(&mut has_advised, true) {
+            let Err(error) = self.listen(&mut cursor, &mut busy, from).await;
+            let was_refused = {
+                let mut index = self.0.write_index();
+                index.interrupted();
+                // Going on from the present would leave each feed to search the gap by itself.
+                let is_lost = error.code().is_some_and(|code| POSITION_LOST.contains(&code));
+                from = index.time().or(from).filter(|_| !is_lost && !error.is_refusal());
+                std::mem::replace(&mut index.is_refused, error.is_refusal())
+            };
+            if error.code() == Some(UNAUTHORIZED) && !was_refused {
                 tracing::info!(
                     "each idle feed keeps a cursor open on MongoDB; to let them share one, grant \
                      the MongoDB user the actions find and changeStream on all databases"
                 );
             }
             tracing::debug!("{error}");
-            reconnect.wait().await;
+            if error.is_refusal() { sleep(REFUSAL_WAIT).await } else { reconnect.wait().await }
         }
     }
 
-    async fn listen(&self, from: Option<ClusterTime>) -> Result<Infallible, LinkError> {
-        let mut cursor = Cursor::new(&self.0, "admin", ACTION.to_owned());
-        let mut busy = Busy::new();
-        self.open(&mut cursor, from, BTreeSet::new()).await?;
+    async fn listen(
+        &self,
+        cursor: &mut Cursor,
+        busy: &mut Busy,
+        from: Option<ClusterTime>,
+    ) -> Result<Infallible, LinkError> {
+        // A restored deployment's clock can be behind, and its next writes would then go unseen.
+        let now = cursor.open(command(None, &BTreeSet::new())).await?;
+        let from = from.filter(|from| reached(&now).is_some_and(|now| *from <= now));
+        self.open(cursor, from, busy.scopes()).await?;
         while cursor.is_open() {
             let batch = cursor.more(BATCH_BYTES, Some(WAIT)).await?;
-            let is_lagging = self.note(&batch, cursor.is_behind(), &mut busy)?;
+            let is_lagging = self.note(&batch, cursor.is_behind(), busy)?;
             if is_lagging && self.0.write_index().len() <= FEW_SCOPES && busy.may_reopen() {
-                self.open(&mut cursor, None, busy.scopes()).await?;
+                self.open(cursor, None, busy.scopes()).await?;
             } else if busy.has_changed(is_lagging) && busy.may_reopen() {
                 let time = self.0.write_index().time();
-                self.open(&mut cursor, time, busy.scopes()).await?;
+                self.open(cursor, time, busy.scopes()).await?;
             } else if !batch.is_empty() && !cursor.is_behind() {
                 sleep(BATCH_PAUSE).await;
             }
@@ -162,6 +181,7 @@ impl Listener {
             index.forget();
         }
         index.opened(time, excluded);
+        index.is_refused = false;
         Ok(())
     }
 
@@ -188,6 +208,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let mut index = self.0.write_index();
         index.interrupted();
+        index.forget();
         index.has_listener = false;
     }
 }

@@ -30,6 +30,8 @@ pub struct CheckpointView {
     pub holder: Option<String>,
     /// What operators have asked.
     pub control: Control,
+    /// Whether the feed halted when it last ran.
+    pub has_halted: bool,
     /// The position, unless the feed is new or in a replay.
     pub position: Option<ClusterTime>,
     pub(crate) requests: Vec<SnapshotRequest>,
@@ -61,7 +63,7 @@ impl CentralState {
     pub async fn checkpoints(&self) -> Result<HashMap<String, CheckpointView>, Fault> {
         let fields =
             ["epoch", "paused", "retry", "snapshotRequests", "lease.instance", "lease.shared"];
-        let fields = fields.into_iter().chain(["state.progress.time.seconds"]);
+        let fields = fields.into_iter().chain(["halt.at", "state.progress.time.seconds"]);
         let projection = fields.map(|field| (format!("dispatcherd.{field}"), 1.into())).collect();
         let all = self.checkpoint("").find_all("read the checkpoints", doc! {}, projection).await?;
         let view = |document: Document| {
@@ -74,6 +76,7 @@ impl CentralState {
             let view = CheckpointView {
                 holder: stored.shared_holder().map(str::to_owned),
                 control: stored.control(),
+                has_halted: stored.own("halt").is_some(),
                 position: time.map(|seconds| ClusterTime { seconds, increment: 0 }),
                 requests: stored.requests(),
                 epoch: stored.epoch(),

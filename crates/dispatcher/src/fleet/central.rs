@@ -22,8 +22,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the first share waits to learn whether this instance reaches the broker.
 const FIRST_PROBE_WAIT: Duration = Duration::from_secs(2);
-/// How old an idle position can be when it is saved.
-const IDLE_POSITION_AGE_SECONDS: u32 = 15;
+/// This many feeds can each search the oplog without slowing the others.
+const FEW_FEEDS: usize = 3;
 
 struct Coordinator<'a> {
     shared: &'a Shared,
@@ -166,12 +166,7 @@ impl Coordinator<'_> {
         if !is_reload && changes.added > 0 && config.has_discovery() {
             info!(added = changes.added, feeds = resolved.feeds.len(), "discovered feeds");
         }
-        let idle_interval = self.shared.slots().idle_checkpoint_interval();
-        self.shared
-            .watch_writes(&resolved.feeds, early_position(&resolved.feeds, view, idle_interval));
-        if self.inputs.is_none() {
-            config.mongo.wait_for_watcher().await;
-        }
+        self.shared.watch_writes(&resolved.feeds, early_position(&resolved.feeds, view));
         (self.inputs, self.resolved) = (Some(inputs), resolved);
         Ok(())
     }
@@ -220,14 +215,12 @@ impl Coordinator<'_> {
     }
 }
 
-/// A time before the position of each feed that was up to date when it last ran. A shared stream that
-/// begins there saves them a search of the oplog each, and one that was far behind does not hold it up.
-fn early_position(
-    feeds: &[Feed],
-    view: &FleetView,
-    idle_interval: Duration,
-) -> Option<ClusterTime> {
-    let newest = feeds.iter().filter_map(|it| view.checkpoints.get(&it.id())?.position).max()?;
-    let spread = idle_interval.as_secs() as u32 + IDLE_POSITION_AGE_SECONDS;
-    Some(ClusterTime { seconds: newest.seconds.saturating_sub(spread), increment: 0 })
+/// A time before the positions of all but a few of the feeds that will run. A shared stream that begins
+/// there saves them a search of the oplog each, and a few that are far behind do not hold it up.
+fn early_position(feeds: &[Feed], view: &FleetView) -> Option<ClusterTime> {
+    let checkpoints = feeds.iter().filter_map(|feed| view.checkpoints.get(&feed.id()));
+    let running = checkpoints.filter(|it| !it.control.is_paused && !it.has_halted);
+    let mut positions = Vec::from_iter(running.filter_map(|it| it.position));
+    positions.sort();
+    positions.get(FEW_FEEDS).map(|time| time.previous())
 }

@@ -32,6 +32,8 @@ impl Fleet {
     /// Starts the new feeds of `config`, stops the removed ones, and restarts the changed and the
     /// halted ones. It returns the keys that differ from those at the start and need a restart.
     ///
+    /// Call it within a Tokio runtime.
+    ///
     /// # Errors
     ///
     /// The config is wrong, and nothing has changed.
