@@ -51,7 +51,12 @@ impl Idle {
                 return true;
             }
             Writes::From(time) if self.has_closed_cursor => skip_to(position, time),
-            Writes::From(_) | Writes::Unknown => {}
+            Writes::From(_) => {}
+            // Its own cursor may have a long gap to search, which the shared stream will go on with.
+            Writes::Unknown => {
+                cursor.close();
+                self.has_closed_cursor = true;
+            }
         }
         self.is_idle = false;
         false
