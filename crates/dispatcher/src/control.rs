@@ -69,14 +69,4 @@ impl Feeds {
         });
         stream::iter(Vec::from_iter(stops)).buffered(CONCURRENCY).collect().await
     }
-
-    /// Runs an operation on each feed, several at a time, and gives the results in the feeds' order.
-    pub async fn for_each<'a, F: Future>(
-        &'a self,
-        operation: impl Fn(&'a Feed) -> F,
-    ) -> Vec<(&'a Feed, F::Output)> {
-        let calls = Vec::from_iter(self.feeds.iter().map(operation));
-        let results: Vec<_> = stream::iter(calls).buffered(CONCURRENCY).collect().await;
-        self.feeds.iter().zip(results).collect()
-    }
 }

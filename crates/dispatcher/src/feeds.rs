@@ -8,6 +8,7 @@ use std::sync::Arc;
 use dispatcher_config::{Config, Keys, Layers, Lease, Size};
 use dispatcher_core::Fault;
 use dispatcher_mongo_link::MongoLink;
+use futures_util::{StreamExt, stream};
 
 use crate::adapters::{
     AnyPublisherConfig, AnySourceConfig, AnyStoreConfig, KEYS_OF_CHANGES, KEYS_OF_EVERY_BUILD,
@@ -43,8 +44,6 @@ pub struct Feeds {
     pub(crate) selection: Selection,
     pub(crate) context: Context,
     pub(crate) limits: Limits,
-    /// Whether the process goes on when all of its feeds have halted.
-    pub(crate) outlives_halts: bool,
     watch_config: bool,
     process_keys: BTreeMap<String, String>,
 }
@@ -161,7 +160,6 @@ impl Feeds {
             selection,
             limits: config.section("limits").read()?,
             watch_config,
-            outlives_halts: watch_config || context.state.is_some(),
             process_keys: process_keys(config),
             context,
         })
@@ -177,6 +175,11 @@ impl Feeds {
         let files = self.feeds.iter().filter(|feed| feed.store.collection().is_none()).count();
         let feeds = self.most_feeds();
         wanted_pool(feeds) + feeds.min(MAX_BROKER_CONNECTIONS) + files + OTHER_FILES
+    }
+
+    /// Whether the process goes on when all of its feeds have halted.
+    pub(crate) fn outlives_halts(&self) -> bool {
+        self.watch_config || self.context.state.is_some()
     }
 
     pub(crate) fn has_discovery(&self) -> bool {
@@ -195,6 +198,16 @@ impl Feeds {
     /// The feeds, sorted by name.
     pub fn all(&self) -> &[Feed] {
         &self.feeds
+    }
+
+    /// Runs an operation on each feed, several at a time, and gives the results in the feeds' order.
+    pub async fn for_each<'a, F: Future>(
+        &'a self,
+        operation: impl Fn(&'a Feed) -> F,
+    ) -> Vec<(&'a Feed, F::Output)> {
+        let calls = Vec::from_iter(self.feeds.iter().map(operation));
+        let results: Vec<_> = stream::iter(calls).buffered(CONCURRENCY).collect().await;
+        self.feeds.iter().zip(results).collect()
     }
 
     /// Returns the only feed, or fails if there are several.

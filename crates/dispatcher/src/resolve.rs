@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use dispatcher_core::Fault;
+use dispatcher_core::{Fault, Start};
 
 use crate::conflicts;
 use crate::discovery::feed_name;
@@ -60,7 +60,10 @@ impl Feeds {
             for (count, database) in matching.enumerate() {
                 let (name, is_new) =
                     (feed_name(&discovery.name, database), !existing.contains(database));
-                let known = earlier.get(&*name).filter(|it| it.is_discovered && it.fits(is_new));
+                let has_right_start =
+                    |feed: &Feed| !is_new || feed.settings.start == Start::Beginning;
+                let known =
+                    earlier.get(&*name).filter(|it| it.is_discovered && has_right_start(it));
                 let feed = match known {
                     Some(known) => Ok((*known).clone()),
                     None => discovery.feed(database, is_new, &self.context),
@@ -87,10 +90,6 @@ impl Feed {
     /// Whether it was discovered in a database that is no longer among the `listed` ones.
     pub(crate) fn is_dropped(&self, listed: &BTreeSet<String>) -> bool {
         self.is_discovered && !listed.contains(&self.keys.database)
-    }
-
-    fn fits(&self, is_new: bool) -> bool {
-        !is_new || self.settings.start == dispatcher_core::Start::Beginning
     }
 }
 

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use dispatcher_core::bson::DateTime;
 use dispatcher_core::{Beginning, Fault, FaultClass, SnapshotProgress};
-use futures_util::{StreamExt, stream};
 
 use crate::backlog::{Backlog, backlog_of, between, plan};
 use crate::feed::Feed;
-use crate::feeds::{CONCURRENCY, Feeds};
+use crate::feeds::Feeds;
 
 /// What [`Feeds::status`] found for one feed.
 #[derive(Clone, Debug, Default)]
@@ -42,8 +41,8 @@ impl Feeds {
         // Neither a router nor a user with the least privileges can read the oplog.
         let oldest = if sharded { None } else { self.mongo.oplog_start().await.ok() };
         let oldest = oldest.map(|time| time.to_datetime());
-        let reads: Vec<_> = self.feeds.iter().map(|feed| FeedStatus::read(feed, oldest)).collect();
-        let mut all: Vec<_> = stream::iter(reads).buffered(CONCURRENCY).collect().await;
+        let statuses = self.for_each(|feed| FeedStatus::read(feed, oldest)).await;
+        let mut all = Vec::from_iter(statuses.into_iter().map(|(_, status)| status));
         all.extend(self.refused.iter().cloned().map(|(feed, fault)| FeedStatus {
             feed,
             phase: "halted",

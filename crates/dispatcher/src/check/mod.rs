@@ -47,8 +47,9 @@ impl Feeds {
         let Some(deployment) = deployment else { return shared };
         shared.push(self.check_oplog_window(&deployment).await);
         let privileges = Privileges::read(&self.mongo).await;
-        let checks: Vec<_> = self.feeds.iter().map(|feed| feed::check(feed, &privileges)).collect();
-        [shared, stream::iter(checks).buffered(CONCURRENCY).concat().await].concat()
+        let checked = self.for_each(|feed| feed::check(feed, &privileges)).await;
+        shared.extend(checked.into_iter().flat_map(|(_, findings)| findings));
+        shared
     }
 
     async fn check_oplog_window(&self, deployment: &Deployment) -> Finding {

@@ -20,7 +20,7 @@ use crate::resolve::Resolved;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
-/// How long the first share waits to learn whether this instance reaches the broker.
+/// How long the first assignment of feeds waits to learn whether this instance reaches the broker.
 const FIRST_PROBE_WAIT: Duration = Duration::from_secs(2);
 /// This many feeds can each search the oplog without slowing the others.
 const FEW_FEEDS: usize = 3;
@@ -74,7 +74,7 @@ pub(super) async fn coordinate(
         };
         loop {
             let fault = coordinator.round().await.err();
-            coordinator.note(fault);
+            coordinator.record_fault(fault);
             sleep(INTERVAL).await;
         }
     };
@@ -123,7 +123,7 @@ impl Coordinator<'_> {
         self.instance.announce(&running.map(|(id, _)| id.clone()).collect(), false);
     }
 
-    fn note(&self, fault: Option<Fault>) {
+    fn record_fault(&self, fault: Option<Fault>) {
         let mut slots = self.shared.slots();
         let fault = fault.map(|fault| fault.or_summary("cannot use the central state"));
         match (&slots.fault, &fault) {
@@ -171,7 +171,8 @@ impl Coordinator<'_> {
         Ok(())
     }
 
-    /// Gives the checkpoints whose leases this instance holds without running their feeds.
+    /// Assigns this instance its feeds. It gives the checkpoints whose leases this instance holds
+    /// without running their feeds.
     fn take_share(&self, id: &str, view: &mut FleetView) -> Vec<String> {
         let FleetView { ids, members, checkpoints, .. } = view;
         let mut slots = self.shared.slots();

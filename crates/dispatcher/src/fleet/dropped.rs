@@ -43,7 +43,7 @@ impl Dropped {
             let unowned =
                 checkpoint.filter(|it| it.holder.as_ref().is_none_or(|id| !view.ids.contains(id)));
             if let Some(checkpoint) = unowned.filter(|it| has_ended(shared, &id, it))
-                && is_readable(&feed).await?
+                && is_confirmed_empty(&feed).await?
                 && state.delete(&id, checkpoint).await?
             {
                 let (ended, feed) = ("its database was dropped, so the feed has ended", &feed.name);
@@ -74,7 +74,7 @@ fn has_ended(shared: &Shared, id: &str, checkpoint: &CheckpointView) -> bool {
 
 /// A database is not listed either when the user has lost its privileges, and its feed must then keep
 /// its checkpoint.
-async fn is_readable(feed: &Feed) -> Result<bool, Fault> {
+async fn is_confirmed_empty(feed: &Feed) -> Result<bool, Fault> {
     let find = doc! { "find": &feed.keys.collection, "projection": { "_id": 1 } };
     match feed.mongo.find_one("look for a dropped database", &feed.keys.database, find).await {
         Err(error) if error.is_refusal() => Ok(false),

@@ -14,7 +14,7 @@ use super::shared::Shared;
 use crate::feed::Feed;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// When more feeds than this have news, they take turns.
+/// When more reports than this have changed, they take turns.
 const MAX_WRITES: usize = 100;
 const CONCURRENCY: usize = 8;
 

@@ -40,8 +40,8 @@ pub struct Running {
 struct Supervisor {
     shared: Arc<Shared>,
     tasks: JoinSet<Result<(), Fault>>,
-    /// Each task's slot, and its feed's name.
-    slots: HashMap<Id, (String, String)>,
+    /// The id and the name of each task's feed.
+    feeds_by_task: HashMap<Id, (String, String)>,
     runs: u64,
     budget: Budget,
     starting: Arc<Semaphore>,
@@ -65,7 +65,7 @@ impl Feeds {
         let mut supervisor = Supervisor {
             shared: Arc::clone(&shared),
             tasks: JoinSet::new(),
-            slots: HashMap::new(),
+            feeds_by_task: HashMap::new(),
             runs: 0,
             budget: Budget::new(self.limits.max_in_flight_bytes.0.get()),
             starting: Arc::new(Semaphore::new(MAX_STARTING)),
@@ -80,7 +80,7 @@ impl Feeds {
         };
         supervisor.reconcile();
         let mut task = JoinSet::new();
-        task.spawn(supervisor.run(self.outlives_halts));
+        task.spawn(supervisor.run(self.outlives_halts()));
         Ok(Running { task, fleet: Fleet(shared) })
     }
 }
@@ -221,14 +221,14 @@ impl Supervisor {
     fn spawn(&mut self, id: &str, feed: &Arc<Feed>, dispatcher: Dispatcher) -> Run {
         let handle = dispatcher.handle();
         let task = self.tasks.spawn(run_in_turn(dispatcher, Arc::clone(&self.starting)));
-        self.slots.insert(task.id(), (id.to_owned(), feed.name.clone()));
+        self.feeds_by_task.insert(task.id(), (id.to_owned(), feed.name.clone()));
         self.runs += 1;
         Run { handle, feed: Arc::clone(feed), number: self.runs, is_stopping: false }
     }
 
     fn ended(&mut self, ended: Result<(Id, Result<(), Fault>), JoinError>) {
         let task = ended.as_ref().map_or_else(JoinError::id, |(task, _)| *task);
-        let Some((id, name)) = self.slots.remove(&task) else { return };
+        let Some((id, name)) = self.feeds_by_task.remove(&task) else { return };
         let (subject, mut slots) = (format!("feed {name:?}"), self.shared.slots());
         let halt = match ended {
             Ok((_, result)) => result.err(),

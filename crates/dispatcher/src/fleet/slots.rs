@@ -28,7 +28,7 @@ pub(super) struct Slots {
 pub(super) struct Slot {
     pub(super) feed: Arc<Feed>,
     pub(super) run: Option<Run>,
-    /// Whether it falls to this instance. Without central state every feed does, and the lease decides.
+    /// Whether this instance is to run the feed. Without central state that always holds, and the lease decides.
     pub(super) is_assigned: bool,
     pub(super) control: Control,
     pub(super) halt: Option<Fault>,
@@ -171,7 +171,7 @@ impl Slot {
         }
     }
 
-    /// Whether this instance would run it, if it fell to this instance.
+    /// Whether the feed could run here, if it were assigned.
     pub(super) fn is_runnable(&self) -> bool {
         !self.is_removed && !self.control.is_paused && self.halt.is_none()
     }
@@ -180,6 +180,7 @@ impl Slot {
         self.is_runnable() && self.is_assigned && !self.has_finished
     }
 
+    /// The supervisor stops a run whose feed is not the slot's own `Arc`, and then starts a new run.
     pub(super) fn restart(&mut self) {
         self.feed = Arc::new(Feed::clone(&self.feed));
     }
