@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use dispatcher_core::{Fault, Start};
 
+use crate::adapters::CentralState;
 use crate::conflicts;
 use crate::discovery::feed_name;
 use crate::feed::Feed;
@@ -26,30 +27,35 @@ impl Feeds {
     pub async fn discover(mut self) -> Result<Self, Fault> {
         #[cfg(feature = "store-mongo")]
         if let Some(state) = self.context.state.as_ref().filter(|_| self.has_discovery()) {
-            let mut databases = BTreeSet::from_iter(self.mongo.databases().await?);
+            let listed = BTreeSet::from_iter(self.mongo.databases().await?);
             let mut existing = Vec::new();
             for discovery in &self.discoveries {
-                existing.push(state.existing(&discovery.name).await?.unwrap_or(databases.clone()));
+                existing.push(state.existing(&discovery.name).await?.unwrap_or(listed.clone()));
             }
-            let (checkpoints, listed) = (state.checkpoints().await?, databases.clone());
-            let of = dispatcher_store_mongo::CentralState::database_of;
-            databases.extend(checkpoints.keys().map(|id| of(id).to_owned()));
-            let Resolved { mut feeds, refused } = self.resolve(&databases, &existing, &[]).await;
-            feeds.retain(|feed| !feed.is_dropped(&listed) || checkpoints.contains_key(&feed.id()));
+            let checkpoints = state.checkpoints().await?.into_keys().collect();
+            let Resolved { feeds, refused } =
+                self.resolve(&listed, &checkpoints, &existing, &[]).await;
             self.selection.require_matches(&feeds)?;
             (self.feeds, self.refused) = (feeds, refused);
         }
         Ok(self)
     }
 
+    /// Makes the feeds of the `listed` databases. The feed of a dropped database is kept while its id
+    /// is among the `checkpoints`, so that it can deliver what was written before the drop.
+    ///
     /// `existing` has, for each discovery, the databases that are not new. A feed that is among the
     /// `earlier` ones of this config is not made again.
+    #[cfg(feature = "store-mongo")]
     pub(crate) async fn resolve(
         &self,
-        databases: &BTreeSet<String>,
+        listed: &BTreeSet<String>,
+        checkpoints: &BTreeSet<String>,
         existing: &[BTreeSet<String>],
         earlier: &[Feed],
     ) -> Resolved {
+        let mut databases = listed.clone();
+        databases.extend(checkpoints.iter().map(|id| CentralState::database_of(id).to_owned()));
         let earlier: HashMap<&str, &Feed> = earlier.iter().map(|it| (&*it.name, it)).collect();
         let (mut by_database, mut refused) = (HashMap::<String, Vec<Feed>>::new(), Vec::new());
         for feed in self.configured.iter() {
@@ -81,6 +87,7 @@ impl Feeds {
         }
         let all = by_database.into_values().flatten();
         let mut feeds = Vec::from_iter(all.filter(|feed| self.selection.includes(feed)));
+        feeds.retain(|feed| !feed.is_dropped(listed) || checkpoints.contains(&feed.id()));
         feeds.sort_by(|a, b| a.name.cmp(&b.name));
         Resolved { feeds, refused }
     }

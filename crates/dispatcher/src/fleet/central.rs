@@ -146,12 +146,8 @@ impl Coordinator<'_> {
         for discovery in &config.discoveries {
             existing.push(self.state.record_discovery(&discovery.name, listed).await?);
         }
-        // The feed of a dropped database runs until it has delivered what was written before the drop.
-        let dropped = unlisted.iter().map(|id| CentralState::database_of(id).to_owned());
-        let databases = listed.iter().cloned().chain(dropped).collect();
         let earlier = if last.is_some() { &self.resolved.feeds[..] } else { &[] };
-        let mut resolved = config.resolve(&databases, &existing, earlier).await;
-        resolved.feeds.retain(|feed| !feed.is_dropped(listed) || unlisted.contains(&feed.id()));
+        let resolved = config.resolve(listed, unlisted, &existing, earlier).await;
         for (feed, fault) in
             resolved.refused.iter().filter(|it| !self.resolved.refused.contains(it))
         {
