@@ -5,6 +5,7 @@ use std::time::Duration;
 use dispatcher_core::bson::DateTime;
 use dispatcher_core::{Beginning, Fault, FaultClass, SnapshotProgress};
 
+use crate::adapters::StoredCheckpoint;
 use crate::backlog::{Backlog, backlog_of, between, plan};
 use crate::feed::Feed;
 use crate::feeds::Feeds;
@@ -56,8 +57,13 @@ impl Feeds {
 impl FeedStatus {
     async fn read(feed: &Feed, oldest: Option<DateTime>) -> Self {
         let mut status = Self { feed: feed.name.clone(), phase: "unknown", ..Self::default() };
-        let (mut halt, mut is_paused) = (None, false);
-        status.error = status.fill(feed, oldest, &mut halt, &mut is_paused).await.err();
+        let saved = match feed.new_store().inspect().await {
+            Ok(saved) => saved,
+            Err(fault) => return Self { error: Some(fault), ..status },
+        };
+        let (halt, is_paused) =
+            (saved.halt_fault().filter(|_| saved.state.is_ok()), saved.is_paused);
+        status.error = status.fill(feed, saved, oldest).await.err();
         // What would halt the feed now matters more than what did.
         if halt.is_some() && status.phase != "halted" {
             (status.phase, status.error) = ("halted", halt);
@@ -71,14 +77,10 @@ impl FeedStatus {
     async fn fill(
         &mut self,
         feed: &Feed,
+        saved: StoredCheckpoint,
         oldest: Option<DateTime>,
-        halt: &mut Option<Fault>,
-        is_paused: &mut bool,
     ) -> Result<(), Fault> {
         let (mut store, mut source) = (feed.new_store(), feed.new_source());
-        let saved = store.inspect().await?;
-        *halt = saved.halt_fault().filter(|_| saved.state.is_ok());
-        *is_paused = saved.is_paused;
         (self.owner, self.quarantined) = (saved.owner, Some(saved.quarantined));
         let Some(state) = saved.state? else {
             let begins = plan(&Beginning::new_feed(feed.settings.start), feed, &mut source).await;
