@@ -15,6 +15,7 @@ use crate::adapters::{
     StateKeys,
 };
 use crate::conflicts;
+use crate::connections::{MAX_POOL_SIZE, check_pool, most_connections};
 use crate::discovery::{self, Discovery, PARENT};
 use crate::feed::{Context, Feed};
 use crate::keys::{FeedKeys, check_database_name};
@@ -23,10 +24,6 @@ use crate::selection::{Selection, names};
 
 /// How many feeds an operation asks the servers about at a time.
 pub(crate) const CONCURRENCY: usize = 32;
-const MAX_POOL_SIZE: usize = 256;
-const MAX_BROKER_CONNECTIONS: usize = 256;
-/// For the central state, the monitoring of MongoDB's members and the HTTP routes.
-const OTHER_FILES: usize = 128;
 
 const HEADERS: &str = "Headers to add to every message, each as a template. A name that ends in * takes a JSON Pointer to a subdocument, and adds all of its fields.";
 
@@ -173,8 +170,7 @@ impl Feeds {
     /// About how many files and connections the running feeds can have open at once.
     pub fn most_open_files(&self) -> usize {
         let files = self.feeds.iter().filter(|feed| feed.store.collection().is_none()).count();
-        let feeds = self.most_feeds();
-        wanted_pool(feeds) + feeds.min(MAX_BROKER_CONNECTIONS) + files + OTHER_FILES
+        most_connections(self.most_feeds()) + files
     }
 
     /// Whether the process goes on when all of its feeds have halted.
@@ -257,30 +253,4 @@ fn process_keys(config: &Config) -> BTreeMap<String, String> {
         !["feed", "feeds", PARENT].contains(&key.split('.').next().unwrap_or(key))
     });
     texts
-}
-
-/// A feed can keep one connection in a waiting `getMore`, and needs a second for its saves and its lease.
-fn wanted_pool(feeds: usize) -> usize {
-    (2 * feeds + 4).min(MAX_POOL_SIZE)
-}
-
-fn check_pool(link: &MongoLink, feeds: usize) -> Result<(), Fault> {
-    let (waiting, wanted) = (MongoLink::waiting_connections(feeds), wanted_pool(feeds));
-    match link.pool_limit() {
-        Some(limit) if limit as usize <= waiting => {
-            return Err(Fault::config(format!(
-                "maxPoolSize={limit} in the MongoDB URI leaves no connection for checkpoints, \
-                 since the feeds can keep {waiting} waiting for commits"
-            ))
-            .with_fix(format!("remove maxPoolSize, or raise it to {wanted}")));
-        }
-        Some(limit) if (limit as usize) < wanted.min(2 * feeds) => {
-            tracing::warn!(
-                "maxPoolSize={limit} can make feeds wait for each other; raise it to {wanted} in \
-                 the MongoDB URI"
-            );
-        }
-        _ => {}
-    }
-    Ok(())
 }

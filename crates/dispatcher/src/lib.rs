@@ -26,6 +26,7 @@ mod backlog;
 mod check;
 mod checkpoint;
 mod conflicts;
+mod connections;
 mod control;
 mod discovery;
 mod encoder;
