@@ -48,6 +48,16 @@ enum Content {
     Changes(Box<ChangeSource>),
 }
 
+macro_rules! delegate {
+    ($source:expr, $($call:tt)+) => {
+        match &mut $source.0 {
+            Content::Commits(source) => source.$($call)+,
+            Content::Outbox(source) => source.$($call)+,
+            Content::Changes(source) => source.$($call)+,
+        }
+    };
+}
+
 impl ChangeStreamSource {
     /// Gives each document that is inserted into a tapeworm commits collection.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
@@ -104,11 +114,7 @@ impl ChangeStreamSource {
 
     /// Stops the warnings about the collection and its indexes, for a caller that reports those itself.
     pub fn silence(&mut self) {
-        match &mut self.0 {
-            Content::Commits(source) => source.silence(),
-            Content::Outbox(source) => source.silence(),
-            Content::Changes(source) => source.silence(),
-        }
+        delegate!(self, silence());
     }
 
     /// Chooses what a source of [`changes`](Self::changes) gives.
@@ -145,16 +151,6 @@ impl ChangeStreamSource {
         }
         self
     }
-}
-
-macro_rules! delegate {
-    ($source:expr, $($call:tt)+) => {
-        match &mut $source.0 {
-            Content::Commits(source) => source.$($call)+,
-            Content::Outbox(source) => source.$($call)+,
-            Content::Changes(source) => source.$($call)+,
-        }
-    };
 }
 
 impl Source for ChangeStreamSource {

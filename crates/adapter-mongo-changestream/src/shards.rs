@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use bson::{Bson, Document, Timestamp, doc};
 use dispatcher_core::{ClusterTime, Fault, Position, Shard};
+use dispatcher_mongo_link::codes::HISTORY_LOST;
 use dispatcher_mongo_link::{Cursor, MongoLink};
 
 use crate::watch::{Features, Watch, unreadable};
 
-const HISTORY_LOST: i32 = 286;
 /// Earlier than any oplog.
 const EARLIEST: ClusterTime = ClusterTime { seconds: 1, increment: 0 };
 /// The wait begins once the shard has searched to the end of its oplog.

@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use bson::{Document, Timestamp, doc};
 use dispatcher_core::{Entry, Fault, Point, Position, Source};
+use dispatcher_mongo_link::codes::{
+    CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST,
+};
 use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
 
 use crate::fragments::Fragments;
@@ -143,8 +146,8 @@ impl Stream {
 
     fn fault(&self, error: LinkError) -> Fault {
         match error.code() {
-            // History lost, token not found, token invalid, cursor overtaken, token unparsable.
-            Some(286 | 280 | 260 | 136 | 9 | 50811) => {
+            // The numbers are for a token that is invalid or cannot be parsed.
+            Some(HISTORY_LOST | CHANGE_STREAM_FATAL | CURSOR_OVERTAKEN | 260 | 9 | 50811) => {
                 // The text can end with a token, which holds a document's key.
                 Fault::position_lost(error.to_string().split(" {").next().unwrap_or_default())
             }
@@ -153,7 +156,7 @@ impl Stream {
                 Fault::position_lost(error.to_string())
             }
             // An event, or one fragment, is larger than its document. A scan reads the document alone.
-            Some(10334 | 7182500) => Fault::position_lost(format!(
+            Some(DOCUMENT_TOO_LARGE | 7182500) => Fault::position_lost(format!(
                 "a change event of {} is too large to read",
                 self.watch
             )),

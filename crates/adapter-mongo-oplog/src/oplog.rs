@@ -2,11 +2,10 @@
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc};
 use dispatcher_core::{Fault, FaultClass};
+use dispatcher_mongo_link::codes::CURSOR_OVERTAKEN;
 use dispatcher_mongo_link::{Cursor, LinkError, MongoLink};
 
 use crate::entry::Target;
-
-const CURSOR_OVERTAKEN: i32 = 136;
 
 #[derive(Debug)]
 pub(crate) struct Oplog(Cursor);

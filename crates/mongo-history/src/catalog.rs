@@ -5,10 +5,10 @@
 
 use bson::{Bson, Document, doc};
 use dispatcher_core::{ClusterTime, CollectionId, Fault, RecordKind};
-use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
+use dispatcher_mongo_link::codes::NAMESPACE_NOT_FOUND;
+use dispatcher_mongo_link::{LinkError, MongoLink, Plan, first_batch};
 use uuid::Uuid;
 
-const NAMESPACE_NOT_FOUND: i32 = 26;
 const COLLECTION_UUID_MISMATCH: i32 = 361;
 
 /// An index as `listIndexes` shows it.
@@ -144,8 +144,7 @@ impl Catalog {
             Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Document::new(),
             reply => reply.map_err(LinkError::into_read_fault)?,
         };
-        let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
-        let listed = batch.into_iter().flatten().filter_map(Bson::as_document).map(|entry| {
+        let listed = first_batch(&reply).map(|entry| {
             let spec = entry.get_document("spec").unwrap_or(entry).clone();
             ListedIndex { spec, is_building: entry.contains_key("buildUUID") }
         });

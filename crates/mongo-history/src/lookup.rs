@@ -3,13 +3,13 @@
 use bson::{RawDocument, RawDocumentBuf, doc};
 use dispatcher_core::raw::Fields;
 use dispatcher_core::{Fault, OutboxFields, Pointer, StreamId, id};
+use dispatcher_mongo_link::codes::MAX_TIME_EXPIRED;
 use dispatcher_mongo_link::{Cursor, MongoLink};
 
 use crate::catalog::Catalog;
 
 /// Without an index, the server reads the collection for no longer than this.
 const QUERY_MILLIS: i32 = 5000;
-const TIME_LIMIT_EXCEEDED: i32 = 50;
 /// An id names one document, unless no unique index enforces that.
 const MAX_MATCHES: usize = 16;
 
@@ -97,7 +97,7 @@ impl IdLookup {
             ))
             .with_fix(format!("give the _id of the {noun} instead"))),
             Ok(found) => Ok(found),
-            Err(error) if error.code() == Some(TIME_LIMIT_EXCEEDED) => Err(Fault::fatal(format!(
+            Err(error) if error.code() == Some(MAX_TIME_EXPIRED) => Err(Fault::fatal(format!(
                 "the search of {catalog} by {path} took over {} s",
                 QUERY_MILLIS / 1000
             ))

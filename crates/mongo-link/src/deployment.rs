@@ -1,17 +1,16 @@
 //! What a deployment says about itself.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use dispatcher_core::{ClusterTime, Fault, Position, StorageOrder};
 use mongodb::Client;
-use mongodb::options::{ReadPreference, SelectionCriteria};
+use mongodb::options::SelectionCriteria;
 
+use crate::command::PROBE_TIMEOUT;
 use crate::{LinkError, MongoLink, product};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const WIRE_VERSION_6: i32 = 17;
 /// A bad value, a parse failure, invalid options, a field outside the stable API, an unknown field.
 const UNSUPPORTED_FIELD: [i32; 5] = [2, 9, 72, 323, 40415];
@@ -75,7 +74,7 @@ impl Deployment {
     }
 }
 
-fn is_router(hello: &Document) -> bool {
+pub(crate) fn is_router(hello: &Document) -> bool {
     hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
 }
 
@@ -243,53 +242,6 @@ impl MongoLink {
         Ok(reply.and_then(|reply| {
             id(reply.get_document("config").ok()?.get_document("settings").ok()?)
         }))
-    }
-
-    /// The first result of a `find` command.
-    pub async fn find_one(
-        &self,
-        action: &str,
-        database: &str,
-        mut find: Document,
-    ) -> Result<Option<Document>, LinkError> {
-        find.extend(doc! { "limit": 1, "singleBatch": true });
-        self.first_of(action, database, find).await
-    }
-
-    /// The first result of a command whose cursor has one at most.
-    pub async fn first_of(
-        &self,
-        action: &str,
-        database: &str,
-        command: Document,
-    ) -> Result<Option<Document>, LinkError> {
-        let reply = self.probe(action, database, command).await?;
-        let batch = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
-        Ok(batch.ok().and_then(|batch| batch.first()?.as_document().cloned()))
-    }
-
-    /// Runs a command that answers at once, on the primary.
-    pub async fn probe(
-        &self,
-        action: &str,
-        database: &str,
-        command: Document,
-    ) -> Result<Document, LinkError> {
-        self.run_on_primary(action, PROBE_TIMEOUT, database, command).await
-    }
-
-    pub(crate) async fn run_on_primary(
-        &self,
-        action: &str,
-        limit: Duration,
-        database: &str,
-        command: Document,
-    ) -> Result<Document, LinkError> {
-        let run = async |client: Client| {
-            let database = client.database(database);
-            database.run_command(command).selection_criteria(ReadPreference::Primary.into()).await
-        };
-        self.call(action, limit, run).await
     }
 }
 

@@ -1,28 +1,25 @@
-//! The driver's errors, shortened and classified.
+//! The driver's errors, classified.
 
 use std::time::Duration;
 
 use dispatcher_core::{Fault, FaultClass};
-use mongodb::error::{Error, ErrorKind, WriteFailure};
+use mongodb::error::{Error, ErrorKind};
 
+use crate::cause::{cause, clip, server_error};
+use crate::codes::{ATLAS_ERROR, DUPLICATE_KEY, UNAUTHORIZED};
 use crate::tls;
 
-pub(crate) const UNAUTHORIZED: i32 = 13;
 const AUTHENTICATION_FAILED: i32 = 18;
 const ILLEGAL_OPERATION: i32 = 20;
 const INVALID_NAMESPACE: i32 = 73;
-const DUPLICATE_KEY: i32 = 11000;
 const DOCUMENT_VALIDATION_FAILURE: i32 = 121;
 const NOT_A_REPLICA_SET: [i32; 3] = [76, 123, 40573];
 /// Not authorized, no such command, and not supported.
 const REFUSALS: [i32; 3] = [UNAUTHORIZED, 59, 115];
-/// Atlas gives this one code to all errors of its own, so only their texts tell them apart.
-const ATLAS_ERROR: i32 = 8000;
 const ATLAS_UNAUTHORIZED: [&str; 3] =
     ["user is not allowed to do action", "not authorized on", "(Unauthorized)"];
 /// Troubles that pass, and so must not excuse a check as a command that the tier lacks does.
 const ATLAS_TROUBLES: [&str; 4] = ["quota", "remote error", "timed out", "timeout"];
-const MAX_CAUSE_CHARS: usize = 400;
 
 /// A failed call: a [`Fault`] with the server's error code. The fault is transient unless only an
 /// operator can fix it. Its source is the driver's error, unless that could quote a secret.
@@ -211,78 +208,6 @@ pub fn error_code(error: &Error) -> Option<i32> {
     })
 }
 
-fn server_error(error: &Error) -> Option<(i32, &str)> {
-    match error.kind.as_ref() {
-        ErrorKind::Command(error) => Some((error.code, &error.message)),
-        ErrorKind::Write(WriteFailure::WriteError(error)) => Some((error.code, &error.message)),
-        ErrorKind::Write(WriteFailure::WriteConcernError(error)) => {
-            Some((error.code, &error.message))
-        }
-        ErrorKind::InsertMany(errors) => match errors.write_errors.iter().flatten().next() {
-            Some(error) => Some((error.code, &error.message)),
-            None => errors.write_concern_error.as_ref().map(|e| (e.code, e.message.as_str())),
-        },
-        _ => None,
-    }
-}
-
-/// Describes an error in one short line.
-pub(crate) fn cause(error: &Error) -> String {
-    let text = match (server_error(error), error.kind.as_ref()) {
-        (Some((code, message)), _) => return format!("{} (code {code})", clip(message)),
-        (None, ErrorKind::ServerSelection { message, .. }) => summarize_topology(message),
-        (None, ErrorKind::InvalidArgument { message, .. }) => message.clone(),
-        (None, kind @ ErrorKind::InvalidTlsConfig { .. }) => kind.to_string(),
-        (None, kind) => {
-            tls::in_words(without_driver_details(&kind.to_string()).replace("Kind: ", ""))
-        }
-    };
-    clip(&text)
-}
-
-fn clip(text: &str) -> String {
-    let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
-    let mut clipped: String = chars.by_ref().take(MAX_CAUSE_CHARS).collect();
-    if chars.next().is_some() {
-        clipped.push('…');
-    }
-    clipped
-}
-
-fn without_driver_details(text: &str) -> &str {
-    text.split_once(", labels: ").map_or(text, |(cause, _)| cause)
-}
-
-/// The driver offers each server's state only inside the text of its error.
-fn summarize_topology(message: &str) -> String {
-    let servers: Vec<String> = message.split("{ Address: ").skip(1).map(summarize_server).collect();
-    if !servers.is_empty() {
-        format!("no MongoDB primary is reachable ({})", servers.join("; "))
-    } else if message.contains("Topology: ") {
-        "no MongoDB server is left to try: check replicaSet in the URI, and that the server is a \
-         member of that replica set"
-            .into()
-    } else {
-        message.into()
-    }
-}
-
-fn summarize_server(text: &str) -> String {
-    let field = |text: &'_ str| text.split([',', ' ']).next().unwrap_or_default().to_owned();
-    let state = match (text.split_once("Error: Kind: "), text.split_once("Type: ")) {
-        (Some((_, error)), _) => {
-            tls::in_words(without_driver_details(error).replace("I/O error: ", ""))
-        }
-        (None, Some((_, kind))) => match field(kind).as_str() {
-            "Unknown" => "no answer".into(),
-            "RsGhost" => "its replica set is not initiated; run rs.initiate()".into(),
-            other => other.trim_start_matches("Rs").to_lowercase(),
-        },
-        (None, None) => "no answer".into(),
-    };
-    format!("{}: {state}", field(text))
-}
-
 #[cfg(test)]
 mod tests {
     use std::error::Error as _;
@@ -300,17 +225,5 @@ mod tests {
         let fault = fault_with_code(91);
         assert_eq!(fault.source().and_then(|e| e.downcast_ref()).and_then(error_code), Some(91));
         assert!(!format!("{:?}", fault_with_code(UNAUTHORIZED)).contains("hunter2"));
-    }
-
-    #[test]
-    fn a_topology_dump_shrinks_to_each_servers_state() {
-        let dump = "Server selection timeout: No available servers. Topology: { Type: Unknown, \
-            Servers: [ { Address: a:1, Type: Unknown, Error: Kind: I/O error: Connection refused \
-            (os error 111), labels: {}, source: None, server response: None }, \
-            { Address: b:2, Type: RsSecondary, Average RTT: 1ms } ] }";
-        assert_eq!(
-            summarize_topology(dump),
-            "no MongoDB primary is reachable (a:1: Connection refused (os error 111); b:2: secondary)"
-        );
     }
 }

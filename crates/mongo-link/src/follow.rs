@@ -7,8 +7,8 @@ use bson::doc;
 use dispatcher_io::Reconnect;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::codes::UNAUTHORIZED;
 use crate::cursor::POLL_WAIT;
-use crate::error::UNAUTHORIZED;
 use crate::notifier::{MAX_WAITING, MIN_SUBSCRIBERS};
 use crate::{Batch, Cursor, LinkError, MongoLink, oplog_operations};
 

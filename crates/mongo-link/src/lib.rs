@@ -17,9 +17,12 @@ mod activity;
 mod batch;
 mod blocking;
 mod busy;
+mod cause;
 #[cfg(feature = "config")]
 mod check;
 mod cleanup;
+pub mod codes;
+mod command;
 #[cfg(feature = "config")]
 mod config;
 mod cursor;
@@ -49,6 +52,7 @@ mod write_reply;
 mod write_watcher;
 
 pub use batch::Batch;
+pub use command::first_batch;
 pub use cursor::Cursor;
 pub use deployment::Deployment;
 pub use error::{LinkError, error_code};

@@ -15,6 +15,7 @@ use crate::LinkError;
 use crate::activity::Activity;
 use crate::blocking::BlockingThread;
 use crate::cleanup::Cleanup;
+use crate::deployment::is_router;
 use crate::uri::Uri;
 
 /// The driver's 30 s would hide an outage, and its cause, for that long.
@@ -173,7 +174,7 @@ async fn has_current_primary(client: &Client) -> mongodb::error::Result<bool> {
     let mut first = None;
     loop {
         let hello = hello(client).await?;
-        if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
+        if is_router(&hello) {
             return Ok(true);
         }
         // A standalone server has neither.

@@ -3,6 +3,7 @@
 use dispatcher_core::{Fault, FaultClass};
 
 use crate::LinkError;
+use crate::codes::ATLAS_ERROR;
 
 /// A bad value, a parse failure, a type mismatch, no such command, not supported, no majority read
 /// concern, not implemented, an unknown stage and an unknown field.
@@ -13,7 +14,6 @@ const NO_QUERY_PLAN: i32 = 291;
 const SORT_TOO_LARGE: i32 = 292;
 /// A wrong API version, and a command outside the stable API.
 const STABLE_API: [i32; 2] = [322, 323];
-const ATLAS_ERROR: i32 = 8000;
 
 impl LinkError {
     /// The fault of a source's or a scan's query. Unlike `Fault::from`, it is fatal if the server

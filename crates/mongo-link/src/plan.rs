@@ -5,9 +5,9 @@ use std::time::Duration;
 use bson::{Bson, Document, Timestamp, doc};
 use dispatcher_core::ClusterTime;
 
+use crate::codes::NAMESPACE_NOT_FOUND;
 use crate::{LinkError, MongoLink, whole_number};
 
-const NAMESPACE_NOT_FOUND: i32 = 26;
 /// Enough to read a whole oplog.
 const EXECUTION_TIMEOUT: Duration = Duration::from_secs(1800);
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use dispatcher_core::Fault;
 use mongodb::options::{ConnectionString, HostInfo};
 
-use crate::error::cause;
+use crate::cause::cause;
 use crate::tls;
 use crate::uri_options::{Options, refused};
 

@@ -11,7 +11,9 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::busy::Busy;
-use crate::error::UNAUTHORIZED;
+use crate::codes::{
+    CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST, UNAUTHORIZED,
+};
 use crate::notifier::MIN_SUBSCRIBERS;
 use crate::write_index::{Scope, Writes};
 use crate::{Batch, Cursor, LinkError, MongoLink};
@@ -22,8 +24,8 @@ const WAIT: Duration = Duration::from_secs(1);
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const BATCH_BYTES: usize = 256 << 10;
 const REFUSAL_WAIT: Duration = Duration::from_secs(30);
-/// History lost, a fatal stream error, an overtaken cursor, and an event that is too large.
-const POSITION_LOST: [i32; 4] = [286, 280, 136, 10334];
+const POSITION_LOST: [i32; 4] =
+    [HISTORY_LOST, CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE];
 /// How long a source waits for the stream to open.
 const OPENING_WAIT: Duration = Duration::from_secs(2);
 /// How far the stream may be behind after a full batch, and after any other. A router trails an idle

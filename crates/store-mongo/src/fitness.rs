@@ -1,12 +1,11 @@
 //! Whether a collection keeps what the store writes to it.
 
-use bson::{Bson, Document, doc};
+use bson::{Document, doc};
 use dispatcher_core::Fault;
-use dispatcher_mongo_link::NamespaceKind;
+use dispatcher_mongo_link::codes::NAMESPACE_NOT_FOUND;
+use dispatcher_mongo_link::{NamespaceKind, first_batch};
 
 use crate::location::Location;
-
-const NAMESPACE_NOT_FOUND: i32 = 26;
 
 /// Fails if the collection is known to be unfit. What the user may not list is taken on trust.
 pub(crate) async fn verify(location: &Location) -> Result<(), Fault> {
@@ -41,13 +40,12 @@ fn expires_our_documents(index: &Document) -> bool {
 
 /// A collection has at most 64 indexes, so the first batch holds them all.
 async fn list(location: &Location, command: Document) -> Result<Vec<Document>, Fault> {
-    let action = format!("verify {}.{}", location.database, location.collection);
+    let action = format!("verify {}", location.namespace());
     let reply = match location.link.probe(&action, &location.database, command).await {
         Err(error) if error.is_refusal() || error.code() == Some(NAMESPACE_NOT_FOUND) => {
             return Ok(Vec::new());
         }
         reply => reply?,
     };
-    let listed = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
-    Ok(listed.into_iter().flatten().filter_map(Bson::as_document).cloned().collect())
+    Ok(first_batch(&reply).cloned().collect())
 }

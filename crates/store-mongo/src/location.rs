@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, Utf8Lossy, doc};
 use dispatcher_core::Fault;
+use dispatcher_mongo_link::codes::DUPLICATE_KEY;
 use dispatcher_mongo_link::{LinkError, MongoLink, durable_database};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
@@ -16,7 +17,6 @@ pub(crate) const INSTANCES: &str = "instances";
 const CALL_LIMIT: Duration = Duration::from_secs(5);
 /// Shorter than the call's limit, so that a lost majority is reported as such.
 const MAJORITY_LIMIT: Duration = Duration::from_secs(4);
-const DUPLICATE_KEY: i32 = 11000;
 const SHARD_KEY_NOT_FOUND: i32 = 61;
 
 /// Where a checkpoint document is.
@@ -40,10 +40,7 @@ impl Location {
 
     /// `cause` is the end of a sentence that begins with the collection.
     pub(crate) fn unfit(&self, cause: &str) -> Fault {
-        Fault::fatal(format!(
-            "{}.{} cannot hold the feed's state: it {cause}",
-            self.database, self.collection
-        ))
+        Fault::fatal(format!("{} cannot hold the feed's state: it {cause}", self.namespace()))
         .with_fix(
             "set resume_collection (in queryd, state_collection) to an ordinary collection, and \
              copy any checkpoint there",
@@ -213,6 +210,6 @@ impl Location {
 
 impl std::fmt::Display for Location {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the checkpoint {:?} in {}.{}", self.key, self.database, self.collection)
+        write!(f, "the checkpoint {:?} in {}", self.key, self.namespace())
     }
 }

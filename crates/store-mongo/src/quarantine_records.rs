@@ -2,6 +2,7 @@
 
 use bson::{Bson, Document, doc};
 use dispatcher_core::Fault;
+use dispatcher_mongo_link::codes::UNAUTHORIZED;
 use futures_util::TryStreamExt;
 use uuid::Uuid;
 
@@ -10,7 +11,6 @@ use crate::location::Location;
 /// A record can be poison for the very length of its id.
 const MAX_TEXT_BYTES: usize = 1024;
 const COPY_PAGE: i64 = 100;
-const UNAUTHORIZED: i32 = 13;
 
 pub(crate) async fn count(checkpoint: &Location) -> Result<u64, Fault> {
     let location = checkpoint.quarantine();

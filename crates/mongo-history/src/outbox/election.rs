@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bson::{Bson, Timestamp, doc};
 use dispatcher_core::{ClusterTime, DocumentId, Fault};
+use dispatcher_mongo_link::codes::HISTORY_LOST;
 use dispatcher_mongo_link::{Cursor, LinkError};
 
 use crate::catalog::Catalog;
@@ -11,7 +12,6 @@ use crate::collection::Collection;
 use crate::commit::queryable;
 use crate::index::Index;
 
-const HISTORY_LOST: i32 = 286;
 const SEARCH_TIME: Duration = Duration::from_secs(10);
 const WAIT: Duration = Duration::from_millis(100);
 

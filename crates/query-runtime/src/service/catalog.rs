@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bson::doc;
 use dispatcher_core::{Fault, FaultClass};
+use dispatcher_mongo_link::codes::UNAUTHORIZED;
 use dispatcher_mongo_link::{LinkError, MongoLink, Plan};
 use dispatcher_query::{Code, Failure, Namespace};
 
 /// What a call may take beyond the time that MongoDB may work on it.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
 
-const UNAUTHORIZED: i32 = 13;
 /// Elections, shutdowns, lost links and logins, a time that the server has yet to reach, and a
 /// collection that was dropped or moved under the query.
 const TRANSIENT: [i32; 21] = [

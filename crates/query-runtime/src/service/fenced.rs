@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bson::{Bson, DateTime, Document, doc};
 use dispatcher_core::{Fault, FaultClass};
+use dispatcher_mongo_link::codes::DUPLICATE_KEY;
 use dispatcher_mongo_link::{LinkError, MongoLink, check_write_errors, whole_number};
 use dispatcher_query::engine::SEQUENCE_BLOCK;
 use futures_util::TryStreamExt;
@@ -12,7 +13,7 @@ use mongodb::Collection;
 use mongodb::error::{ErrorKind, WriteFailure};
 
 use super::installation;
-use super::registry::{DUPLICATE_KEY, FORMAT, MAX_STATEMENTS, Registration, Registry, Statistics};
+use super::registry::{FORMAT, MAX_STATEMENTS, Registration, Registry, Statistics};
 
 const FLOOR_FORMAT: i32 = 1;
 const FLOOR_KEY: &str = "sequence";

@@ -10,10 +10,11 @@ use amqprs::channel::ExchangeDeclareArguments;
 use bson::doc;
 use dispatcher_amqp_link::{Error, ErrorKind, set_header};
 use dispatcher_core::Fault;
+use dispatcher_mongo_link::codes::DUPLICATE_KEY;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::registry::{DUPLICATE_KEY, Registration, Registry};
+use super::registry::{Registration, Registry};
 use super::setup::Setup;
 use crate::Topology;
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::{Document, Timestamp, doc};
 use dispatcher_mongo_link::LinkError;
+use dispatcher_mongo_link::codes::MAX_TIME_EXPIRED;
 use dispatcher_query::engine::{Outcome, Run};
 use dispatcher_query::{Code, Failure, Rows};
 use futures_util::TryStreamExt;
@@ -15,7 +16,6 @@ use tokio::time::Instant;
 use super::catalog::{ANSWER_TIME, check_kind, is_transient};
 use super::setup::Setup;
 
-const MAX_TIME_EXPIRED: i32 = 50;
 /// SnapshotTooOld, and SnapshotUnavailable, as for a capped collection before MongoDB 8.0.
 const NO_SNAPSHOT: [i32; 2] = [239, 246];
 /// The query itself is wrong: BadValue, FailedToParse, TypeMismatch, InvalidPipelineOperator.

@@ -15,7 +15,6 @@ pub(super) const FORMAT: i32 = 2;
 /// The most queries that one command writes.
 pub(super) const MAX_STATEMENTS: usize = 1000;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
-pub(super) const DUPLICATE_KEY: i32 = 11000;
 
 /// Where the service keeps its data. Start from `Registry::default()` and set the fields that
 /// differ.
