@@ -41,11 +41,11 @@ impl Location {
     /// `cause` is the end of a sentence that begins with the collection.
     pub(crate) fn unfit(&self, cause: &str) -> Fault {
         Fault::fatal(format!("{} cannot hold the feed's state: it {cause}", self.namespace()))
-        .with_fix(
-            "set resume_collection (in queryd, state_collection) to an ordinary collection, and \
-             copy any checkpoint there",
-        )
-        .with_summary("its checkpoint's collection is unfit")
+            .with_fix(
+                "set resume_collection (in queryd, state_collection) to an ordinary collection, \
+                 and copy any checkpoint there",
+            )
+            .with_summary("its checkpoint's collection is unfit")
     }
 
     pub(crate) async fn call<T, F: Future<Output = mongodb::error::Result<T>>>(
