@@ -2,12 +2,12 @@
 
 #[cfg(not(all(
     any(feature = "changestream", feature = "oplog"),
-    any(feature = "amqp", feature = "stdout"),
+    any(feature = "amqp", feature = "stream", feature = "stdout"),
     any(feature = "store-mongo", feature = "store-file"),
 )))]
 compile_error!(
-    "dispatcherd needs a source (the feature `changestream` or `oplog`), a publisher (`amqp` or \
-     `stdout`) and a store (`store-mongo` or `store-file`)"
+    "dispatcherd needs a source (the feature `changestream` or `oplog`), a publisher (`amqp`, \
+     `stream` or `stdout`) and a store (`store-mongo` or `store-file`)"
 );
 
 fn main() {

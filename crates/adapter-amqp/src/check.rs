@@ -12,7 +12,7 @@ const CHECK: &str = "exchange";
 const SAMPLE_KEY: &str = "dispatcher.check";
 
 /// The feed's keys that decide where its messages go. The feed itself declares and validates them.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub(crate) struct Routing {
     routing_key: Option<String>,
     envelope: Option<String>,

@@ -53,6 +53,16 @@ impl Keys for ExchangeKeys {
     ];
 }
 
+impl AmqpConfig {
+    /// For sending the messages of a feed that has no exchange of its own to an exchange or a queue
+    /// that a command names.
+    pub fn without_exchange(broker: Result<Connector, Fault>) -> Self {
+        let keys =
+            ExchangeKeys { exchange: String::new(), exchange_type: None, declare_exchange: false };
+        Self { keys, routing: Routing::default(), broker: broker.map(Pool::new) }
+    }
+}
+
 impl PublisherConfig for AmqpConfig {
     type Publisher = AmqpPublisher;
 

@@ -43,16 +43,6 @@ pub(crate) fn not_connected() -> Fault {
 }
 
 fn classed(class: FaultClass, error: Error) -> Fault {
-    let summary = match error.kind() {
-        _ if error.is_about_open_files() => "the limit on open files is reached",
-        ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
-        ErrorKind::Tls => "cannot set up TLS to the broker",
-        ErrorKind::Login => "cannot log in to the broker",
-        _ if error.is_about_internal_exchange() => "its exchange is internal",
-        ErrorKind::Refused(403) => "the broker's user lacks a permission",
-        ErrorKind::Refused(404) => "its exchange does not exist",
-        ErrorKind::Unpublishable => "a record cannot be published",
-        _ => "cannot publish to the broker",
-    };
+    let summary = error.summary();
     Fault::from(error).with_class(class).with_summary(summary)
 }

@@ -3,30 +3,8 @@
 use std::time::SystemTime;
 
 use amqprs::{BasicProperties, FieldTable, FieldValue};
-use dispatcher_amqp_link::{Error, set_header, short};
-use dispatcher_core::{CorrelationId, HeaderValue, Message};
-use uuid::Uuid;
-
-/// The content type of a message that has no envelope.
-const PLAIN_JSON: &str = "application/json";
-
-/// Makes random UUIDs without a system call for each.
-pub(crate) struct CorrelationIds {
-    /// The generator has only 64 bits of state. These bits keep publishers apart.
-    mask: u128,
-    generator: fastrand::Rng,
-}
-
-impl CorrelationIds {
-    pub(crate) fn new() -> Self {
-        Self { mask: Uuid::new_v4().as_u128(), generator: fastrand::Rng::new() }
-    }
-
-    fn next(&mut self) -> Uuid {
-        let bytes = (self.mask ^ self.generator.u128(..)).to_be_bytes();
-        uuid::Builder::from_random_bytes(bytes).into_uuid()
-    }
-}
+use dispatcher_amqp_link::{CorrelationIds, Error, set_header, short};
+use dispatcher_core::{HeaderValue, Message};
 
 pub(crate) fn of(message: &Message, ids: &mut CorrelationIds) -> Result<BasicProperties, Error> {
     let mut headers = FieldTable::new();
@@ -44,16 +22,8 @@ pub(crate) fn of(message: &Message, ids: &mut CorrelationIds) -> Result<BasicPro
     if let Some(message_type) = &message.message_type {
         properties.with_message_type(short("message type", message_type)?);
     }
-    match &message.correlation_id {
-        CorrelationId::Text(id) => {
-            properties.with_correlation_id(short("correlation id", id)?);
-        }
-        // An envelope's readers would take a random id for that of a conversation.
-        CorrelationId::Automatic if message.content_type == PLAIN_JSON => {
-            let mut text = Uuid::encode_buffer();
-            properties.with_correlation_id(ids.next().hyphenated().encode_lower(&mut text));
-        }
-        _ => {}
+    if let Some(id) = ids.of(message) {
+        properties.with_correlation_id(short("correlation id", id)?);
     }
     Ok(properties)
 }

@@ -2,7 +2,9 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
-use dispatcher_amqp_link::{Connector, Error, Link, Permission, Publication, short};
+use dispatcher_amqp_link::{
+    Connector, CorrelationIds, Error, Link, Permission, Publication, short,
+};
 use dispatcher_core::{Fault, FaultClass, Message, Outcome, Publisher, Tag};
 use lru::LruCache;
 
@@ -12,7 +14,7 @@ use crate::{
     exchange_type::ExchangeType,
     fault,
     pool::{Member, Pool},
-    properties::{self, CorrelationIds},
+    properties,
     session::Session,
     stalled::Stalled,
     target::{self, Target},
@@ -124,7 +126,7 @@ impl AmqpPublisher {
             known_exchanges: LruCache::sparse(KNOWN_EXCHANGES),
             stalled: Stalled::default(),
             max_message_size: None,
-            correlation_ids: CorrelationIds::new(),
+            correlation_ids: CorrelationIds::default(),
             uses_routing_keys: false,
         }
     }

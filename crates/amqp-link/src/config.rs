@@ -7,13 +7,19 @@ use dispatcher_config::{Config, Keys, Layers};
 use dispatcher_core::Fault;
 use serde::Deserialize;
 
-use crate::{Connector, Tls};
+use crate::{Connector, Tls, protocol::Protocol};
 
 #[derive(Deserialize)]
 struct ServerKeys {
     uri: Option<Vec<String>>,
     uri_file: Option<PathBuf>,
     heartbeat: Option<Duration>,
+}
+
+#[derive(Deserialize)]
+struct StreamKeys {
+    stream_uri: Option<Vec<String>>,
+    stream_uri_file: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -40,6 +46,19 @@ impl Keys for ServerKeys {
     ];
 }
 
+impl Keys for StreamKeys {
+    const DESCRIPTIONS: &[(&str, &str)] = &[
+        (
+            "stream_uri",
+            "The rabbitmq-stream:// URI for publisher = \"stream\", or a list. Unset, it has the hosts and the login of uri, at port 5552, or 5551 with TLS.",
+        ),
+        (
+            "stream_uri_file",
+            "A file with one URI a line, in place of stream_uri. It is read again before each connection.",
+        ),
+    ];
+}
+
 impl Keys for TlsKeys {
     const DESCRIPTIONS: &[(&str, &str)] = &[
         (
@@ -57,14 +76,37 @@ impl Connector {
         layers.table::<ServerKeys>("rabbitmq").table::<TlsKeys>("rabbitmq.tls")
     }
 
+    /// Declares the keys that [`for_streams`](Self::for_streams) reads.
+    pub fn declare_for_streams(layers: Layers) -> Layers {
+        Self::declare(layers).table::<StreamKeys>("rabbitmq")
+    }
+
     /// Reads `[rabbitmq]` and the TLS files. It opens no connection.
     pub fn from_config(config: &Config) -> Result<Self, Fault> {
+        let ServerKeys { uri, uri_file, .. } = config.section("rabbitmq").read()?;
+        Self::read(config, Protocol::Amqp, ("uri", uri), ("uri_file", uri_file))
+    }
+
+    /// Like [`from_config`](Self::from_config), for the stream URI. `None` if the config has none.
+    pub fn for_streams(config: &Config) -> Result<Option<Self>, Fault> {
+        let StreamKeys { stream_uri, stream_uri_file } = config.section("rabbitmq").read()?;
+        let is_set = stream_uri.is_some() || stream_uri_file.is_some();
+        let (uri, file) = (("stream_uri", stream_uri), ("stream_uri_file", stream_uri_file));
+        is_set.then(|| Self::read(config, Protocol::Stream, uri, file)).transpose()
+    }
+
+    fn read(
+        config: &Config,
+        protocol: Protocol,
+        (uri_key, uris): (&'static str, Option<Vec<String>>),
+        (file_key, uri_file): (&'static str, Option<PathBuf>),
+    ) -> Result<Self, Fault> {
         let uri_section = config.section("rabbitmq");
-        let ServerKeys { uri, uri_file, heartbeat } = uri_section.read()?;
-        let key = uri_section.either("uri", "uri_file")?;
-        let connector = match uri_file.filter(|_| key == "uri_file") {
-            Some(path) => Self::from_uri_file(path),
-            None => Self::from_uris(uri.iter().flatten().flat_map(|uri| split(uri))),
+        let ServerKeys { heartbeat, .. } = uri_section.read()?;
+        let key = uri_section.either(uri_key, file_key)?;
+        let connector = match uri_file.filter(|_| key == file_key) {
+            Some(path) => Self::of_uri_file(path, protocol),
+            None => Self::of_uris(uris.iter().flatten().flat_map(|uri| split(uri)), protocol),
         };
         let connector = connector.map_err(|why| uri_section.refused(key, why))?;
         let connector = heartbeat.into_iter().fold(connector, Self::heartbeat);
@@ -91,7 +133,10 @@ impl Connector {
 fn split(mut text: &str) -> Vec<&str> {
     let begins_uri = |rest: &str| {
         let scheme = rest.trim_start().split_once("://").map(|(name, _)| name.to_lowercase());
-        matches!(scheme.as_deref(), Some("amqp" | "amqps"))
+        matches!(
+            scheme.as_deref(),
+            Some("amqp" | "amqps" | "rabbitmq-stream" | "rabbitmq-stream+tls")
+        )
     };
     let mut uris = Vec::new();
     while let Some((at, _)) = text.match_indices(',').find(|(at, _)| begins_uri(&text[at + 1..])) {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     fmt,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -20,9 +20,11 @@ use crate::{
     connect_failure::{explain, io_failure, no_answer, unreachable},
     connection_limit::{ConnectionLimit, Slot},
     endpoint::Endpoint,
-    file::{self, Readers},
+    file::Readers,
     options::LEAST_HEARTBEAT,
-    relay,
+    protocol::Protocol,
+    relay::{self, Stream},
+    uris::{no_uri, parse_all, read_uri_file, warn_of_ignored_options},
 };
 
 /// How to reach a broker or a cluster. Making one opens no connection.
@@ -32,6 +34,7 @@ use crate::{
 pub struct Connector {
     /// The one that last answered comes first, for every clone.
     endpoints: Arc<Mutex<Vec<Endpoint>>>,
+    protocol: Protocol,
     uri_file: Option<PathBuf>,
     tls: Option<Tls>,
     heartbeat: Option<Duration>,
@@ -53,15 +56,26 @@ impl Connector {
 
     /// The nodes of a cluster, tried in turn, starting with the one that last answered.
     pub fn from_uris(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
-        Ok(Self::new(parse_all(uris)?))
+        Self::of_uris(uris, Protocol::Amqp)
+    }
+
+    /// Nodes for the stream protocol only: `rabbitmq-stream://user:password@host:port/vhost`, or
+    /// `rabbitmq-stream+tls://`. The rest is as in [`from_uri`](Self::from_uri).
+    pub fn from_stream_uris(
+        uris: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, Error> {
+        Self::of_uris(uris, Protocol::Stream)
     }
 
     /// A file with one URI a line. It is read now and before each connection, so a password can
     /// change without a restart.
     pub fn from_uri_file(path: impl Into<PathBuf>) -> Result<Self, Error> {
-        let path = path.into();
-        let endpoints = read_uri_file(&path)?;
-        Ok(Self { uri_file: Some(path), ..Self::new(endpoints) })
+        Self::of_uri_file(path.into(), Protocol::Amqp)
+    }
+
+    /// Like [`from_uri_file`](Self::from_uri_file), for the URIs of the stream protocol.
+    pub fn from_stream_uri_file(path: impl Into<PathBuf>) -> Result<Self, Error> {
+        Self::of_uri_file(path.into(), Protocol::Stream)
     }
 
     /// Sets the heartbeat interval. The connection counts as lost once the broker has been silent
@@ -103,6 +117,10 @@ impl Connector {
 
     /// Opens a connection with one channel. The broker's management pages show `name`.
     pub async fn open(&self, name: &str) -> Result<Link, Error> {
+        if self.protocol != Protocol::Amqp {
+            return Err(Error::config(format!("{self} is not for AMQP"))
+                .with_fix("give a URI that starts with amqp:// or amqps://"));
+        }
         let slot = match &self.limit {
             Some(limit) => limit.reserve(self.timeout).await?,
             None => None,
@@ -110,11 +128,12 @@ impl Connector {
         let endpoints = self.current_endpoints().await;
         let mut failure: Option<Error> = None;
         for endpoint in endpoints {
-            match self.open_endpoint(&endpoint, name, &slot).await {
+            let open = async {
+                self.open_any(self.addresses(&endpoint).await?, &endpoint, name, &slot).await
+            };
+            match open.await {
                 Ok(link) => {
-                    let mut endpoints = self.endpoints();
-                    let index = endpoints.iter().position(|known| *known == endpoint);
-                    endpoints.rotate_left(index.unwrap_or(0));
+                    self.prefer(&endpoint);
                     return Ok(link);
                 }
                 Err(error) => {
@@ -150,10 +169,68 @@ impl Connector {
         with_files.try_for_each(|endpoint| self.arguments(endpoint, "").map(drop))
     }
 
-    fn new(endpoints: Vec<Endpoint>) -> Self {
+    pub(crate) fn of_uris(
+        uris: impl IntoIterator<Item = impl AsRef<str>>,
+        protocol: Protocol,
+    ) -> Result<Self, Error> {
+        Ok(Self::new(parse_all(uris, protocol)?, protocol))
+    }
+
+    pub(crate) fn of_uri_file(path: PathBuf, protocol: Protocol) -> Result<Self, Error> {
+        let endpoints = read_uri_file(&path, protocol)?;
+        Ok(Self { uri_file: Some(path), ..Self::new(endpoints, protocol) })
+    }
+
+    /// Makes the next connection begin with this node.
+    pub(crate) fn prefer(&self, endpoint: &Endpoint) {
+        let mut endpoints = self.endpoints();
+        let index = endpoints.iter().position(|known| known == endpoint);
+        endpoints.rotate_left(index.unwrap_or(0));
+    }
+
+    /// In seconds.
+    pub(crate) fn heartbeat_for(&self, endpoint: &Endpoint) -> u16 {
+        let heartbeat = self.heartbeat.or(endpoint.options.heartbeat);
+        // Zero, which other clients take for "none", leaves the interval to the broker.
+        match heartbeat.map_or(10, |every| every.as_secs()) {
+            0 => 60,
+            seconds => u16::try_from(seconds.max(LEAST_HEARTBEAT)).unwrap_or(u16::MAX),
+        }
+    }
+
+    pub(crate) async fn addresses(&self, endpoint: &Endpoint) -> Result<Vec<SocketAddr>, Error> {
+        let lookup = tokio::net::lookup_host((&*endpoint.host, endpoint.port));
+        let addresses = timeout(self.timeout, lookup)
+            .await
+            .map_err(|_| unreachable("looking up the host name timed out"))?;
+        Ok(addresses.map_err(io_failure)?.collect())
+    }
+
+    /// A socket that amqprs does not own, with TLS if the endpoint asks for it.
+    pub(crate) async fn socket(
+        &self,
+        address: SocketAddr,
+        endpoint: &Endpoint,
+    ) -> Result<Box<dyn Stream>, Error> {
+        self.refuse_plaintext(endpoint)?;
+        let connect = async {
+            let socket = TcpStream::connect(address).await.map_err(io_failure)?;
+            socket.set_nodelay(true).map_err(io_failure)?;
+            let (tls, name) = (self.tls_for(endpoint), endpoint.server_name().to_owned());
+            match endpoint.secure {
+                true => tls.connect(name, socket, &self.readers, self.timeout).await,
+                false => Ok(Box::new(socket) as _),
+            }
+        };
+        let limit = self.login_time(endpoint);
+        timeout(limit, connect).await.map_err(|_| no_answer(limit))?
+    }
+
+    fn new(endpoints: Vec<Endpoint>, protocol: Protocol) -> Self {
         warn_of_ignored_options(&endpoints);
         Self {
             endpoints: Arc::new(Mutex::new(endpoints)),
+            protocol,
             uri_file: None,
             tls: None,
             heartbeat: None,
@@ -168,9 +245,10 @@ impl Connector {
         self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn current_endpoints(&self) -> Vec<Endpoint> {
+    pub(crate) async fn current_endpoints(&self) -> Vec<Endpoint> {
         if let Some(path) = self.uri_file.clone() {
-            match self.readers.run(self.timeout, move || read_uri_file(&path)).await {
+            let protocol = self.protocol;
+            match self.readers.run(self.timeout, move || read_uri_file(&path, protocol)).await {
                 Ok(fresh) => self.update_endpoints(fresh),
                 // The file may be in the middle of being replaced.
                 Err(error) => {
@@ -207,45 +285,34 @@ impl Connector {
         self.tls.clone().unwrap_or_default().or(&endpoint.options.tls)
     }
 
-    fn login_time(&self, endpoint: &Endpoint) -> Duration {
+    pub(crate) fn login_time(&self, endpoint: &Endpoint) -> Duration {
         endpoint.options.connection_timeout.unwrap_or(self.timeout)
     }
 
     /// For TLS it reads files, and so blocks.
     fn arguments(&self, endpoint: &Endpoint, name: &str) -> Result<OpenConnectionArguments, Error> {
         let Endpoint { host, port, user, password, options, .. } = endpoint;
-        let heartbeat = self.heartbeat.or(options.heartbeat).map_or(10, |every| every.as_secs());
-        // Zero, which other clients take for "none", leaves the interval to the broker.
-        let heartbeat = if heartbeat == 0 { 60 } else { heartbeat.max(LEAST_HEARTBEAT) };
         let mut arguments = OpenConnectionArguments::new(host, *port, user, password);
         arguments
             .virtual_host(&endpoint.vhost)
             .connection_name(name)
-            .heartbeat(u16::try_from(heartbeat).unwrap_or(u16::MAX));
+            .heartbeat(self.heartbeat_for(endpoint));
         if options.external {
             arguments.credentials(SecurityCredentials::new_external());
         }
         if endpoint.secure && !self.repairs {
             self.tls_for(endpoint).apply(endpoint.server_name(), &mut arguments)?;
-        } else if !endpoint.secure && self.tls.is_some() {
-            return Err(Error::config(format!("TLS is configured, but {endpoint} is plaintext"))
-                .with_fix("start the URI with amqps://"));
         }
+        self.refuse_plaintext(endpoint)?;
         Ok(arguments)
     }
 
-    async fn open_endpoint(
-        &self,
-        endpoint: &Endpoint,
-        name: &str,
-        slot: &Slot,
-    ) -> Result<Link, Error> {
-        let lookup = tokio::net::lookup_host((&*endpoint.host, endpoint.port));
-        let addresses = timeout(self.timeout, lookup)
-            .await
-            .map_err(|_| unreachable("looking up the host name timed out"))?
-            .map_err(io_failure)?;
-        self.open_any(addresses.collect(), endpoint, name, slot).await
+    fn refuse_plaintext(&self, endpoint: &Endpoint) -> Result<(), Error> {
+        if endpoint.secure || self.tls.is_none() {
+            return Ok(());
+        }
+        Err(Error::config(format!("TLS is configured, but {endpoint} is plaintext"))
+            .with_fix(&format!("start the URI with {}://", endpoint.protocol.scheme(true))))
     }
 
     /// Tries every address of the host, each with its own time limit.
@@ -273,7 +340,9 @@ impl Connector {
                 if self.repairs {
                     let secret = uuid::Uuid::new_v4().simple().to_string();
                     arguments.connection_name(&format!("{name} {secret}"));
-                    let relay = self.start_relay(address, endpoint, secret).await?;
+                    let broker = self.socket(address, endpoint).await?;
+                    let relay =
+                        relay::start(broker, secret, self.timeout).await.map_err(io_failure)?;
                     arguments.host(&relay.ip().to_string()).port(relay.port());
                 }
                 self.log_in(arguments, endpoint, slot.clone()).await
@@ -285,26 +354,6 @@ impl Connector {
             }
         }
         Err(failure)
-    }
-
-    async fn start_relay(
-        &self,
-        address: SocketAddr,
-        endpoint: &Endpoint,
-        secret: String,
-    ) -> Result<SocketAddr, Error> {
-        let connect = async {
-            let socket = TcpStream::connect(address).await.map_err(io_failure)?;
-            socket.set_nodelay(true).map_err(io_failure)?;
-            let (tls, name) = (self.tls_for(endpoint), endpoint.server_name().to_owned());
-            match endpoint.secure {
-                true => tls.connect(name, socket, &self.readers, self.timeout).await,
-                false => Ok(Box::new(socket) as _),
-            }
-        };
-        let limit = self.login_time(endpoint);
-        let broker = timeout(limit, connect).await.map_err(|_| no_answer(limit))??;
-        relay::start(broker, secret, self.timeout).await.map_err(io_failure)
     }
 
     async fn log_in(
@@ -327,29 +376,6 @@ impl Connector {
             Err(_) => Err(unreachable("the handshake was not completed")),
         }
     }
-}
-
-fn no_uri() -> Error {
-    Error::config("no RabbitMQ URI is given")
-        .with_fix("give a URI such as amqp://user:password@host:5672/vhost")
-}
-
-fn parse_all(uris: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Endpoint>, Error> {
-    let endpoints = uris.into_iter().map(|uri| Endpoint::parse(uri.as_ref()));
-    let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
-    if endpoints.is_empty() { Err(no_uri()) } else { Ok(endpoints) }
-}
-
-fn warn_of_ignored_options(endpoints: &[Endpoint]) {
-    let warnings = endpoints.iter().flat_map(|endpoint| &endpoint.options.warnings);
-    for warning in warnings.collect::<BTreeSet<_>>() {
-        tracing::warn!("{warning}");
-    }
-}
-
-fn read_uri_file(path: &Path) -> Result<Vec<Endpoint>, Error> {
-    parse_all(file::read(path)?.lines().filter(|line| !line.trim().is_empty()))
-        .map_err(|error| error.during(format_args!("use {}", path.display())))
 }
 
 impl fmt::Display for Connector {

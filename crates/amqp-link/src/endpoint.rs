@@ -5,12 +5,13 @@ use std::fmt;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Host, Url};
 
-use crate::{Error, options::Options};
+use crate::{Error, options::Options, protocol::Protocol};
 
 const RESERVED: &AsciiSet = &CONTROLS.add(b'/').add(b'@').add(b':').add(b'%').add(b' ');
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Endpoint {
+    pub(crate) protocol: Protocol,
     pub(crate) secure: bool,
     /// A name or an address, without brackets.
     pub(crate) host: String,
@@ -24,13 +25,23 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     /// No error repeats more of the URI than an option's name: in a malformed one, any other part
     /// may be the password.
-    pub(crate) fn parse(uri: &str) -> Result<Self, Error> {
-        let url = Url::parse(uri.trim()).map_err(invalid)?;
-        let secure = match url.scheme() {
-            "amqp" => false,
-            "amqps" => true,
-            _ => return Err(invalid("it does not start with amqp:// or amqps://")),
+    pub(crate) fn parse(uri: &str, protocol: Protocol) -> Result<Self, Error> {
+        let [plain, tls] = [false, true].map(|secure| protocol.scheme(secure));
+        let invalid = |cause: &str| {
+            Error::config(format!("the RabbitMQ URI is not valid: {cause}")).with_fix(&format!(
+                "write {plain}://user:password@host:port/vhost, and percent-encode any @ : / ? # % \
+                 in the user, password and vhost"
+            ))
         };
+        let decode = |part: &str| match percent_decode_str(part).decode_utf8() {
+            Ok(text) => Ok(text.into_owned()),
+            Err(_) => Err(invalid("a percent-encoded part is not UTF-8")),
+        };
+        let url = Url::parse(uri.trim()).map_err(|cause| invalid(&cause.to_string()))?;
+        let secure = url.scheme() == tls;
+        if !secure && url.scheme() != plain {
+            return Err(invalid(&format!("it does not start with {plain}:// or {tls}://")));
+        }
         let tail = &url[url::Position::BeforePath..];
         if tail.contains(['@', '#']) {
             return Err(invalid("it has an @ or a # after the host"));
@@ -54,12 +65,12 @@ impl Endpoint {
         if vhost.len() > 255 {
             return Err(invalid("its vhost is longer than 255 bytes"));
         }
-        let options = Options::parse(url.query().unwrap_or_default(), secure)?;
+        let options = Options::parse(url.query().unwrap_or_default(), protocol, secure)?;
         if secure && !cfg!(feature = "tls") {
             return Err(crate::tls::not_built_in());
         }
-        let port = url.port().unwrap_or(if secure { 5671 } else { 5672 });
-        Ok(Self { secure, host, port, user, password, vhost, options })
+        let port = url.port().unwrap_or(protocol.standard_port(secure));
+        Ok(Self { protocol, secure, host, port, user, password, vhost, options })
     }
 
     /// The name that the broker's certificate must list.
@@ -68,20 +79,9 @@ impl Endpoint {
     }
 }
 
-fn decode(part: &str) -> Result<String, Error> {
-    let text = percent_decode_str(part).decode_utf8();
-    Ok(text.map_err(|_| invalid("a percent-encoded part is not UTF-8"))?.into_owned())
-}
-
-fn invalid(cause: impl fmt::Display) -> Error {
-    Error::config(format!("the RabbitMQ URI is not valid: {cause}")).with_fix(
-        "write amqp://user:password@host:port/vhost, and percent-encode any @ : / ? # % in the user, password and vhost",
-    )
-}
-
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if self.secure { "amqps" } else { "amqp" };
+        let scheme = self.protocol.scheme(self.secure);
         let (open, close) = if self.host.contains(':') { ("[", "]") } else { ("", "") };
         let user = utf8_percent_encode(&self.user, RESERVED);
         let vhost = utf8_percent_encode(&self.vhost, RESERVED);
@@ -94,7 +94,7 @@ mod tests {
     use super::*;
 
     fn parse(uri: &str) -> Endpoint {
-        Endpoint::parse(uri).unwrap()
+        Endpoint::parse(uri, Protocol::Amqp).unwrap()
     }
 
     #[test]
@@ -133,7 +133,7 @@ mod tests {
             "auth_mechanism=EXTERNAL",
             "ssl=false&certfile=c.pem",
         ] {
-            let Err(error) = Endpoint::parse(&format!("amqp://h?{query}")) else {
+            let Err(error) = Endpoint::parse(&format!("amqp://h?{query}"), Protocol::Amqp) else {
                 panic!("{query}")
             };
             assert!(error.fix().unwrap().contains("amqps://"), "{query}");
@@ -157,7 +157,9 @@ mod tests {
             "amqp:secret",
             "",
         ] {
-            let Err(error) = Endpoint::parse(uri) else { panic!("{uri} was accepted") };
+            let Err(error) = Endpoint::parse(uri, Protocol::Amqp) else {
+                panic!("{uri} was accepted")
+            };
             assert!(!format!("{error:#} {error:?}").contains("secret"), "{error}");
         }
     }

@@ -76,6 +76,21 @@ impl Error {
         cfg!(unix) && OUT_OF_FILES.iter().any(|sign| self.message().contains(sign))
     }
 
+    /// What a feed that publishes says of it without authentication. See [`Fault::summary`].
+    pub fn summary(&self) -> &'static str {
+        match self.kind {
+            _ if self.is_about_open_files() => "the limit on open files is reached",
+            ErrorKind::Unreachable | ErrorKind::Timeout => "cannot reach the broker",
+            ErrorKind::Tls => "cannot set up TLS to the broker",
+            ErrorKind::Login => "cannot log in to the broker",
+            _ if self.is_about_internal_exchange() => "its exchange is internal",
+            ErrorKind::Refused(403) => "the broker's user lacks a permission",
+            ErrorKind::Refused(404) => "its exchange does not exist",
+            ErrorKind::Unpublishable => "a record cannot be published",
+            _ => "cannot publish to the broker",
+        }
+    }
+
     /// Names the limit on open files, if that is the cause.
     pub(crate) fn explain_open_files(self) -> Self {
         if !self.is_about_open_files() {

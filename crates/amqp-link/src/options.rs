@@ -3,7 +3,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use crate::{Error, Tls};
+use crate::{Error, Tls, protocol::Protocol};
 
 /// amqprs sends a heartbeat every half interval, in whole seconds, and so would spin below this.
 pub(crate) const LEAST_HEARTBEAT: u64 = 2;
@@ -24,10 +24,11 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    pub(crate) fn parse(query: &str, secure: bool) -> Result<Self, Error> {
+    pub(crate) fn parse(query: &str, protocol: Protocol, secure: bool) -> Result<Self, Error> {
         if !secure && let Some((name, _)) = pairs(&query.replace(';', "&")).find(asks_for_tls) {
-            return Err(refused(&name, "asks for TLS, and amqp:// is plaintext")
-                .with_fix("start the URI with amqps://, or remove the option"));
+            let [plain, tls] = [false, true].map(|secure| protocol.scheme(secure));
+            return Err(refused(&name, &format!("asks for TLS, and {plain}:// is plaintext"))
+                .with_fix(&format!("start the URI with {tls}://, or remove the option")));
         }
         let mut options = Self::default();
         let (mut cert_file, mut key_file, mut has_mechanism) = (None, None, false);

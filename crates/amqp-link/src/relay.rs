@@ -22,7 +22,8 @@ const MAX_FRAME: u32 = 128 << 20;
 const MAX_LOGIN_FRAME: u32 = 1 << 20;
 
 /// A connection to the broker, with or without TLS.
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+/// A connected socket, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 

@@ -8,7 +8,7 @@ use crate::section::Section;
 
 /// A publisher's config for one feed, with its checks. `dispatcher-adapter-stdout` has the
 /// smallest example.
-pub trait PublisherConfig: Sized {
+pub trait PublisherConfig: Clone {
     /// What it builds.
     type Publisher: Publisher;
 
@@ -25,6 +25,12 @@ pub trait PublisherConfig: Sized {
 
     /// Names where the feed publishes. A checkpoint that was saved with another name is refused.
     fn destination(&self) -> &str;
+
+    /// The config for a command that publishes beside the feed, such as `replay`.
+    #[must_use]
+    fn for_resending(&self) -> Self {
+        self.clone()
+    }
 
     /// Makes the publisher for the feed of this name. It opens no connection.
     fn build(&self, feed: &str, target: &Target) -> Result<Self::Publisher, Fault>;

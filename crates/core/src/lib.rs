@@ -57,6 +57,7 @@ pub mod publishing;
 pub mod raw;
 mod recovery;
 mod resume;
+mod sequence;
 mod settings;
 mod snapshot;
 mod status;
@@ -81,6 +82,7 @@ pub use ports::{Deleter, Encoder, Entry, Outcome, Publisher, Source, Store, Tag}
 pub use position::{Point, Position};
 pub use recovery::Beginning;
 pub use resume::{Progress, Replay, ResumeState, Scan, Version};
+pub use sequence::{AppendLog, Numbered, Placement, Producer, Stamp};
 pub use settings::{OnPoison, OnUnroutable, Ordering, RecordKind, Settings, Start};
 pub use snapshot::{
     CollectionSnapshot, DatabaseSnapshot, SnapshotProgress, SnapshotRequest, Snapshots,

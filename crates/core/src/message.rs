@@ -118,12 +118,22 @@ pub struct Record {
     pub is_barrier: bool,
     /// A shorter message that replaces the record's only message if that is too large to send.
     pub substitute: Option<Box<Message>>,
+    /// Whether the source can give this record again with a later state of its document, so that
+    /// only its message ids tell it from other records.
+    pub body_can_change: bool,
 }
 
 impl Record {
     /// A record with no token.
     pub fn new(reference: RecordRef, messages: Result<Vec<Message>, Fault>) -> Self {
-        Self { reference, token: None, messages, is_barrier: false, substitute: None }
+        Self {
+            reference,
+            token: None,
+            messages,
+            is_barrier: false,
+            substitute: None,
+            body_can_change: false,
+        }
     }
 }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use bson::{Bson, RawDocument, RawDocumentBuf};
 
 use crate::{
-    Fault, Gap, Message, Ownership, Position, Record, RecordRef, Replay, ResumeState, Scan, Survey,
+    AppendLog, Fault, Gap, Message, Numbered, Ownership, Placement, Position, Producer, Record,
+    RecordRef, Replay, ResumeState, Scan, Survey,
 };
 
 /// Where documents come from.
@@ -157,6 +158,39 @@ pub trait Publisher: Send + 'static {
     /// matches no queue. It is asked after each `connect`.
     fn destination(&self) -> Option<String> {
         None
+    }
+
+    /// Describes the receiver if it is an append-only log. The feed then calls `append` in place of
+    /// `publish`, and every outcome must be [`Outcome::Confirmed`].
+    fn append_log(&self) -> Option<AppendLog> {
+        None
+    }
+
+    /// Takes the place of `connect` for a log that deduplicates. It returns the producer's last
+    /// message in each partition. Where the id is above the known one, it reads the stamp back from
+    /// the log; otherwise, or if that message is gone, the stamp is the default.
+    fn connect_as(
+        &mut self,
+        producer: &Producer,
+    ) -> impl Future<Output = Result<Vec<Numbered>, Fault>> + Send {
+        let _ = producer;
+        std::future::ready(Err(Fault::fatal(
+            "the publisher's log deduplicates, and it cannot connect under a name",
+        )
+        .with_fix("implement Publisher::connect_as")))
+    }
+
+    /// Queues a message for one partition of a log, and stores its stamp with it. No later message
+    /// may be stored if this one is not. The connection must fail, without a confirm, if the log
+    /// may have dropped the message because another program has sent a higher id.
+    fn append(
+        &mut self,
+        tag: Tag,
+        message: &Message,
+        placement: Placement,
+    ) -> impl Future<Output = Result<(), Fault>> + Send {
+        let _ = placement;
+        self.publish(tag, message)
     }
 
     /// Closes the connection cleanly when the feed stops.

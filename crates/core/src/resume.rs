@@ -8,7 +8,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ClusterTime, DocumentId, Fault, Position, Snapshots, Start};
+use crate::sequence::SavedProducer;
+use crate::{ClusterTime, DocumentId, Fault, Position, Snapshots, Stamp, Start};
 
 /// A feed's checkpoint.
 ///
@@ -198,6 +199,11 @@ impl TryFrom<i32> for Format {
 pub(crate) struct Extensions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) partial_record: Option<PartialRecord>,
+    /// For a deduplicating log, the stamp of the last message before the position.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) stamp: Option<Stamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) producer: Option<Box<SavedProducer>>,
 }
 
 /// A record after the position, of whose messages only the first have settled.
@@ -213,6 +219,8 @@ pub(crate) struct PartialRecord {
 #[serde(rename_all = "camelCase")]
 struct StoredExtensions {
     partial_record: Option<PartialRecord>,
+    stamp: Option<Stamp>,
+    producer: Option<Box<SavedProducer>>,
     #[serde(flatten)]
     unknown: BTreeMap<String, IgnoredAny>,
 }
@@ -221,8 +229,9 @@ impl TryFrom<StoredExtensions> for Extensions {
     type Error = String;
 
     fn try_from(stored: StoredExtensions) -> Result<Self, String> {
-        match stored.unknown.keys().next() {
-            None => Ok(Self { partial_record: stored.partial_record }),
+        let StoredExtensions { partial_record, stamp, producer, unknown } = stored;
+        match unknown.keys().next() {
+            None => Ok(Self { partial_record, stamp, producer }),
             Some(name) => {
                 Err(format!("it has the extension {name:?}, which needs a later release"))
             }

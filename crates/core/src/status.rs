@@ -14,6 +14,12 @@ pub enum Event {
     Started(Progress),
     /// The feed goes on from its checkpoint.
     Resumed(Progress),
+    /// The log has messages beyond the checkpoint, which are not sent again.
+    #[non_exhaustive]
+    AlreadyPublished {
+        /// How many.
+        messages: u64,
+    },
     /// Another instance owns the feed.
     #[non_exhaustive]
     Standby {

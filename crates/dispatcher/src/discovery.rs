@@ -17,7 +17,7 @@ pub(crate) const LISTS: &[(&str, &str)] = &[(
     "The databases to leave out, by their names or by what the pattern captures. * stands for any text.",
 )];
 /// The keys that take captures and no other placeholder.
-const PLAIN_KEYS: [&str; 2] = ["tenant", "exchange"];
+const PLAIN_KEYS: [&str; 3] = ["tenant", "exchange", "stream"];
 const TEMPLATE_KEYS: [&str; 2] = ["routing_key", "message_type"];
 
 /// A name in which `*` stands for any text. No name has a NUL.

@@ -10,7 +10,7 @@ use dispatcher_core::{Fault, OnPoison, OutboxFields, Settings, Start};
 use dispatcher_mongo_history::MongoDeleter;
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_runtime::Dispatcher;
-use dispatcher_runtime::encode::Headers;
+use dispatcher_runtime::encode::{Envelope, Headers};
 
 use crate::adapters::{
     AnyPublisherConfig, AnySource, AnySourceConfig, AnyStore, AnyStoreConfig, CentralState,
@@ -104,7 +104,12 @@ impl Feed {
             let refusal = section.invalid("database", "it is the database of [state] too");
             return Err(refusal.with_fix("give state.database a database of its own"));
         }
-        let publisher = keys.publisher.unwrap_or(PublisherName::Amqp);
+        let is_set = |key| section.origin(key).is_some();
+        if keys.publisher == PublisherName::Amqp && is_set("stream") && !is_set("exchange") {
+            let refusal =
+                section.invalid("stream", "the feed's publisher is amqp, which needs an exchange");
+            return Err(refusal.with_fix("set publisher = \"stream\""));
+        }
         let feed = Self {
             name: name.to_owned(),
             definition: BuildHasherDefault::<DefaultHasher>::default()
@@ -112,7 +117,7 @@ impl Feed {
             is_discovered: false,
             mongo: mongo.clone(),
             source: AnySourceConfig::read(keys.watch_mode, section)?,
-            publisher: AnyPublisherConfig::read(publisher, section, publishers.iter())?,
+            publisher: AnyPublisherConfig::read(keys.publisher, section, publishers.iter())?,
             store: AnyStoreConfig::read(section, state.as_ref())?,
             settings: keys.settings(section, *lease_ttl)?,
             headers: section.map("headers", Headers::new(), Headers::template)?,
@@ -146,13 +151,21 @@ impl Feed {
         self.store.build(&self.mongo, &self.keys.collection, self.publisher.destination())
     }
 
+    /// Fails if the publisher's config is incomplete.
+    pub(crate) fn validate_publisher(&self) -> Result<(), Fault> {
+        self.publisher.validate(&self.name)
+    }
+
     pub(crate) async fn check_publisher(
         &self,
         target: &Target,
         check: PublisherCheck<'_>,
     ) -> Result<Option<Finding>, Fault> {
         let uses_routing_keys = self.new_encoder(None).uses_routing_keys();
-        self.publisher.check((&self.name, target), uses_routing_keys, check).await
+        let resending =
+            matches!(check, PublisherCheck::Target).then(|| self.publisher.for_resending(target));
+        let publisher = resending.as_ref().unwrap_or(&self.publisher);
+        publisher.check((&self.name, target), uses_routing_keys, check).await
     }
 
     /// `None` for a whole database.
@@ -195,6 +208,15 @@ impl Feed {
             let fix =
                 "set publish = \"events\" or \"outbox\", or message_type = \"\" for this feed";
             ("message_type", "it applies to events only, from an event store or an outbox", fix)
+        } else if keys.envelope == Some(Envelope::MassTransit)
+            && keys.publisher == PublisherName::Stream
+        {
+            let fix = "choose another envelope, or set publisher = \"amqp\" for this feed";
+            (
+                "envelope",
+                "MassTransit needs an exchange for each message type, and a stream has none",
+                fix,
+            )
         } else if self.deletes() && self.outbox.is_none() {
             let fix = "set publish = \"outbox\", or after_delivery = \"keep\" for this feed";
             ("after_delivery", "only an outbox's documents can be deleted", fix)

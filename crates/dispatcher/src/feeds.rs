@@ -221,7 +221,7 @@ impl Feeds {
     /// Fails if a publisher's config is missing or wrong. Operations that publish nothing work
     /// without that config.
     pub fn validate_publishers(&self) -> Result<(), Fault> {
-        self.with_examples().try_for_each(|feed| feed.dispatcher().map(drop))
+        self.with_examples().try_for_each(Feed::validate_publisher)
     }
 }
 

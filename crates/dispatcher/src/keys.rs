@@ -20,7 +20,8 @@ pub(crate) struct FeedKeys {
     pub(crate) tenant: Option<String>,
     #[serde(default)]
     pub(crate) watch_mode: WatchMode,
-    pub(crate) publisher: Option<PublisherName>,
+    #[serde(default)]
+    pub(crate) publisher: PublisherName,
     #[serde(default)]
     pub(crate) publish: Content,
     pub(crate) envelope: Option<Envelope>,
@@ -68,7 +69,7 @@ impl Keys for FeedKeys {
         ),
         (
             "publisher",
-            "Where messages go. stdout writes them as lines of JSON, and needs the Cargo feature of that name.",
+            "Where messages go. amqp publishes to an exchange, and stream to a RabbitMQ stream. stdout writes them as lines of JSON, and needs the Cargo feature of that name.",
         ),
         (
             "publish",
@@ -100,7 +101,7 @@ impl Keys for FeedKeys {
         ),
         (
             "ordering",
-            "stream keeps the order within each stream, and across streams unless the broker refuses a message. keyed keeps only the order within each stream, and is much faster. pipelined can reorder a stream when the broker refuses a message. Unset, it is keyed for an outbox, and otherwise stream.",
+            "stream keeps the order within each stream, and across streams unless the broker refuses a message. keyed keeps only the order within each stream, and is much faster. pipelined can reorder a stream when the broker refuses a message. Unset, it is keyed for an outbox, and otherwise stream. A RabbitMQ stream always gets the source's order.",
         ),
         ("max_in_flight", "The most messages that await the broker's confirm."),
         ("max_in_flight_bytes", "The most bytes of messages that this feed holds in memory."),

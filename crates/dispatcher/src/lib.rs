@@ -64,6 +64,10 @@ pub use dispatcher_adapter_mongo_changestream::{
 };
 #[cfg(feature = "oplog")]
 pub use dispatcher_adapter_mongo_oplog::OplogSource;
+#[cfg(feature = "stream")]
+pub use dispatcher_adapter_rabbitmq_stream::StreamPublisher;
+#[cfg(all(feature = "stream", not(feature = "amqp")))]
+pub use dispatcher_adapter_rabbitmq_stream::{Connector, Tls};
 #[cfg(feature = "stdout")]
 pub use dispatcher_adapter_stdout::StdoutPublisher;
 #[cfg(feature = "amqp")]

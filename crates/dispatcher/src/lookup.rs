@@ -3,6 +3,7 @@
 use dispatcher_core::{Fault, Message, Record};
 use dispatcher_mongo_history::IdLookup;
 
+use crate::adapters::PublisherName;
 use crate::feed::Feed;
 
 impl Feed {
@@ -25,7 +26,7 @@ impl Feed {
             return Err(Fault::poison(cause)
                 .with_fix("raise max_message_size, on the broker and in the feed"));
         }
-        if !self.uses_stdout() {
+        if self.keys.publisher == PublisherName::Amqp {
             for message in &mut messages {
                 message.exchange.get_or_insert_with(|| self.publisher.destination().to_owned());
             }

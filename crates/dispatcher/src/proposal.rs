@@ -33,6 +33,7 @@ struct Given {
     database: String,
     collection: Option<String>,
     exchange: Option<String>,
+    stream: Option<String>,
     #[serde(default)]
     publish: Content,
 }
@@ -54,7 +55,7 @@ impl Proposal {
     /// changes nothing.
     pub async fn discover(config: &Config) -> Result<Self, Fault> {
         let (link, section) = (MongoLink::from_config(config)?, config.section("feed"));
-        let Given { database, collection, exchange, mut publish } = section.read()?;
+        let Given { database, collection, exchange, stream, mut publish } = section.read()?;
         check_database_name(&section, &database)?;
         if let Some(collection) = &collection {
             MongoLink::check_collection_name(&section, "collection", collection)?;
@@ -123,7 +124,7 @@ impl Proposal {
                 _ => {}
             }
         }
-        if exchange.is_none() {
+        if exchange.is_none() && stream.is_none() {
             let name = match publish {
                 Content::Commits => COMMITS_EXCHANGE.to_owned(),
                 Content::Events | Content::Outbox => format!("{database}.events"),

@@ -68,7 +68,7 @@ impl Feed {
         stop: impl Future<Output = Fault>,
     ) -> Result<Redrive, Fault> {
         let store = self.own_quarantine().await?;
-        self.dispatcher().map(drop)?;
+        self.validate_publisher()?;
         let records = match id {
             Some(id) => vec![self.find_quarantined(&store, id).await?],
             None => every_record(&store).await?,

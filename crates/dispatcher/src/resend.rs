@@ -70,7 +70,8 @@ impl Feed {
     ) -> Result<Resend, Fault> {
         settings.start = Start::Now;
         let holds = settings.on_unroutable == OnUnroutable::Hold;
-        let dispatcher = self.publisher.dispatcher((&self.name, target), source, store, encoder)?;
+        let publisher = self.publisher.for_resending(target);
+        let dispatcher = publisher.dispatcher((&self.name, target), source, store, encoder)?;
         let dispatcher = dispatcher.name(&*self.name).settings(settings);
         Ok(Resend { counter: Counter { handle: dispatcher.handle(), holds }, dispatcher })
     }

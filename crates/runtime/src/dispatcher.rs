@@ -89,11 +89,12 @@ impl Dispatcher {
 
     async fn drive(self) -> Result<(), Fault> {
         let handle = &self.handle.0;
-        let deletes = self.ports.has_deleter();
+        let (deletes, append_log) = (self.ports.has_deleter(), self.ports.append_log);
         let mut workers = self.ports.start(handle.started_at(), self.settings.max_in_flight.get());
         let mut share = self.budget.share();
         let mut log = Log::new(&self.settings);
         let machine = Machine::new(self.settings, fastrand::u64(..));
+        let machine = append_log.into_iter().fold(machine, Machine::appending);
         *handle.machine() = if deletes { machine.deleting() } else { machine };
         let timer = sleep_until(Instant::now());
         tokio::pin!(timer);
@@ -145,7 +146,7 @@ fn act(
             Action::Source(call, request) => workers.ask_source(call, request),
             Action::Store(call, request) => workers.ask_store(call, request),
             Action::Delete(call, ids) => workers.ask_deleter(call, ids),
-            Action::Connect(call) => workers.connect(call),
+            Action::Connect(call) => workers.connect(call, machine.producer()),
             Action::Publish(publish) => workers.publish(publish),
             Action::Report(event) => events.push(event),
             Action::Exit(result) => return Some(result),

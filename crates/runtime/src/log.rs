@@ -61,6 +61,10 @@ impl Log {
                 )
             }
             Event::Resumed(progress) => info!("resumed {}", describe(progress)),
+            Event::AlreadyPublished { messages, .. } => info!(
+                messages,
+                "passing over messages beyond the checkpoint that are already in the stream"
+            ),
             Event::Standby { owner, .. } => {
                 info!(owner, "on standby, since another instance holds the feed's lease")
             }

@@ -7,7 +7,9 @@ use bson::Bson;
 use dispatcher_core::machine::{
     Call, Fact, Item, Publish, Receiver, SourceReply, SourceRequest, StoreReply, StoreRequest,
 };
-use dispatcher_core::{Deleter, Encoder, Entry, Fault, FaultClass, Publisher, Source, Store};
+use dispatcher_core::{
+    AppendLog, Deleter, Encoder, Entry, Fault, FaultClass, Producer, Publisher, Source, Store,
+};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -28,6 +30,7 @@ type Requests<T> = watch::Receiver<Option<(Call, T)>>;
 pub(crate) struct Ports {
     required: Box<dyn FnOnce(Channels) -> [Task; 3] + Send>,
     deleter: Option<DeleterTask>,
+    pub(crate) append_log: Option<AppendLog>,
 }
 
 type DeleterTask = Box<dyn FnOnce(Requests<Vec<Bson>>, Facts) -> Task + Send>;
@@ -37,11 +40,13 @@ struct Channels {
     facts: Facts,
     source: Requests<SourceRequest>,
     store: Requests<StoreRequest>,
-    links: watch::Receiver<Option<(Call, SendQueue)>>,
+    links: Requests<LinkRequest>,
 }
 
 /// The receiving end of one link's queue, which the publisher's task takes out.
 type SendQueue = std::sync::Arc<std::sync::Mutex<Option<mpsc::Receiver<Publish>>>>;
+
+type LinkRequest = (SendQueue, Option<Producer>);
 
 /// The running tasks. Dropping this cancels them.
 pub(crate) struct Workers {
@@ -50,7 +55,7 @@ pub(crate) struct Workers {
     source: watch::Sender<Option<(Call, SourceRequest)>>,
     store: watch::Sender<Option<(Call, StoreRequest)>>,
     deleter: watch::Sender<Option<(Call, Vec<Bson>)>>,
-    links: watch::Sender<Option<(Call, SendQueue)>>,
+    links: watch::Sender<Option<(Call, LinkRequest)>>,
     queue: Option<mpsc::Sender<Publish>>,
     queue_size: usize,
 }
@@ -62,6 +67,7 @@ impl Ports {
         store: impl Store,
         encoder: impl Encoder,
     ) -> Self {
+        let append_log = publisher.append_log();
         let required = Box::new(|channels: Channels| -> [Task; 3] {
             [
                 Box::pin(serve(
@@ -81,7 +87,7 @@ impl Ports {
                 )),
             ]
         });
-        Self { required, deleter: None }
+        Self { required, deleter: None, append_log }
     }
 
     pub(crate) fn set_deleter(&mut self, deleter: impl Deleter) {
@@ -129,9 +135,9 @@ impl Workers {
         self.deleter.send_replace(Some((call, ids)));
     }
 
-    pub(crate) fn connect(&mut self, call: Call) {
+    pub(crate) fn connect(&mut self, call: Call, producer: Option<Producer>) {
         let (sender, receiver) = mpsc::channel(self.queue_size);
-        self.links.send_replace(Some((call, SendQueue::new(Some(receiver).into()))));
+        self.links.send_replace(Some((call, (SendQueue::new(Some(receiver).into()), producer))));
         self.queue = Some(sender);
     }
 
@@ -273,12 +279,12 @@ struct PublisherWorker<P> {
 }
 
 impl<P: Publisher> Worker for PublisherWorker<P> {
-    type Request = SendQueue;
+    type Request = LinkRequest;
 
     /// Lives as long as the link, and answers with what ended it.
-    async fn answer(&mut self, call: Call, queue: SendQueue) -> Fact {
+    async fn answer(&mut self, call: Call, (queue, producer): LinkRequest) -> Fact {
         let queue = queue.lock().ok().and_then(|mut queue| queue.take());
-        let Err(fault) = self.run_link(call, queue).await;
+        let Err(fault) = self.run_link(call, queue, producer).await;
         Fact::Link(call, Err(fault))
     }
 
@@ -292,6 +298,7 @@ impl<P: Publisher> PublisherWorker<P> {
         &mut self,
         call: Call,
         queue: Option<mpsc::Receiver<Publish>>,
+        producer: Option<Producer>,
     ) -> Result<std::convert::Infallible, Fault> {
         let abandoned = || {
             Fault::transient(
@@ -300,8 +307,12 @@ impl<P: Publisher> PublisherWorker<P> {
             )
         };
         let mut queue = queue.ok_or_else(abandoned)?;
-        self.publisher.connect().await?;
+        let last_messages = match &producer {
+            Some(producer) => self.publisher.connect_as(producer).await?,
+            None => self.publisher.connect().await.map(|()| Vec::new())?,
+        };
         let receiver = Receiver {
+            last_messages,
             size_limit: self.publisher.max_message_size(),
             destination: self.publisher.destination(),
         };
@@ -338,17 +349,24 @@ impl<P: Publisher> PublisherWorker<P> {
         }
     }
 
-    async fn send(&mut self, Publish { tag, message, before }: Publish) -> Result<(), Fault> {
+    async fn send(&mut self, publish: Publish) -> Result<(), Fault> {
+        let Publish { tag, message, placement, before } = publish;
         self.publisher.ready().await?;
         if self.started_at.elapsed() >= before {
             return Err(Fault::transient(
                 "the lease ran out with messages waiting; the feed's next owner will send them",
             ));
         }
-        match self.publisher.publish(tag, &message).await {
+        let result = match placement {
+            Some(placement) => self.publisher.append(tag, &message, placement).await,
+            None => self.publisher.publish(tag, &message).await,
+        };
+        match result {
             Err(fault) if fault.class() == FaultClass::Poison => {
                 let _ = self.facts.send(Fact::Rejected(tag, fault)).await;
-                Ok(())
+                let gap =
+                    "the feed reconnects, so that no message passes one that cannot be published";
+                placement.map_or(Ok(()), |_| Err(Fault::transient(gap)))
             }
             result => result,
         }

@@ -103,9 +103,11 @@ impl Checkpoint {
         Some(state)
     }
 
-    pub(super) fn save_failed(&mut self) {
-        self.need = Need::Soon;
-        self.asked_at = None;
+    /// A feed without a position saves as soon as it has one.
+    pub(super) fn save_at_once(&mut self) {
+        if self.settled.is_some() {
+            (self.need, self.asked_at) = (Need::Soon, None);
+        }
     }
 
     /// Whether this was the feed's first checkpoint.

@@ -5,12 +5,13 @@ use bson::Bson;
 use super::link::refusal;
 use super::protocol::{Action, Call, Publish, Receiver, SourceReply};
 use super::scheduler::{Next, Poison, Scheduler};
+use super::sequence::Sequencer;
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
 use crate::{
-    Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, RecordId, RecordKind,
-    Settings, Tag,
+    Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, Placement, RecordId,
+    RecordKind, Settings, Tag,
 };
 
 impl Machine {
@@ -29,16 +30,41 @@ impl Machine {
     }
 
     pub(super) fn poll_connect(&mut self) -> Option<Action> {
-        self.session()?.checkpoint.saved_at().filter(|_| self.is_running())?;
+        let session = self.session().filter(|_| self.is_running())?;
+        let may_connect = session.sequencer.as_ref().is_none_or(Sequencer::may_connect);
+        session.checkpoint.saved_at().filter(|_| may_connect)?;
         self.link.poll_connect(&mut self.calls, self.now).map(Action::Connect)
     }
 
+    /// Settles, without sending them, the messages that a log is known to have.
     pub(super) fn poll_publish(&mut self) -> Option<Action> {
+        loop {
+            let action = self.next_attempt()?;
+            let Action::Publish(mut publish) = action else { return Some(action) };
+            let session = self.session_mut()?;
+            let Some(place) = session.scheduler.place(publish.tag) else {
+                return Some(Action::Publish(publish));
+            };
+            match session.sequencer.as_mut().map(|sequencer| sequencer.send(place)) {
+                Some(None) => self.settle(publish.tag, Outcome::Confirmed, false),
+                number => {
+                    let (partition, number) = (place.partition, number.flatten());
+                    publish.placement = Some(Placement { partition, number });
+                    return Some(Action::Publish(publish));
+                }
+            }
+            self.review_delivery();
+        }
+    }
+
+    fn next_attempt(&mut self) -> Option<Action> {
         self.waits_for_key = false;
         let (running, draining) = (self.is_running(), self.is_draining());
         let Role::Owner(session) = &mut self.role else { return None };
         let before = self.lease.ends_at();
-        if !(running || draining) || self.now >= before || session.poison.is_some() {
+        let waits =
+            session.poison.is_some() || !session.sequencer.as_ref().is_none_or(Sequencer::may_send);
+        if !(running || draining) || self.now >= before || waits {
             return None;
         }
         // A broker that is away may come back with a higher limit.
@@ -96,7 +122,12 @@ impl Machine {
                 }
                 self.last_tag.0 += 1;
                 let message = scheduler.send(message, self.last_tag, self.now)?;
-                Some(Action::Publish(Publish { tag: self.last_tag, message, before }))
+                Some(Action::Publish(Publish {
+                    tag: self.last_tag,
+                    message,
+                    placement: None,
+                    before,
+                }))
             }
         }
     }
@@ -108,6 +139,10 @@ impl Machine {
         }
         match reply {
             Ok(SourceReply::Surveyed(survey)) => {
+                if let Some(comparison) = session.sequencer.as_mut().and_then(Sequencer::comparison)
+                {
+                    comparison.source_time = Some(survey.now.time);
+                }
                 let event = session.reader.begin(survey, &mut session.scheduler, self.now);
                 self.counters.replays += u64::from(matches!(event, Some(Event::Fallback(_))));
                 self.events.extend(event);
@@ -127,12 +162,29 @@ impl Machine {
     pub(super) fn on_link(&mut self, call: Call, result: Result<Receiver, Fault>) {
         match result {
             _ if !self.link.is_current(call) => {}
-            Ok(receiver) => self.link.connected(call, receiver),
+            Ok(mut receiver) => {
+                let last_messages = std::mem::take(&mut receiver.last_messages);
+                self.link.connected(call, receiver);
+                self.review_last_messages(&last_messages);
+            }
             Err(fault) => self.lose_link(fault),
         }
     }
 
     pub(super) fn on_outcome(&mut self, tag: Tag, outcome: Outcome) {
+        let Role::Owner(session) = &mut self.role else { return };
+        match (session.scheduler.place(tag), &mut session.sequencer) {
+            // A later message must not pass this one.
+            (Some(_), _) if outcome != Outcome::Confirmed => {
+                return self.lose_link(Fault::transient("the stream did not take a message"));
+            }
+            (Some(place), Some(sequencer)) => sequencer.confirmed(place),
+            _ => {}
+        }
+        self.settle(tag, outcome, true);
+    }
+
+    fn settle(&mut self, tag: Tag, outcome: Outcome, was_sent: bool) {
         let Role::Owner(session) = &mut self.role else { return };
         let outcome = match outcome {
             Outcome::Refused => Some(outcome),
@@ -170,7 +222,7 @@ impl Machine {
         let ends_refusals = session.scheduler.ends_refusals(tag);
         if let Some(settled) = session.scheduler.settle(tag, outcome, self.now) {
             self.link.confirmed(ends_refusals);
-            self.counters.published += 1;
+            self.counters.published += u64::from(was_sent);
             self.counters.delivery.observe(self.now - settled.read_at);
             // In a keyed feed, this may be a repeat of a record from before the refused one.
             session.has_freed_memory &= self.settings.ordering == Ordering::Keyed;

@@ -82,7 +82,8 @@ impl Link {
         self.retry.failed(fault, now);
     }
 
-    /// The next lease needs a new link, since the same ids may still be in flight on this link.
+    /// Asks for a new link without a failure. The next lease needs one, since the same ids may still
+    /// be in flight on this link.
     pub(super) fn abandon(&mut self) {
         self.state = State::Down;
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::protocol::Item;
-use super::reader::{LARGEST_READ, Reader};
+use super::reader::LARGEST_READ;
 use super::scheduler::Scheduler;
 use super::state::{LeaderSession, Machine, Role};
 use super::turn::Turn;
@@ -73,6 +73,7 @@ impl Machine {
     /// Hands a read to the scheduler, or drops it if the budget has no room for it.
     pub(super) fn on_read(&mut self, items: Vec<Item>) {
         let Role::Owner(session) = &mut self.role else { return };
+        let Some(items) = session.compare(items, self.now) else { return };
         let bytes = items.iter().map(Scheduler::cost).sum();
         if bytes > self.allowance.largest_read
             && matches!(session.turn, Turn::Unneeded)
@@ -116,12 +117,10 @@ impl Machine {
             && self.link.refusal().is_some()
             && scheduler.waiting_since().is_some_and(|at| self.now >= at + hold_time)
         {
-            let settled = session.settled().cloned();
-            session.reader = Reader::new(settled, &self.settings, self.seed, self.now);
+            self.rewind();
+            let Role::Owner(session) = &mut self.role else { return };
             session.reader.paused_until = self.now + REFUSED_PAUSE;
-            session.scheduler =
-                Scheduler::new(&self.settings, scheduler.partial_record(self.deletes));
-            (session.turn, session.has_freed_memory) = (Turn::Unneeded, true);
+            session.has_freed_memory = true;
         }
     }
 }

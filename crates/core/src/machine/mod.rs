@@ -16,6 +16,7 @@
 //! assert!(matches!(machine.poll_action(), Some(Action::Store(_, StoreRequest::Load))));
 //! ```
 
+mod appending;
 mod checkpoint;
 mod cleanup;
 mod deletions;
@@ -28,6 +29,7 @@ mod protocol;
 mod reader;
 mod retry;
 mod scheduler;
+mod sequence;
 mod stall;
 mod state;
 mod step;

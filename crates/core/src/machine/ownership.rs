@@ -5,8 +5,10 @@ use super::deletions::Deletions;
 use super::protocol::{Action, Call, StoreReply, StoreRequest};
 use super::reader::Reader;
 use super::scheduler::Scheduler;
+use super::sequence::{Numbering, Sequencer};
 use super::state::{ACQUIRE_WAIT_ON_STOP, DRAIN_TIME, LeaderSession, Machine, Role, RunState};
 use super::turn::Turn;
+use crate::resume::Extensions;
 use crate::{Event, Fault, FaultClass, Ownership, RecordKind, ResumeState, Uptime};
 
 impl Machine {
@@ -79,6 +81,8 @@ impl Machine {
                     let mut state = session.checkpoint.begin_save(now)?;
                     state.extensions.partial_record =
                         session.scheduler.partial_record(self.deletes);
+                    state.extensions.producer =
+                        session.sequencer.as_ref().map(|sequencer| sequencer.to_save().into());
                     return Some(StoreRequest::Save(state));
                 }
                 if !leaving {
@@ -115,8 +119,14 @@ impl Machine {
 
     fn on_loaded(&mut self, mut state: Option<ResumeState>) {
         let Role::Loading = self.role else { return };
-        let partial_record =
-            state.as_mut().and_then(|state| state.extensions.partial_record.take());
+        let deduplicating = self.log.filter(|log| log.deduplicates);
+        let saved = state.as_mut().map(|state| std::mem::take(&mut state.extensions));
+        let Extensions { partial_record, stamp, producer } = saved.unwrap_or_default();
+        let stamp = deduplicating.and(stamp);
+        state.iter_mut().for_each(|state| state.extensions.stamp = stamp);
+        let seed = self.seed.wrapping_add(self.now.as_nanos() as u64);
+        let mut sequencer =
+            deduplicating.map(|log| Sequencer::new(log, producer.map(|saved| *saved), seed));
         let stored_epoch = state.as_ref().map_or(0, |state| state.version.epoch);
         let epoch = self.lease.epoch().unwrap_or(stored_epoch.saturating_add(1));
         self.events.extend(state.as_ref().map(|state| Event::Resumed(state.progress.clone())));
@@ -124,12 +134,19 @@ impl Machine {
         let is_restored = self.last_saved.take() > state.as_ref().map(|state| state.version);
         if is_restored && self.settings.records == RecordKind::Changes {
             reader.fall_back(Fault::position_lost("the checkpoint was restored from a backup"));
+            sequencer.iter_mut().for_each(Sequencer::forbid_comparison);
         }
+        let mut checkpoint = Checkpoint::new(state, epoch, &self.settings, self.seed, self.now);
+        if sequencer.is_some() {
+            checkpoint.save_at_once();
+        }
+        let numbering = self.log.map(|log| Numbering::new(log, stamp.unwrap_or_default()));
         self.role = Role::Owner(Box::new(LeaderSession {
             reader,
-            scheduler: Scheduler::new(&self.settings, partial_record),
+            scheduler: Scheduler::new(&self.settings, partial_record, numbering),
             deletions: Deletions::new(self.seed.rotate_left(48)),
-            checkpoint: Checkpoint::new(state, epoch, &self.settings, self.seed, self.now),
+            checkpoint,
+            sequencer,
             poison: None,
             reported_stall: None,
             just_renewed: false,
@@ -147,12 +164,22 @@ impl Machine {
             }
             StoreRequest::Save(state) => {
                 self.last_saved = Some(state.version);
+                if let (Some(sequencer), Some(saved)) =
+                    (&mut session.sequencer, &state.extensions.producer)
+                {
+                    sequencer.saved(saved);
+                }
                 if session.checkpoint.saved(self.now) {
                     self.events.push_back(Event::Started(state.progress));
                 }
             }
             StoreRequest::Quarantine(record, reason) => {
                 let Some(poison) = session.poison.take() else { return };
+                if let (Some(sequencer), Some(place)) =
+                    (&mut session.sequencer, session.scheduler.last_place(poison.id))
+                {
+                    sequencer.quarantined(place);
+                }
                 session.scheduler.skip_poison(poison.id);
                 session.checkpoint.message_settled(true);
                 self.counters.quarantined += 1;
@@ -182,7 +209,7 @@ impl Machine {
             (FaultClass::Transient, role) => {
                 match (request, role) {
                     (StoreRequest::Save(_), Role::Owner(session)) => {
-                        session.checkpoint.save_failed()
+                        session.checkpoint.save_at_once()
                     }
                     (StoreRequest::Acquire(_) | StoreRequest::Renew(_), _) => {
                         self.lease.failed(&fault, self.now)

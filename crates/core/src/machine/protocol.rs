@@ -6,8 +6,8 @@ use std::time::Duration;
 use bson::Bson;
 
 use crate::{
-    Beginning, Encoder, Entry, Event, Fault, Message, Outcome, Ownership, Position, Record,
-    RecordRef, Replay, ResumeState, Scan, Survey, Tag, Uptime,
+    Beginning, Encoder, Entry, Event, Fault, Message, Numbered, Outcome, Ownership, Placement,
+    Position, Record, RecordRef, Replay, ResumeState, Scan, Survey, Tag, Uptime,
 };
 
 /// Pairs a request with its reply. It is never reused, so a late reply changes nothing.
@@ -72,6 +72,8 @@ pub struct Receiver {
     pub size_limit: Option<usize>,
     /// Where messages go.
     pub destination: Option<String>,
+    /// For a log that deduplicates, the producer's last message in each partition.
+    pub last_messages: Vec<Numbered>,
 }
 
 /// Something to do outside.
@@ -101,6 +103,8 @@ pub struct Publish {
     pub tag: Tag,
     /// What to publish.
     pub message: Arc<Message>,
+    /// Where it goes, for an [`appending`](super::Machine::appending) machine.
+    pub placement: Option<Placement>,
     /// When the lease ends. A process can be paused while the attempt waits in a queue. If the
     /// message is still unsent at this time, do not send it, and report the link as failed.
     pub before: Uptime,

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::retry::Retry;
 use super::scheduler::Scheduler;
+use super::sequence::Comparison;
 use super::{Call, Item, SourceRequest};
 use crate::{
-    Beginning, Event, Fault, FaultClass, Progress, RecordRef, ResumeState, Settings, Survey, Uptime,
+    Beginning, Event, Fault, FaultClass, Progress, Record, RecordRef, ResumeState, Settings, Start,
+    Survey, Uptime,
 };
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
@@ -17,11 +19,43 @@ const OVERDUE_READ: Duration = Duration::from_secs(5);
 /// An idle MongoDB writes to its oplog every 10 to 20 s.
 const LONGEST_UNCHANGED_POSITION: Duration = Duration::from_secs(30);
 
+/// Takes what the reader has read.
+pub(super) trait Intake {
+    fn push_record(&mut self, record: Record, now: Uptime);
+
+    fn push_position(&mut self, _: &ResumeState) {}
+
+    /// The source has passed the place where the checkpoint's partial record would have been.
+    fn forget_partial_record(&mut self) {}
+}
+
+impl Intake for Scheduler {
+    fn push_record(&mut self, record: Record, now: Uptime) {
+        self.push_record(record, now);
+    }
+
+    fn push_position(&mut self, state: &ResumeState) {
+        self.push_position(state.clone());
+    }
+
+    fn forget_partial_record(&mut self) {
+        self.forget_partial_record();
+    }
+}
+
+impl Intake for Comparison {
+    fn push_record(&mut self, record: Record, _: Uptime) {
+        self.push_record(record);
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Reader {
     settings: Settings,
     stage: Stage,
     open: bool,
+    /// Whether it asks for the source's present time before it opens the source.
+    asks_for_time: bool,
     /// Whether no record has been read since the last position.
     is_at_position: bool,
     /// The call in progress, and the bytes that it may bring.
@@ -69,6 +103,7 @@ impl Reader {
             stage: checkpoint
                 .map_or(Stage::Beginning(Beginning::new_feed(settings.start), None), Stage::At),
             open: false,
+            asks_for_time: false,
             is_at_position: true,
             busy: None,
             read_size: SMALLEST_READ,
@@ -99,6 +134,9 @@ impl Reader {
         let mut bytes = 0;
         let request = match &self.stage {
             Stage::Ended(_) => return None,
+            Stage::At(_) if self.asks_for_time => {
+                SourceRequest::Survey(Beginning::Chosen(Start::Now))
+            }
             Stage::At(_) if self.open => {
                 bytes = room?.min(self.read_size).max(SMALLEST_READ);
                 SourceRequest::Read(bytes)
@@ -120,23 +158,25 @@ impl Reader {
         self.busy.take_if(|(busy, _)| *busy == call).is_some()
     }
 
+    pub(super) fn ask_for_time(&mut self) {
+        self.asks_for_time = true;
+    }
+
     pub(super) fn opened(&mut self) {
         (self.open, self.is_at_position) = (true, true);
     }
 
-    /// Hands what was read to the scheduler, and gives what there is to report.
+    /// Hands what was read to `intake`, and gives what there is to report.
     pub(super) fn read(
         &mut self,
         items: Vec<Item>,
-        scheduler: &mut Scheduler,
+        intake: &mut impl Intake,
         now: Uptime,
     ) -> Vec<Event> {
         self.retry.succeeded();
         self.last_read_at = now;
-        let before = scheduler.held.bytes;
-        let events = self.take(items, scheduler, now);
-        self.read_size = (2 * (scheduler.held.bytes - before)).min(LARGEST_READ);
-        events
+        self.read_size = (2 * items.iter().map(Scheduler::cost).sum::<usize>()).min(LARGEST_READ);
+        self.take(items, intake, now)
     }
 
     /// Opens the source again to repeat the last read, unless earlier records would be repeated
@@ -208,7 +248,7 @@ impl Reader {
         self.unchanged_since.filter(|since| now >= *since + LONGEST_UNCHANGED_POSITION).or(silent)
     }
 
-    fn take(&mut self, items: Vec<Item>, scheduler: &mut Scheduler, now: Uptime) -> Vec<Event> {
+    fn take(&mut self, items: Vec<Item>, intake: &mut impl Intake, now: Uptime) -> Vec<Event> {
         let mut events = Vec::new();
         let Stage::At(head) = &mut self.stage else { return events };
         self.unchanged_since = match (items.as_slice(), &head.progress) {
@@ -236,14 +276,14 @@ impl Reader {
                     if record.messages.as_ref().is_ok_and(Vec::is_empty) {
                         events.push(Event::Skipped(record.reference));
                     } else {
-                        scheduler.push_record(record, now);
+                        intake.push_record(record, now);
                     }
                     continue;
                 }
                 (Item::Position(position), Progress::Live(last)) => {
                     *last = position;
                     if !self.is_at_position {
-                        scheduler.forget_partial_record();
+                        intake.forget_partial_record();
                     }
                 }
                 (Item::Position(position), Progress::Replay(replay)) => replay.boundary = position,
@@ -251,7 +291,7 @@ impl Reader {
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
                     self.last_scanned = None;
-                    scheduler.tracker.push_position(head.clone());
+                    intake.push_position(head);
                     self.open = false;
                     events.push(Event::Replayed);
                     break;
@@ -264,7 +304,7 @@ impl Reader {
                 (Item::Position(_) | Item::Scanned(_), _) => continue,
             }
             self.is_at_position = true;
-            scheduler.tracker.push_position(head.clone());
+            intake.push_position(head);
         }
         events
     }
@@ -282,12 +322,13 @@ impl Reader {
         scheduler: &mut Scheduler,
         now: Uptime,
     ) -> Option<Event> {
+        self.asks_for_time = false;
         let Stage::Beginning(beginning, loss) = &mut self.stage else { return None };
         let loss = loss.take();
         match beginning.decide(survey, &self.settings) {
             Ok(progress) => {
                 let head = ResumeState::new(progress);
-                scheduler.tracker.push_position(head.clone());
+                scheduler.push_position(head.clone());
                 self.stage = Stage::At(head);
                 loss.map(Event::Fallback)
             }

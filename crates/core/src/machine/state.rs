@@ -10,8 +10,12 @@ use super::protocol::{Allowance, Call, StoreRequest};
 use super::reader::Reader;
 use super::retry::Retry;
 use super::scheduler::{Poison, Scheduler};
+use super::sequence::{Numbering, Sequencer};
 use super::turn::Turn;
-use crate::{Event, Fault, LeaseKeeper, ResumeState, Settings, Status, Tag, Uptime, Version};
+use crate::{
+    AppendLog, Event, Fault, LeaseKeeper, ResumeState, Settings, Stamp, Status, Tag, Uptime,
+    Version,
+};
 
 /// How long a stop waits to learn whether it has just gained a lease that it should release.
 pub(super) const ACQUIRE_WAIT_ON_STOP: Duration = Duration::from_secs(1);
@@ -29,6 +33,8 @@ pub struct Machine {
     pub(super) settings: Settings,
     /// Whether delivered documents are deleted.
     pub(super) deletes: bool,
+    /// The receiver, if it is an append-only log.
+    pub(super) log: Option<AppendLog>,
     pub(super) seed: u64,
     pub(super) now: Uptime,
     pub(super) calls: Call,
@@ -68,6 +74,8 @@ pub(super) struct LeaderSession {
     pub(super) scheduler: Scheduler,
     pub(super) deletions: Deletions,
     pub(super) checkpoint: Checkpoint,
+    /// `None` unless the receiver is a log that deduplicates.
+    pub(super) sequencer: Option<Sequencer>,
     /// The record that waits to be quarantined.
     pub(super) poison: Option<Box<Poison>>,
     /// The kind of the present stall, once it has been reported.
@@ -93,6 +101,11 @@ impl LeaderSession {
         self.deletions.newest_position().or(self.checkpoint.settled())
     }
 
+    /// The stamp of the last message before the [`settled`](Self::settled) position.
+    pub(super) fn settled_stamp(&self) -> Stamp {
+        self.settled().and_then(|state| state.extensions.stamp).unwrap_or_default()
+    }
+
     /// Whether the source is open, and few enough documents wait to be deleted.
     pub(super) fn can_read(&self) -> bool {
         self.reader.is_open() && !self.deletions.is_full()
@@ -113,6 +126,7 @@ impl Machine {
             lease: LeaseKeeper::new(settings.lease_ttl),
             settings,
             deletes: false,
+            log: None,
             seed,
             now: Uptime::ZERO,
             calls: Call::default(),
@@ -144,6 +158,25 @@ impl Machine {
             Role::Owner(session) => Some(session),
             _ => None,
         }
+    }
+
+    pub(super) fn session_mut(&mut self) -> Option<&mut LeaderSession> {
+        match &mut self.role {
+            Role::Owner(session) => Some(session),
+            _ => None,
+        }
+    }
+
+    /// Drops all that has been read, to read it again from the settled position. No message may be
+    /// in flight.
+    pub(super) fn rewind(&mut self) {
+        let Role::Owner(session) = &mut self.role else { return };
+        let numbering = self.log.map(|log| Numbering::new(log, session.settled_stamp()));
+        let partial_record = session.scheduler.partial_record(self.deletes);
+        session.reader =
+            Reader::new(session.settled().cloned(), &self.settings, self.seed, self.now);
+        session.scheduler = Scheduler::new(&self.settings, partial_record, numbering);
+        session.turn = Turn::Unneeded;
     }
 
     /// Begins to stop: drain, save, release. The first fault is the one that counts.

@@ -29,6 +29,7 @@ impl Machine {
             Fact::Broken(fault) => self.stop(Some(fault)),
             Fact::Stop => self.stop(None),
         }
+        self.review_comparison();
         self.review_delivery();
         self.review_memory();
     }

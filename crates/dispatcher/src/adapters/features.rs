@@ -4,10 +4,15 @@ use dispatcher_config::Section;
 use dispatcher_core::Fault;
 
 /// Keys that a build accepts even without their adapter, so that one config serves every build.
-pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 14] = [
+pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 21] = [
     "feed.exchange",
     "feed.exchange_type",
     "feed.declare_exchange",
+    "feed.stream",
+    "feed.partitions",
+    "feed.stream_max_age",
+    "feed.stream_max_bytes",
+    "feed.deduplicate",
     "feed.resume_collection",
     "feed.checkpoint_key",
     "feed.checkpoint_file",
@@ -15,6 +20,8 @@ pub(crate) const KEYS_OF_EVERY_BUILD: [&str; 14] = [
     "feed.adopt_legacy_checkpoint",
     "rabbitmq.uri",
     "rabbitmq.uri_file",
+    "rabbitmq.stream_uri",
+    "rabbitmq.stream_uri_file",
     "rabbitmq.heartbeat",
     "rabbitmq.tls.ca_file",
     "rabbitmq.tls.cert_file",

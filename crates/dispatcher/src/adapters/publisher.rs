@@ -67,6 +67,23 @@ macro_rules! publishers {
                 match *self {$(#[cfg(feature = $name)] Self::$variant(_) => <$config>::USES_STDOUT,)+}
             }
 
+            /// The config with which a command publishes to `target` beside the feed.
+            pub(crate) fn for_resending(&self, target: &Target) -> Self {
+                match (self, target) {
+                    #[cfg(all(feature = "amqp", feature = "stream"))]
+                    (Self::Stream(config), Target::Exchange(_) | Target::Queue(_)) => {
+                        Self::Amqp(dispatcher_adapter_amqp::AmqpConfig::without_exchange(config.amqp()).into())
+                    }
+                    $(#[cfg(feature = $name)] (Self::$variant(config), _) => Self::$variant(config.for_resending().into()),)+
+                    _ => self.clone(),
+                }
+            }
+
+            /// Fails if the config is incomplete.
+            pub(crate) fn validate(&self, feed: &str) -> Result<(), Fault> {
+                match *self {$(#[cfg(feature = $name)] Self::$variant(ref config) => config.build(feed, &Target::Feed).map(drop),)+}
+            }
+
             pub(crate) fn dispatcher(
                 &self,
                 (feed, target): (&str, &Target),
@@ -110,7 +127,15 @@ macro_rules! publishers {
 // Each name is both a value of the key `publisher` and a Cargo feature.
 publishers! {
     "amqp" => Amqp(dispatcher_adapter_amqp::AmqpConfig),
+    "stream" => Stream(dispatcher_adapter_rabbitmq_stream::StreamConfig),
     "stdout" => Stdout(dispatcher_adapter_stdout::StdoutConfig),
+}
+
+#[expect(clippy::derivable_impls, reason = "the macro makes the enum")]
+impl Default for PublisherName {
+    fn default() -> Self {
+        Self::Amqp
+    }
 }
 
 /// One of the checks of [`PublisherConfig`].

@@ -124,7 +124,7 @@ impl Feed {
             Err(Fault::config("a MassTransit message goes to the exchange of its type")
                 .with_fix("use --to-queue, or leave out --to-exchange"))
         } else {
-            self.dispatcher().map(drop)
+            self.validate_publisher()
         }
     }
 

@@ -19,6 +19,7 @@ use self::pending::{FixedHasher, PendingRecord, hash, settled_earlier};
 pub(super) use self::pending::{Load, MessageId};
 use self::retries::Retries;
 use super::protocol::Item;
+use super::sequence::{Numbering, Place};
 use crate::resume::PartialRecord;
 use crate::{
     Fault, Message, OnPoison, Ordering, Record, RecordId, RecordRef, ResumeState, Settings, Tag,
@@ -54,6 +55,8 @@ pub(super) struct Scheduler {
     bytes_since_free_key: usize,
     /// The checkpoint's partial record, until it has been read again.
     expected_partial: Option<PartialRecord>,
+    /// `None` unless the receiver is an append-only log.
+    numbering: Option<Numbering>,
 }
 
 /// What to publish next.
@@ -81,7 +84,11 @@ pub(super) struct Poison {
 }
 
 impl Scheduler {
-    pub(super) fn new(settings: &Settings, expected_partial: Option<PartialRecord>) -> Self {
+    pub(super) fn new(
+        settings: &Settings,
+        expected_partial: Option<PartialRecord>,
+        numbering: Option<Numbering>,
+    ) -> Self {
         Self {
             ordering: settings.ordering,
             poison_is_barrier: settings.ordering != Ordering::Keyed
@@ -100,6 +107,7 @@ impl Scheduler {
             unsent: Load::default(),
             bytes_since_free_key: 0,
             expected_partial,
+            numbering,
         }
     }
 
@@ -117,7 +125,8 @@ impl Scheduler {
     }
 
     /// Takes a record that has messages, or is poison.
-    pub(super) fn push_record(&mut self, record: Record, now: Uptime) {
+    pub(super) fn push_record(&mut self, mut record: Record, now: Uptime) {
+        let places = self.numbering.as_mut().map(|numbering| numbering.number(&mut record));
         let messages = record.messages.as_deref().unwrap_or_default();
         let saved = self.expected_partial.as_ref();
         let settled = saved.and_then(|saved| settled_earlier(saved, &record.reference, messages));
@@ -131,7 +140,7 @@ impl Scheduler {
         }
         let is_ordered = self.ordering != Ordering::Pipelined && !record.is_barrier;
         let key = record.reference.ordering_key.as_deref().filter(|_| is_ordered).map(hash);
-        let pending = PendingRecord::new(record, key, settled, now);
+        let pending = PendingRecord::new(record, &places.unwrap_or_default(), key, settled, now);
         let blocks_all_keys = self.blocks_all_keys(&pending);
         let id = self.tracker.push_record(pending);
         if blocks_all_keys {
@@ -147,6 +156,12 @@ impl Scheduler {
         }
     }
 
+    /// Takes a position that follows all records so far.
+    pub(super) fn push_position(&mut self, mut state: ResumeState) {
+        state.extensions.stamp = self.numbering.map(|it| it.last).filter(|stamp| stamp.count > 0);
+        self.tracker.push_position(state);
+    }
+
     /// How far the first record after the safe position has come, if only a part of it has settled.
     pub(super) fn partial_record(&self, deletes: bool) -> Option<PartialRecord> {
         // A feed that resumed after an unroutable message would delete that message's document.
@@ -155,7 +170,6 @@ impl Scheduler {
         oldest.or_else(|| self.expected_partial.clone())
     }
 
-    /// The source has passed the place where the saved partial record would have been.
     pub(super) fn forget_partial_record(&mut self) {
         self.expected_partial = None;
     }
@@ -190,7 +204,7 @@ impl Scheduler {
                 return Next::Wait;
             }
             let (fault, is_too_large) = (record.poison.clone(), record.poison.is_none());
-            let fault = fault.unwrap_or_else(|| too_large(record.largest, self.size_limit));
+            let fault = fault.unwrap_or_else(|| self.too_large(record.largest));
             let reference = record.reference.clone();
             return Next::Poison(Box::new(Poison {
                 id: id.record,
@@ -225,6 +239,17 @@ impl Scheduler {
             }
         }
         Some(message)
+    }
+
+    /// Where a message in flight goes, if the receiver is an append-only log.
+    pub(super) fn place(&self, tag: Tag) -> Option<Place> {
+        let id = self.numbering.as_ref().and_then(|_| self.attempts.message(tag))?;
+        Some(self.tracker.get(id.record)?.message(id.index)?.place)
+    }
+
+    /// The place of a record's last message that has not settled.
+    pub(super) fn last_place(&self, record: RecordId) -> Option<Place> {
+        Some(self.tracker.get(record)?.messages.iter().flatten().last()?.place)
     }
 
     /// Whether a later record has been sent, which a checkpoint can cover only after this one.
@@ -276,9 +301,13 @@ impl Scheduler {
         self.first_unsent = unsent.map_or(self.tracker.next_id(), |(id, _)| id);
         self.first_unsent
     }
-}
 
-fn too_large(size: usize, limit: usize) -> Fault {
-    Fault::poison(format!("its message is {size} bytes, and the limit is {limit}"))
-        .with_fix("raise max_message_size, on the broker and in the feed")
+    fn too_large(&self, size: usize) -> Fault {
+        let fix = match self.numbering {
+            Some(_) => "raise stream.frame_max on the broker, and any max_message_size in the feed",
+            None => "raise max_message_size, on the broker and in the feed",
+        };
+        Fault::poison(format!("its message is {size} bytes, and the limit is {}", self.size_limit))
+            .with_fix(fix)
+    }
 }

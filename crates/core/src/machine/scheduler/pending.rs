@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use crate::machine::sequence::Place;
 use crate::resume::PartialRecord;
 use crate::{Fault, HeaderValue, Message, Record, RecordId, RecordRef, Uptime, id};
 
@@ -45,6 +46,7 @@ pub(super) struct PendingMessage {
     pub(super) message: Arc<Message>,
     pub(super) id_hash: u64,
     pub(super) refusals: u8,
+    pub(super) place: Place,
 }
 
 /// Names a message. Those that were read later compare greater.
@@ -62,8 +64,15 @@ pub(in crate::machine) struct Load {
 }
 
 impl PendingRecord {
-    /// The first `settled` messages were delivered before a restart.
-    pub(super) fn new(record: Record, key: Option<u64>, settled: usize, now: Uptime) -> Self {
+    /// The first `settled` messages were delivered before a restart. Only a log's messages have
+    /// `places`.
+    pub(super) fn new(
+        record: Record,
+        places: &[Place],
+        key: Option<u64>,
+        settled: usize,
+        now: Uptime,
+    ) -> Self {
         let (encoded, poison) = match record.messages {
             Ok(messages) => (messages, None),
             Err(fault) => (Vec::new(), Some(fault)),
@@ -75,6 +84,7 @@ impl PendingRecord {
                 id_hash: hash(&message.id),
                 message: Arc::new(message),
                 refusals: 0,
+                place: places.get(index).copied().unwrap_or_default(),
             })
         });
         Self {

@@ -81,7 +81,11 @@ impl Sim {
         let result = if self.dice.strikes(Mishap::ConnectError) {
             Err(Fault::transient("refused"))
         } else {
-            Ok(Receiver { size_limit, destination: Some("the exchange \"x\"".into()) })
+            Ok(Receiver {
+                size_limit,
+                destination: Some("the exchange \"x\"".into()),
+                ..Receiver::default()
+            })
         };
         self.send(Step::TellOnLink(link, Fact::Link(call, result)));
     }

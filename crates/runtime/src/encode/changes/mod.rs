@@ -171,6 +171,8 @@ impl Encoder for Changes {
         let messages = encoded.map(|(messages, _)| messages);
         let mut record = Record::new(RecordRef::new(change.id, key, document_id), messages);
         (record.is_barrier, record.substitute) = (is_barrier, substitute.map(Box::new));
+        // The source may have looked the document up.
+        record.body_can_change = change.op == "update";
         record
     }
 
