@@ -78,6 +78,11 @@ impl Link {
         Duration::from_secs(self.connection.heartbeat().into())
     }
 
+    /// How long a request may take.
+    pub fn time_limit(&self) -> Duration {
+        self.limit
+    }
+
     /// Whether the broker may still hold its end, as it does after a timeout.
     pub fn is_open(&self) -> bool {
         self.channel.is_open()

@@ -36,11 +36,16 @@ pub enum ErrorKind {
     Unroutable,
     /// The message cannot be serialized or does not fit the protocol or the broker's size limit.
     Invalid,
-    /// Producer middleware stopped the message. The error's source is the middleware's.
+    /// Producer middleware stopped the message, or consumer middleware could not load its position
+    /// in a stream. The error's source is the middleware's.
     Middleware,
     /// A subscription is connected but finishes no message, or keeps retrying an unacked message;
-    /// see [`Subscriber::stall_timeout`](crate::Subscriber::stall_timeout).
+    /// see [`Subscriber::stall_timeout`](crate::Subscriber::stall_timeout). A stream's subscription
+    /// also reports this when it has halted at a message that failed for good.
     Stalled,
+    /// A [`Stream`](crate::Stream) does not continue from the subscription's offset, because of its
+    /// retention, or because it was created again or restored.
+    PositionLost,
     /// The [`Broker`](crate::Broker) has been shut down.
     Closed,
 }
@@ -76,6 +81,11 @@ impl Error {
     pub(crate) fn middleware(source: BoxError) -> Self {
         let fault = Fault::transient(format!("middleware stopped the message: {source}"));
         Self { kind: ErrorKind::Middleware, fault: fault.with_source(source) }
+    }
+
+    pub(crate) fn position_not_loaded(stream: &str, source: BoxError) -> Self {
+        let cause = format!("cannot load the saved position in the stream {stream:?}: {source}");
+        Self { kind: ErrorKind::Middleware, fault: Fault::transient(cause).with_source(source) }
     }
 
     pub(crate) fn closed() -> Self {

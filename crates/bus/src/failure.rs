@@ -1,6 +1,6 @@
 //! How a handler or a middleware says that a message is not done.
 
-use std::{any::Any, error::Error, fmt};
+use std::{any::Any, error::Error, fmt, time::Duration};
 
 use dispatcher_core::Fault;
 
@@ -147,6 +147,10 @@ impl Failure {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
         Self::permanent(format!("panicked: {}", text.unwrap_or("with no message")))
+    }
+
+    pub(crate) fn timed_out(limit: Duration) -> Self {
+        Self::retryable(format!("the handler did not finish in {limit:?}")).blame_handler()
     }
 
     pub(crate) fn reported_as(self, kind: EventKind) -> Self {

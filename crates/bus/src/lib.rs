@@ -40,6 +40,7 @@
 //! | Handle messages by type | [`Subscriber`] |
 //! | Handle all of a queue | [`Consumer`] |
 //! | Handle one key's messages in order | [`Subscriber::order_by`] |
+//! | Read a RabbitMQ stream | [`Stream`] |
 //! | Read dispatcherd's commits | [`Tapeworm`] |
 //! | Talk to other frameworks | [`MassTransit`], [`CloudEvents`], [`Envelope`] |
 //! | Choose exchanges and queues | [`RoutePattern`], [`Binder`] |
@@ -60,6 +61,7 @@ mod failed;
 mod failure;
 mod message;
 mod outgoing;
+mod position;
 mod properties;
 mod publish;
 mod redact;
@@ -74,7 +76,10 @@ mod trace;
 
 pub use binder::Binder;
 pub use broker::{Broker, BrokerBuilder};
-pub use consume::{Consumer, Event, Middleware, Next, Retry, Subscriber, Subscription, Types};
+pub use consume::{
+    Consumer, Event, Middleware, Next, Retry, Start, Stream, StreamSubscription, Subscriber,
+    Subscription, Types,
+};
 pub use dispatcher_amqp_link::{Connector, Tls};
 pub use envelope::{CloudEvents, Contents, Envelope, Magicbus, MassTransit, Tapeworm};
 pub use error::{BoxError, Error, ErrorKind};
@@ -82,6 +87,7 @@ pub use failed::{FailedMessage, FailedMessages};
 pub use failure::{EventKind, Failure};
 pub use message::Message;
 pub use outgoing::Outgoing;
+pub use position::{SavedPosition, StreamPosition};
 pub use properties::Properties;
 pub use publish::{Publisher, PublisherBuilder, Publishing};
 pub use route::{

@@ -16,7 +16,7 @@ use amqprs::BasicProperties;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Failure, Properties, redact, slot::Slot};
+use crate::{Failure, Properties, StreamPosition, redact, slot::Slot};
 
 /// A received message. Cloning it is cheap.
 #[derive(Clone)]
@@ -51,6 +51,7 @@ pub(crate) struct Received {
     pub(crate) claimed_sender: Option<String>,
     /// Whether some of its properties were not UTF-8, and have been changed.
     pub(crate) was_repaired: bool,
+    pub(crate) position: Option<StreamPosition>,
     pub(crate) has_reached_handler: AtomicBool,
 }
 
@@ -175,6 +176,17 @@ impl Message {
     /// The key that it is ordered by.
     pub fn ordering_key(&self) -> Option<&str> {
         self.key.as_deref()
+    }
+
+    /// Its offset, if it was read from a [`Stream`](crate::Stream).
+    pub fn stream_offset(&self) -> Option<u64> {
+        self.received.position.map(|position| position.offset)
+    }
+
+    /// Its offset and its digest, for middleware that
+    /// [saves positions](crate::Middleware::saved_position).
+    pub fn stream_position(&self) -> Option<StreamPosition> {
+        self.received.position
     }
 
     /// The event's place in its commit, from 0, where the envelope holds several.

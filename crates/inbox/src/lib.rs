@@ -44,6 +44,8 @@ mod layout;
 mod limits;
 #[cfg(feature = "bus")]
 mod middleware;
+#[cfg(feature = "bus")]
+mod offsets;
 mod receipt;
 mod receipts;
 #[cfg(feature = "bus")]

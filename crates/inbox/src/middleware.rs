@@ -4,19 +4,21 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, slice};
 
-use dispatcher_bus::{Failure, Message, Middleware, Next};
-use dispatcher_core::Backoff;
+use dispatcher_bus::{BoxError, Failure, Message, Middleware, Next, SavedPosition, StreamPosition};
+use dispatcher_core::{Backoff, Fault};
 use mongodb::error::{Error as DriverError, TRANSIENT_TRANSACTION_ERROR};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::fingerprint::Fingerprint;
 use crate::limits::check_consumer;
+use crate::offsets::{Advance, Step, Tracker};
 use crate::receipt::Receipt;
 use crate::receipts::Due;
 use crate::refusal::{Cause, Refusal};
 use crate::throttle::Throttle;
-use crate::transaction::TransactionHandle;
-use crate::{EffectError, Error, ErrorKind, Receipts, Transaction};
+use crate::transaction::{self, TransactionHandle};
+use crate::{EffectError, Error, ErrorKind, Receipts, Transaction, attempts};
 
 /// As many as the bus makes by default.
 const DUPLICATE_KEY_ATTEMPTS: u32 = 6;
@@ -31,6 +33,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 ///
 /// A write that MongoDB can never accept fails for good, whatever the subscriber's `Retry`. A write
 /// conflict, an outage or a fault of the deployment uses up none of the bus's attempts.
+///
+/// On a [stream](dispatcher_bus::Stream), the same transaction saves the message's offset, and the
+/// subscription continues from there after a restart. Several instances may read at once.
 ///
 /// Do not use a `Publisher` in the handler. The handler runs again after each write conflict, and
 /// every run would send a message. Call [`Outbox::emit`](dispatcher_outbox::Outbox::emit) instead,
@@ -64,6 +69,7 @@ pub struct Once {
     consumer: Arc<str>,
     id_of: Arc<IdOf>,
     warnings: Throttle,
+    tracker: Tracker,
 }
 
 type IdOf = dyn Fn(&Message) -> Option<String> + Send + Sync;
@@ -100,6 +106,7 @@ impl Receipts {
             consumer: consumer.into(),
             id_of,
             warnings: Throttle::default(),
+            tracker: Tracker::default(),
         })
     }
 }
@@ -127,6 +134,10 @@ impl Transaction {
 
 impl Middleware for Once {
     async fn handle(&self, message: Message, next: Next) -> Result<(), Failure> {
+        let in_stream = self.tracker.step().zip(message.stream_position());
+        if in_stream.as_ref().is_some_and(|(step, at)| step.committed >= Some(at.offset)) {
+            return Ok(());
+        }
         let id = (self.id_of)(&message).unwrap_or_default();
         let mut receipt = Receipt::new(&self.consumer, &id).map_err(Failure::permanent)?;
         let (fingerprint, unhandled) =
@@ -136,11 +147,12 @@ impl Middleware for Once {
         let started = Instant::now();
         let mut backoff = Backoff::new(FIRST_WAIT, LONGEST_WAIT, fastrand::u64(..));
         loop {
-            let run = |transaction, due| run(message.clone(), &next, transaction, due);
-            let wait_for_lock = |wait| message.without_slot(sleep(wait));
-            let applied = self.receipts.apply(slice::from_ref(&receipt), wait_for_lock, run).await;
-            let reason = match applied.map_err(judge) {
-                Ok(_) | Err(Rollback::Unhandled) => return Ok(()),
+            let applied = match &in_stream {
+                Some((step, at)) => self.apply_at(step, *at, &receipt, &message, &next).await,
+                None => self.apply(&receipt, &message, &next).await,
+            };
+            let reason = match applied {
+                Ok(()) | Err(Rollback::Unhandled) => return Ok(()),
                 Err(Rollback::Failed(failure)) => return Err(failure),
                 Err(Rollback::Deployment(reason)) => reason,
             };
@@ -155,13 +167,79 @@ impl Middleware for Once {
             }
         }
     }
+
+    async fn saved_position(&self, stream: &str) -> Result<SavedPosition, BoxError> {
+        match self.tracker.load(&self.receipts, &self.consumer, stream).await {
+            Ok(position) => Ok(position.map_or(SavedPosition::Missing, SavedPosition::At)),
+            Err(error) => Err(Fault::transient(with_fix(&error)).with_source(error).into()),
+        }
+    }
+}
+
+impl Once {
+    async fn apply(
+        &self,
+        receipt: &Receipt<'_>,
+        message: &Message,
+        next: &Next,
+    ) -> Result<(), Rollback> {
+        let run = |transaction, due| run(message.clone(), next, transaction, due);
+        let wait_for_lock = |wait| message.without_slot(sleep(wait));
+        let applied = self.receipts.apply(slice::from_ref(receipt), wait_for_lock, run).await;
+        applied.map(drop).map_err(judge)
+    }
+
+    /// Applies a stream's message, and saves its offset.
+    async fn apply_at(
+        &self,
+        step: &Step,
+        position: StreamPosition,
+        receipt: &Receipt<'_>,
+        message: &Message,
+        next: &Next,
+    ) -> Result<(), Rollback> {
+        let expiry = &self.receipts.expiry().map_err(judge)?;
+        let run = &Mutex::new(|transaction, due| run(message.clone(), next, transaction, due));
+        let commit = async |has_effect: bool| {
+            let work = |handle: TransactionHandle| async move {
+                let advance = step.advance(position, &mut handle.open()?).await?;
+                match advance {
+                    Advance::Passed(saved) => return Ok(saved),
+                    Advance::Gap => return Err(read_again()),
+                    Advance::Next if has_effect => {
+                        let receipts = slice::from_ref(receipt);
+                        self.receipts.apply_in(handle, receipts, expiry, run).await?;
+                    }
+                    Advance::Next => {}
+                }
+                Ok(position.offset)
+            };
+            attempts::run(&self.receipts.access, sleep, work).await.map_err(judge)
+        };
+        let committed = match commit(true).await {
+            // It gets no receipt, but the offset must move on before retention reaches it.
+            Err(Rollback::Unhandled) => commit(false).await,
+            committed => committed,
+        };
+        committed.map(|offset| self.tracker.note_committed(offset))
+    }
+}
+
+/// Makes the subscription continue from the saved offset.
+fn read_again() -> transaction::Failure {
+    tracing::warn!("a stream's saved offset is behind this instance, which reads again from there");
+    transaction::Failure::Final(Error::effect(Rollback::Failed(Failure::requeue())))
+}
+
+fn with_fix(error: &Error) -> String {
+    match error.fix() {
+        Some(fix) => format!("{error}; {fix}"),
+        None => error.to_string(),
+    }
 }
 
 fn judge(mut error: Error) -> Rollback {
-    let reason = match error.fix() {
-        Some(fix) => format!("{error}; {fix}"),
-        None => error.to_string(),
-    };
+    let reason = with_fix(&error);
     match (error.effect_error.take().map(|error| error.downcast()), error.kind()) {
         (Some(Ok(rollback)), _) => *rollback,
         (Some(Err(misuse)), _) => Rollback::Failed(Failure::permanent(misuse)),

@@ -13,7 +13,7 @@ use crate::indexes::ttl_seconds;
 use crate::layout::{Index, Layout};
 use crate::limits::{check_batch, check_consumer};
 use crate::receipt::{self, Receipt};
-use crate::transaction::Failure;
+use crate::transaction::{Failure, TransactionHandle};
 use crate::{EffectError, Error, Transaction, attempts};
 
 /// The record of which messages each consumer has applied. Clones are cheap.
@@ -138,26 +138,40 @@ impl Receipts {
     where
         F: Future<Output = Result<T, EffectError>>,
     {
-        let expiry = match self.ttl.map(ttl_seconds).transpose()? {
-            Some(seconds) => doc! { "$add": ["$$NOW", i64::from(seconds) * 1000] }.into(),
-            None => Bson::from("$$REMOVE"),
-        };
+        let expiry = self.expiry()?;
         if receipts.is_empty() {
             return Ok(Outcome::Duplicate);
         }
         let (expiry, effect) = (&expiry, &Mutex::new(effect));
-        let applied = attempts::run(&self.access, wait_for_lock, |handle| async move {
-            let mut transaction = handle.open()?;
-            let due = self.record(receipts.to_vec(), expiry, &mut transaction).await?;
-            // The transaction is committed even so. That waits until a majority has the old
-            // receipts, without which the broker would be told of an effect that a failover could undo.
-            if due.messages.is_empty() && due.events.is_empty() {
-                return Ok(Outcome::Duplicate);
-            }
-            let effect = effect.lock().await(transaction, due);
-            handle.run_effect(effect).await.map(Outcome::Applied)
-        });
-        applied.await
+        let work = |handle| self.apply_in(handle, receipts, expiry, effect);
+        attempts::run(&self.access, wait_for_lock, work).await
+    }
+
+    /// The expression for a new receipt's `expires_at`.
+    pub(crate) fn expiry(&self) -> Result<Bson, Error> {
+        Ok(match self.ttl.map(ttl_seconds).transpose()? {
+            Some(seconds) => doc! { "$add": ["$$NOW", i64::from(seconds) * 1000] }.into(),
+            None => Bson::from("$$REMOVE"),
+        })
+    }
+
+    /// Writes the receipts and runs the effect in one attempt's transaction.
+    pub(crate) async fn apply_in<T, F: Future<Output = Result<T, EffectError>>>(
+        &self,
+        handle: TransactionHandle,
+        receipts: &[Receipt<'_>],
+        expiry: &Bson,
+        effect: &Mutex<impl FnMut(Transaction, Due) -> F>,
+    ) -> Result<Outcome<T>, Failure> {
+        let mut transaction = handle.open()?;
+        let due = self.record(receipts.to_vec(), expiry, &mut transaction).await?;
+        // The transaction is committed even so. That waits until a majority has the old
+        // receipts, without which the broker would be told of an effect that a failover could undo.
+        if due.messages.is_empty() && due.events.is_empty() {
+            return Ok(Outcome::Duplicate);
+        }
+        let effect = effect.lock().await(transaction, due);
+        handle.run_effect(effect).await.map(Outcome::Applied)
     }
 
     /// Writes the receipts that are missing.

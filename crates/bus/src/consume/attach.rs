@@ -89,11 +89,8 @@ pub(super) fn explain(error: amqp::Error, queue: &str) -> Error {
     if error.kind() == amqp::ErrorKind::Refused(406)
         && error.message().contains("rabbit_stream_queue")
     {
-        return Error::config(format!(
-            "{queue:?} is a stream, which the bus cannot \
-             consume because it stores no offset"
-        ))
-        .with_fix("bind a classic or quorum queue to the same exchange, and consume that");
+        return Error::config(format!("{queue:?} is a stream, and `start` consumes only queues"))
+            .with_fix("read it with `start_stream`");
     }
     error.into()
 }

@@ -111,10 +111,7 @@ pub(super) async fn within_limit(
             pipeline.warn(queue, message, text);
             None
         }
-        () = slot.expired(limit) => {
-            let failure = Failure::retryable(format!("the handler did not finish in {limit:?}"));
-            Some(Attempt::TimedOut(failure.reported_as(EventKind::UnhandledError)))
-        }
+        () = slot.expired(limit) => Some(Attempt::TimedOut(Failure::timed_out(limit))),
     };
     session.metrics.handler_time.record(started.elapsed());
     attempt

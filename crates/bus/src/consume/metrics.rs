@@ -20,12 +20,15 @@ pub(super) struct Metrics {
 
 impl Metrics {
     pub(super) fn register(route: &Route, topology: &Topology, queue: &str) -> Self {
+        // A listener's queue has a random name, which would make new series at every start.
+        Self::labelled(if topology.is_private() { route.full_name() } else { queue.to_owned() })
+    }
+
+    pub(super) fn labelled(queue: String) -> Self {
         describe_counter!(HANDLED, "Messages that were handled successfully");
         describe_counter!(RETRIED, "Failed attempts that are followed by another attempt");
         describe_counter!(FAILED, "Messages that failed and will not be retried");
         describe_histogram!(HANDLER_TIME, Unit::Seconds, "The time of one attempt at a message");
-        // A listener's queue has a random name, which would make new series at every start.
-        let queue = if topology.is_private() { route.full_name() } else { queue.to_owned() };
         let labels = [("queue", queue)];
         Self {
             handled: counter!(HANDLED, &labels),

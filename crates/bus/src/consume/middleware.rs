@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use futures_util::future::BoxFuture;
 
 use super::handlers::Router;
-use crate::{Failure, Message};
+use crate::{BoxError, Error, Failure, Message, SavedPosition};
 
 /// A step between decoding and the handler, run for each attempt. An async closure can be used as
 /// middleware.
@@ -37,6 +37,17 @@ pub trait Middleware: Send + Sync + 'static {
         message: Message,
         next: Next,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// For middleware that saves each [`Message::stream_position`], as the inbox's does: the last
+    /// one that it saved for `stream`. A subscription asks before each connection, which includes
+    /// the one that follows a [`Failure::requeue`], and continues after that message.
+    fn saved_position(
+        &self,
+        stream: &str,
+    ) -> impl Future<Output = Result<SavedPosition, BoxError>> + Send {
+        let _ = stream;
+        async { Ok(SavedPosition::Unsupported) }
+    }
 }
 
 impl<F, Fut> Middleware for F
@@ -88,12 +99,41 @@ pub(super) struct Chain {
     pub(super) router: Router,
 }
 
+impl Chain {
+    pub(super) async fn saved_position(&self, stream: &str) -> Result<SavedPosition, Error> {
+        let mut found = SavedPosition::Unsupported;
+        for middleware in &self.middleware {
+            let saved = middleware.boxed_position(stream).await;
+            match saved.map_err(|error| Error::position_not_loaded(stream, error))? {
+                SavedPosition::Unsupported => {}
+                saved if found == SavedPosition::Unsupported => found = saved,
+                _ => {
+                    return Err(Error::config("two middlewares save a position in the stream")
+                        .with_fix("give each a subscriber of its own"));
+                }
+            }
+        }
+        Ok(found)
+    }
+}
+
 pub(super) trait AnyMiddleware: Send + Sync {
     fn boxed(&self, message: Message, next: Next) -> BoxFuture<'_, Result<(), Failure>>;
+    fn boxed_position<'a>(
+        &'a self,
+        stream: &'a str,
+    ) -> BoxFuture<'a, Result<SavedPosition, BoxError>>;
 }
 
 impl<M: Middleware> AnyMiddleware for M {
     fn boxed(&self, message: Message, next: Next) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(self.handle(message, next))
+    }
+
+    fn boxed_position<'a>(
+        &'a self,
+        stream: &'a str,
+    ) -> BoxFuture<'a, Result<SavedPosition, BoxError>> {
+        Box::pin(self.saved_position(stream))
     }
 }

@@ -22,6 +22,7 @@ mod retry;
 mod scheduler;
 mod session;
 mod status;
+mod stream;
 mod subscription;
 mod supervisor;
 mod types;
@@ -33,6 +34,7 @@ pub use middleware::{Middleware, Next};
 use options::{Options, receiving_methods};
 pub use retry::Retry;
 use serde::de::DeserializeOwned;
+pub use stream::{Start, Stream, StreamSubscription};
 pub use subscription::Subscription;
 pub use types::Types;
 

@@ -206,6 +206,22 @@ macro_rules! receiving_methods {
             Subscription::start(broker, consuming, pipeline::Pipeline::new(stages, chain)?).await
         }
 
+        /// Reads a RabbitMQ [`Stream`] in place of a queue, one message at a time and in order,
+        /// until [`StreamSubscription::stop`] or the broker's shutdown.
+        ///
+        /// A failed message is retried in place. A stream has no failure queue, so a message that
+        /// fails for good halts the subscription; see [`StreamSubscription::outage`]. The options
+        /// for routes, concurrency, ordering and competing consumers have no effect.
+        pub async fn start_stream(
+            self,
+            broker: &crate::Broker,
+            stream: impl Into<Stream>,
+        ) -> Result<StreamSubscription, crate::Error> {
+            let Options { consuming, stages, chain } = self.options;
+            let pipeline = pipeline::Pipeline::new(stages, chain)?;
+            StreamSubscription::start(broker, stream.into(), consuming, pipeline).await
+        }
+
         /// Runs the handlers with no broker, for tests.
         pub fn offline(self) -> Result<crate::testing::Offline, crate::Error> {
             let Options { stages, chain, .. } = self.options;

@@ -102,9 +102,11 @@ impl Pipeline {
         let attempt = catch_panic(next.run(message.clone()));
         #[cfg(feature = "opentelemetry")]
         let attempt = crate::trace::in_consumer_span(queue, message, attempt);
-        let Err(failure) = attempt.await else {
-            return Verdict::Done;
-        };
+        attempt.await.map_or_else(|failure| self.judge(message, failure), |()| Verdict::Done)
+    }
+
+    /// What follows a failed attempt.
+    pub(super) fn judge(&self, message: &Message, failure: Failure) -> Verdict {
         match (failure.action, self.stages.retry.after(message.attempt)) {
             (Action::Requeue, _) => Verdict::Requeue,
             (Action::Retry, Some(wait)) => Verdict::Retry(wait, failure),

@@ -11,6 +11,10 @@ pub(super) struct Status {
 }
 
 impl Status {
+    pub(super) fn problem(&self) -> Option<Error> {
+        self.outage.as_ref().or(self.stall.as_ref()).cloned()
+    }
+
     /// A loss is shown until the next check, so that a health probe can see it.
     pub(super) fn set_outage(&mut self, queue: &str, outage: Option<Error>) {
         match (&self.outage, &outage) {

@@ -43,8 +43,7 @@ impl Subscription {
     /// Why the subscription may be missing messages: a lost connection, a deleted queue or
     /// exchange, or a [stall](crate::ErrorKind::Stalled). Standing by is not an outage.
     pub fn outage(&self) -> Option<Error> {
-        let status = self.status.borrow();
-        status.outage.as_ref().or(status.stall.as_ref()).cloned()
+        self.status.borrow().problem()
     }
 
     /// Waits until the subscription has recovered from an outage that no earlier call has reported.

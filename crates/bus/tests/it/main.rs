@@ -21,4 +21,5 @@ mod repair;
 mod retries;
 mod routes;
 mod stopping;
+mod streams;
 mod unreadable;

@@ -27,6 +27,8 @@ mod refusals;
 #[cfg(feature = "bus")]
 mod repeats;
 mod store;
+#[cfg(feature = "bus")]
+mod streams;
 #[cfg(all(feature = "bus", feature = "opentelemetry"))]
 mod traces;
 mod wait;
