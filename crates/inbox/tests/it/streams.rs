@@ -214,3 +214,15 @@ async fn an_offset_of_format_1_is_read_and_written_and_a_later_format_is_refused
     let error = service.refusal().await;
     assert!(error.to_string().contains("has format 2"), "{error}");
 }
+
+/// The snippet of docs/reference/inbox.md, which is only compiled.
+#[expect(dead_code)]
+async fn documented(
+    subscriber: Subscriber,
+    receipts: Receipts,
+    broker: Broker,
+) -> Result<dispatcher_bus::StreamSubscription, dispatcher_bus::BoxError> {
+    let subscriber = subscriber.middleware(receipts.middleware("billing")?);
+    let subscription = subscriber.start_stream(&broker, "shop.events").await?;
+    Ok(subscription)
+}
