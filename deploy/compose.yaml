@@ -44,7 +44,8 @@ services:
     environment:
       RABBITMQ_DEFAULT_USER: trial
       RABBITMQ_DEFAULT_PASS: trial
-    ports: ["127.0.0.1:5672:5672", "127.0.0.1:15672:15672"]
+    configs: [{ source: rabbitmq-plugins, target: /etc/rabbitmq/enabled_plugins }]
+    ports: ["127.0.0.1:5672:5672", "127.0.0.1:5552:5552", "127.0.0.1:15672:15672"]
     volumes: ["rabbitmq:/var/lib/rabbitmq"]
     healthcheck:
       # rabbitmq-diagnostics, run as root too early, would leave a cookie that the broker cannot read.
@@ -69,6 +70,11 @@ services:
     command: [--allow, "shop.*"]
     ports: ["127.0.0.1:9465:9465"]
     environment: *servers
+
+configs:
+  # rabbitmq_stream is for publisher = "stream".
+  rabbitmq-plugins:
+    content: "[rabbitmq_management,rabbitmq_prometheus,rabbitmq_stream]."
 
 volumes:
   mongodb:

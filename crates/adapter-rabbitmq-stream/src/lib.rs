@@ -9,7 +9,7 @@
 //! # Ok::<(), dispatcher_core::Fault>(())
 //! ```
 //!
-//! Requests and messages are encoded by `rabbitmq-stream-protocol`, the codec of RabbitMQ's Rust
+//! Requests are encoded by `rabbitmq-stream-protocol`, the codec of RabbitMQ's Rust
 //! client. That client's connection is not used, because its TLS cannot trust the system's
 //! certificate authorities, and a dropped client keeps its socket open.
 //!

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::num::NonZeroU16;
 use std::time::Duration;
 
-use dispatcher_amqp_link::{Connector, CorrelationIds};
+use dispatcher_amqp_link::Connector;
 use dispatcher_core::{
     AppendLog, Fault, Message, Numbered, Outcome, Placement, Producer, Publisher, Tag,
 };
@@ -13,7 +13,7 @@ use crate::destination::Destination;
 use crate::fault::not_connected;
 use crate::leaders;
 use crate::login::Login;
-use crate::message::Encoded;
+use crate::message::Encoder;
 use crate::session::Session;
 
 /// The seed with which RabbitMQ's own clients hash a routing key for a super stream.
@@ -29,7 +29,7 @@ pub struct StreamPublisher {
     pub(crate) destination: Destination,
     pub(crate) deduplicates: bool,
     pub(crate) connection_name: String,
-    correlation_ids: CorrelationIds,
+    encoder: Encoder,
     session: Option<Session>,
 }
 
@@ -82,7 +82,7 @@ impl StreamPublisher {
             destination,
             deduplicates: true,
             connection_name: "dispatcher".to_owned(),
-            correlation_ids: CorrelationIds::default(),
+            encoder: Encoder::default(),
             session: None,
         }
     }
@@ -145,8 +145,8 @@ impl Publisher for StreamPublisher {
         let session = self.session.as_mut().ok_or_else(not_connected)?;
         let sequence = session.name.as_deref().zip(placement.number);
         let id = sequence.map(|(_, number)| number.id);
-        let encoded = Encoded::new(message, self.correlation_ids.of(message), sequence)?;
-        session.push((placement.partition, id), tag, &encoded)
+        let head = self.encoder.head(message, sequence)?;
+        session.push((placement.partition, id), tag, [head, &message.body])
     }
 
     async fn outcomes(&mut self) -> Result<Vec<(Tag, Outcome)>, Fault> {

@@ -13,7 +13,6 @@ use crate::fault::{self, code, require_ok};
 use crate::frame::{Frame, key};
 use crate::ledger::Ledger;
 use crate::login::Login;
-use crate::message::Encoded;
 use crate::read_back;
 
 /// A batch is sent at this size, or as soon as the feed has no more messages for now.
@@ -90,10 +89,11 @@ impl Session {
         &mut self,
         (partition, id): (u16, Option<u64>),
         tag: Tag,
-        message: &Encoded,
+        [head, body]: [&[u8]; 2],
     ) -> Result<(), Fault> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let (index, length, limit) = (usize::from(partition), message.len(), self.frame_max);
+        let (index, length, limit) =
+            (usize::from(partition), head.len() + body.len(), self.frame_max);
         let batched = self.writers.get(index).ok_or_else(fault::not_connected)?.batch.len();
         let alone = FRAME_HEAD + ENTRY_HEAD + length;
         if alone > limit {
@@ -109,7 +109,9 @@ impl Session {
         writer.batch.put_u64(writer.ledger.sent(id, tag));
         writer.batch.put_u32(length as u32);
         writer.batch_messages += 1;
-        message.write(&mut writer.batch)
+        writer.batch.put_slice(head);
+        writer.batch.put_slice(body);
+        Ok(())
     }
 
     pub(crate) fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {

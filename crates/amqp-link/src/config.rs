@@ -63,7 +63,7 @@ impl Keys for TlsKeys {
     const DESCRIPTIONS: &[(&str, &str)] = &[
         (
             "ca_file",
-            "The only certificate authorities to trust for amqps://, in PEM. Unset, the system's are trusted.",
+            "The only certificate authorities to trust for TLS, in PEM. Unset, the system's are trusted.",
         ),
         ("cert_file", "A client certificate, in PEM."),
         ("key_file", "The client certificate's unencrypted key. Unset, it is read from cert_file."),

@@ -49,7 +49,7 @@ impl Feed {
         let Self { collection, exchange } = stored;
         (self != stored).then(|| Mismatch {
             cause: format!(
-                "belongs to the feed from collection {collection:?} to exchange {exchange:?}"
+                "belongs to the feed from collection {collection:?} to exchange or stream {exchange:?}"
             ),
             fix: None,
             is_other_source: *collection != self.collection,

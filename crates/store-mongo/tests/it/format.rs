@@ -95,7 +95,7 @@ async fn a_refused_checkpoint_is_left_untouched_until_it_is_reset() {
     let site = Site::new().await;
     for (on_ours, damage, cause) in [
         (true, doc! { "dispatcherd.feed.collection": "other" }, "from collection \"other\""),
-        (true, doc! { "dispatcherd.feed.exchange": "other" }, "to exchange \"other\""),
+        (true, doc! { "dispatcherd.feed.exchange": "other" }, "to exchange or stream \"other\""),
         (true, doc! { "dispatcherd.format": 3 }, "has format 3"),
         (true, doc! { "dispatcherd.state.format": 3 }, "format 3"),
         (true, doc! { "dispatcherd.state.extensions.snapshot": {} }, "extension \"snapshot\""),
