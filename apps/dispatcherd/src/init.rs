@@ -25,7 +25,11 @@ const HEADER: &str = "\
 const OFFERED: [&str; 5] =
     ["feed.tenant", "feed.publish", "feed.ordering", "feed.on_unroutable", "http.listen"];
 
-/// The same, for an outbox alone.
+/// What takes their place for a RabbitMQ stream.
+const OFFERED_FOR_STREAM: [&str; 5] =
+    ["feed.tenant", "feed.publish", "feed.stream_max_age", "feed.stream_max_bytes", "http.listen"];
+
+/// Further keys for an outbox.
 const OFFERED_FOR_OUTBOX: [&str; 2] = ["feed.after_delivery", "feed.outbox.order"];
 
 pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
@@ -73,7 +77,9 @@ pub(crate) async fn init(flags: &Flags, output: &Path) -> Result<(), Fault> {
     }
 
     let more: &[&str] = if is_outbox { &OFFERED_FOR_OUTBOX } else { &[] };
-    let Template { text, secrets, .. } = config.template(&[&OFFERED, more].concat());
+    let has_stream = config.section("feed").origin("stream").is_some();
+    let offered = if has_stream { &OFFERED_FOR_STREAM } else { &OFFERED };
+    let Template { text, secrets, .. } = config.template(&[offered, more].concat());
     write(output, &format!("{HEADER}{text}"))?;
     let name = one_line(&output.display().to_string());
     let mut next = format!("Wrote {name}.\n");

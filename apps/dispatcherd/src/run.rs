@@ -9,8 +9,8 @@ use crate::cli::{Flags, VERSION};
 use crate::config;
 use crate::reload::Reloader;
 
-/// A reload can add feeds, and this many files are enough for any number of them.
-const OPEN_FILES: usize = 1024;
+/// Discovery and a reload can add feeds, and each feed with a RabbitMQ stream has its own connections.
+const OPEN_FILES: usize = 65_536;
 
 pub(crate) async fn run(flags: &Flags) -> Result<(), Fault> {
     let config = config::read(flags, Level::INFO)?;

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::adapters::{
     AnyPublisherConfig, AnySourceConfig, AnyStoreConfig, KEYS_OF_CHANGES, KEYS_OF_EVERY_BUILD,
-    StateKeys,
+    PublisherName, StateKeys,
 };
 use crate::conflicts;
 use crate::connections::{MAX_POOL_SIZE, check_pool, most_connections};
@@ -170,7 +170,8 @@ impl Feeds {
     /// About how many files and connections the running feeds can have open at once.
     pub fn most_open_files(&self) -> usize {
         let files = self.feeds.iter().filter(|feed| feed.store.collection().is_none()).count();
-        most_connections(self.most_feeds()) + files
+        let streams = self.feeds.iter().filter(|feed| feed.keys.publisher == PublisherName::Stream);
+        most_connections(self.most_feeds()) + files + streams.count()
     }
 
     /// Whether the process goes on when all of its feeds have halted.
