@@ -29,6 +29,10 @@ impl Machine {
         let Role::Owner(session) = &mut self.role else { return };
         let checkpoint = session.settled_stamp();
         let Some(sequencer) = &mut session.sequencer else { return };
+        // The last ids may be those of the next owner, which is no other program.
+        if !self.lease.is_held(self.now) {
+            return self.link.abandon();
+        }
         match sequencer.connected(last, checkpoint, &mut self.events) {
             Step::Send => return,
             Step::Save => session.checkpoint.save_at_once(),

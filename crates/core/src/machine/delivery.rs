@@ -31,7 +31,8 @@ impl Machine {
 
     pub(super) fn poll_connect(&mut self) -> Option<Action> {
         let session = self.session().filter(|_| self.is_running())?;
-        let may_connect = session.sequencer.as_ref().is_none_or(Sequencer::may_connect);
+        let is_held = self.lease.is_held(self.now);
+        let may_connect = session.sequencer.as_ref().is_none_or(|it| is_held && it.may_connect());
         session.checkpoint.saved_at().filter(|_| may_connect)?;
         self.link.poll_connect(&mut self.calls, self.now).map(Action::Connect)
     }
