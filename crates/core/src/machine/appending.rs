@@ -65,10 +65,9 @@ impl LeaderSession {
         let Some(comparison) = self.sequencer.as_mut().and_then(|it| it.comparison()) else {
             return Some(items);
         };
-        let has_records = items.iter().any(|item| matches!(item, Item::Record(_)));
         self.reader.read(items, comparison, now);
-        if let Some(progress) = self.reader.progress().filter(|_| !has_records) {
-            comparison.read_nothing(progress, now);
+        if let Some(progress) = self.reader.progress() {
+            comparison.reached(progress, now);
         }
         None
     }

@@ -22,7 +22,7 @@ pub(in crate::machine) struct Comparison {
     proof: Proof,
     /// The source's time when the comparison began. Every message in the log is older.
     pub(in crate::machine) source_time: Option<ClusterTime>,
-    /// The position of the last read that had no record, and since when it has not moved.
+    /// The last position, and since when neither a record nor another position has followed.
     idle: Option<(Progress, Uptime)>,
 }
 
@@ -80,8 +80,8 @@ impl Comparison {
         }
     }
 
-    /// Notes a read without records. A restored source can have fewer messages than the log.
-    pub(in crate::machine) fn read_nothing(&mut self, at: &Progress, now: Uptime) {
+    /// Notes how far a read has come. A restored source can have fewer messages than the log.
+    pub(in crate::machine) fn reached(&mut self, at: &Progress, now: Uptime) {
         let (Progress::Live(position), Some(source_time)) = (at, self.source_time) else { return };
         self.idle.take_if(|(last, _)| last != at);
         let (_, since) = self.idle.get_or_insert_with(|| (at.clone(), now));
