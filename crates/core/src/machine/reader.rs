@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::retry::Retry;
 use super::scheduler::Scheduler;
-use super::sequence::Comparison;
+use super::sequence::{Comparison, Repeats};
 use super::{Call, Item, SourceRequest};
 use crate::{
     Beginning, Event, Fault, FaultClass, Progress, Record, RecordRef, ResumeState, Settings, Start,
@@ -23,6 +23,9 @@ const LONGEST_UNCHANGED_POSITION: Duration = Duration::from_secs(30);
 pub(super) trait Intake {
     fn push_record(&mut self, record: Record, now: Uptime);
 
+    /// Whether the records are for an append-only log.
+    fn is_for_log(&self) -> bool;
+
     fn push_position(&mut self, _: &ResumeState) {}
 
     /// The source has passed the place where the checkpoint's partial record would have been.
@@ -32,6 +35,10 @@ pub(super) trait Intake {
 impl Intake for Scheduler {
     fn push_record(&mut self, record: Record, now: Uptime) {
         self.push_record(record, now);
+    }
+
+    fn is_for_log(&self) -> bool {
+        self.is_for_log()
     }
 
     fn push_position(&mut self, state: &ResumeState) {
@@ -46,6 +53,10 @@ impl Intake for Scheduler {
 impl Intake for Comparison {
     fn push_record(&mut self, record: Record, _: Uptime) {
         self.push_record(record);
+    }
+
+    fn is_for_log(&self) -> bool {
+        true
     }
 }
 
@@ -67,6 +78,7 @@ pub(super) struct Reader {
     last_scanned: Option<RecordRef>,
     /// Whether the scan was reopened by choice, and no record has been read since.
     is_repeating: bool,
+    repeats: Repeats,
     last_read_at: Uptime,
     /// When the call in progress was made.
     asked_at: Uptime,
@@ -111,6 +123,7 @@ impl Reader {
             paused_until: Uptime::ZERO,
             last_scanned: None,
             is_repeating: false,
+            repeats: Repeats::default(),
             last_read_at: now,
             asked_at: now,
             unchanged_since: None,
@@ -164,6 +177,7 @@ impl Reader {
 
     pub(super) fn opened(&mut self) {
         (self.open, self.is_at_position) = (true, true);
+        self.repeats.reopened();
     }
 
     /// Hands what was read to `intake`, and gives what there is to report.
@@ -259,6 +273,7 @@ impl Reader {
             _ => None,
         };
         let last_record = items.iter().rposition(|item| matches!(item, Item::Record(_)));
+        let last_position = items.iter().rposition(|item| !matches!(item, Item::Record(_)));
         for (index, item) in items.into_iter().enumerate() {
             match (item, &mut head.progress) {
                 (Item::Record(record), progress) => {
@@ -273,6 +288,10 @@ impl Reader {
                     }
                     head.last_token = record.token.or(head.last_token);
                     self.is_at_position = false;
+                    let has_position = Some(index) < last_position;
+                    if intake.is_for_log() && self.repeats.is_repeat(&record, has_position) {
+                        continue;
+                    }
                     if record.messages.as_ref().is_ok_and(Vec::is_empty) {
                         events.push(Event::Skipped(record.reference));
                     } else {
@@ -290,7 +309,7 @@ impl Reader {
                 (Item::Scanned(scan), Progress::Replay(replay)) => replay.scan = Some(scan),
                 (Item::End, Progress::Replay(replay)) => {
                     head.progress = Progress::Live(replay.boundary.clone());
-                    self.last_scanned = None;
+                    (self.last_scanned, self.repeats) = (None, Repeats::default());
                     intake.push_position(head);
                     self.open = false;
                     events.push(Event::Replayed);
@@ -303,7 +322,7 @@ impl Reader {
                 }
                 (Item::Position(_) | Item::Scanned(_), _) => continue,
             }
-            self.is_at_position = true;
+            (self.is_at_position, self.repeats) = (true, Repeats::default());
             intake.push_position(head);
         }
         events
@@ -311,7 +330,7 @@ impl Reader {
 
     pub(super) fn fall_back(&mut self, why: Fault) {
         let Stage::At(head) = &self.stage else { return };
-        self.unchanged_since = None;
+        (self.unchanged_since, self.repeats) = (None, Repeats::default());
         let beginning = Beginning::after_loss(head, self.settings.replay_lookback);
         self.stage = Stage::Beginning(beginning, Some(why));
     }

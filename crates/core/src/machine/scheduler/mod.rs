@@ -241,6 +241,10 @@ impl Scheduler {
         Some(message)
     }
 
+    pub(super) fn is_for_log(&self) -> bool {
+        self.numbering.is_some()
+    }
+
     /// Where a message in flight goes, if the receiver is an append-only log.
     pub(super) fn place(&self, tag: Tag) -> Option<Place> {
         let id = self.numbering.as_ref().and_then(|_| self.attempts.message(tag))?;

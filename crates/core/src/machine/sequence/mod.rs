@@ -15,8 +15,10 @@
 
 mod comparison;
 mod numbering;
+mod repeats;
 mod sequencer;
 
 pub(super) use self::comparison::Comparison;
 pub(super) use self::numbering::{Numbering, Place};
+pub(super) use self::repeats::Repeats;
 pub(super) use self::sequencer::{Sequencer, Step};
