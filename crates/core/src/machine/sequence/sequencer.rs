@@ -24,6 +24,7 @@ pub(in crate::machine) struct Sequencer {
     stage: Stage,
     /// Each partition's last message, as of the last connection before sending began.
     last: Vec<Numbered>,
+    may_compare: bool,
     comparisons_left: u8,
     proof: Proof,
     random: u64,
@@ -60,6 +61,7 @@ impl Sequencer {
             producer,
             is_saved: false,
             stage: Stage::Checking,
+            may_compare: true,
             comparisons_left: MAX_COMPARISONS,
             proof: Proof::default(),
             random: seed,
@@ -73,7 +75,7 @@ impl Sequencer {
 
     /// For a source that is known not to repeat what the log has.
     pub(in crate::machine) fn forbid_comparison(&mut self) {
-        self.comparisons_left = 0;
+        self.may_compare = false;
     }
 
     pub(in crate::machine) fn to_save(&self) -> SavedProducer {
@@ -120,7 +122,11 @@ impl Sequencer {
             return Step::Save;
         }
         let is_first = self.comparisons_left == MAX_COMPARISONS;
-        if (self.learn(last, report) || is_first) && self.comparisons_left > 0 {
+        let has_moved = self.learn(last, report);
+        if has_moved && self.comparisons_left == 0 && self.may_compare {
+            let cause = "the messages of an earlier owner or of another program keep arriving";
+            report.extend([Event::Error(repeats(cause))]);
+        } else if (has_moved || is_first) && self.may_compare {
             self.comparisons_left -= 1;
             let quarantined = self.producer.quarantined;
             // No digest has its highest bit set, so a missing message makes all of them differ.
