@@ -1,6 +1,7 @@
 //! The encodings, the reusable parts, and the state machine in a simulation.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod appending;
 mod balance;
 mod commit;
 mod deletion;

@@ -8,7 +8,7 @@ use dispatcher_core::Ordering;
 
 use crate::sim::{Feed, Mishap, Sim};
 
-fn number(variable: &str) -> Option<u64> {
+pub(crate) fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().expect("a whole number"))
 }
 

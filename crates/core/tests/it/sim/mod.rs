@@ -7,6 +7,7 @@ mod broker;
 mod checks;
 mod dice;
 mod history;
+pub(crate) mod log;
 mod operator;
 mod outbox;
 mod ports;

@@ -37,6 +37,11 @@ impl Store {
         self.plain || self.owner == Some(process) && now < self.expires
     }
 
+    /// Replaces the checkpoint, as a restore or a reset does, and ends the owner's epoch.
+    pub(crate) fn replace(&mut self, state: Option<ResumeState>) {
+        (self.state, self.epoch) = (state, self.epoch + 1);
+    }
+
     pub(crate) fn answer(
         &mut self,
         caller: Caller,
