@@ -93,7 +93,7 @@ enum Stage {
     Beginning(Beginning, Option<Fault>),
     /// It has read up to here. That is ahead of the checkpoint by the scheduler's content, which is
     /// kept when the source is opened again.
-    At(ResumeState),
+    At(Box<ResumeState>),
     /// Nothing more will be read. With a fault, the feed halts once what it has read is delivered.
     Ended(Option<Fault>),
 }
@@ -113,6 +113,7 @@ impl Reader {
         let mut reader = Self {
             settings: settings.clone(),
             stage: checkpoint
+                .map(Box::new)
                 .map_or(Stage::Beginning(Beginning::new_feed(settings.start), None), Stage::At),
             open: false,
             asks_for_time: false,
@@ -128,7 +129,7 @@ impl Reader {
             asked_at: now,
             unchanged_since: None,
         };
-        if matches!(reader.stage, Stage::At(ResumeState { progress: Progress::Lost { .. }, .. })) {
+        if matches!(reader.progress(), Some(Progress::Lost { .. })) {
             reader.fall_back(Fault::position_lost("the checkpoint holds no position"));
         }
         reader
@@ -348,7 +349,7 @@ impl Reader {
             Ok(progress) => {
                 let head = ResumeState::new(progress);
                 scheduler.push_position(head.clone());
-                self.stage = Stage::At(head);
+                self.stage = Stage::At(Box::new(head));
                 loss.map(Event::Fallback)
             }
             Err(halt) => {
