@@ -1,7 +1,9 @@
 //! `cargo xtask test`.
 
 use anyhow::Result;
-use dispatcher_testkit::{MONGODB_URI_VARIABLE, Mongo, RABBITMQ_URI_VARIABLE, Rabbit};
+use dispatcher_testkit::{
+    MONGODB_URI_VARIABLE, Mongo, RABBITMQ_STREAM_URI_VARIABLE, RABBITMQ_URI_VARIABLE, Rabbit,
+};
 
 use crate::cargo;
 
@@ -26,6 +28,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::shared());
     let servers = [(MONGODB_URI_VARIABLE, mongo.uri()), (RABBITMQ_URI_VARIABLE, rabbit.uri())];
     let mut tests = test();
+    if rabbit.has_streams() {
+        tests.env(RABBITMQ_STREAM_URI_VARIABLE, rabbit.stream_uri());
+    }
     if std::env::var_os(THREADS_VARIABLE).is_none() {
         let threads = std::thread::available_parallelism()?.get() + EXTRA_THREADS;
         tests.env(THREADS_VARIABLE, threads.to_string());

@@ -102,6 +102,16 @@ impl Feed {
         self.set("feed.publish", "outbox").set("feed.after_delivery", after_delivery);
     }
 
+    /// Makes it publish to a stream in place of its exchange, and returns the stream's name. The
+    /// stream does not exist yet.
+    pub fn make_stream(&mut self, rabbit: &Rabbit) -> String {
+        let stream = unique("stream");
+        self.keys.remove("feed.exchange");
+        self.set("feed.publisher", "stream").set("feed.stream", &*stream);
+        self.set("rabbitmq.stream_uri", rabbit.stream_uri());
+        stream
+    }
+
     /// As [`Ledger::assert_delivered`]. For a feed that deletes, it also waits until none of the
     /// ledger's documents is stored.
     pub async fn assert_delivered(&self, ledger: &Ledger, consumer: &Consumer) -> Audit {

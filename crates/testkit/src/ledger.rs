@@ -164,8 +164,13 @@ impl Ledger {
     /// Waits until every recorded commit has reached `consumer`, then asserts that each stream's
     /// first deliveries were in order and that nothing else came.
     pub async fn assert_delivered(&self, consumer: &Consumer) -> Audit {
+        self.assert_arrived(|| consumer.ids()).await
+    }
+
+    /// The same, where `arrived` gives the message ids so far.
+    pub async fn assert_arrived(&self, arrived: impl Fn() -> Vec<String>) -> Audit {
         let audit = eventually("every commit to arrive", async || {
-            let audit = self.audit(consumer.ids());
+            let audit = self.audit(arrived());
             if audit.lost.is_empty() { Ok(audit) } else { Err(audit.to_string()) }
         })
         .await;

@@ -65,7 +65,10 @@ pub use programs::tool;
 pub use proxy::{Proxy, ProxyCounts};
 pub use publisher_contract::{check_publisher, outcomes_of};
 pub use query_site::QuerySite;
-pub use rabbit::{Amqp, Consumer, Delivery, RABBITMQ_URI_VARIABLE, Rabbit, RabbitOptions};
+pub use rabbit::{
+    Amqp, Consumer, Delivery, RABBITMQ_STREAM_URI_VARIABLE, RABBITMQ_URI_VARIABLE, Rabbit,
+    RabbitOptions,
+};
 pub use reference::Reference;
 pub use terminal::Terminal;
 pub use tls::{Authority, Identity};

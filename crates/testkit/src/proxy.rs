@@ -58,11 +58,16 @@ struct Faults {
 impl Proxy {
     /// Starts a proxy for `upstream`, given as `host:port`.
     pub fn start(upstream: impl Into<String>) -> Self {
+        Self::round_robin(vec![upstream.into()])
+    }
+
+    /// Starts a load balancer, which gives each new connection to the next of `upstreams`.
+    pub fn round_robin(upstreams: Vec<String>) -> Self {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").expect("a loopback port");
         listener.set_nonblocking(true).expect("a non-blocking socket");
         let port = listener.local_addr().expect("a bound socket").port();
         let shared = Arc::new(Shared::default());
-        let task = BACKGROUND.spawn(accept(listener, upstream.into(), shared.clone()));
+        let task = BACKGROUND.spawn(accept(listener, upstreams, shared.clone()));
         Self { port, shared, task: task.abort_handle() }
     }
 
@@ -140,8 +145,9 @@ impl Shared {
     }
 }
 
-async fn accept(listener: std::net::TcpListener, upstream: String, shared: Arc<Shared>) {
+async fn accept(listener: std::net::TcpListener, upstreams: Vec<String>, shared: Arc<Shared>) {
     let listener = TcpListener::from_std(listener).expect("a listener");
+    let mut upstreams = upstreams.into_iter().cycle();
     let mut connections = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
@@ -152,7 +158,7 @@ async fn accept(listener: std::net::TcpListener, upstream: String, shared: Arc<S
         }
         shared.count(|counts| counts.accepted += 1);
         shared.count(|counts| counts.open += 1);
-        let (upstream, shared) = (upstream.clone(), shared.clone());
+        let (upstream, shared) = (upstreams.next().expect("an upstream"), shared.clone());
         connections.spawn(async move {
             let mut faults = shared.faults.subscribe();
             tokio::select! {

@@ -1,5 +1,8 @@
 //! One server process that can be stopped and started again on the same port.
 
+use std::process::Command;
+use std::time::Duration;
+
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 
@@ -61,6 +64,25 @@ impl Server {
     pub(crate) async fn output(&self) -> String {
         self.running.lock().await.as_ref().expect("a running server").output().await
     }
+}
+
+/// The processor time that the running servers have used. It is unknown for a container.
+pub(crate) async fn cpu_time(servers: &[Server]) -> Option<Duration> {
+    let mut total = Duration::ZERO;
+    for server in servers {
+        match server.running.lock().await.as_ref() {
+            Some(Running::Process(process)) => total += process.cpu_time()?,
+            Some(Running::Container(_)) => return None,
+            None => {}
+        }
+    }
+    Some(total)
+}
+
+/// Copies all that is in the folder `from` into the folder `to`.
+pub(crate) fn copy_files(from: &str, to: &str) {
+    let status = Command::new("cp").args(["-R", &format!("{from}/."), to]).status();
+    assert!(status.expect("cp").success(), "cannot copy {from} to {to}");
 }
 
 /// Guards the faults: other tests rely on a shared server.

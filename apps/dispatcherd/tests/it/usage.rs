@@ -37,7 +37,10 @@ async fn every_command_has_help_with_an_example() {
 #[tokio::test]
 async fn the_version_lists_the_compiled_features() {
     let ran = finish(&mut dispatcherd(&["--version"])).await;
-    ran.assert(0, &[env!("CARGO_PKG_VERSION"), "changestream, oplog, amqp", "store-mongo", "tls"]);
+    ran.assert(
+        0,
+        &[env!("CARGO_PKG_VERSION"), "changestream, oplog, amqp, stream", "store-mongo", "tls"],
+    );
     assert_eq!(ran.stdout.contains("stdout"), cfg!(feature = "stdout"));
     assert_eq!(ran.stdout.contains("store-file"), cfg!(feature = "store-file"));
 }

@@ -27,6 +27,7 @@ const CORE_MAY_USE: [&str; 12] = [
     "serde",
     "serde_json",
     "thiserror",
+    "twox-hash",
     "uuid",
 ];
 
@@ -34,7 +35,7 @@ const CORE_MAY_USE: [&str; 12] = [
 const DISPATCHERD_BUILDS: [&str; 4] = [
     "default",
     "changestream,amqp,store-mongo",
-    "oplog,stdout,store-file",
+    "oplog,stream,stdout,store-file",
     "oplog,amqp,tls,store-file",
 ];
 

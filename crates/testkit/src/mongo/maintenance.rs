@@ -1,12 +1,11 @@
 //! What an operator does to a replica set of one member while its clients keep running.
 
-use std::process::Command;
 use std::time::Duration;
 
 use bson::{Timestamp, doc};
 
 use super::{Mongo, MongoOptions};
-use crate::server::Server;
+use crate::server::{Server, copy_files};
 use crate::{Scratch, Signal};
 
 impl MongoOptions {
@@ -32,7 +31,7 @@ impl Mongo {
     pub async fn back_up(&self) -> Scratch {
         let backup = Scratch::new("backup");
         let member = self.stop_only_member().await;
-        copy(data_folder(member), &backup.path().to_string_lossy());
+        copy_files(data_folder(member), &backup.path().to_string_lossy());
         self.restart().await;
         self.admin(doc! { "replSetStepDown": 1, "force": true }).await;
         self.primary().await;
@@ -43,7 +42,7 @@ impl Mongo {
     pub async fn restore_backup(&self, backup: &Scratch) {
         let data = data_folder(self.stop_only_member().await);
         std::fs::remove_dir_all(data).expect("a data folder");
-        copy(&backup.path().to_string_lossy(), data);
+        copy_files(&backup.path().to_string_lossy(), data);
         self.restart().await;
     }
 
@@ -74,9 +73,4 @@ impl Mongo {
 
 fn data_folder(member: &Server) -> &str {
     member.argument("--dbpath=").expect("a data folder")
-}
-
-fn copy(from: &str, to: &str) {
-    let status = Command::new("cp").args(["-R", &format!("{from}/."), to]).status();
-    assert!(status.expect("cp").success(), "cannot copy {from} to {to}");
 }

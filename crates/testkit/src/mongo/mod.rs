@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 pub use self::deploy::MongoOptions;
 use crate::programs::variable;
-use crate::server::{Server, owned};
+use crate::server::{Server, cpu_time, owned};
 use crate::{Authority, Proxy, Scratch, Signal, eventually, unique};
 
 /// The environment variable that names a replica set for the tests to share.
@@ -172,6 +172,11 @@ impl Mongo {
     /// Lets one member run again.
     pub async fn thaw_node(&self, index: usize) {
         self.owned()[index].signal(Signal::SIGCONT).await;
+    }
+
+    /// The processor time that the members have used. It is unknown for a container.
+    pub async fn cpu_time(&self) -> Option<Duration> {
+        cpu_time(self.owned()).await
     }
 
     /// Writes to another database until every oplog entry that exists now is gone. On a sharded

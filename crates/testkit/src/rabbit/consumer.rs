@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use amqprs::channel::{BasicAckArguments, BasicConsumeArguments, BasicQosArguments};
+use serde_json::json;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
@@ -26,11 +27,26 @@ impl Consumer {
 
     /// Starts a slow consumer, which takes one message at a time and spends `pause` on it.
     pub fn paced(uris: Vec<String>, queue: &str, pause: Duration) -> Self {
-        let received = Arc::new(Mutex::new(Vec::new()));
+        Self::spawn(uris, queue, pause, None)
+    }
+
+    /// Starts to read `stream` from `offset` on. A new connection goes on after the last message.
+    pub fn of_stream(uris: Vec<String>, stream: &str, offset: i64) -> Self {
+        Self::spawn(uris, stream, Duration::ZERO, Some(offset))
+    }
+
+    fn spawn(uris: Vec<String>, queue: &str, pause: Duration, first_offset: Option<i64>) -> Self {
+        let received = Arc::new(Mutex::new(Vec::<Delivery>::new()));
         let (queue, into) = (queue.to_owned(), received.clone());
         let task = BACKGROUND.spawn(async move {
             for index in (0..uris.len()).cycle() {
-                collect(&uris[index], &queue, pause, &into).await;
+                let mut subscription = BasicConsumeArguments::new(&queue, "");
+                if let Some(first) = first_offset {
+                    let last = into.lock().unwrap().last().and_then(Delivery::stream_offset);
+                    let offset = last.map_or(first, |last| last + 1);
+                    subscription.arguments(Amqp::table(&json!({ "x-stream-offset": offset })));
+                }
+                collect(&uris[index], subscription, pause, &into).await;
                 sleep(Duration::from_millis(200)).await;
             }
         });
@@ -71,7 +87,7 @@ impl Drop for Consumer {
 /// Consumes until the connection fails.
 async fn collect(
     uri: &str,
-    queue: &str,
+    subscription: BasicConsumeArguments,
     pause: Duration,
     into: &Mutex<Vec<Delivery>>,
 ) -> Option<()> {
@@ -79,7 +95,7 @@ async fn collect(
         let amqp = Amqp::try_connect(uri).await?;
         let prefetch = if pause.is_zero() { 500 } else { 1 };
         amqp.channel().basic_qos(BasicQosArguments::new(0, prefetch, false)).await?;
-        let subscription = amqp.channel().basic_consume_rx(BasicConsumeArguments::new(queue, ""));
+        let subscription = amqp.channel().basic_consume_rx(subscription);
         subscription.await.map(|(_, messages)| (amqp, messages))
     };
     let (amqp, mut messages) = timeout(Duration::from_secs(20), subscribe).await.ok()?.ok()?;

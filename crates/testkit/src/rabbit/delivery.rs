@@ -43,6 +43,11 @@ impl Delivery {
         self.properties.headers().map_or_else(|| json!({}), table_to_json)
     }
 
+    /// Its place in the stream that it was read from.
+    pub fn stream_offset(&self) -> Option<i64> {
+        self.headers()["x-stream-offset"].as_i64()
+    }
+
     pub(super) fn new(
         exchange: &str,
         routing_key: &str,

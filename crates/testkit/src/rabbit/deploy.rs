@@ -17,6 +17,7 @@ pub struct RabbitOptions {
     cluster: bool,
     tls: bool,
     client_certificates: bool,
+    streams: bool,
     config: Vec<String>,
     plugins: Vec<String>,
 }
@@ -24,6 +25,9 @@ pub struct RabbitOptions {
 pub(super) struct Deployment {
     pub(super) nodes: Vec<Server>,
     pub(super) tls_ports: Vec<u16>,
+    pub(super) stream_ports: Vec<u16>,
+    pub(super) stream_tls_ports: Vec<u16>,
+    pub(super) data_folder: String,
     pub(super) authority: Option<Authority>,
     env: Vec<(&'static str, String)>,
     _port_mapper: Server,
@@ -49,6 +53,11 @@ impl RabbitOptions {
     /// Adds a TLS listener that requires a client certificate.
     pub fn client_certificates(self) -> Self {
         Self { tls: true, client_certificates: true, ..self }
+    }
+
+    /// Adds a listener for the stream protocol, and with [`Self::tls`] a second one for TLS.
+    pub fn streams(self) -> Self {
+        Self { streams: true, ..self }.plugin("rabbitmq_stream")
     }
 
     /// Adds a line to `rabbitmq.conf`, such as `max_message_size = 65536`.
@@ -97,7 +106,10 @@ impl RabbitOptions {
         self.config
             .extend(authority.iter().flat_map(|ca| tls_config(ca, self.client_certificates)));
 
-        let tls_ports: Vec<u16> = (0..size).filter(|_| self.tls).map(|_| free_port()).collect();
+        let ports =
+            |wanted: bool| Vec::from_iter((0..size).filter(|_| wanted).map(|_| free_port()));
+        let [tls_ports, stream_ports, stream_tls_ports] =
+            [self.tls, self.streams, self.streams && self.tls].map(ports);
         let node = |index: usize| {
             let port = free_port();
             let mut config = vec![
@@ -107,6 +119,9 @@ impl RabbitOptions {
                 "log.file = false".to_owned(),
             ];
             config.extend(tls_ports.get(index).map(|p| format!("listeners.ssl.1 = 127.0.0.1:{p}")));
+            if let Some(&port) = stream_ports.get(index) {
+                config.extend(stream_config(port, stream_tls_ports.get(index).copied()));
+            }
             // A node waits a minute for the peers that it is told of, so it hears only of earlier ones.
             for peer in (0..=index).filter(|_| index > 0) {
                 let key = format!("cluster_formation.classic_config.nodes.{peer}");
@@ -121,7 +136,18 @@ impl RabbitOptions {
             Server::new(&RABBITMQ, port, Launch { program: "rabbitmq-server", args: vec![], env })
         };
         let nodes = (0..size).map(node).collect();
-        Deployment { nodes, tls_ports, authority, env, _port_mapper: port_mapper, _folder: folder }
+        let data_folder = path("data");
+        Deployment {
+            nodes,
+            tls_ports,
+            stream_ports,
+            stream_tls_ports,
+            data_folder,
+            authority,
+            env,
+            _port_mapper: port_mapper,
+            _folder: folder,
+        }
     }
 }
 
@@ -136,6 +162,16 @@ impl Deployment {
         assert!(succeeded, "rabbitmqctl {args:?} failed: {output}");
         output
     }
+}
+
+/// A node would otherwise send its clients to the machine's name, where it does not listen.
+fn stream_config(port: u16, tls_port: Option<u16>) -> Vec<String> {
+    let mut config = vec![
+        format!("stream.listeners.tcp.1 = 127.0.0.1:{port}"),
+        "stream.advertised_host = 127.0.0.1".to_owned(),
+    ];
+    config.extend(tls_port.map(|port| format!("stream.listeners.ssl.1 = 127.0.0.1:{port}")));
+    config
 }
 
 fn tls_config(authority: &Authority, client_certificates: bool) -> [String; 5] {

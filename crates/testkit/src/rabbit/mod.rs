@@ -4,6 +4,9 @@ mod client;
 mod consumer;
 mod delivery;
 mod deploy;
+mod streams;
+
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::net::TcpStream;
@@ -16,15 +19,18 @@ pub use self::delivery::Delivery;
 use self::deploy::Deployment;
 pub use self::deploy::RabbitOptions;
 use crate::programs::variable;
-use crate::server::{Server, owned};
-use crate::{Authority, Proxy, Signal, eventually};
+use crate::server::{Server, copy_files, cpu_time, owned};
+use crate::{Authority, Proxy, Scratch, Signal, eventually};
 
 /// The environment variable that names a broker for the tests to share.
 pub const RABBITMQ_URI_VARIABLE: &str = "DISPATCHER_TEST_RABBITMQ_URI";
+/// The environment variable that names the stream port of that broker.
+pub const RABBITMQ_STREAM_URI_VARIABLE: &str = "DISPATCHER_TEST_RABBITMQ_STREAM_URI";
 
 /// A broker or a cluster. One that a test has started ends when it is dropped.
 pub struct Rabbit {
     uris: Vec<String>,
+    stream_uris: Vec<String>,
     shared: bool,
     deployment: Option<Deployment>,
 }
@@ -34,8 +40,11 @@ impl Rabbit {
     pub async fn shared() -> &'static Self {
         static SHARED: OnceCell<Rabbit> = OnceCell::const_new();
         let find = async || match variable(RABBITMQ_URI_VARIABLE) {
-            Some(uri) => Self { uris: vec![uri], shared: true, deployment: None },
-            None => Self { shared: true, ..Self::start(RabbitOptions::new()).await },
+            Some(uri) => {
+                let stream_uris = Vec::from_iter(variable(RABBITMQ_STREAM_URI_VARIABLE));
+                Self { uris: vec![uri], stream_uris, shared: true, deployment: None }
+            }
+            None => Self { shared: true, ..Self::start(RabbitOptions::new().streams()).await },
         };
         SHARED.get_or_init(find).await
     }
@@ -45,7 +54,9 @@ impl Rabbit {
         let deployment = Box::pin(options.deploy()).await;
         let uri = |node: &Server| format!("amqp://guest:guest@127.0.0.1:{}/%2f", node.port);
         let uris = deployment.nodes.iter().map(uri).collect();
-        let rabbit = Self { uris, shared: false, deployment: Some(deployment) };
+        let stream_uri = |port| format!("rabbitmq-stream://guest:guest@127.0.0.1:{port}/%2f");
+        let stream_uris = deployment.stream_ports.iter().map(stream_uri).collect();
+        let rabbit = Self { uris, stream_uris, shared: false, deployment: Some(deployment) };
         // Nodes that start together can each form a cluster of their own.
         for index in 0..rabbit.uris.len() {
             rabbit.start_node(index).await;
@@ -91,10 +102,7 @@ impl Rabbit {
 
     /// A URI that goes through `proxy`.
     pub fn uri_via(&self, proxy: &Proxy) -> String {
-        let mut url = Url::parse(&self.uris[0]).expect("an AMQP URI");
-        url.set_host(Some("127.0.0.1")).expect("a host");
-        url.set_port(Some(proxy.port())).expect("a port");
-        url.into()
+        via(&self.uris[0], proxy)
     }
 
     /// A new connection to the first node.
@@ -172,10 +180,12 @@ impl Rabbit {
     pub async fn start_node(&self, index: usize) {
         self.nodes()[index].start().await;
         Amqp::connect(&self.uris[index]).await;
-        // The broker opens its TLS port after its plain one.
-        if let Some(&port) = self.deployment().tls_ports.get(index) {
+        // The broker can open its other ports after its plain one.
+        let Deployment { tls_ports, stream_ports, stream_tls_ports, .. } = self.deployment();
+        for ports in [tls_ports, stream_ports, stream_tls_ports] {
+            let Some(&port) = ports.get(index) else { continue };
             let connect = async || TcpStream::connect(("127.0.0.1", port)).await;
-            eventually("the broker's TLS port", connect).await;
+            eventually(&format!("the broker's port {port}"), connect).await;
         }
     }
 
@@ -189,6 +199,29 @@ impl Rabbit {
         join_all(self.nodes().iter().map(|node| node.signal(Signal::SIGCONT))).await;
     }
 
+    /// Copies the nodes' files while they are shut down, and starts them again.
+    pub async fn back_up(&self) -> Scratch {
+        let backup = Scratch::new("backup");
+        self.stop().await;
+        copy_files(&self.deployment().data_folder, &backup.path().to_string_lossy());
+        self.restart().await;
+        backup
+    }
+
+    /// Kills the nodes, and starts them on the files of a [backup](Self::back_up).
+    pub async fn restore_backup(&self, backup: &Scratch) {
+        let data = &self.deployment().data_folder;
+        self.kill().await;
+        std::fs::remove_dir_all(data).expect("a data folder");
+        copy_files(&backup.path().to_string_lossy(), data);
+        self.restart().await;
+    }
+
+    /// The processor time that the nodes have used. It is unknown for a container.
+    pub async fn cpu_time(&self) -> Option<Duration> {
+        cpu_time(self.nodes()).await
+    }
+
     fn nodes(&self) -> &[Server] {
         &self.deployment().nodes
     }
@@ -196,6 +229,13 @@ impl Rabbit {
     fn deployment(&self) -> &Deployment {
         owned(self.deployment.as_ref(), self.shared).expect("a broker of the test's own")
     }
+}
+
+fn via(uri: &str, proxy: &Proxy) -> String {
+    let mut url = Url::parse(uri).expect("a broker's URI");
+    url.set_host(Some("127.0.0.1")).expect("a host");
+    url.set_port(Some(proxy.port())).expect("a port");
+    url.into()
 }
 
 fn address(uri: &str) -> String {

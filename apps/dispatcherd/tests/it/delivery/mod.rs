@@ -50,6 +50,7 @@ mod replay;
 mod restores;
 mod routing;
 mod start;
+mod stream;
 mod transactions;
 
 use std::time::{Duration, SystemTime};
