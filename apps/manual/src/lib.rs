@@ -6,8 +6,10 @@
 //!
 //! A guide gets an empty folder outside the workspace, one Bash session, and a MongoDB and a
 //! RabbitMQ of its own, because the names that it uses are fixed. The variables `MONGODB_URI`,
-//! `RABBITMQ_URI` and `CHECKOUT` are set as `docs/README.md` tells the reader to set them. The
-//! guide's code blocks are then taken in order, and a block's info string says what to do with it:
+//! `RABBITMQ_URI` and `CHECKOUT` are set as `docs/README.md` tells the reader to set them. A
+//! guide that uses `$STREAM_URI` gets a broker with the stream plug-in, and its URI in that variable.
+//!
+//! The guide's code blocks are taken in order, and a block's info string says what to do with it:
 //!
 //! | Info string | The test |
 //! |---|---|

@@ -34,6 +34,7 @@ followed! {
     the_embedding_guide_works: "docs/guides/embedding.md",
     the_operating_guide_works: "docs/guides/operating.md",
     the_guide_to_many_tenants_works: "docs/guides/many-tenants.md",
+    the_guide_to_rabbitmq_streams_works: "docs/guides/streams.md",
 }
 
 #[test]
@@ -53,9 +54,12 @@ async fn follow(page: &str) {
     let steps = steps(&markdown).unwrap_or_else(|why| panic!("{page}, {why}"));
     assert!(steps.iter().any(|step| step.action == Action::Expect), "{page} shows no output");
 
-    let (mongo, rabbit) =
-        tokio::join!(Mongo::start(MongoOptions::new()), Rabbit::start(RabbitOptions::new()));
-    let servers = [("MONGODB_URI", mongo.uri()), ("RABBITMQ_URI", rabbit.uri())];
+    // The other guides show that they need no plug-in.
+    let needs_streams = markdown.contains("$STREAM_URI");
+    let options = if needs_streams { RabbitOptions::new().streams() } else { RabbitOptions::new() };
+    let (mongo, rabbit) = tokio::join!(Mongo::start(MongoOptions::new()), Rabbit::start(options));
+    let mut servers = vec![("MONGODB_URI", mongo.uri()), ("RABBITMQ_URI", rabbit.uri())];
+    servers.extend(needs_streams.then(|| ("STREAM_URI", rabbit.stream_uri())));
     let mut shell = Shell::start(&servers).await;
 
     for (index, Step { line, action, text }) in steps.iter().enumerate() {

@@ -53,6 +53,7 @@ pub(super) async fn keep_running(stage: &Stage, feed: Feed) -> Result<()> {
     heading("Still running; Ctrl-C stops everything");
     println!("dispatcherd answers on http://{}/metrics, and runs with\n", daemon.http_address());
     println!("{}", feed.config());
+    println!("For a RabbitMQ stream, rabbitmq.stream_uri is {}\n", stage.rabbit.stream_uri());
     println!(
         "Insert into {} and it shows below. In another terminal, try",
         feed.commits.namespace()

@@ -24,7 +24,7 @@ impl Stage {
         let targets = [("--bin", "dispatcherd"), ("--bin", "queryd"), ("--example", "projector")];
         let build = async { tokio::task::spawn_blocking(move || cargo::build(targets)).await? };
         let (mongo, rabbit) =
-            (Mongo::start(MongoOptions::new()), Rabbit::start(RabbitOptions::new()));
+            (Mongo::start(MongoOptions::new()), Rabbit::start(RabbitOptions::new().streams()));
         let start = async { Ok(tokio::join!(mongo, rabbit, tapeworm())) };
         let ([dispatcherd, queryd, projector], (mongo, rabbit, tapeworm)) =
             tokio::try_join!(build, start)?;
