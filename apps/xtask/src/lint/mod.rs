@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::cargo;
 
 /// Core stays pure: no runtime, driver, clock, randomness or I/O.
-const CORE_MAY_USE: [&str; 12] = [
+const CORE_MAY_USE: [&str; 13] = [
     "base64",
     "bson",
     "bytes",

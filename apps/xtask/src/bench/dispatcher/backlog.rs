@@ -164,18 +164,25 @@ impl<'a> Backlog<'a> {
     /// The same, but it stops dispatcherd if the backlog takes longer than `most`.
     pub(super) async fn drain_for(&self, build: Build, way: Way, most: Duration) -> Result<Sample> {
         let daemon = self.spawn(build, way).await?;
-        let (first, last) = follow(&daemon, self.count, most).await?;
+        let (sample, published) = self.time(&daemon, most).await?;
+        self.expect_queued(published..=self.count).await;
+        Ok(sample)
+    }
+
+    /// Times a dispatcherd that has just started, and stops it. Also gives how much it had published.
+    pub(super) async fn time(&self, daemon: &Daemon, most: Duration) -> Result<(Sample, usize)> {
+        let (first, last) = follow(daemon, self.count, most).await?;
         let peak_megabytes = megabytes(daemon.peak_memory());
         let replays = daemon.metric("replays_total").await;
         ensure!(replays == 0.0, "the backlog has left the oplog:\n{}", daemon.output());
-        stop(&daemon).await?;
-        self.expect_queued(last.published as usize..=self.count).await;
+        stop(daemon).await?;
         let commits = last.published - first.published;
-        Ok(Sample {
+        let sample = Sample {
             per_second: commits / (last.at - first.at).as_secs_f64(),
             cpu_micros: (last.cpu_seconds - first.cpu_seconds) * 1e6 / commits,
             peak_megabytes,
-        })
+        };
+        Ok((sample, last.published as usize))
     }
 
     pub(super) async fn discard(self) -> Result<()> {

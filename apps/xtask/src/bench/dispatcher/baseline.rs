@@ -1,6 +1,6 @@
-//! The two publishers that dispatcherd is compared with. They share no code with it.
+//! The two publishers and the reader that dispatcherd is compared with. They share no code with it.
 //!
-//! Both send copies of a message that dispatcherd made, and so spend nothing on encoding.
+//! The publishers send copies of a message that dispatcherd made, and so spend nothing on encoding.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use amqprs::callbacks::ChannelCallback;
 use amqprs::channel::{BasicPublishArguments, Channel, ConfirmSelectArguments};
 use amqprs::{Ack, BasicProperties, Cancel, CloseChannel, Nack, Return};
-use anyhow::{Context, Result};
-use bson::doc;
+use anyhow::{Context, Result, ensure};
+use bson::{Timestamp, doc};
 use dispatcher_testkit::{Amqp, Delivery, Feed, in_time};
 use futures_util::TryStreamExt;
 use mongodb::options::WriteConcern;
@@ -73,6 +73,25 @@ pub(super) async fn serial(
         save.write_concern(WriteConcern::majority()).await?;
     }
     Ok(clock.stop(count))
+}
+
+/// Reads `count` inserts from the feed's change stream, and neither decodes nor publishes them. It
+/// asks for the same fields as dispatcherd.
+pub(super) async fn change_stream(feed: &Feed, since: Timestamp, count: usize) -> Result<Sample> {
+    let pipeline = [
+        doc! { "$changeStream": { "startAtOperationTime": since } },
+        doc! { "$match": { "operationType": "insert" } },
+        doc! { "$project": { "operationType": 1, "fullDocument": 1 } },
+    ];
+    let clock = Clock::start();
+    let mut events = feed.commits.aggregate(pipeline).await?;
+    let read = async {
+        for _ in 0..count {
+            ensure!(events.advance().await?, "the change stream has ended");
+        }
+        Ok(clock.stop(count))
+    };
+    in_time("the change stream", read).await
 }
 
 struct Publisher {

@@ -14,6 +14,7 @@ mod progress;
 mod relay;
 mod rig;
 mod snapshot;
+mod stream;
 mod workload;
 
 use anyhow::{Result, ensure};
@@ -24,7 +25,8 @@ use self::workload::Workload;
 use super::Args;
 use crate::cargo;
 
-const USUAL: [&str; 7] = ["drain", "uniform", "bursts", "zipf", "hot", "outbox", "latency"];
+const USUAL: [&str; 8] =
+    ["drain", "uniform", "bursts", "zipf", "hot", "outbox", "stream", "latency"];
 const FURTHER: [&str; 9] =
     ["large", "tls", "busy", "feeds", "fleet", "memory", "replay-memory", "stuck-key", "snapshot"];
 
@@ -32,8 +34,10 @@ pub(super) async fn run(args: &Args) -> Result<()> {
     let scenarios = args.scenarios(&USUAL, &FURTHER)?;
     ensure!(args.chart.is_none() || scenarios.contains(&"drain"), "--chart needs `drain`");
     let dispatcherd = cargo::binary("dispatcherd")?;
-    let (mongo, rabbit) =
-        tokio::join!(Mongo::start(mongo_options()), Rabbit::start(RabbitOptions::new().tls()));
+    let (mongo, rabbit) = tokio::join!(
+        Mongo::start(mongo_options()),
+        Rabbit::start(RabbitOptions::new().tls().streams())
+    );
     args.print_conditions_on(&mongo, &rabbit).await;
     let far_uri = &rabbit.uri().replace(&rabbit.address(), &relay::start(rabbit.address())?);
     ensure!(*far_uri != rabbit.uri(), "the broker's URI does not hold its address");
@@ -46,6 +50,7 @@ pub(super) async fn run(args: &Args) -> Result<()> {
             "zipf" => matrix::run(&rig, Workload::Zipf).await?,
             "hot" => matrix::run(&rig, Workload::OneStream).await?,
             "outbox" => outbox::run(&rig).await?,
+            "stream" => stream::run(&rig).await?,
             "latency" => latency::calm(&rig).await?,
             "large" => drain::large_commits(&rig).await?,
             "tls" => over_tls(&rig).await?,
