@@ -239,8 +239,8 @@ impl Sequencer {
                         broker or a power failure"
                 .to_owned(),
         };
-        let fix = "to send what is missing, run `dispatcherd checkpoint reset --to beginning`, or \
-                   give --to a time before the loss";
+        let fix = "to send what is missing, run `dispatcherd checkpoint reset --to beginning`; for \
+                   commits or an outbox, --to also takes a time before the loss";
         Some(Fault::fatal(cause).with_fix(fix).with_summary("its stream has lost messages"))
     }
 
