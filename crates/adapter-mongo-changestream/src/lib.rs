@@ -62,7 +62,7 @@ impl ChangeStreamSource {
     /// Gives each document that is inserted into a tapeworm commits collection.
     pub fn new(link: impl Into<MongoLink>, database: &str, collection: &str) -> Self {
         let link = link.into();
-        let stream = Stream::new(&link, Watch::commits(database, collection));
+        let stream = Stream::new(&link, Watch::commits(database, collection)).prefetching();
         Self(Content::Commits(Box::new(CommitSource::new(stream, &link, database, collection))))
     }
 
@@ -76,7 +76,7 @@ impl ChangeStreamSource {
         deletes: bool,
     ) -> Self {
         let link = link.into();
-        let stream = Stream::new(&link, Watch::outbox(database, collection));
+        let stream = Stream::new(&link, Watch::outbox(database, collection)).prefetching();
         let source = OutboxSource::new(stream, &link, (database, collection), fields, deletes);
         Self(Content::Outbox(Box::new(source)))
     }

@@ -52,6 +52,11 @@ impl Stream {
         }
     }
 
+    /// A feed of changes does without, since it orders its reads with those of its snapshots.
+    pub(crate) fn prefetching(self) -> Self {
+        Self { cursor: self.cursor.prefetching(), ..self }
+    }
+
     pub(crate) fn is_sharded(&self) -> bool {
         self.position.as_ref().is_some_and(|position| position.history.shards.is_some())
     }

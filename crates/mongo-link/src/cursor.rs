@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use bson::{Document, RawDocumentBuf, cstr, doc, rawdoc};
 use mongodb::options::SelectionCriteria;
 use mongodb::{Client, ClientSession, ServerType};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedSemaphorePermit};
+use tokio::task::JoinHandle;
 
 use crate::activity::is_writable;
 use crate::notifier::Subscription;
@@ -23,6 +24,8 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const POLL_WAIT: Duration = Duration::from_millis(1);
 /// A batch of this many bytes may have been cut short by the server's limit on a reply.
 const LARGE_BATCH: usize = 1 << 20;
+/// A reader that asks for less is not in a hurry, or is short of memory.
+const LEAST_PREFETCH: usize = 128 << 10;
 
 /// Runs one query at a time. After an error or a cancellation it must be opened again.
 pub struct Cursor {
@@ -35,11 +38,20 @@ pub struct Cursor {
     /// Whether documents are likely to be waiting: it is new, or its last batch was full.
     is_behind: bool,
     open: Option<ServerCursor>,
+    prefetches: bool,
+    /// It has taken over `open`. If it is dropped, it ends by itself and frees the server's cursor.
+    prefetch: Option<JoinHandle<Prefetched>>,
     /// Whose writes a tailing cursor looks for.
     pub(crate) followed: Option<Scope>,
     pub(crate) subscription: Option<Subscription>,
     /// Whether the last read found nothing while the shared oplog cursor covered the namespace.
     pub(crate) is_idle: bool,
+}
+
+struct Prefetched {
+    cursor: Cursor,
+    batch: Result<Batch, LinkError>,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct ServerCursor {
@@ -66,6 +78,8 @@ impl Cursor {
             last: (1, usize::MAX),
             is_behind: false,
             open: None,
+            prefetches: false,
+            prefetch: None,
             followed: None,
             subscription: None,
             is_idle: false,
@@ -76,6 +90,13 @@ impl Cursor {
     #[must_use]
     pub fn following(self, scope: Scope) -> Self {
         Self { followed: Some(scope), ..self }
+    }
+
+    /// Asks for a backlog's next batch while the caller works on the last. Only a few of a link's
+    /// cursors do that at once, since nothing else limits the memory of such a batch.
+    #[must_use]
+    pub fn prefetching(self) -> Self {
+        Self { prefetches: true, ..self }
     }
 
     /// A new cursor on the same database. The two share one adaptive time limit.
@@ -132,14 +153,48 @@ impl Cursor {
         max_bytes: usize,
         wait: Option<Duration>,
     ) -> Result<Batch, LinkError> {
-        if self.is_behind {
-            let poll = wait.map(|_| POLL_WAIT);
-            let batch = self.link.receive_limit.clone().run(self.get_more(max_bytes, poll)).await?;
-            if wait == poll || !batch.is_empty() || !self.is_open() {
-                return Ok(batch);
-            }
+        let poll = wait.map(|_| POLL_WAIT);
+        let (batch, is_current) = match self.prefetch.take() {
+            Some(prefetch) => (self.finish_prefetch(prefetch).await?, false),
+            None if self.is_behind => (self.catch_up(max_bytes, poll).await?, wait == poll),
+            None => return self.get_more(max_bytes, wait).await,
+        };
+        if batch.is_empty() && self.is_open() && !is_current {
+            return self.get_more(max_bytes, wait).await;
         }
-        self.get_more(max_bytes, wait).await
+        self.start_prefetch(max_bytes, poll);
+        Ok(batch)
+    }
+
+    async fn catch_up(
+        &mut self,
+        max_bytes: usize,
+        poll: Option<Duration>,
+    ) -> Result<Batch, LinkError> {
+        self.link.receive_limit.clone().run(self.get_more(max_bytes, poll)).await
+    }
+
+    fn start_prefetch(&mut self, max_bytes: usize, poll: Option<Duration>) {
+        let is_worthwhile =
+            self.is_behind && max_bytes >= LEAST_PREFETCH && self.last.1 < LARGE_BATCH;
+        if self.prefetches
+            && is_worthwhile
+            && self.is_open()
+            && let Ok(permit) = self.link.prefetches.clone().try_acquire_owned()
+        {
+            let mut cursor = Self { last: self.last, open: self.open.take(), ..self.sibling() };
+            self.prefetch = Some(tokio::spawn(async move {
+                let batch = cursor.catch_up(max_bytes, poll).await;
+                Prefetched { cursor, batch, _permit: permit }
+            }));
+        }
+    }
+
+    async fn finish_prefetch(&mut self, task: JoinHandle<Prefetched>) -> Result<Batch, LinkError> {
+        let failed = |why| LinkError::new(&self.action, &std::io::Error::other(why).into());
+        let Prefetched { cursor, batch, .. } = task.await.map_err(failed)?;
+        (self.open, self.last, self.is_behind) = (cursor.open, cursor.last, cursor.is_behind);
+        batch
     }
 
     async fn get_more(
@@ -171,12 +226,12 @@ impl Cursor {
 
     /// Whether more can come.
     pub fn is_open(&self) -> bool {
-        self.open.is_some()
+        self.open.is_some() || self.prefetch.is_some()
     }
 
     /// Frees the query on the server.
     pub fn close(&mut self) {
-        (self.open, self.is_idle) = (None, false);
+        (self.open, self.prefetch, self.is_idle) = (None, None, false);
     }
 
     /// A few small documents say little about the next thousand, so batches grow in steps.

@@ -9,6 +9,7 @@ use mongodb::Client;
 use mongodb::options::SelectionCriteria;
 
 use crate::command::PROBE_TIMEOUT;
+use crate::managed::is_router;
 use crate::{LinkError, MongoLink, product};
 
 const WIRE_VERSION_6: i32 = 17;
@@ -72,10 +73,6 @@ impl Deployment {
         }
         Ok(())
     }
-}
-
-pub(crate) fn is_router(hello: &Document) -> bool {
-    hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
 }
 
 /// A primary's `electionId` ends with its term.

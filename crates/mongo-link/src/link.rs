@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use dispatcher_core::Fault;
 use mongodb::options::{DatabaseOptions, ReadConcern, ReadPreference, WriteConcern};
 use mongodb::{Client, Database};
+use tokio::sync::Semaphore;
 
 use crate::LinkError;
 use crate::activity::MAX_ABANDONED;
@@ -15,6 +16,9 @@ use crate::notifier::{MAX_WAITING, MIN_SUBSCRIBERS, OplogNotifier};
 use crate::receiving::ReceiveLimit;
 use crate::uri::Uri;
 use crate::write_index::WriteIndex;
+
+/// Each can hold a reply of up to 16 MiB.
+const MAX_PREFETCHES: usize = 2;
 
 /// A way to reach one MongoDB deployment. Making one opens no connection.
 ///
@@ -27,6 +31,8 @@ pub struct MongoLink {
     notifier: Arc<Mutex<OplogNotifier>>,
     write_index: Arc<Mutex<WriteIndex>>,
     pub(crate) receive_limit: ReceiveLimit,
+    /// One permit for each batch that a cursor has asked for ahead of its reader.
+    pub(crate) prefetches: Arc<Semaphore>,
     pub(crate) listed_databases: Arc<Mutex<Option<ListedDatabases>>>,
 }
 
@@ -165,6 +171,7 @@ impl MongoLink {
             write_index: Arc::default(),
             listed_databases: Arc::default(),
             receive_limit: ReceiveLimit::default(),
+            prefetches: Arc::new(Semaphore::new(MAX_PREFETCHES)),
         }
     }
 }

@@ -15,7 +15,6 @@ use crate::LinkError;
 use crate::activity::Activity;
 use crate::blocking::BlockingThread;
 use crate::cleanup::Cleanup;
-use crate::deployment::is_router;
 use crate::uri::Uri;
 
 /// The driver's 30 s would hide an outage, and its cause, for that long.
@@ -166,6 +165,10 @@ impl Drop for BuiltClient {
     fn drop(&mut self) {
         self.cleanup.abort();
     }
+}
+
+pub(crate) fn is_router(hello: &Document) -> bool {
+    hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid")
 }
 
 /// Waits until a majority has a write that the primary makes from now on. A primary that another has

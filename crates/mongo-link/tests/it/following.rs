@@ -169,3 +169,36 @@ async fn a_cursor_that_the_server_does_not_have_names_the_load_balancer() {
     assert_eq!(fault.class(), dispatcher_core::FaultClass::Transient);
     assert!(fault.fix().is_some_and(|fix| fix.contains("load balancer")), "{fault:#}");
 }
+
+#[tokio::test]
+async fn a_cursor_that_prefetches_gives_each_event_once_and_is_freed_when_closed() {
+    let mongo = Mongo::shared().await;
+    let (link, database) =
+        (MongoLink::from_uri(&mongo.uri()).unwrap(), mongo.database("prefetch").await);
+    let watch = doc! { "aggregate": "c0", "pipeline": [{ "$changeStream": {} }], "cursor": {} };
+    let mut cursor = Cursor::new(&link, database.name(), "watch".to_owned()).prefetching();
+    cursor.open(watch).await.unwrap();
+    let write = async |ids: std::ops::Range<i32>| {
+        let documents = ids.map(|id| doc! { "_id": id, "text": "x".repeat(1000) });
+        database.collection("c0").insert_many(documents).await.unwrap();
+    };
+    let mut ids = Vec::new();
+    let mut read_through = async |cursor: &mut Cursor, count: usize| {
+        while ids.len() < count {
+            let batch = in_time("events", cursor.more(128 << 10, Some(LONG_WAIT))).await.unwrap();
+            let keys = batch.documents().map(|event| event.get_document("documentKey").unwrap());
+            ids.extend(keys.map(|key| key.get_i32("_id").unwrap()));
+        }
+    };
+
+    write(0..500).await;
+    read_through(&mut cursor, 500).await;
+    write(500..2000).await;
+    read_through(&mut cursor, 700).await;
+    cursor.close();
+
+    assert_eq!(ids, Vec::from_iter(0..ids.len() as i32));
+    let open = doc! { "ns": format!("{}.c0", database.name()) };
+    let is_freed = async || cursors_on(database.client(), open.clone()).await.is_empty();
+    eventually("the cursor to be freed", is_freed).await;
+}
