@@ -16,6 +16,7 @@ use crate::destination::Destination;
 pub struct StreamConfig {
     destination: Destination,
     deduplicates: bool,
+    deletes: bool,
     /// The commands that only read MongoDB work without a broker's address.
     connector: Result<Connector, Fault>,
     amqp: Result<Connector, Fault>,
@@ -36,6 +37,14 @@ struct StreamKeys {
     stream_max_bytes: Option<Size>,
     deduplicate: Option<bool>,
 }
+
+/// The feed itself declares and validates this key.
+#[derive(Deserialize)]
+struct Cleanup {
+    after_delivery: Option<String>,
+}
+
+impl Keys for Cleanup {}
 
 impl Keys for StreamKeys {
     const DESCRIPTIONS: &[(&str, &str)] = &[
@@ -88,7 +97,15 @@ impl PublisherConfig for StreamConfig {
                 (own.unwrap_or_else(|| amqp.clone()), amqp)
             }
         };
-        Ok(Self { destination, deduplicates: keys.deduplicate.unwrap_or(true), connector, amqp })
+        let Cleanup { after_delivery } = feed.read()?;
+        let deletes = after_delivery.is_some_and(|it| it.trim().eq_ignore_ascii_case("delete"));
+        Ok(Self {
+            destination,
+            deletes,
+            deduplicates: keys.deduplicate.unwrap_or(true),
+            connector,
+            amqp,
+        })
     }
 
     fn destination(&self) -> &str {
@@ -109,21 +126,20 @@ impl PublisherConfig for StreamConfig {
     }
 
     async fn check_server(&self, publisher: StreamPublisher) -> Option<Finding> {
-        Some(finding("rabbitmq", publisher.describe_server().await))
+        Some(match publisher.describe_server().await {
+            Ok(server) => Finding::new(Verdict::Ok, "rabbitmq", server),
+            Err(fault) => Finding::of_fault(Verdict::Fail, "rabbitmq", &fault),
+        })
     }
 
     async fn check_feed(&self, publisher: StreamPublisher, _: &Settings) -> Option<Finding> {
-        Some(finding("stream", publisher.describe_destination().await))
+        Some(match publisher.inspect().await {
+            Ok(inspection) => inspection.into_finding(self.deletes),
+            Err(fault) => Finding::of_fault(Verdict::Fail, "stream", &fault),
+        })
     }
 
     async fn check_target(&self, publisher: StreamPublisher, _: &Target) -> Result<(), Fault> {
-        publisher.describe_destination().await.map(drop)
-    }
-}
-
-fn finding(check: &'static str, result: Result<String, Fault>) -> Finding {
-    match result {
-        Ok(detail) => Finding::new(Verdict::Ok, check, detail),
-        Err(fault) => Finding::of_fault(Verdict::Fail, check, &fault),
+        publisher.inspect().await.map(drop)
     }
 }

@@ -17,8 +17,16 @@ use crate::login::Address;
 
 /// A connection tells its publishers apart by one byte.
 pub(crate) const MAX_PARTITIONS: u16 = 256;
-/// Leaves room for a partition's suffix in the 255 bytes of a queue's name.
-const MAX_NAME_BYTES: usize = 251;
+const MAX_NAME_BYTES: usize = 200;
+/// The broker names a directory after the vhost and the stream. If that name is too long for the
+/// file system, the broker tries again without end, and fills its log.
+const MAX_NAME_AND_VHOST_BYTES: usize = 230;
+/// Retention removes whole segments, which have this size unless the stream says otherwise. With a
+/// limit below two segments, it would remove the newest messages too.
+const DEFAULT_SEGMENT_BYTES: u64 = 500_000_000;
+const SEGMENTS_IN_LIMIT: u64 = 10;
+/// A segment can exceed its size by all the messages in flight.
+const LEAST_MAX_BYTES: u64 = 50_000_000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Destination {
@@ -33,6 +41,7 @@ pub(crate) struct Destination {
 pub(crate) struct Partition {
     pub(crate) stream: String,
     pub(crate) leader: Address,
+    pub(crate) has_replicas: bool,
 }
 
 impl Destination {
@@ -50,6 +59,9 @@ impl Destination {
             ("partitions", format!("a super stream has at most {MAX_PARTITIONS} partitions"))
         } else if self.max_age.is_some_and(|age| age.as_secs() == 0) {
             ("stream_max_age", "a stream keeps its messages for at least 1 s".into())
+        } else if self.max_bytes.is_some_and(|bytes| bytes < LEAST_MAX_BYTES) {
+            let cause = "a limit below 50MB could remove messages as soon as they are stored";
+            ("stream_max_bytes", cause.into())
         } else {
             return None;
         })
@@ -89,8 +101,13 @@ impl Destination {
             locate(broker, streams).await
         } else {
             let found = streams.len();
+            let fix = format!(
+                "if a partition was deleted, delete the whole super stream, and run `dispatcherd \
+                 checkpoint reset --to beginning` to fill a new one; if it never had {count}, set \
+                 partitions = {found}"
+            );
             Err(Fault::transient(format!("{self} has {found} partitions, and not {count}"))
-                .with_fix(format!("set partitions = {found}, or name another stream"))
+                .with_fix(fix)
                 .with_summary("its super stream has another number of partitions"))
         }
     }
@@ -106,7 +123,17 @@ impl Destination {
     }
 
     async fn declare(&self, broker: &mut Connection) -> Result<(), Fault> {
+        if self.name.len() + broker.node.vhost().len() > MAX_NAME_AND_VHOST_BYTES {
+            return Err(Fault::fatal(format!(
+                "cannot declare {self}: its name and its vhost may have \
+                 {MAX_NAME_AND_VHOST_BYTES} bytes together"
+            ))
+            .with_fix("choose a shorter name"));
+        }
+        let segment = self.max_bytes.map(|bytes| bytes / SEGMENTS_IN_LIMIT);
+        let segment = segment.filter(|bytes| *bytes < DEFAULT_SEGMENT_BYTES);
         let retention = [
+            segment.map(|bytes| ("stream-max-segment-size-bytes".to_owned(), bytes.to_string())),
             self.max_age.map(|age| ("max-age".to_owned(), format!("{}s", age.as_secs()))),
             self.max_bytes.map(|bytes| ("max-length-bytes".to_owned(), bytes.to_string())),
         ];
@@ -145,15 +172,15 @@ async fn locate(
         let (reference, host, port) = (frame.u16()?, frame.text()?, frame.u32()?);
         Ok((reference, (host, u16::try_from(port).map_err(|_| fault::malformed())?)))
     })?;
-    let states: HashMap<String, (u16, u16)> = answer.list(|frame| {
-        let state = (frame.text()?, (frame.u16()?, frame.u16()?));
-        let _replicas: Vec<u16> = frame.list(Frame::u16)?;
-        Ok(state)
+    let states: HashMap<String, (u16, u16, bool)> = answer.list(|frame| {
+        let (stream, code, leader) = (frame.text()?, frame.u16()?, frame.u16()?);
+        let replicas: Vec<u16> = frame.list(Frame::u16)?;
+        Ok((stream, (code, leader, !replicas.is_empty())))
     })?;
     let partition = |stream: String| match states.get(&stream).ok_or_else(fault::malformed)? {
-        (code::NO_STREAM, _) => Ok(None),
-        (code::OK, leader) if let Some(leader) = nodes.get(leader) => {
-            Ok(Some(Partition { stream, leader: leader.clone() }))
+        (code::NO_STREAM, ..) => Ok(None),
+        (code::OK, leader, has_replicas) if let Some(leader) = nodes.get(leader) => {
+            Ok(Some(Partition { stream, leader: leader.clone(), has_replicas: *has_replicas }))
         }
         _ => Err(fault::refused(code::NOT_AVAILABLE)
             .with_context(format_args!("cannot find the leader of {stream:?}"))),

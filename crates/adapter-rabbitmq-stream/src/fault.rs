@@ -22,9 +22,9 @@ pub(crate) mod code {
 }
 
 const UNREACHABLE: &str = "cannot reach the broker";
-const PORT_FIX: &str = "run `rabbitmq-plugins enable rabbitmq_stream` on each node, and check that \
-                        the node runs and that its stream port is open: 5552, 5551 with TLS, or \
-                        the port in rabbitmq.stream_uri";
+const PORT_FIX: &str = "check that the node runs, that it has the plug-in (`rabbitmq-plugins enable \
+                        rabbitmq_stream`), and that its stream port is open: 5552, 5551 with TLS, \
+                        or the port in rabbitmq.stream_uri";
 
 /// Fails unless the broker's answer to `action` is a success.
 pub(crate) fn require_ok(code: u16, action: impl Display) -> Result<(), Fault> {
@@ -70,6 +70,13 @@ pub(crate) fn refused(code: u16) -> Fault {
         code => Fault::transient(format!("the broker answered with the code {code}"))
             .with_fix("look for the reason in the broker's log"),
     }
+}
+
+/// What the broker's "precondition failed" means for a new publisher.
+pub(crate) fn alarm() -> Fault {
+    Fault::transient("the broker takes no new publisher now")
+        .with_fix("check the broker for a disk alarm; nothing is lost meanwhile")
+        .with_summary("the broker takes no new publisher; look for a disk alarm")
 }
 
 pub(crate) fn of_socket(error: Error) -> Fault {

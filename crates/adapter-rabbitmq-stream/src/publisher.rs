@@ -55,7 +55,8 @@ impl StreamPublisher {
         self
     }
 
-    /// How large a stream that this publisher declares may grow, for each partition.
+    /// How large a stream that this publisher declares may grow, for each partition. It is at least
+    /// 50 MB.
     #[must_use]
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.destination.max_bytes = Some(bytes);

@@ -53,7 +53,7 @@ impl Session {
     ) -> Result<(Self, Vec<Numbered>), Fault> {
         let name = producer.map(|producer| producer.name.clone());
         let (mut writers, mut last_messages) = (Vec::new(), Vec::new());
-        for (index, Partition { stream, leader }) in (0..=u8::MAX).zip(partitions) {
+        for (index, Partition { stream, leader, .. }) in (0..=u8::MAX).zip(partitions) {
             let found = leaders.iter_mut().enumerate().find(|(_, login)| login.address == leader);
             let (leader, Login { connection, .. }) = found.ok_or_else(|| {
                 let (host, port) = &leader;
@@ -77,7 +77,10 @@ impl Session {
             let request =
                 |id| DeclarePublisherCommand::new(id, index, name.clone(), stream.clone());
             let mut answer = leaders[*leader].connection.request(request).await?;
-            require_ok(answer.u16()?, format_args!("publish to {stream:?}"))?;
+            match answer.u16()? {
+                code::PRECONDITION_FAILED => return Err(fault::alarm()),
+                code => require_ok(code, format_args!("publish to {stream:?}"))?,
+            }
         }
         let frame_max = leaders.iter().map(|login| login.frame_max).min().unwrap_or(0);
         let (outcomes, failure) = (Vec::new(), None);

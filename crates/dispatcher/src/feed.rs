@@ -201,13 +201,6 @@ impl Feed {
         Some(if keys.collection == "*" && !changes {
             let fix = "name the collection, or set publish = \"changes\"";
             ("collection", "only a feed of changes can watch a whole database", fix)
-        } else if keys.envelope.is_some() && !events {
-            let fix = "set publish = \"events\" or \"outbox\", or envelope = \"\" for this feed";
-            ("envelope", "it applies to events only, from an event store or an outbox", fix)
-        } else if keys.message_type.is_some() && !events {
-            let fix =
-                "set publish = \"events\" or \"outbox\", or message_type = \"\" for this feed";
-            ("message_type", "it applies to events only, from an event store or an outbox", fix)
         } else if keys.envelope == Some(Envelope::MassTransit)
             && keys.publisher == PublisherName::Stream
         {
@@ -217,6 +210,13 @@ impl Feed {
                 "MassTransit needs an exchange for each message type, and a stream has none",
                 fix,
             )
+        } else if keys.envelope.is_some() && !events {
+            let fix = "set publish = \"events\" or \"outbox\", or envelope = \"\" for this feed";
+            ("envelope", "it applies to events only, from an event store or an outbox", fix)
+        } else if keys.message_type.is_some() && !events {
+            let fix =
+                "set publish = \"events\" or \"outbox\", or message_type = \"\" for this feed";
+            ("message_type", "it applies to events only, from an event store or an outbox", fix)
         } else if self.deletes() && self.outbox.is_none() {
             let fix = "set publish = \"outbox\", or after_delivery = \"keep\" for this feed";
             ("after_delivery", "only an outbox's documents can be deleted", fix)

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use dispatcher_core::FaultClass;
-use dispatcher_testkit::{Rabbit, unique};
+use dispatcher_core::{FaultClass, Message};
+use dispatcher_testkit::{Rabbit, eventually, unique};
 use serde_json::json;
 
 use crate::fixture::*;
@@ -37,6 +37,34 @@ async fn a_new_stream_gets_the_retention_and_an_existing_one_keeps_its_own() {
     declare_stream(&amqp, &existing).await;
 }
 
+/// With the broker's own segment size, the stream would reach 500 MB and then lose all of it.
+#[tokio::test]
+async fn a_small_size_limit_removes_the_oldest_messages_and_keeps_the_rest() {
+    let (rabbit, stream) = (Rabbit::shared().await, unique("small"));
+    let limited = publisher(&rabbit.stream_uri(), &stream).max_bytes(50_000_000);
+    let mut limited = connected(limited).await;
+    for number in 0..65 {
+        assert_confirmed(&mut limited, &Message::new(number.to_string(), vec![0; 1_000_000])).await;
+    }
+
+    let oldest = eventually("the retention", async || {
+        let first = rabbit.read_stream(&stream).wait_for(1).await.remove(0);
+        first.id().parse::<u32>().ok().filter(|number| *number > 0)
+    });
+    assert!(oldest.await <= 25);
+    rabbit.client().await.delete_queue(&stream).await;
+}
+
+#[tokio::test]
+async fn a_name_or_a_limit_that_would_harm_the_broker_or_the_stream_is_refused() {
+    let uri = Rabbit::shared().await.stream_uri();
+    assert_says(&refusal(publisher(&uri, &"n".repeat(201))).await, "200 bytes");
+    assert_says(&refusal(publisher(&uri, "tiny").max_bytes(49_999_999)).await, "50MB");
+
+    let longest = format!("{:n<200}", unique("long"));
+    assert_confirmed(&mut connected(partitioned(&uri, &longest, 2)).await, &message(1)).await;
+}
+
 #[tokio::test]
 async fn a_queue_that_is_no_stream_is_refused() {
     let (rabbit, queue) = (Rabbit::shared().await, unique("classic"));
@@ -60,6 +88,7 @@ async fn a_super_stream_with_another_number_of_partitions_is_refused() {
         let fault = refusal(partitioned(&uri, &stream, partitions)).await;
         assert_eq!(fault.class(), FaultClass::Transient, "it can be repaired while the feed waits");
         assert_says(&fault, "3 partitions");
+        assert_says(&fault, "if a partition was deleted");
     }
     assert!(!rabbit.client().await.queue_exists(&format!("{stream}-3")).await);
 }

@@ -87,7 +87,7 @@ const REFUSALS: &[(&[&str], &str, &str)] = &[
     (
         &["corrupt message", "handshake eof"],
         "the other side did not answer with TLS",
-        "check that this is the broker's TLS port, usually 5671",
+        "check that this is the broker's TLS port, usually 5671, or 5551 for streams",
     ),
     (
         &["invalid dnsname", "invalid dns name"],

@@ -53,8 +53,8 @@ impl Stall {
         match self {
             Self::Silence => Fault::transient("the broker has stopped confirming messages")
                 .with_fix(
-                    "check the broker for a memory or disk alarm, or a quorum queue without a \
-                     majority; nothing is lost meanwhile",
+                    "check the broker for a memory or disk alarm, or a quorum queue or a stream \
+                     without a majority; nothing is lost meanwhile",
                 )
                 .with_summary(
                     "the broker has stopped confirming messages; look for a memory or disk alarm",

@@ -80,6 +80,16 @@ async fn check_declares_nothing_and_trace_follows_a_commit() {
 }
 
 #[tokio::test]
+async fn check_warns_of_deleting_documents_whose_messages_have_no_replica() {
+    let (mut feed, _) = shared_feed(Mode::ChangeStream, None).await;
+    feed.set("feed.collection", "outbox").set("feed.publish", "outbox");
+    let kept = run(&feed, &["check"]).await;
+    assert!(!kept.assert(0, &[]).output().contains("no replica"), "{kept:?}");
+
+    run(feed.set("feed.after_delivery", "delete"), &["check"]).await.assert(0, &["no replica"]);
+}
+
+#[tokio::test]
 async fn without_deduplication_a_feed_goes_on_in_a_new_stream() {
     let ((mut feed, stream), ledger) =
         (shared_feed(Mode::ChangeStream, None).await, Ledger::new(5));

@@ -1,8 +1,10 @@
 //! Every kind of feed can publish to a stream.
 
 use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 use bson::{Document, doc};
+use dispatcher_bus::{Broker, Message, Subscriber, Tapeworm, Types};
 use dispatcher_testkit::{
     Commit, Delivery, Feed, Ledger, Mongo, Rabbit, commits_collection, eventually, unique,
 };
@@ -55,6 +57,30 @@ async fn each_event_is_a_message_as_it_is_over_amqp(mode: Mode) {
         Value::from_iter(arrived.iter().map(seen)),
         Value::from_iter(expected.iter().map(seen))
     );
+}
+
+#[tokio::test]
+async fn the_bus_reads_a_partition_from_its_first_message() {
+    let (feed, stream) = shared_feed(Mode::ChangeStream, Some(1)).await;
+    let _daemon = feed.start().await;
+    let event = |n| vec![doc! { "type": "order.paid", "n": n }];
+    let commit = |n: i32| Commit::new(7, n).set("events", event(n)).build();
+    insert_many(&feed, Vec::from_iter((0..3).map(commit))).await;
+    stream.wait_for(3).await;
+
+    let broker = Broker::connect(&Rabbit::shared().await.uri(), "test", "reader").await.unwrap();
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let log = seen.clone();
+    let handler = move |event: Value, _: Message| {
+        log.lock().unwrap().push(event["n"].clone());
+        async { Ok(()) }
+    };
+    let subscriber = Subscriber::new().envelope(Tapeworm).on(Types::any(), handler);
+    subscriber.start_stream(&broker, format!("{}-0", stream.name)).await.unwrap();
+
+    eventually("three events", async || seen.lock().unwrap().len() >= 3).await;
+    assert_eq!(*seen.lock().unwrap(), [0, 1, 2]);
+    broker.shutdown().await;
 }
 
 #[tokio::test]
