@@ -16,6 +16,11 @@ use uuid::Uuid;
 use crate::json::{JsonStyle, write_json};
 use crate::raw::{Fields, Value};
 
+/// As much of an id or a key as a log line or an error shows. Either may be of any length.
+pub fn abbreviate(text: &str) -> &str {
+    text.char_indices().nth(80).map_or(text, |(end, _)| &text[..end])
+}
+
 /// A value as text. Equal numbers give the same text whatever their types, as MongoDB takes them
 /// for the same key. A UUID has dashes, an ObjectId is hex, and any other type is Extended JSON.
 pub fn text(value: Value<'_>) -> Cow<'_, str> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dispatcher_core::id::abbreviate;
 use dispatcher_core::{Event, OnUnroutable, Phase, Progress, RecordKind, Settings, Status, Uptime};
 use tracing::{debug, error, info, warn};
 
@@ -73,7 +74,7 @@ impl Log {
             }
             Event::Skipped(record) => {
                 if let Some(repeats) = self.admit("skipped", now) {
-                    let id: String = record.id.chars().take(80).collect();
+                    let id = abbreviate(&record.id);
                     info!(id, repeats, "skipped a record that has no events or messages");
                 }
             }
@@ -90,7 +91,7 @@ impl Log {
             Event::TooLarge(record) => {
                 if let Some(repeats) = self.admit("too large", now) {
                     warn!(
-                        key = record.stream().chars().take(80).collect::<String>(),
+                        key = abbreviate(record.stream()),
                         repeats,
                         fix = "raise the broker's max_message_size, or set exclude_fields",
                         "a message is too large for the broker, so only its key is sent"
@@ -111,7 +112,7 @@ impl Log {
             }
             Event::Replayed => info!("the replay has read its last {}", self.records.noun()),
             Event::Quarantined { record, reason, .. } => {
-                let id: String = record.id.chars().take(80).collect();
+                let id = abbreviate(&record.id);
                 error!(id, "passed over a poison record, which can never be published: {reason}");
             }
             Event::Error(fault) => {

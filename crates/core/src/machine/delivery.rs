@@ -9,6 +9,7 @@ use super::sequence::Sequencer;
 use super::stall::Stall;
 use super::state::{Machine, Role};
 use super::unroutable;
+use crate::id::abbreviate;
 use crate::{
     Event, Fault, FaultClass, OnPoison, OnUnroutable, Ordering, Outcome, Placement, RecordId,
     RecordKind, Settings, Tag,
@@ -290,11 +291,10 @@ fn halt_before(poison: &Poison, settings: &Settings) -> Fault {
         _ => "to set this record aside and go on, set on_poison = \"quarantine\"",
     };
     // The id's length may be the very cause.
-    let id: String = record.id.chars().take(80).collect();
-    let stream: String = record.stream().chars().take(80).collect();
+    let (id, stream) = (abbreviate(&record.id), abbreviate(record.stream()));
     let document = match &record.document_id {
         Bson::Binary(id) if let Ok(uuid) = id.to_uuid() => format!("UUID(\"{uuid}\")"),
-        id => id.to_string().chars().take(80).collect(),
+        id => abbreviate(&id.to_string()).to_owned(),
     };
     Fault::poison(format!("cannot publish {id:?} (stream {stream:?}, _id {document}): {fault}"))
         .with_fix(fault.fix().map_or_else(|| fix.to_owned(), |own| format!("{own}; {fix}")))

@@ -112,7 +112,7 @@ impl Feed {
             Ok(messages) => messages,
             Err(poison) => {
                 preview.poison += 1;
-                let id = String::from_iter(reference.id.chars().take(80));
+                let id = dispatcher_core::id::abbreviate(&reference.id).to_owned();
                 if self.settings.on_poison == OnPoison::Halt {
                     let context = format!("the replay would halt at {id:?}");
                     preview.error = Some(poison.with_context(context));

@@ -42,7 +42,7 @@ impl BodyWriter {
         }
         *warned_at = Some(Instant::now());
         tracing::warn!(
-            id = id.chars().take(80).collect::<String>(),
+            id = dispatcher_core::id::abbreviate(id),
             fix = match self.style {
                 JsonStyle::Node | JsonStyle::Plain =>
                     "set json = \"extended\", which keeps every BSON type in the body",

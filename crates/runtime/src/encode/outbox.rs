@@ -208,7 +208,7 @@ impl Encoder for Outbox {
             && !std::mem::replace(&mut self.has_warned_of_key, true)
         {
             tracing::warn!(
-                id = reference.id.chars().take(80).collect::<String>(),
+                id = id::abbreviate(&reference.id),
                 fix = "if the documents have their key in another field, set outbox.key",
                 "documents that lack {field}, such as this one, are sent in no particular order"
             );
