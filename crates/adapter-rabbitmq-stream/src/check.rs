@@ -22,14 +22,15 @@ impl StreamPublisher {
         let (nodes, destination) = (self.connector.stream_nodes().await, &self.destination);
         let mut first = Login::open_any(&nodes, &self.connection_name).await?;
         let Some(partitions) = destination.find(&mut first.connection).await? else {
+            destination.check_length(first.connection.node.vhost())?;
             first.close().await;
             let detail = format!(
                 "{destination} will be declared; not tested: the user's permissions, and whether \
                  the name is free"
             );
-            return Ok(Inspection { detail, has_replicas: false });
+            return Ok(Inspection { detail, has_replicas: None });
         };
-        let has_replicas = partitions.iter().all(|partition| partition.has_replicas);
+        let has_replicas = Some(partitions.iter().all(|partition| partition.has_replicas));
         let leaders = leaders::connect(first, &nodes, &partitions, &self.connection_name).await?;
         let producer = self.deduplicates.then(|| Producer::new("dispatcher-check", Vec::new()));
         Session::start(leaders, partitions, producer.as_ref()).await?.0.close().await;
@@ -40,17 +41,22 @@ impl StreamPublisher {
 
 pub(crate) struct Inspection {
     detail: String,
-    has_replicas: bool,
+    /// `None` for a stream that is missing.
+    has_replicas: Option<bool>,
 }
 
 impl Inspection {
     /// `deletes` says that the feed deletes each document once its message is confirmed.
     pub(crate) fn into_finding(self, deletes: bool) -> Finding {
-        if self.has_replicas || !deletes {
-            return Finding::new(Verdict::Ok, "stream", self.detail);
-        }
-        let risk = "it has no replica, and a stream confirms a message before that is on disk, so \
-                    a power failure would lose messages whose documents are already deleted";
+        let replicas = match self.has_replicas {
+            Some(false) if deletes => "it has no replica",
+            None if deletes => "on a single node it will have no replica",
+            _ => return Finding::new(Verdict::Ok, "stream", self.detail),
+        };
+        let risk = format!(
+            "{replicas}, and a stream confirms a message before that is on disk, so a power \
+             failure would lose messages whose documents are already deleted"
+        );
         Finding::new(Verdict::Warn, "stream", format!("{}; {risk}", self.detail)).with_fix(
             "give the stream replicas on other machines, or set after_delivery = \"keep\" and \
              remove old documents later",

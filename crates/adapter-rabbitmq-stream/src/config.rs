@@ -62,7 +62,7 @@ impl Keys for StreamKeys {
         ),
         (
             "stream_max_bytes",
-            "How large a stream that the feed declares may grow, for each partition. Unset, it has no limit.",
+            "How large a stream that the feed declares may grow, for each partition. It is at least 50MB. Unset, it has no limit.",
         ),
         (
             "deduplicate",

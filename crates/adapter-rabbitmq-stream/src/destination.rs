@@ -112,6 +112,18 @@ impl Destination {
         }
     }
 
+    /// Fails if the name is too long to be declared in this vhost.
+    pub(crate) fn check_length(&self, vhost: &str) -> Result<(), Fault> {
+        if self.name.len() + vhost.len() > MAX_NAME_AND_VHOST_BYTES {
+            return Err(Fault::fatal(format!(
+                "cannot declare {self}: its name and its vhost may have \
+                 {MAX_NAME_AND_VHOST_BYTES} bytes together"
+            ))
+            .with_fix("choose a shorter name"));
+        }
+        Ok(())
+    }
+
     async fn list_partitions(&self, broker: &mut Connection) -> Result<Vec<String>, Fault> {
         let request = |id| SuperStreamPartitionsRequest::new(id, self.name.clone());
         let mut answer = broker.request(request).await?;
@@ -123,13 +135,7 @@ impl Destination {
     }
 
     async fn declare(&self, broker: &mut Connection) -> Result<(), Fault> {
-        if self.name.len() + broker.node.vhost().len() > MAX_NAME_AND_VHOST_BYTES {
-            return Err(Fault::fatal(format!(
-                "cannot declare {self}: its name and its vhost may have \
-                 {MAX_NAME_AND_VHOST_BYTES} bytes together"
-            ))
-            .with_fix("choose a shorter name"));
-        }
+        self.check_length(broker.node.vhost())?;
         let segment = self.max_bytes.map(|bytes| bytes / SEGMENTS_IN_LIMIT);
         let segment = segment.filter(|bytes| *bytes < DEFAULT_SEGMENT_BYTES);
         let retention = [

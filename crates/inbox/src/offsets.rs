@@ -20,8 +20,9 @@ impl Receipts {
         Ok(Offset::new(self, consumer, stream)?.load().await?.map(|position| position.offset))
     }
 
-    /// Deletes the saved offset, and says whether there was one. The consumer then begins at its
-    /// stream's `Start`, and passes over the messages that still have receipts.
+    /// Deletes the saved offset, and says whether there was one. Stop every instance first. At its
+    /// next start, the consumer begins at its `Start`, and passes over the messages that still have
+    /// receipts.
     pub async fn forget_offset(&self, consumer: &str, stream: &str) -> Result<bool, Error> {
         let Offset { access, filter } = Offset::new(self, consumer, stream)?;
         let delete = access.call("delete an offset", async |all| all.delete_one(filter).await);
@@ -67,7 +68,14 @@ impl Tracker {
     ) -> Result<Option<StreamPosition>, Error> {
         let offset = Offset::new(receipts, consumer, stream)?;
         let position = offset.load().await?;
-        *self.lock() = Some(Step { offset, committed: position.map(|it| it.offset) });
+        let mut step = self.lock();
+        // A message does not name its stream, so it would be judged by the other stream's offset.
+        if step.as_ref().is_some_and(|step| step.offset.filter != offset.filter) {
+            let cause = format!("the middleware for {stream:?} already serves another stream");
+            return Err(Error::new(ErrorKind::Config, cause)
+                .with_fix("give each subscription its own clone of the middleware"));
+        }
+        *step = Some(Step { offset, committed: position.map(|it| it.offset) });
         Ok(position)
     }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bson::{Document, doc};
 use dispatcher_bus::{
-    Broker, ErrorKind, Failure, Message, Next, Publisher, Retry, Start, Stream, Subscriber,
+    Broker, ErrorKind, Failure, Message, Middleware, Next, Publisher, Retry, Start, Stream,
+    Subscriber,
 };
 use dispatcher_inbox::{Receipts, Transaction};
 use dispatcher_testkit::{Amqp, Mongo, Process, Rabbit, eventually, unique};
@@ -225,4 +226,18 @@ async fn documented(
     let subscriber = subscriber.middleware(receipts.middleware("billing")?);
     let subscription = subscriber.start_stream(&broker, "shop.events").await?;
     Ok(subscription)
+}
+
+#[tokio::test]
+async fn one_middleware_serves_one_stream_and_its_clone_another() {
+    let inbox = Inbox::new().await;
+    let once = inbox.receipts.middleware("c").unwrap();
+    for _ in 0..2 {
+        once.saved_position("orders-0").await.unwrap();
+    }
+
+    let refusal = once.saved_position("orders-1").await.unwrap_err().to_string();
+
+    assert!(refusal.contains("its own clone"), "{refusal}");
+    once.clone().saved_position("orders-1").await.unwrap();
 }
