@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dispatcher_testkit::{Daemon, Ledger, Proxy, Rabbit, Signal, eventually};
+use dispatcher_testkit::{Daemon, Ledger, Mongo, Proxy, Rabbit, RabbitOptions, Signal, eventually};
 
 use super::{Stream, shared_feed};
 use crate::delivery::{Mode, stop};
@@ -34,6 +34,29 @@ async fn each_partition_of_a_super_stream_has_its_commits_once_and_in_order() {
 #[tokio::test]
 async fn a_feed_of_the_oplog_repeats_nothing_either() {
     survive(Mode::Oplog, None, &[End::KillBeforeConfirms, End::Kill]).await;
+}
+
+#[tokio::test]
+async fn a_replicated_stream_has_each_commit_once_after_its_leader_is_killed() {
+    let cluster = RabbitOptions::new().streams().three_nodes();
+    let (mongo, rabbit) = tokio::join!(Mongo::shared(), Rabbit::start(cluster));
+    let mut feed = Mode::ChangeStream.feed(mongo, &rabbit).await;
+    let stream = Stream::of(&mut feed, &rabbit, None);
+    let (links, ledger) = (rabbit.stream_proxies(), Ledger::new(20));
+    let uris = Vec::from_iter(links.iter().map(|link| rabbit.stream_uri_via(link)));
+    let _owner = feed.set("rabbitmq.stream_uri", uris).set("feed.start", "now").start().await;
+    let load = ledger.load(&feed.commits, Duration::from_millis(5));
+    wait_for_new_commits(&stream, &ledger).await;
+
+    let leader = connected_node(&links).await;
+    lose_confirms(&links[leader]).await;
+    rabbit.kill_node(leader).await;
+    replace(&links[leader]);
+
+    wait_for_new_commits(&stream, &ledger).await;
+    assert_ne!(connected_node(&links).await, leader);
+    load.stop().await;
+    stream.assert_exactly_once(&feed, &ledger).await;
 }
 
 /// Each owner loses its link once, and then ends as `ends` says while the next one waits.
@@ -84,6 +107,15 @@ async fn survive(mode: Mode, partitions: Option<u16>, ends: &[End]) {
 /// Waits until the stream has commits that were written after this call.
 async fn wait_for_new_commits(stream: &Stream, ledger: &Ledger) {
     stream.wait_for(ledger.written() + 10).await;
+}
+
+/// The index of the one link that is in use, which leads to the stream's leader.
+async fn connected_node(links: &[Proxy]) -> usize {
+    eventually("a connection to one node", async || {
+        let open = Vec::from_iter((0..links.len()).filter(|node| links[*node].counts().open > 0));
+        if let [node] = open[..] { Ok(node) } else { Err(open) }
+    })
+    .await
 }
 
 /// Returns once messages have been sent that the broker never gets.
