@@ -60,7 +60,7 @@ pub(crate) fn refused(code: u16) -> Fault {
         code::ACCESS_REFUSED => Fault::transient("access refused")
             .with_fix(
                 "give the user the write and read permissions on the stream, and configure if the \
-                 feed is to declare it",
+                 feed is to declare it; a super stream needs them on its name and on each partition",
             )
             .with_summary("the broker's user lacks a permission"),
         code::PRECONDITION_FAILED => Fault::transient("a precondition failed").with_fix(
