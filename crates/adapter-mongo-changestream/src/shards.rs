@@ -206,10 +206,7 @@ fn stream_of(watch: &Watch, shard: &str, from: ClusterTime) -> Document {
         "showExpandedEvents": true,
         "showSystemEvents": true,
     };
-    doc! {
-        "aggregate": watch.target(),
-        "pipeline": [{ "$changeStream": start }, { "$project": { "clusterTime": 1 } }],
-        "cursor": { "batchSize": 0 },
-        "$_passthroughToShard": { "shard": shard },
-    }
+    let mut command = watch.times_command(start);
+    command.insert("$_passthroughToShard", doc! { "shard": shard });
+    command
 }

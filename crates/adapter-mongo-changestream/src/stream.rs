@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bson::{Document, Timestamp, doc};
-use dispatcher_core::{Entry, Fault, Point, Position, Source};
+use dispatcher_core::{ClusterTime, Entry, Fault, FaultClass, Point, Position, Source};
 use dispatcher_mongo_link::codes::{
     CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST,
 };
@@ -19,6 +19,10 @@ const UNKNOWN_STAGE: i32 = 40324;
 pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);
 /// How often a running feed looks for shards that have been added.
 const SHARDS_INTERVAL: Duration = Duration::from_secs(30);
+/// A router gives an event only after each idle shard has waited this long.
+const SEARCH_WAIT: Duration = Duration::from_millis(100);
+/// An idle primary writes to its oplog every 10 to 20 s.
+const SEARCH_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Stream {
@@ -107,6 +111,39 @@ impl Stream {
         self.idle.record(generation, batch.is_empty() && self.cursor.is_open());
         self.position = Some(position);
         Ok(entries)
+    }
+
+    /// Whether the history covers `time`, and has no event of that time.
+    pub(crate) async fn lacks_event_at(&self, time: ClusterTime) -> Result<bool, Fault> {
+        match self.first_time_from(time).await {
+            Err(fault) if fault.class() == FaultClass::PositionLost => Ok(false),
+            first => Ok(first? > time),
+        }
+    }
+
+    /// The time of the first event from `time` on, or a later time than `time` that none precedes.
+    async fn first_time_from(&self, time: ClusterTime) -> Result<ClusterTime, Fault> {
+        let mut start = doc! { "startAtOperationTime": Timestamp::from(time) };
+        if self.features >= Features::ExpandedEvents {
+            start.insert("showExpandedEvents", true);
+        }
+        let (mut cursor, began) = (self.cursor.sibling(), Instant::now());
+        cursor.open(self.watch.times_command(start)).await.map_err(|error| self.fault(error))?;
+        while cursor.is_open() && began.elapsed() < SEARCH_LIMIT {
+            let batch = cursor.more(1, Some(SEARCH_WAIT)).await;
+            let batch = batch.map_err(|error| self.fault(error))?;
+            if let Some(event) = batch.documents().next() {
+                return Ok(event.get_timestamp("clusterTime").map_err(unreadable)?.into());
+            }
+            let token = batch.resume_token().and_then(|token| token.get_str("_data").ok());
+            if let Some(reached) = token.and_then(ClusterTime::of_resume_token)
+                && reached > time
+            {
+                return Ok(reached);
+            }
+        }
+        Err(Fault::transient(format!("the change stream of {} does not advance", self.watch))
+            .with_fix("check that each replica set has a primary and a majority of its members"))
     }
 
     /// The position, with the shards listed again if that is due.

@@ -116,6 +116,15 @@ impl Watch {
         doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
     }
 
+    /// Like `command`, for the times of all events, whatever the settings hide.
+    pub(crate) fn times_command(&self, start: Document) -> Document {
+        doc! {
+            "aggregate": self.target(),
+            "pipeline": [{ "$changeStream": start }, { "$project": { "clusterTime": 1 } }],
+            "cursor": { "batchSize": 0 },
+        }
+    }
+
     fn insert_pipeline(&self, start: Document) -> Vec<Document> {
         let operations = [&["insert"], &FINAL_EVENTS[..]].concat();
         let mut filter = doc! { "operationType": { "$in": operations } };

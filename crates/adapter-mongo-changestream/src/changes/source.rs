@@ -31,6 +31,9 @@ pub(crate) struct ChangeSource {
     pending: Vec<Entry>,
     /// The last entry that was returned, if that was a position.
     position: Option<Position>,
+    /// The time of the last change that was returned. A restore from files keeps the replica set's id
+    /// and accepts a later position, so only the absence of this change may show it.
+    last_change: Option<ClusterTime>,
     known: KnownCollections,
     snapshots: Option<Arc<Snapshots>>,
     /// `None` unless the change stream is open.
@@ -55,6 +58,7 @@ impl ChangeSource {
             content: Content::new(link, &watch.database),
             pending: Vec::new(),
             position: None,
+            last_change: None,
             known: KnownCollections::default(),
             snapshots: None,
             reader: None,
@@ -97,6 +101,18 @@ impl ChangeSource {
             link.require_database(&watch.database).await?;
         }
         self.content.validate(&watch.options).await
+    }
+
+    async fn verify_last_change(&mut self) -> Result<(), Fault> {
+        if let Some(time) = self.last_change
+            && self.stream.lacks_event_at(time).await?
+        {
+            self.last_change = None;
+            return Err(Fault::position_lost(
+                "MongoDB no longer has the last change that was read, as after a restore from a backup",
+            ));
+        }
+        Ok(())
     }
 
     async fn warn_if_due(&mut self) {
@@ -200,6 +216,7 @@ impl ChangeSource {
 
     /// Adds the version to an event, and follows what becomes of the collections.
     async fn note_change(&mut self, event: &mut RawDocumentBuf) -> Result<(), Fault> {
+        self.last_change = event.get_timestamp("clusterTime").ok().map(Into::into);
         let Stream { link, watch, .. } = &self.stream;
         if watch.invalidations.is_some() {
             return Ok(());
@@ -280,6 +297,7 @@ impl Source for ChangeSource {
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reset().await?;
         self.stream.open(from).await?;
+        self.verify_last_change().await?;
         let Stream { link, watch, .. } = &self.stream;
         self.known = KnownCollections::to_keep(link, watch, Some(from)).await?;
         self.snapshots.clone_from(&from.history.snapshots);
@@ -290,6 +308,7 @@ impl Source for ChangeSource {
 
     async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
         self.reset().await?;
+        self.last_change = None;
         let (Stream { link, watch, .. }, mut boundary) = (&self.stream, replay.boundary.clone());
         let snapshots = &mut boundary.history.snapshots;
         // What an unfinished snapshot has sent is out of date too.

@@ -5,8 +5,9 @@ use dispatcher_adapter_mongo_changestream::{
     ChangeOptions, ChangeStreamSource, FieldList, FullDocument, Operation,
 };
 use dispatcher_core::{Entry, FaultClass, Position, SnapshotRequest, Source};
+use dispatcher_mongo_link::MongoLink;
 use dispatcher_testkit::source_contract::{documents, read_documents};
-use dispatcher_testkit::{Mongo, MongoOptions};
+use dispatcher_testkit::{Mongo, MongoOptions, eventually};
 use mongodb::{Collection, Database};
 
 fn orders(database: &Database) -> Collection<Document> {
@@ -124,7 +125,44 @@ async fn a_sharded_cluster_gives_what_a_copy_needs() {
         Box::pin(a_resumed_snapshot_reads_nothing_as_of_before_its_start(&mongo)),
         Box::pin(a_lookup_follows_a_changed_shard_key(&mongo)),
         Box::pin(a_collection_that_outlasts_its_drop_is_read_again(&mongo)),
+        Box::pin(no_kind_of_last_change_is_taken_for_a_restore(&mongo)),
     );
+}
+
+async fn no_kind_of_last_change_is_taken_for_a_restore(mongo: &Mongo) {
+    let database = mongo.database("kinds").await;
+    let (client, name, orders) = (database.client(), database.name(), orders(&database));
+    let namespace = orders.namespace().to_string();
+    mongo.admin(doc! { "shardCollection": &namespace, "key": { "_id": 1 } }).await;
+    let [_, other] = mongo.shards_of(name).await;
+    mongo.admin(doc! { "split": &namespace, "middle": { "_id": 10 } }).await;
+    mongo.admin(doc! { "moveChunk": &namespace, "find": { "_id": 10 }, "to": other }).await;
+    let mut sources = [
+        opened(source(&database, |_| {})).await,
+        opened(ChangeStreamSource::changes(client.clone(), name, None)).await,
+        opened(ChangeStreamSource::invalidations(client.clone(), name, "^orders$")).await,
+    ];
+    let reopen_after = async |sources: &mut [ChangeStreamSource], operation: &str| {
+        for source in sources {
+            read_until(source, operation).await;
+            let now = source.now().await.unwrap();
+            assert_eq!(reopen(source, &now).await, None, "{operation}");
+        }
+    };
+
+    let mut session = client.start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    let on_both_shards = [doc! { "_id": 1 }, doc! { "_id": 11 }];
+    orders.insert_many(on_both_shards).session(&mut session).await.unwrap();
+    session.commit_transaction().await.unwrap();
+    reopen_after(&mut sources, "insert").await;
+    let index = doc! { "createIndexes": "orders", "indexes": [{ "key": { "n": 1 }, "name": "n" }] };
+    database.run_command(index).await.unwrap();
+    reopen_after(&mut sources[2..], "createIndexes").await;
+    orders.drop().await.unwrap();
+    reopen_after(&mut sources, "drop").await;
+    database.drop().await.unwrap();
+    reopen_after(&mut sources[1..], "dropDatabase").await;
 }
 
 async fn a_resumed_snapshot_reads_nothing_as_of_before_its_start(mongo: &Mongo) {
@@ -226,4 +264,61 @@ async fn a_snapshot_reads_each_document_whose_id_is_not_utf8_once() {
 
     let read = documents(&entries).filter_map(|event| event.get_document("fullDocument").ok());
     assert_eq!(Vec::from_iter(read.map(ToOwned::to_owned)), stored);
+}
+
+/// Reads one change, and returns a position of a later second. From the change's own position, the
+/// server would tell that the change is gone.
+async fn position_past_a_change(source: &mut ChangeStreamSource, database: &Database) -> Position {
+    orders(database).insert_one(doc! {}).await.unwrap();
+    let change = first_position(&read_documents(source, 1).await).time;
+    eventually("a later position", async || match source.read(1024).await.unwrap().pop() {
+        Some(Entry::Position(position)) if position.time.seconds > change.seconds => Ok(position),
+        other => Err(other),
+    })
+    .await
+}
+
+/// Opens `source` once its server is back, and gives the class of the fault, if any.
+async fn reopen(source: &mut ChangeStreamSource, from: &Position) -> Option<FaultClass> {
+    eventually("the server", async || match source.open(from).await {
+        Err(fault) if fault.class() == FaultClass::Transient => Err(fault),
+        outcome => Ok(outcome.err().map(|fault| fault.class())),
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_restore_that_undoes_the_last_change_loses_the_position_and_a_restart_does_not() {
+    let mongo = Mongo::start(MongoOptions::new().frequent_noops()).await;
+    let database = mongo.database("undone").await;
+    let link = MongoLink::from_uri(&(mongo.uri() + "&serverSelectionTimeoutMS=500")).unwrap();
+    let mut source = opened(ChangeStreamSource::changes(link, database.name(), None)).await;
+    let kept = position_past_a_change(&mut source, &database).await;
+
+    let backup = mongo.back_up().await;
+    assert_eq!(reopen(&mut source, &kept).await, None);
+
+    let undone = position_past_a_change(&mut source, &database).await;
+    mongo.restore_backup(&backup).await;
+    // A position that is ahead of the server's clock is refused for that reason alone.
+    eventually("the clock to pass the position", async || {
+        source.now().await.is_ok_and(|now| now.time > undone.time)
+    })
+    .await;
+    assert_eq!(reopen(&mut source, &undone).await, Some(FaultClass::PositionLost));
+}
+
+#[tokio::test]
+async fn a_last_change_that_has_left_the_oplog_is_no_sign_of_a_restore() {
+    let mongo = Mongo::start(MongoOptions::new().small_oplog()).await;
+    let database = mongo.database("rolled").await;
+    let mut source = opened(source(&database, |_| {})).await;
+    orders(&database).insert_one(doc! {}).await.unwrap();
+    let change = first_position(&read_documents(&mut source, 1).await).clone();
+
+    mongo.roll_oplog().await;
+
+    let now = source.now().await.unwrap();
+    assert_eq!(reopen(&mut source, &now).await, None);
+    assert_eq!(reopen(&mut source, &change).await, Some(FaultClass::PositionLost));
 }
