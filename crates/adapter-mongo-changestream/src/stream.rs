@@ -8,6 +8,7 @@ use dispatcher_mongo_link::codes::{
     CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST,
 };
 use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
+use tracing::warn;
 
 use crate::fragments::Fragments;
 use crate::idle::Idle;
@@ -113,16 +114,17 @@ impl Stream {
         Ok(entries)
     }
 
-    /// Whether the history covers `time`, and has no event of that time.
+    /// Whether the history is proved to have no event of this time.
     pub(crate) async fn lacks_event_at(&self, time: ClusterTime) -> Result<bool, Fault> {
         match self.first_time_from(time).await {
             Err(fault) if fault.class() == FaultClass::PositionLost => Ok(false),
-            first => Ok(first? > time),
+            first => Ok(first? > Some(time)),
         }
     }
 
     /// The time of the first event from `time` on, or a later time than `time` that none precedes.
-    async fn first_time_from(&self, time: ClusterTime) -> Result<ClusterTime, Fault> {
+    /// `None` if the server tells neither within the time limit.
+    async fn first_time_from(&self, time: ClusterTime) -> Result<Option<ClusterTime>, Fault> {
         let mut start = doc! { "startAtOperationTime": Timestamp::from(time) };
         if self.features >= Features::ExpandedEvents {
             start.insert("showExpandedEvents", true);
@@ -133,17 +135,20 @@ impl Stream {
             let batch = cursor.more(1, Some(SEARCH_WAIT)).await;
             let batch = batch.map_err(|error| self.fault(error))?;
             if let Some(event) = batch.documents().next() {
-                return Ok(event.get_timestamp("clusterTime").map_err(unreadable)?.into());
+                return Ok(Some(event.get_timestamp("clusterTime").map_err(unreadable)?.into()));
             }
             let token = batch.resume_token().and_then(|token| token.get_str("_data").ok());
-            if let Some(reached) = token.and_then(ClusterTime::of_resume_token)
-                && reached > time
-            {
+            let reached = token.and_then(ClusterTime::of_resume_token);
+            if reached > Some(time) {
                 return Ok(reached);
             }
         }
-        Err(Fault::transient(format!("the change stream of {} does not advance", self.watch))
-            .with_fix("check that each replica set has a primary and a majority of its members"))
+        warn!(
+            "MongoDB did not confirm the last change of {} in time, so a restore from a backup \
+             may go unnoticed",
+            self.watch
+        );
+        Ok(None)
     }
 
     /// The position, with the shards listed again if that is due.

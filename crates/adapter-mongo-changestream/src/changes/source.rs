@@ -22,6 +22,9 @@ use crate::stream::{IDLE_WAIT, Stream};
 const DATABASE_WARNING_INTERVAL: Duration = Duration::from_secs(900);
 /// A feed sizes its reads by what the last one gave, which says nothing of what a filter hid.
 const FILTERED_PAGE_BYTES: usize = 256 << 10;
+/// How far before the position the last change is still looked for. Each shard has to search its oplog
+/// from there, and a restore that undoes an older change also undoes a saved checkpoint.
+const LAST_CHANGE_SECONDS: u32 = 60;
 
 #[derive(Debug)]
 pub(crate) struct ChangeSource {
@@ -103,11 +106,11 @@ impl ChangeSource {
         self.content.validate(&watch.options).await
     }
 
-    async fn verify_last_change(&mut self) -> Result<(), Fault> {
+    async fn verify_last_change(&self, from: &Position) -> Result<(), Fault> {
         if let Some(time) = self.last_change
+            && from.time.seconds.saturating_sub(time.seconds) <= LAST_CHANGE_SECONDS
             && self.stream.lacks_event_at(time).await?
         {
-            self.last_change = None;
             return Err(Fault::position_lost(
                 "MongoDB no longer has the last change that was read, as after a restore from a backup",
             ));
@@ -297,7 +300,7 @@ impl Source for ChangeSource {
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reset().await?;
         self.stream.open(from).await?;
-        self.verify_last_change().await?;
+        self.verify_last_change(from).await?;
         let Stream { link, watch, .. } = &self.stream;
         self.known = KnownCollections::to_keep(link, watch, Some(from)).await?;
         self.snapshots.clone_from(&from.history.snapshots);

@@ -4,7 +4,7 @@ use bson::{Document, RawDocumentBuf, doc};
 use dispatcher_adapter_mongo_changestream::{
     ChangeOptions, ChangeStreamSource, FieldList, FullDocument, Operation,
 };
-use dispatcher_core::{Entry, FaultClass, Position, SnapshotRequest, Source};
+use dispatcher_core::{Entry, FaultClass, Position, Replay, SnapshotRequest, Source};
 use dispatcher_mongo_link::MongoLink;
 use dispatcher_testkit::source_contract::{documents, read_documents};
 use dispatcher_testkit::{Mongo, MongoOptions, eventually};
@@ -305,7 +305,14 @@ async fn a_restore_that_undoes_the_last_change_loses_the_position_and_a_restart_
         source.now().await.is_ok_and(|now| now.time > undone.time)
     })
     .await;
-    assert_eq!(reopen(&mut source, &undone).await, Some(FaultClass::PositionLost));
+    // The feed can lose its lease before it has acted on the first refusal.
+    for _ in 0..2 {
+        assert_eq!(reopen(&mut source, &undone).await, Some(FaultClass::PositionLost));
+    }
+
+    let replay = Replay::new(source.now().await.unwrap(), None);
+    source.open_replay(&replay).await.unwrap();
+    assert_eq!(reopen(&mut source, &replay.boundary).await, None);
 }
 
 #[tokio::test]
