@@ -122,8 +122,8 @@ impl Stream {
         }
     }
 
-    /// The time of the first event from `time` on, or a later time than `time` that none precedes.
-    /// `None` if the server tells neither within the time limit.
+    /// The time of the first event at or after `time`. If the server reads past `time` and finds no
+    /// event, the time that it has reached. `None` if neither happens within `SEARCH_LIMIT`.
     async fn first_time_from(&self, time: ClusterTime) -> Result<Option<ClusterTime>, Fault> {
         let mut start = doc! { "startAtOperationTime": Timestamp::from(time) };
         if self.features >= Features::ExpandedEvents {

@@ -113,16 +113,17 @@ impl Watch {
             None if self.records == RecordKind::Changes => self.change_pipeline(start, features),
             None => self.insert_pipeline(start),
         };
-        doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
+        self.aggregate(pipeline)
     }
 
-    /// Like `command`, for the times of all events, whatever the settings hide.
+    /// Like `command`, but it applies none of the feed's filters, and gives only each event's time.
     pub(crate) fn times_command(&self, start: Document) -> Document {
-        doc! {
-            "aggregate": self.target(),
-            "pipeline": [{ "$changeStream": start }, { "$project": { "clusterTime": 1 } }],
-            "cursor": { "batchSize": 0 },
-        }
+        let projection = doc! { "$project": { "clusterTime": 1 } };
+        self.aggregate(vec![doc! { "$changeStream": start }, projection])
+    }
+
+    fn aggregate(&self, pipeline: Vec<Document>) -> Document {
+        doc! { "aggregate": self.target(), "pipeline": pipeline, "cursor": { "batchSize": 0 } }
     }
 
     fn insert_pipeline(&self, start: Document) -> Vec<Document> {

@@ -34,8 +34,8 @@ pub(crate) struct ChangeSource {
     pending: Vec<Entry>,
     /// The last entry that was returned, if that was a position.
     position: Option<Position>,
-    /// The time of the last change that was returned. A restore from files keeps the replica set's id
-    /// and accepts a later position, so only the absence of this change may show it.
+    /// The time of the last change that was returned. After a restore from files the server has the same
+    /// id and accepts a later position, so this change's absence can be the only sign of the restore.
     last_change: Option<ClusterTime>,
     known: KnownCollections,
     snapshots: Option<Arc<Snapshots>>,

@@ -147,7 +147,7 @@ async fn a_restore_of_the_files_that_undoes_a_published_change_is_announced() {
 
     mongo.restore_backup(&backup).await;
 
-    // If the source misses its last change first, the restored checkpoint starts the snapshot anew.
+    // The missing change and the restored checkpoint can each cause a resync.
     assert_next(&amqp, &queue, &["resync"]).await;
     let mut following = Vec::new();
     while following.last().is_none_or(|operation| operation != "snapshotEnd") {
