@@ -31,6 +31,7 @@ pub(crate) fn pipeline(
     let projection = doc! {
         "operationType": 1,
         "clusterTime": 1,
+        "wallTime": 1,
         "collections": { "$map": { "input": wanted_namespaces, "in": "$$this.coll" } },
         "key": { "_id": "$documentKey._id" },
         "document": unless_large("$fullDocument"),

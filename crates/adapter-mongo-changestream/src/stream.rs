@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use bson::{Document, Timestamp, doc};
-use dispatcher_core::{ClusterTime, Entry, Fault, FaultClass, Point, Position, Source};
+use dispatcher_core::{Entry, Fault, Point, Position, RecordKind, Source};
 use dispatcher_mongo_link::codes::{
     CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST,
 };
-use dispatcher_mongo_link::{Batch, Cursor, Deployment, LinkError, MongoLink};
-use tracing::warn;
+use dispatcher_mongo_link::{Batch, Cursor, Deployment, LastEvent, LinkError, MongoLink};
 
 use crate::fragments::Fragments;
 use crate::idle::Idle;
@@ -20,10 +19,9 @@ const UNKNOWN_STAGE: i32 = 40324;
 pub(crate) const IDLE_WAIT: Duration = Duration::from_secs(1);
 /// How often a running feed looks for shards that have been added.
 const SHARDS_INTERVAL: Duration = Duration::from_secs(30);
-/// A router gives an event only after each idle shard has waited this long.
-const SEARCH_WAIT: Duration = Duration::from_millis(100);
-/// An idle primary writes to its oplog every 10 to 20 s.
-const SEARCH_LIMIT: Duration = Duration::from_secs(30);
+/// How far before the position a cluster's last event is still looked for. Each shard has to search its
+/// oplog from there, and a restore that undoes an older event also undoes a saved checkpoint.
+const SHARDED_LAST_EVENT_SECONDS: u32 = 60;
 
 #[derive(Debug)]
 pub(crate) struct Stream {
@@ -37,6 +35,7 @@ pub(crate) struct Stream {
     shards_seen_at: Instant,
     /// Everything before this position has been returned.
     position: Option<Position>,
+    last_event: Option<LastEvent>,
 }
 
 impl Stream {
@@ -54,6 +53,7 @@ impl Stream {
             fragments: Fragments::default(),
             shards_seen_at: Instant::now(),
             position: None,
+            last_event: None,
         }
     }
 
@@ -109,46 +109,43 @@ impl Stream {
                 entries.push(Entry::Position(position.clone()));
             }
         }
+        self.last_event = LastEvent::of(&batch).or(self.last_event);
         self.idle.record(generation, batch.is_empty() && self.cursor.is_open());
         self.position = Some(position);
         Ok(entries)
     }
 
-    /// Whether the history is proved to have no event of this time.
-    pub(crate) async fn lacks_event_at(&self, time: ClusterTime) -> Result<bool, Fault> {
-        match self.first_time_from(time).await {
-            Err(fault) if fault.class() == FaultClass::PositionLost => Ok(false),
-            first => Ok(first? > Some(time)),
-        }
+    /// Call this once consumers are told of a restore, whichever sign has shown it.
+    pub(crate) fn forget_last_event(&mut self) {
+        self.last_event = None;
     }
 
-    /// The time of the first event at or after `time`. If the server reads past `time` and finds no
-    /// event, the time that it has reached. `None` if neither happens within `SEARCH_LIMIT`.
-    async fn first_time_from(&self, time: ClusterTime) -> Result<Option<ClusterTime>, Fault> {
-        let mut start = doc! { "startAtOperationTime": Timestamp::from(time) };
+    /// Whether consumers keep a copy, which an undone event leaves wrong wherever the feed goes on.
+    /// Any other feed only has to miss nothing after its position.
+    fn is_copied(&self) -> bool {
+        self.watch.records == RecordKind::Changes
+    }
+
+    async fn verify_last_event(&mut self, from: &Position, is_sharded: bool) -> Result<(), Fault> {
+        let is_copied = self.is_copied();
+        self.last_event.take_if(|last| !is_copied && from.time < last.time);
+        let Some(last) = self.last_event else { return Ok(()) };
+        if is_sharded
+            && from.time.seconds.saturating_sub(last.time.seconds) > SHARDED_LAST_EVENT_SECONDS
+        {
+            return Ok(());
+        }
+        let mut options = Document::new();
         if self.features >= Features::ExpandedEvents {
-            start.insert("showExpandedEvents", true);
+            options.insert("showExpandedEvents", true);
         }
-        let (mut cursor, began) = (self.cursor.sibling(), Instant::now());
-        cursor.open(self.watch.times_command(start)).await.map_err(|error| self.fault(error))?;
-        while cursor.is_open() && began.elapsed() < SEARCH_LIMIT {
-            let batch = cursor.more(1, Some(SEARCH_WAIT)).await;
-            let batch = batch.map_err(|error| self.fault(error))?;
-            if let Some(event) = batch.documents().next() {
-                return Ok(Some(event.get_timestamp("clusterTime").map_err(unreadable)?.into()));
-            }
-            let token = batch.resume_token().and_then(|token| token.get_str("_data").ok());
-            let reached = token.and_then(ClusterTime::of_resume_token);
-            if reached > Some(time) {
-                return Ok(reached);
-            }
+        let is_undone = last.is_undone(self.cursor.sibling(), self.watch.target(), options);
+        if is_undone.await.map_err(|error| self.fault(error))? {
+            return Err(Fault::position_lost(
+                "MongoDB no longer has the last change that was read, as after a restore from a backup",
+            ));
         }
-        warn!(
-            "MongoDB did not confirm the last change of {} in time, so a restore from a backup \
-             may go unnoticed",
-            self.watch
-        );
-        Ok(None)
+        Ok(())
     }
 
     /// The position, with the shards listed again if that is due.
@@ -216,6 +213,10 @@ impl Stream {
 impl Source for Stream {
     async fn now(&mut self) -> Result<Position, Fault> {
         let deployment = self.reset().await?;
+        // The feed is about to choose a new position, which does not depend on what it has read.
+        if !self.is_copied() {
+            self.forget_last_event();
+        }
         let mut position = Position::new(deployment.time, Point::Before);
         position.origin = Some(deployment.origin);
         if deployment.sharded {
@@ -245,6 +246,7 @@ impl Source for Stream {
         } else {
             self.link.check_oplog_reaches(from.time).await?;
         }
+        self.verify_last_event(from, deployment.sharded).await?;
         position.origin = Some(deployment.origin);
         self.position = Some(position);
         self.idle.record(generation, true);

@@ -30,7 +30,7 @@ pub(crate) struct Watch {
     pub(crate) excluded: Vec<String>,
     pub(crate) options: ChangeOptions,
     /// Changes are given as whole events, and the other kinds as the inserted documents.
-    records: RecordKind,
+    pub(crate) records: RecordKind,
     /// The time of the last insert, which all the events of its transaction share.
     inserted_at: Option<ClusterTime>,
     /// If it gives invalidations rather than whole events, the pattern of their collections.
@@ -137,7 +137,7 @@ impl Watch {
         vec![
             doc! { "$changeStream": start },
             doc! { "$match": filter },
-            doc! { "$project": { "operationType": 1, "fullDocument": 1, "to": 1 } },
+            doc! { "$project": { "operationType": 1, "fullDocument": 1, "to": 1, "wallTime": 1 } },
         ]
     }
 

@@ -1,6 +1,7 @@
 //! One reply of a cursor, whose documents are read where they lie.
 
 use bson::{RawArray, RawDocument, RawDocumentBuf};
+use dispatcher_core::ClusterTime;
 
 /// One reply of the server.
 #[derive(Debug, Default)]
@@ -48,6 +49,11 @@ impl Batch {
     pub fn resume_token(&self) -> Option<&RawDocument> {
         let cursor = self.reply.get_document("cursor").ok()?;
         cursor.get_document("postBatchResumeToken").ok()
+    }
+
+    /// A change stream has given every event before this time.
+    pub(crate) fn reached(&self) -> Option<ClusterTime> {
+        ClusterTime::of_resume_token(self.resume_token()?.get_str("_data").ok()?)
     }
 
     /// The server's clock when it replied.

@@ -19,3 +19,7 @@ pub(crate) const ATLAS_ERROR: i32 = 8000;
 pub const DOCUMENT_TOO_LARGE: i32 = 10334;
 /// A unique index refuses the write.
 pub const DUPLICATE_KEY: i32 = 11000;
+
+/// With any of these, a change stream cannot go on from its position.
+pub(crate) const POSITION_LOST: [i32; 4] =
+    [HISTORY_LOST, CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE];

@@ -4,19 +4,17 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bson::{Document, RawDocument, Timestamp, doc};
+use bson::{Bson, Document, RawDocument, Timestamp, doc};
 use dispatcher_core::ClusterTime;
 use dispatcher_io::Reconnect;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::busy::Busy;
-use crate::codes::{
-    CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST, UNAUTHORIZED,
-};
+use crate::codes::{POSITION_LOST, UNAUTHORIZED};
 use crate::notifier::MIN_SUBSCRIBERS;
 use crate::write_index::{Scope, Writes};
-use crate::{Batch, Cursor, LinkError, MongoLink};
+use crate::{Batch, Cursor, LastEvent, LinkError, MongoLink};
 
 const ACTION: &str = "watch the deployment's writes";
 const WAIT: Duration = Duration::from_secs(1);
@@ -24,8 +22,6 @@ const WAIT: Duration = Duration::from_secs(1);
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const BATCH_BYTES: usize = 256 << 10;
 const REFUSAL_WAIT: Duration = Duration::from_secs(30);
-const POSITION_LOST: [i32; 4] =
-    [HISTORY_LOST, CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE];
 /// How long a source waits for the stream to open.
 const OPENING_WAIT: Duration = Duration::from_secs(2);
 /// How far the stream may be behind after a full batch, and after any other. A router trails an idle
@@ -55,7 +51,8 @@ impl WriteWatcher {
         index.set_scopes(scopes);
         if scopes.len() >= MIN_SUBSCRIBERS && !std::mem::replace(&mut index.has_listener, true) {
             drop(index);
-            self.task = Some(tokio::spawn(Listener(self.link.clone()).run(from)).abort_handle());
+            let listener = Listener { link: self.link.clone(), last_event: None };
+            self.task = Some(tokio::spawn(listener.run(from)).abort_handle());
         }
     }
 }
@@ -115,17 +112,21 @@ impl MongoLink {
     }
 }
 
-struct Listener(MongoLink);
+struct Listener {
+    link: MongoLink,
+    /// `None` until the stream has had an event since it last began at the present.
+    last_event: Option<LastEvent>,
+}
 
 impl Listener {
-    async fn run(self, mut from: Option<ClusterTime>) {
+    async fn run(mut self, mut from: Option<ClusterTime>) {
         let (mut cursor, mut busy) =
-            (Cursor::new(&self.0, "admin", ACTION.to_owned()), Busy::new());
+            (Cursor::new(&self.link, "admin", ACTION.to_owned()), Busy::new());
         let mut reconnect = Reconnect::new(WAIT);
         loop {
             let Err(error) = self.listen(&mut cursor, &mut busy, from).await;
             let was_refused = {
-                let mut index = self.0.write_index();
+                let mut index = self.link.write_index();
                 index.interrupted();
                 // Going on from the present would leave each feed to search the gap by itself.
                 let is_lost = error.code().is_some_and(|code| POSITION_LOST.contains(&code));
@@ -144,22 +145,20 @@ impl Listener {
     }
 
     async fn listen(
-        &self,
+        &mut self,
         cursor: &mut Cursor,
         busy: &mut Busy,
         from: Option<ClusterTime>,
     ) -> Result<Infallible, LinkError> {
-        // A restored deployment's clock can be behind, and its next writes would then go unseen.
-        let now = cursor.open(command(None, &BTreeSet::new())).await?;
-        let from = from.filter(|from| reached(&now).is_some_and(|now| *from <= now));
+        let from = self.safe_start(cursor, from).await?;
         self.open(cursor, from, busy.scopes()).await?;
         while cursor.is_open() {
             let batch = cursor.more(BATCH_BYTES, Some(WAIT)).await?;
             let is_lagging = self.note(&batch, cursor.is_behind(), busy)?;
-            if is_lagging && self.0.write_index().len() <= FEW_SCOPES && busy.may_reopen() {
+            if is_lagging && self.link.write_index().len() <= FEW_SCOPES && busy.may_reopen() {
                 self.open(cursor, None, busy.scopes()).await?;
             } else if busy.has_changed(is_lagging) && busy.may_reopen() {
-                let time = self.0.write_index().time();
+                let time = self.link.write_index().time();
                 self.open(cursor, time, busy.scopes()).await?;
             } else if !batch.is_empty() && !cursor.is_behind() {
                 sleep(BATCH_PAUSE).await;
@@ -168,19 +167,35 @@ impl Listener {
         Err(LinkError::transient(ACTION, "the server has closed the stream"))
     }
 
+    /// Where to go on after an interruption at `from`, or `None` for the present. The deployment may
+    /// have been restored meanwhile, with a clock that dates its new writes before `from`.
+    async fn safe_start(
+        &self,
+        cursor: &mut Cursor,
+        from: Option<ClusterTime>,
+    ) -> Result<Option<ClusterTime>, LinkError> {
+        let now = cursor.open(command(None, &BTreeSet::new())).await?.reached();
+        let from = from.filter(|_| from <= now);
+        let (Some(from), Some(last)) = (from, self.last_event) else { return Ok(from) };
+        let is_undone = last.is_undone(cursor.sibling(), Bson::Int32(1), whole_deployment());
+        // Nothing shows whether the time after the last event is unchanged, so it is read again.
+        Ok((!is_undone.await?).then(|| from.min(last.time.next())))
+    }
+
     /// `from` is no later than the stream has reached. With `None` it goes on from the present.
     async fn open(
-        &self,
+        &mut self,
         cursor: &mut Cursor,
         from: Option<ClusterTime>,
         excluded: BTreeSet<Scope>,
     ) -> Result<(), LinkError> {
         let opened = cursor.open(command(from, &excluded)).await?;
-        let time = from.or_else(|| reached(&opened));
+        let time = from.or_else(|| opened.reached());
         let time = time.ok_or_else(|| LinkError::transient(ACTION, "the reply has no position"))?;
-        let mut index = self.0.write_index();
+        let mut index = self.link.write_index();
         if from.is_none() {
             index.forget();
+            self.last_event = None;
         }
         index.opened(time, excluded);
         index.is_refused = false;
@@ -188,9 +203,9 @@ impl Listener {
     }
 
     /// Says whether the stream lags.
-    fn note(&self, batch: &Batch, is_full: bool, busy: &mut Busy) -> Result<bool, LinkError> {
+    fn note(&mut self, batch: &Batch, is_full: bool, busy: &mut Busy) -> Result<bool, LinkError> {
         let unreadable = |why| LinkError::unreadable(ACTION, &why);
-        let mut index = self.0.write_index();
+        let mut index = self.link.write_index();
         for event in batch.documents() {
             let time = event.get_timestamp("clusterTime").map_err(unreadable)?.into();
             for (database, collection) in ["ns", "to"].into_iter().flat_map(|it| name(event, it)) {
@@ -198,7 +213,8 @@ impl Listener {
                 busy.count(database, collection.filter(|_| index.has_database(database)), time);
             }
         }
-        reached(batch).inspect(|time| index.advance(*time));
+        self.last_event = LastEvent::of(batch).or(self.last_event);
+        batch.reached().inspect(|time| index.advance(*time));
         let times = batch.operation_time().zip(index.time());
         let lag = times.map_or(0, |(now, time)| now.time.saturating_sub(time.seconds));
         index.is_lagging = lag > MAX_LAG_SECONDS[usize::from(!is_full)];
@@ -208,15 +224,19 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let mut index = self.0.write_index();
+        let mut index = self.link.write_index();
         index.interrupted();
         index.forget();
         index.has_listener = false;
     }
 }
 
+fn whole_deployment() -> Document {
+    doc! { "allChangesForCluster": true }
+}
+
 fn command(from: Option<ClusterTime>, excluded: &BTreeSet<Scope>) -> Document {
-    let mut start = doc! { "allChangesForCluster": true };
+    let mut start = whole_deployment();
     start
         .extend(from.map(|time| ("startAtOperationTime".to_owned(), Timestamp::from(time).into())));
     let mut pipeline = vec![doc! { "$changeStream": start }];
@@ -229,16 +249,11 @@ fn command(from: Option<ClusterTime>, excluded: &BTreeSet<Scope>) -> Document {
         let filter = [doc! { "operationType": "rename" }, doc! { "$nor": Vec::from_iter(names) }];
         pipeline.push(doc! { "$match": { "$or": &filter[..] } });
     }
-    pipeline.push(doc! { "$project": { "clusterTime": 1, "ns": 1, "to": 1 } });
+    pipeline.push(doc! { "$project": { "clusterTime": 1, "wallTime": 1, "ns": 1, "to": 1 } });
     doc! { "aggregate": 1, "pipeline": pipeline, "cursor": { "batchSize": 0 } }
 }
 
 fn name<'a>(event: &'a RawDocument, field: &str) -> Option<(&'a str, Option<&'a str>)> {
     let namespace = event.get_document(field).ok()?;
     Some((namespace.get_str("db").ok()?, namespace.get_str("coll").ok()))
-}
-
-/// The stream has given every event before this time.
-fn reached(batch: &Batch) -> Option<ClusterTime> {
-    ClusterTime::of_resume_token(batch.resume_token()?.get_str("_data").ok()?)
 }

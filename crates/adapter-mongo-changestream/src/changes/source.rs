@@ -22,9 +22,6 @@ use crate::stream::{IDLE_WAIT, Stream};
 const DATABASE_WARNING_INTERVAL: Duration = Duration::from_secs(900);
 /// A feed sizes its reads by what the last one gave, which says nothing of what a filter hid.
 const FILTERED_PAGE_BYTES: usize = 256 << 10;
-/// How far before the position the last change is still looked for. Each shard has to search its oplog
-/// from there, and a restore that undoes an older change also undoes a saved checkpoint.
-const LAST_CHANGE_SECONDS: u32 = 60;
 
 #[derive(Debug)]
 pub(crate) struct ChangeSource {
@@ -34,9 +31,6 @@ pub(crate) struct ChangeSource {
     pending: Vec<Entry>,
     /// The last entry that was returned, if that was a position.
     position: Option<Position>,
-    /// The time of the last change that was returned. After a restore from files the server has the same
-    /// id and accepts a later position, so this change's absence can be the only sign of the restore.
-    last_change: Option<ClusterTime>,
     known: KnownCollections,
     snapshots: Option<Arc<Snapshots>>,
     /// `None` unless the change stream is open.
@@ -61,7 +55,6 @@ impl ChangeSource {
             content: Content::new(link, &watch.database),
             pending: Vec::new(),
             position: None,
-            last_change: None,
             known: KnownCollections::default(),
             snapshots: None,
             reader: None,
@@ -104,18 +97,6 @@ impl ChangeSource {
             link.require_database(&watch.database).await?;
         }
         self.content.validate(&watch.options).await
-    }
-
-    async fn verify_last_change(&self, from: &Position) -> Result<(), Fault> {
-        if let Some(time) = self.last_change
-            && from.time.seconds.saturating_sub(time.seconds) <= LAST_CHANGE_SECONDS
-            && self.stream.lacks_event_at(time).await?
-        {
-            return Err(Fault::position_lost(
-                "MongoDB no longer has the last change that was read, as after a restore from a backup",
-            ));
-        }
-        Ok(())
     }
 
     async fn warn_if_due(&mut self) {
@@ -219,7 +200,6 @@ impl ChangeSource {
 
     /// Adds the version to an event, and follows what becomes of the collections.
     async fn note_change(&mut self, event: &mut RawDocumentBuf) -> Result<(), Fault> {
-        self.last_change = event.get_timestamp("clusterTime").ok().map(Into::into);
         let Stream { link, watch, .. } = &self.stream;
         if watch.invalidations.is_some() {
             return Ok(());
@@ -300,7 +280,6 @@ impl Source for ChangeSource {
     async fn open(&mut self, from: &Position) -> Result<(), Fault> {
         self.reset().await?;
         self.stream.open(from).await?;
-        self.verify_last_change(from).await?;
         let Stream { link, watch, .. } = &self.stream;
         self.known = KnownCollections::to_keep(link, watch, Some(from)).await?;
         self.snapshots.clone_from(&from.history.snapshots);
@@ -311,7 +290,7 @@ impl Source for ChangeSource {
 
     async fn open_replay(&mut self, replay: &Replay) -> Result<(), Fault> {
         self.reset().await?;
-        self.last_change = None;
+        self.stream.forget_last_event();
         let (Stream { link, watch, .. }, mut boundary) = (&self.stream, replay.boundary.clone());
         let snapshots = &mut boundary.history.snapshots;
         // What an unfinished snapshot has sent is out of date too.

@@ -17,6 +17,8 @@ pub(super) struct Checkpoint {
     uncovered: bool,
     asked_at: Option<Uptime>,
     saved_at: Option<Uptime>,
+    /// The first revision whose save ends [`Self::awaits_save`].
+    required_revision: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +51,7 @@ impl Checkpoint {
             need: Need::None,
             uncovered: false,
             asked_at: None,
+            required_revision: None,
         }
     }
 
@@ -110,8 +113,19 @@ impl Checkpoint {
         }
     }
 
+    /// Asks for a new save, which shows whether the stored checkpoint has been restored.
+    pub(super) fn require_save(&mut self) {
+        self.save_at_once();
+        self.required_revision = self.settled.as_ref().map(|_| self.version.revision + 1);
+    }
+
+    pub(super) fn awaits_save(&self) -> bool {
+        self.required_revision.is_some()
+    }
+
     /// Whether this was the feed's first checkpoint.
-    pub(super) fn saved(&mut self, now: Uptime) -> bool {
+    pub(super) fn saved(&mut self, version: Version, now: Uptime) -> bool {
+        self.required_revision.take_if(|required| *required <= version.revision);
         self.saved_at.replace(now).is_none()
     }
 

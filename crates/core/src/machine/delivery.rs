@@ -23,7 +23,7 @@ impl Machine {
         // A crash before the first save would start again from a later "now".
         let awaits_first_save =
             session.checkpoint.saved_at().is_none() && session.reader.has_position();
-        if !running || awaits_first_save {
+        if !running || awaits_first_save || session.checkpoint.awaits_save() {
             return None;
         }
         let (call, request) = session.reader.poll(room, &mut self.calls, self.now)?;
@@ -155,6 +155,10 @@ impl Machine {
                 if fault.class() == FaultClass::Transient {
                     self.counters.reconnects += u64::from(session.reader.is_open());
                     self.events.push_back(Event::Error(fault.clone()));
+                }
+                // If a restore is the cause, the restored checkpoint spares the feed a replay or a halt.
+                if fault.class() == FaultClass::PositionLost {
+                    session.checkpoint.require_save();
                 }
                 session.reader.failed(fault, self.now);
             }

@@ -169,7 +169,8 @@ impl Machine {
                 {
                     sequencer.saved(saved);
                 }
-                if session.checkpoint.saved(self.now) {
+                session.reader.saved(&state.progress);
+                if session.checkpoint.saved(state.version, self.now) {
                     self.events.push_back(Event::Started(state.progress));
                 }
             }

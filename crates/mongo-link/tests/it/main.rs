@@ -7,4 +7,5 @@ mod connecting;
 mod following;
 mod options;
 mod replacing;
+mod restores;
 mod timeouts;

@@ -38,6 +38,7 @@ mod broker;
 mod changes;
 mod clusters;
 mod crashes;
+mod file_restores;
 mod gaps;
 mod keyed;
 mod leases;

@@ -147,15 +147,6 @@ async fn a_restore_of_the_files_that_undoes_a_published_change_is_announced() {
 
     mongo.restore_backup(&backup).await;
 
-    // The missing change and the restored checkpoint can each cause a resync.
-    assert_next(&amqp, &queue, &["resync"]).await;
-    let mut following = Vec::new();
-    while following.last().is_none_or(|operation| operation != "snapshotEnd") {
-        match amqp.next(&queue).await.json()["op"].as_str().unwrap() {
-            "resync" => following.clear(),
-            operation => following.push(operation.to_owned()),
-        }
-    }
-    assert_eq!(following, ["snapshotStart", "snapshotEnd"]);
+    assert_next(&amqp, &queue, &["resync", "snapshotStart", "snapshotEnd"]).await;
     daemon.wait_for_output("the checkpoint was restored from a backup").await;
 }
