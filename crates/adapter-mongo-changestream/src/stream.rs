@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bson::{Document, Timestamp, doc};
-use dispatcher_core::{Entry, Fault, Point, Position, RecordKind, Source};
+use dispatcher_core::{ClusterTime, Entry, Fault, Point, Position, RecordKind, Source};
 use dispatcher_mongo_link::codes::{
     CHANGE_STREAM_FATAL, CURSOR_OVERTAKEN, DOCUMENT_TOO_LARGE, HISTORY_LOST,
 };
@@ -36,6 +36,8 @@ pub(crate) struct Stream {
     /// Everything before this position has been returned.
     position: Option<Position>,
     last_event: Option<LastEvent>,
+    /// The latest time of any position that has been returned.
+    reached: ClusterTime,
 }
 
 impl Stream {
@@ -54,6 +56,7 @@ impl Stream {
             shards_seen_at: Instant::now(),
             position: None,
             last_event: None,
+            reached: ClusterTime::default(),
         }
     }
 
@@ -110,6 +113,7 @@ impl Stream {
             }
         }
         self.last_event = LastEvent::of(&batch).or(self.last_event);
+        self.reached = self.reached.max(position.time);
         self.idle.record(generation, batch.is_empty() && self.cursor.is_open());
         self.position = Some(position);
         Ok(entries)
@@ -128,7 +132,9 @@ impl Stream {
 
     async fn verify_last_event(&mut self, from: &Position, is_sharded: bool) -> Result<(), Fault> {
         let is_copied = self.is_copied();
-        self.last_event.take_if(|last| !is_copied && from.time < last.time);
+        // A position before the event, or from another instance, does not depend on the event.
+        self.last_event
+            .take_if(|last| !is_copied && !(last.time..=self.reached).contains(&from.time));
         let Some(last) = self.last_event else { return Ok(()) };
         if is_sharded
             && from.time.seconds.saturating_sub(last.time.seconds) > SHARDED_LAST_EVENT_SECONDS
@@ -258,6 +264,7 @@ impl Source for Stream {
         let is_idle = self.idle.wait(&mut self.cursor, &mut position).await;
         let position = self.position.insert(position);
         if is_idle {
+            self.reached = self.reached.max(position.time);
             return Ok(vec![Entry::Position(position.clone())]);
         }
         self.read_within(max_bytes, IDLE_WAIT).await

@@ -51,7 +51,7 @@ impl WriteWatcher {
         index.set_scopes(scopes);
         if scopes.len() >= MIN_SUBSCRIBERS && !std::mem::replace(&mut index.has_listener, true) {
             drop(index);
-            let listener = Listener { link: self.link.clone(), last_event: None };
+            let listener = Listener { link: self.link.clone(), began_at: None, last_event: None };
             self.task = Some(tokio::spawn(listener.run(from)).abort_handle());
         }
     }
@@ -114,7 +114,9 @@ impl MongoLink {
 
 struct Listener {
     link: MongoLink,
-    /// `None` until the stream has had an event since it last began at the present.
+    /// Since when the stream has been read without a gap.
+    began_at: Option<ClusterTime>,
+    /// The last event since then.
     last_event: Option<LastEvent>,
 }
 
@@ -176,9 +178,10 @@ impl Listener {
     ) -> Result<Option<ClusterTime>, LinkError> {
         let now = cursor.open(command(None, &BTreeSet::new())).await?.reached();
         let from = from.filter(|_| from <= now);
-        let (Some(from), Some(last)) = (from, self.last_event) else { return Ok(from) };
+        let Some(from) = from else { return Ok(None) };
+        // Nothing shows whether a time without events is unchanged, so it is read again.
+        let Some(last) = self.last_event else { return Ok(self.began_at.or(Some(from))) };
         let is_undone = last.is_undone(cursor.sibling(), Bson::Int32(1), whole_deployment());
-        // Nothing shows whether the time after the last event is unchanged, so it is read again.
         Ok((!is_undone.await?).then(|| from.min(last.time.next())))
     }
 
@@ -195,8 +198,9 @@ impl Listener {
         let mut index = self.link.write_index();
         if from.is_none() {
             index.forget();
-            self.last_event = None;
+            (self.began_at, self.last_event) = (None, None);
         }
+        self.began_at.get_or_insert(time);
         index.opened(time, excluded);
         index.is_refused = false;
         Ok(())

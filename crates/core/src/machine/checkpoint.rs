@@ -125,7 +125,10 @@ impl Checkpoint {
 
     /// Whether this was the feed's first checkpoint.
     pub(super) fn saved(&mut self, version: Version, now: Uptime) -> bool {
-        self.required_revision.take_if(|required| *required <= version.revision);
+        // The position that replaces the lost one is saved without a wait.
+        if self.required_revision.take_if(|required| *required <= version.revision).is_some() {
+            self.asked_at = None;
+        }
         self.saved_at.replace(now).is_none()
     }
 

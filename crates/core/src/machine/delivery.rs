@@ -155,6 +155,10 @@ impl Machine {
                 if fault.class() == FaultClass::Transient {
                     self.counters.reconnects += u64::from(session.reader.is_open());
                     self.events.push_back(Event::Error(fault.clone()));
+                    // What a comparison has read is yet to be sent, so its positions must not be saved.
+                    if session.sequencer.as_mut().and_then(Sequencer::comparison).is_none() {
+                        session.reader.repeat_idle_time(&mut session.scheduler);
+                    }
                 }
                 // If a restore is the cause, the restored checkpoint spares the feed a replay or a halt.
                 if fault.class() == FaultClass::PositionLost {

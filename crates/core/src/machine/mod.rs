@@ -22,6 +22,7 @@ mod cleanup;
 mod deletions;
 mod delivery;
 mod health;
+mod idle;
 mod link;
 mod memory;
 mod ownership;

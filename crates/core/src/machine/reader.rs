@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use super::idle::IdleTime;
 use super::retry::Retry;
 use super::scheduler::Scheduler;
 use super::sequence::{Comparison, Repeats};
 use super::{Call, Item, SourceRequest};
 use crate::{
-    Beginning, Event, Fault, FaultClass, Position, Progress, Record, RecordRef, ResumeState,
-    Settings, Start, Survey, Uptime,
+    Beginning, Event, Fault, FaultClass, Progress, Record, RecordRef, ResumeState, Settings, Start,
+    Survey, Uptime,
 };
 
 /// Reads start small and double while they come back full, so that idle feeds reserve little.
@@ -69,10 +70,7 @@ pub(super) struct Reader {
     asks_for_time: bool,
     /// Whether no record has been read since the last position.
     is_at_position: bool,
-    /// An earlier position since which the source has given no record, and that no later saved one has
-    /// replaced. A restore can undo that time without undoing the checkpoint, and fill it with new
-    /// records, so a source that has failed is opened from here.
-    idle_since: Option<Position>,
+    idle: IdleTime,
     /// The call in progress, and the bytes that it may bring.
     busy: Option<(Call, usize)>,
     read_size: usize,
@@ -122,7 +120,7 @@ impl Reader {
             open: false,
             asks_for_time: false,
             is_at_position: true,
-            idle_since: None,
+            idle: IdleTime::default(),
             busy: None,
             read_size: SMALLEST_READ,
             retry: Retry::new(100, 5000, seed),
@@ -212,8 +210,9 @@ impl Reader {
     pub(super) fn failed(&mut self, fault: Fault, now: Uptime) {
         self.open = false;
         match fault.class() {
+            FaultClass::PositionLost if self.skip_idle_time() => return,
             FaultClass::PositionLost => self.fall_back(fault.clone()),
-            FaultClass::Transient => self.undo_idle_progress(),
+            FaultClass::Transient => {}
             _ => self.stage = Stage::Ended(Some(fault.clone())),
         }
         self.retry.failed(fault, now);
@@ -221,18 +220,28 @@ impl Reader {
 
     /// Notes that the store holds `saved`.
     pub(super) fn saved(&mut self, saved: &Progress) {
-        if let (Progress::Live(saved), Some(Progress::Live(head))) = (saved, self.progress())
-            && saved.time <= head.time
-            && let Some(since) = self.idle_since.as_mut().filter(|since| since.time < saved.time)
+        if let (Progress::Live(saved), Stage::At(head)) = (saved, &self.stage)
+            && let Progress::Live(head) = &head.progress
         {
-            since.clone_from(saved);
+            self.idle.saved(saved, head);
         }
     }
 
-    fn undo_idle_progress(&mut self) {
-        if let (Stage::At(head), Some(since)) = (&mut self.stage, self.idle_since.take()) {
-            head.progress = Progress::Live(since);
+    /// Goes back over the idle time that no save protects, and takes the checkpoint along.
+    pub(super) fn repeat_idle_time(&mut self, scheduler: &mut Scheduler) {
+        if let Stage::At(head) = &mut self.stage
+            && let Progress::Live(position) = &mut head.progress
+            && self.idle.go_back(position)
+        {
+            scheduler.push_position((**head).clone());
         }
+    }
+
+    /// Gives up reading the idle time again, and says whether it was doing that.
+    fn skip_idle_time(&mut self) -> bool {
+        let Stage::At(head) = &mut self.stage else { return false };
+        let Progress::Live(position) = &mut head.progress else { return false };
+        self.idle.go_forward(position)
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -309,7 +318,8 @@ impl Reader {
                         self.last_scanned = is_scanned.then(|| record.reference.clone());
                     }
                     head.last_token = record.token.or(head.last_token);
-                    (self.is_at_position, self.idle_since) = (false, None);
+                    self.is_at_position = false;
+                    self.idle.end();
                     let has_position = Some(index) < last_position;
                     if intake.is_for_log() && self.repeats.is_repeat(&record, has_position) {
                         continue;
@@ -322,10 +332,10 @@ impl Reader {
                     continue;
                 }
                 (Item::Position(position), Progress::Live(last)) => {
-                    let is_idle = self.is_at_position && position.history == last.history;
                     let previous = std::mem::replace(last, position);
-                    self.idle_since = is_idle.then(|| self.idle_since.take().unwrap_or(previous));
-                    if !self.is_at_position {
+                    if self.is_at_position {
+                        self.idle.advance(previous, last);
+                    } else {
                         intake.forget_partial_record();
                     }
                 }
@@ -354,7 +364,8 @@ impl Reader {
 
     pub(super) fn fall_back(&mut self, why: Fault) {
         let Stage::At(head) = &self.stage else { return };
-        (self.unchanged_since, self.idle_since, self.repeats) = (None, None, Repeats::default());
+        (self.unchanged_since, self.repeats) = (None, Repeats::default());
+        self.idle = IdleTime::default();
         let beginning = Beginning::after_loss(head, self.settings.replay_lookback);
         self.stage = Stage::Beginning(beginning, Some(why));
     }

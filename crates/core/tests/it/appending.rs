@@ -76,6 +76,10 @@ fn the_simulation_catches_each_planted_bug() {
             };
             let Err(panic) = catch_unwind(run) else { return false };
             let message = panic.downcast::<String>().unwrap();
+            // The feed can notice a false confirm before the simulation does, which does not count.
+            if bug == Bug::TrustsLastId && message.contains("halted though nothing is lost") {
+                return false;
+            }
             let is_expected = symptoms.iter().any(|symptom| message.contains(symptom));
             assert!(is_expected, "{bug:?}, seed {seed}: {message}");
             true

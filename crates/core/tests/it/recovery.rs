@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use dispatcher_core::{Phase, Settings, Start};
+use dispatcher_core::{ClusterTime, Phase, Progress, Settings, Start};
 
 use crate::rules::{live, seconds, write};
-use crate::sim::Sim;
+use crate::sim::{Ailment, Sim};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -108,4 +108,41 @@ fn a_replaced_collection_halts_the_feed_after_all_that_came_before_and_for_good(
     sim.lose_history();
     assert_stays_halted(&mut sim);
     assert_eq!(sim.broker.received.len(), 20);
+}
+
+fn saved_time(sim: &Sim) -> ClusterTime {
+    match &sim.store.state.as_ref().unwrap().progress {
+        Progress::Live(position) => position.time,
+        other => panic!("saved {other:?}"),
+    }
+}
+
+#[test]
+fn a_failed_source_takes_the_checkpoint_back_to_the_save_before_the_last() {
+    let mut sim = live(|_| {});
+    sim.run_for(seconds(30));
+    let earlier = saved_time(&sim);
+    sim.run_until(|sim| saved_time(sim) > earlier);
+
+    sim.history.ailment = Some(Ailment::ReadsFail);
+    sim.run_for(seconds(60));
+    assert_eq!(saved_time(&sim), earlier);
+}
+
+#[test]
+fn idle_time_that_has_left_the_oplog_is_not_taken_for_lost_history() {
+    let mut sim = live(|_| {});
+    sim.broker.unbound = true;
+    write(&mut sim, 1, 1);
+    sim.run_for(seconds(10));
+    let stalled_at = saved_time(&sim);
+    sim.run_for(seconds(20));
+    sim.history.oldest = ClusterTime { seconds: stalled_at.seconds + 20, increment: 0 };
+
+    sim.history.ailment = Some(Ailment::ReadsFail);
+    sim.run_until(|sim| sim.status(0).reconnects > 0);
+    (sim.history.ailment, sim.broker.unbound) = (None, false);
+    write(&mut sim, 1, 1);
+    sim.run_until(Sim::has_delivered);
+    assert_eq!((sim.broker.commits(), sim.status(0).replays), (vec![0, 1], 0));
 }

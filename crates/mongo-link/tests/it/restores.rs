@@ -33,19 +33,23 @@ async fn wait_until_quiet(link: &MongoLink, from: ClusterTime, until: ClusterTim
     .await;
 }
 
-async fn assert_a_write_before_the_watchers_time_is_seen(undoes_an_event: bool) {
+async fn assert_a_write_before_the_watchers_time_is_seen(kept_event: bool, undone_event: bool) {
     let mongo = Mongo::start(MongoOptions::new().frequent_noops()).await;
     let proxy = mongo.proxy();
     let link = MongoLink::from_uri(&(mongo.uri_via(&proxy) + "&serverSelectionTimeoutMS=500"));
     let link = link.unwrap();
     let mut watcher = WriteWatcher::new(&link);
-    watcher.watch(&BTreeSet::from_iter((0..16).map(scope)), None);
+    // With fewer scopes, a watcher that seems to lag would skip to the present.
+    watcher.watch(&BTreeSet::from_iter((0..41).map(scope)), None);
     eventually("the watcher", async || link.watcher_generation()).await;
-    let position = insert(&mongo, "c1").await;
+    if kept_event {
+        insert(&mongo, "c1").await;
+    }
+    let position = mongo.advance_clock(Duration::from_secs(1)).await.into();
     let backup = mongo.back_up().await;
 
     let mut later = mongo.advance_clock(HOUR).await.into();
-    if undoes_an_event {
+    if undone_event {
         later = insert(&mongo, "c1").await;
     }
     // The link has then connected again, and has read all there is.
@@ -70,12 +74,14 @@ async fn assert_a_write_before_the_watchers_time_is_seen(undoes_an_event: bool) 
 
 #[tokio::test]
 async fn a_restore_that_undoes_the_last_event_hides_no_write() {
-    assert_a_write_before_the_watchers_time_is_seen(true).await;
+    assert_a_write_before_the_watchers_time_is_seen(true, true).await;
 }
 
 #[tokio::test]
 async fn a_restore_that_undoes_only_idle_time_hides_no_write() {
-    assert_a_write_before_the_watchers_time_is_seen(false).await;
+    for kept_event in [true, false] {
+        assert_a_write_before_the_watchers_time_is_seen(kept_event, false).await;
+    }
 }
 
 #[tokio::test]
