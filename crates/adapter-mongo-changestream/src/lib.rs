@@ -96,8 +96,9 @@ impl ChangeStreamSource {
     /// Gives an event for whatever can change a query's result in the collections whose names match
     /// the regular expression `pattern`: a write, or a change to a collection, a view or an index.
     ///
-    /// An event has `operationType`, `clusterTime`, `wallTime` and the matching `collections` that it
-    /// concerns, of which a `dropDatabase` and a `resync` have none. A write has its `key`, with only the `_id`.
+    /// An event has `operationType`, `clusterTime` and the matching `collections` that it concerns,
+    /// of which a `dropDatabase` and a `resync` have none. Any event but a `resync` has `wallTime`.
+    /// A write has its `key`, with only the `_id`.
     /// An insert or a replace has the `document`, and an update the `paths` of its fields and the
     /// `updated` values. If the collection keeps pre-images, there is `before` too. Each of those three
     /// documents is left out if it is over 64 KiB.

@@ -119,22 +119,22 @@ impl Stream {
         Ok(entries)
     }
 
-    /// Call this once consumers are told of a restore, whichever sign has shown it.
+    /// Call this before a replay or a resync, which makes up for an undone event.
     pub(crate) fn forget_last_event(&mut self) {
         self.last_event = None;
     }
 
-    /// Whether consumers keep a copy, which an undone event leaves wrong wherever the feed goes on.
-    /// Any other feed only has to miss nothing after its position.
-    fn is_copied(&self) -> bool {
+    /// Consumers of changes keep a copy of the data, so they must be told of any undone event. For
+    /// commits or an outbox, an undone event matters only if the position follows it.
+    fn gives_changes(&self) -> bool {
         self.watch.records == RecordKind::Changes
     }
 
     async fn verify_last_event(&mut self, from: &Position, is_sharded: bool) -> Result<(), Fault> {
-        let is_copied = self.is_copied();
+        let gives_changes = self.gives_changes();
         // A position before the event, or from another instance, does not depend on the event.
         self.last_event
-            .take_if(|last| !is_copied && !(last.time..=self.reached).contains(&from.time));
+            .take_if(|last| !gives_changes && !(last.time..=self.reached).contains(&from.time));
         let Some(last) = self.last_event else { return Ok(()) };
         if is_sharded
             && from.time.seconds.saturating_sub(last.time.seconds) > SHARDED_LAST_EVENT_SECONDS
@@ -220,7 +220,7 @@ impl Source for Stream {
     async fn now(&mut self) -> Result<Position, Fault> {
         let deployment = self.reset().await?;
         // The feed is about to choose a new position, which does not depend on what it has read.
-        if !self.is_copied() {
+        if !self.gives_changes() {
             self.forget_last_event();
         }
         let mut position = Position::new(deployment.time, Point::Before);

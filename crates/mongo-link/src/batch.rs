@@ -52,7 +52,7 @@ impl Batch {
     }
 
     /// A change stream has given every event before this time.
-    pub(crate) fn reached(&self) -> Option<ClusterTime> {
+    pub fn reached(&self) -> Option<ClusterTime> {
         ClusterTime::of_resume_token(self.resume_token()?.get_str("_data").ok()?)
     }
 

@@ -177,9 +177,8 @@ impl Listener {
         from: Option<ClusterTime>,
     ) -> Result<Option<ClusterTime>, LinkError> {
         let now = cursor.open(command(None, &BTreeSet::new())).await?.reached();
-        let from = from.filter(|_| from <= now);
-        let Some(from) = from else { return Ok(None) };
-        // Nothing shows whether a time without events is unchanged, so it is read again.
+        let Some(from) = from.filter(|from| Some(*from) <= now) else { return Ok(None) };
+        // A restore that undoes a time without events cannot be detected, so that time is read again.
         let Some(last) = self.last_event else { return Ok(self.began_at.or(Some(from))) };
         let is_undone = last.is_undone(cursor.sibling(), Bson::Int32(1), whole_deployment());
         Ok((!is_undone.await?).then(|| from.min(last.time.next())))

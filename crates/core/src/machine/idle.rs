@@ -7,11 +7,11 @@ use crate::Position;
 
 #[derive(Debug, Default)]
 pub(super) struct IdleTime {
-    /// Where the idle time begins that no save protects.
+    /// The start of the idle time that a restore could undo without undoing a saved checkpoint.
     since: Option<Position>,
-    /// It protects nothing yet, since it may have been written to a server that was already restored.
+    /// The last save may have gone to a server that was already restored, so `since` stays a save behind.
     last_saved: Option<Position>,
-    /// How far the source had come before it went back, until it is there again.
+    /// The source's position before [`Self::go_back`], until the source reaches that position again.
     abandoned: Option<Position>,
 }
 

@@ -227,7 +227,7 @@ impl Reader {
         }
     }
 
-    /// Goes back over the idle time that no save protects, and takes the checkpoint along.
+    /// Moves the read position and the checkpoint back to the start of the [idle time](IdleTime).
     pub(super) fn repeat_idle_time(&mut self, scheduler: &mut Scheduler) {
         if let Stage::At(head) = &mut self.stage
             && let Progress::Live(position) = &mut head.progress

@@ -50,8 +50,7 @@ async fn search(catalog: &Catalog, id: Bson, now: ClusterTime) -> Result<bool, L
     let open = doc! { "aggregate": &catalog.name, "pipeline": pipeline.to_vec(), "cursor": {} };
     let (mut batch, started) = (cursor.open(open).await?, Instant::now());
     while batch.is_empty() && cursor.is_open() && started.elapsed() < SEARCH_TIME {
-        let token = batch.resume_token().and_then(|token| token.get_str("_data").ok());
-        if token.and_then(ClusterTime::of_resume_token) >= Some(now) {
+        if batch.reached() >= Some(now) {
             break;
         }
         batch = cursor.more(1, Some(WAIT)).await?;
